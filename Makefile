@@ -1,0 +1,35 @@
+# TORCH is a version, or any requirement that pip takes: make demo TORCH=2.11.0
+TORCH ?= 2.13.0
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+TORCH_REQUIREMENT := $(if $(filter 0% 1% 2% 3%,$(TORCH)),torch==$(TORCH),$(TORCH))
+# Named after TORCH, so that asking for another one installs again.
+INSTALLED := $(VENV)/.installed-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
+
+.PHONY: demo test lint lab install
+
+demo: $(INSTALLED)
+	$(BIN)/workbench demo
+
+test: $(INSTALLED)
+	$(BIN)/pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+lab: $(INSTALLED)
+	$(BIN)/jupyter lab notebooks
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet '$(TORCH_REQUIREMENT)'
+	$(BIN)/pip install --quiet --editable '.[thunder,dev]'
+	rm -f $(VENV)/.installed-*
+	touch $@

@@ -1,0 +1,44 @@
+"""What did ``torch.compile`` do to my model, and what does each piece cost under each backend?
+
+The public names load on first use, so importing the package costs nothing and needs no torch.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench.api import capture, profile
+    from workbench.errors import WorkbenchError
+    from workbench.record.run import Run
+    from workbench.record.store import load, runs
+    from workbench.views import figures
+
+__all__ = ["Run", "WorkbenchError", "capture", "figures", "load", "profile", "runs"]
+
+_HOMES = {
+    "Run": "workbench.record.run",
+    "WorkbenchError": "workbench.errors",
+    "capture": "workbench.api",
+    "load": "workbench.record.store",
+    "profile": "workbench.api",
+    "runs": "workbench.record.store",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "figures":
+        return importlib.import_module("workbench.views.figures")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """Called by ``%load_ext workbench``."""
+    importlib.import_module("workbench.magics").register(shell)

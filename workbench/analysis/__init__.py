@@ -1,0 +1,1 @@
+"""Tables to tables: statistics, totals, findings and the summary."""

@@ -1,0 +1,123 @@
+"""What the user should know or do, read off a run's tables. Each rule is one function in `_RULES`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.totals import weighted_timings
+from workbench.record.schema import Finding, Severity, records
+
+Tables = Mapping[str, pd.DataFrame]
+_LARGE_GAP = 0.25
+
+_FAILURES: dict[str, tuple[Severity, str, str | None]] = {
+    "mismatch": (
+        "error",
+        "gives wrong values on",
+        "It gets no verdict there. If this difference is acceptable, set rtol and atol.",
+    ),
+    "failed": ("error", "failed on", "The traceback is in log.txt, in the run's folder."),
+    "oom": (
+        "error",
+        "ran out of memory on",
+        "Try a smaller batch, or end_to_end=False to hold one piece at a time.",
+    ),
+    "unavailable": ("warning", "is unavailable for", None),
+}
+
+
+def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
+    """The findings that the stages `noted` and those of the rules, the most severe first."""
+    found = dict.fromkeys([*noted, *(finding for rule in _RULES for finding in rule(tables))])
+    return sorted(found, key=lambda finding: ("error", "warning", "info").index(finding.severity))
+
+
+def _measured(tables: Tables) -> list[dict[str, Any]]:
+    """Each measurement once, with words for its place: the subgraphs, then the whole step."""
+    parts = records(weighted_timings(tables["timings"], tables["subgraphs"]))
+    totals = records(tables["totals"])
+    return [
+        *(
+            {**p, "place": f"{p['subgraph']} ({p['label']})"}
+            for p in parts
+            if p["subgraph"] == p["measured_as"]
+        ),
+        *({**total, "place": "the whole step"} for total in totals if total["basis"] != "parts"),
+    ]
+
+
+def _failures(tables: Tables) -> Iterator[Finding]:
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for row in _measured(tables):
+        if row["status"] in _FAILURES:
+            groups.setdefault((row["backend"], row["status"]), []).append(row)
+    for (backend, status), rows in groups.items():
+        severity, verb, fix = _FAILURES[status]
+        first, others = rows[0], len({row["place"] for row in rows}) - 1
+        places = first["place"] + (f" and {others} more" if others else "")
+        message = f"{backend} {verb} {places}: {first['error']}"
+        where = (None, None) if status == "unavailable" else (first.get("file"), first.get("line"))
+        yield Finding(f"backend-{status}", severity, message, fix, *where)
+
+
+def _breaks(tables: Tables) -> Iterator[Finding]:
+    for row in records(tables["breaks"]):
+        times = "once" if row["hits"] == 1 else f"{row['hits']} times"
+        fix = "Nothing is fused across a break. Move this line out of the compiled code, or rewrite it."
+        message = f"Graph break, reached {times}: {row['reason'].rstrip('.')}."
+        yield Finding("graph-break", "warning", message, fix, row["file"], row["line"])
+
+
+def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
+    for row in records(tables["totals"]):
+        if row["step_us"] is None or row["parts_us"] is None:
+            continue
+        share = row["parts_us"] / row["step_us"]
+        if share > 1 + _LARGE_GAP:
+            cause = "Nothing is fused across a cut, and each piece pays for a call and a backward pass of its own."
+        elif share < 1 - _LARGE_GAP and row["basis"] == "step":
+            cause = (
+                "The rest is in no graph: Python, guards, code at graph breaks, the loss, storing gradients."
+            )
+        elif share < 1 - _LARGE_GAP:
+            cause = "A piece that runs alone finds its weights in the processor's cache, which flatters it."
+        else:
+            continue
+        message = f"Under {row['backend']}, the subgraphs add up to {share:.0%} of the whole step. {cause}"
+        yield Finding(
+            "parts-differ", "info", message, "Go by the whole step, and use the parts to locate a cost."
+        )
+
+
+def _weaker_checks(tables: Tables) -> Iterator[Finding]:
+    rows = [row for row in _measured(tables) if row["status"] == "ok"]
+    if backends := _backends_with(rows, check="statistical"):
+        message = (
+            f"{backends} draws other random numbers than eager (as for dropout), so the results that depend "
+            "on them were compared in distribution, over many seeds."
+        )
+        yield Finding(
+            "randomness", "info", message, "For a check of every element, profile with dropout at 0."
+        )
+    if backends := _backends_with(rows, check="partial"):
+        message = f"Eager doesn't repeat some of its own results, so {backends} couldn't be checked on those."
+        fix = "Pass what changes between calls, such as the next batch, as an argument."
+        yield Finding("not-repeatable", "warning", message, fix)
+
+
+def _cached_compiles(tables: Tables) -> Iterator[Finding]:
+    if backends := _backends_with(records(tables["totals"]), compile_cached=True):
+        message = f"{backends} found compiled code in its cache on disk, so its compile time is that of a warm start."
+        fix = "For a cold start, set TORCHINDUCTOR_CACHE_DIR to an empty folder."
+        yield Finding("compile-cached", "info", message, fix)
+
+
+def _backends_with(rows: Iterable[Mapping[str, Any]], **wanted: object) -> str:
+    matching = (row for row in rows if all(row[column] == value for column, value in wanted.items()))
+    return " and ".join(dict.fromkeys(row["backend"] for row in matching))
+
+
+_RULES = (_failures, _breaks, _parts_against_whole, _weaker_checks, _cached_compiles)

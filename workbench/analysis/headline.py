@@ -1,0 +1,51 @@
+"""The answer of a run, in one sentence."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from workbench.record.schema import records
+
+_SCOPES = {
+    "step": "over the whole step",
+    "graphs": "over the unsplit graphs",
+    "parts": "as an estimate from the subgraphs",
+}
+
+
+def headline(totals: pd.DataFrame, graph_count: int) -> str:
+    rows = records(totals)
+    if not graph_count:
+        return "No graph was captured."
+    if not rows:
+        return f"{graph_count} graph{'' if graph_count == 1 else 's'} captured, and no backend measured."
+    baseline, *others = rows
+    if baseline["status"] != "ok":
+        return (
+            f"No verdict for the step: the baseline, {baseline['backend']}, has status {baseline['status']}."
+        )
+    if not others:
+        return f"Only {baseline['backend']} was measured."
+    judged = [row for row in others if row["ratio"] is not None]
+    if not judged:
+        reasons = ", ".join(f"{row['backend']} has status {row['status']}" for row in others)
+        return f"No verdict for the step: {reasons}."
+    best = min(judged, key=lambda row: (row["verdict"] != "faster", row["ratio"]))
+    return f"{_comparison(best, baseline['backend'])}, {_SCOPES[best['basis']]}."
+
+
+def _comparison(row: Mapping[str, Any], baseline: str) -> str:
+    name, ratio, low, high = row["backend"], row["ratio"], row["ratio_low"], row["ratio_high"]
+    if row["verdict"] == "faster":
+        return (
+            f"{name} is {1 / ratio:.2f}× as fast as {baseline} (95% interval {1 / high:.2f} to {1 / low:.2f})"
+        )
+    time = f"{ratio:.2f}× as long (95% interval {low:.2f} to {high:.2f})"
+    if row["verdict"] == "slower":
+        return f"{baseline} is fastest: {name} takes {time}"
+    if row["verdict"] == "same":
+        return f"{name} is as fast as {baseline}, within 2%"
+    return f"No clear difference from {baseline}: {name} takes {time}"

@@ -1,0 +1,85 @@
+"""Ratios with intervals from paired rounds, and the verdicts that they support.
+
+Timing noise is skewed and comes in bursts, so nothing here assumes a distribution: the estimate is the
+median of the rounds' ratios, and its interval lies between two of their order statistics.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+SMALLEST_DIFFERENCE = 0.02
+FEWEST_ROUNDS = 6
+"""With fewer rounds, even the smallest and largest ratio don't make a 95% interval."""
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """Time over the baseline's, with its interval."""
+
+    value: float
+    low: float
+    high: float
+
+    def within(self, margin: float) -> bool:
+        return 1 / (1 + margin) <= self.low and self.high <= 1 + margin
+
+    def beyond(self, margin: float) -> bool:
+        return self.high < 1 / (1 + margin) or self.low > 1 + margin
+
+    @property
+    def verdict(self) -> str:
+        if self.within(SMALLEST_DIFFERENCE):
+            return "same"
+        if self.high < 1 and self.value < 1 / (1 + SMALLEST_DIFFERENCE):
+            return "faster"
+        if self.low > 1 and self.value > 1 + SMALLEST_DIFFERENCE:
+            return "slower"
+        return "unclear"
+
+
+def paired_ratio(times: Sequence[float], baseline: Sequence[float], confidence: float = 0.95) -> Ratio | None:
+    """The ratio of times taken in the same rounds; None if they are too few for this confidence."""
+    ratios = sorted(time / base for time, base in zip(times, baseline, strict=True))
+    rank = _interval_rank(len(ratios), confidence)
+    if rank == 0:
+        return None
+    return Ratio(statistics.median(ratios), ratios[rank - 1], ratios[-rank])
+
+
+def combine(parts: Sequence[tuple[float, Ratio]]) -> Ratio:
+    """The ratio of a sum, from each part's baseline time and ratio.
+
+    The bounds are summed as if every part erred the same way, which can only widen the interval.
+    """
+    total = sum(weight for weight, _ in parts)
+    return Ratio(
+        sum(weight * ratio.value for weight, ratio in parts) / total,
+        sum(weight * ratio.low for weight, ratio in parts) / total,
+        sum(weight * ratio.high for weight, ratio in parts) / total,
+    )
+
+
+def ratio_columns(ratio: Ratio | None, *, is_baseline: bool = False) -> dict[str, float | str]:
+    if is_baseline:
+        return {"ratio": 1.0, "ratio_low": 1.0, "ratio_high": 1.0, "verdict": "baseline"}
+    if ratio is None:
+        return {}
+    return {"ratio": ratio.value, "ratio_low": ratio.low, "ratio_high": ratio.high, "verdict": ratio.verdict}
+
+
+@functools.cache
+def _interval_rank(count: int, confidence: float) -> int:
+    """The largest k such that the k-th smallest and k-th largest value enclose the median often enough."""
+    tail, rank = 0.0, 0
+    while rank < count:
+        ways = math.lgamma(count + 1) - math.lgamma(rank + 1) - math.lgamma(count - rank + 1)
+        tail += math.exp(ways - count * math.log(2))
+        if 2 * tail > 1 - confidence:
+            break
+        rank += 1
+    return rank

@@ -1,0 +1,104 @@
+"""`profile` and `capture`, the two ways in from Python."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from types import TracebackType
+from typing import Any
+
+from torch import Tensor
+
+from workbench.errors import OptionError, WorkbenchError
+from workbench.options import FLAGS, Options
+from workbench.pipeline import Pipeline
+from workbench.record.run import Run
+from workbench.views.progress import choose_progress
+
+
+def profile(
+    fn: Callable[..., Any],
+    args: Sequence[Any] | Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Run:
+    """Measures ``fn(*args, **kwargs)`` under each backend, whole and piece by piece, and stores the run.
+
+    `fn` is a module or any callable, compiled already or not. It is called many times; afterwards its
+    parameters, buffers, inputs, `.grad` and the random number generators are as they were.
+
+    >>> run = profile(model, (tokens,), {"labels": tokens}, backends=("eager", "inductor"))
+    >>> run.totals
+    """
+    pipeline = Pipeline(Options.from_keywords(options), choose_progress())
+    if not callable(fn):
+        raise OptionError(
+            f"profile needs a module or function, not {type(fn).__name__}. Pass model, not model(x)."
+        )
+    if isinstance(args, Tensor):
+        args = (args,)
+    if not isinstance(args, tuple | list):
+        raise OptionError(f"args must be a tuple, not {type(args).__name__}. For one argument, write (x,).")
+    if not isinstance(kwargs, Mapping | None):
+        raise OptionError(
+            f"kwargs must be a dict, not {type(kwargs).__name__}. Put all arguments in one tuple."
+        )
+    pipeline.profile(fn, args, kwargs or {})
+    assert pipeline.journal.run is not None
+    return pipeline.journal.run
+
+
+class Recording:
+    """The context that `capture` gives. After its block, `run` is the stored run."""
+
+    def __init__(self, options: Options) -> None:
+        self._pipeline = Pipeline(options, choose_progress())
+        self._context = self._pipeline.capture()
+        self._entered = False
+
+    @property
+    def run(self) -> Run:
+        if self._pipeline.journal.run is None:
+            raise WorkbenchError(
+                "There is no run: the `with` block hasn't ended, or it failed before any graph."
+            )
+        return self._pipeline.journal.run
+
+    def __enter__(self) -> Recording:
+        if self._entered:
+            raise WorkbenchError("A recording can be used once. Call capture again for another.")
+        self._entered = True
+        self._context.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._context.__exit__(kind, error, traceback)
+
+
+def capture(**options: Any) -> Recording:
+    """Runs a block once, as it would run anyway, and then measures the graphs of what it called.
+
+    It records compiled callables and outermost plain modules, with backward if the block ran one.
+
+    >>> with capture(backends=("eager", "inductor")) as recording:
+    ...     train_step()
+    >>> recording.run
+    """
+    return Recording(Options.from_keywords(options))
+
+
+def _publish_options(function: Callable[..., Any]) -> None:
+    """Shows the options in the signature and the help, from their one definition."""
+    signature = inspect.signature(function)
+    fixed = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    options = [p.replace(kind=p.KEYWORD_ONLY) for p in inspect.signature(Options).parameters.values()]
+    function.__signature__ = signature.replace(parameters=[*fixed, *options])  # type: ignore[attr-defined]
+    function.__doc__ = f"{function.__doc__}\n" + "".join(
+        f"    {name}: {flag.help}\n" for name, flag in FLAGS.items()
+    )
+
+
+_publish_options(profile)
+_publish_options(capture)

@@ -1,0 +1,1 @@
+"""The compilers that a graph can be given to."""

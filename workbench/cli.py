@@ -1,0 +1,146 @@
+"""The `workbench` command. Torch is imported only by the commands that profile."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+import runpy
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Optional
+
+import typer
+
+from workbench.errors import WorkbenchError
+from workbench.options import FLAGS
+from workbench.record import store as run_store
+from workbench.views import terminal
+
+if TYPE_CHECKING:
+    from workbench.record.run import Run
+
+app = typer.Typer(
+    help="What did torch.compile do to my model, and what does each piece cost under each backend?",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Store = Annotated[Path | None, typer.Option(help=FLAGS["store"].help)]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, name or folder.")]
+
+
+def _with_profiling_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds the options of `profile` to a command, which gets those that were given as `options`."""
+    flags = [flag for flag in FLAGS.values() if flag.name != "loss"]
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        given = {flag.name: value for flag in flags if (value := arguments.pop(flag.name)) is not None}
+        command(options=given, **arguments)
+
+    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "options"]
+    added = [
+        inspect.Parameter(
+            flag.name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=None,
+            annotation=Annotated[Optional[flag.type], typer.Option(help=flag.help)],  # noqa: UP045
+        )
+        for flag in flags
+    ]
+    run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
+    return run
+
+
+@app.command()
+@_with_profiling_options
+def demo(
+    options: dict[str, Any],
+    html: Annotated[Path, typer.Option(help="Where to write the report.")] = Path("workbench-demo.html"),
+) -> None:
+    """Profile a training step of a small GPT, print the comparison and write a report."""
+    from workbench.demo import profile_demo
+
+    _present(profile_demo(**options), html)
+
+
+@app.command("run")
+@_with_profiling_options
+def run_script(
+    options: dict[str, Any],
+    script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A Python script.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The script's own arguments, after --.")
+    ] = None,
+    html: Annotated[Path | None, typer.Option(help="Also write a report here.")] = None,
+) -> None:
+    """Run a script once, and profile the compiled callables and outermost modules that it calls."""
+    from workbench.api import capture
+
+    recording = capture(**{"name": script.stem, **options})
+    html = html and html.absolute()  # the script may change directory
+    sys.argv = [str(script), *(arguments or ())]
+    sys.path.insert(0, str(script.resolve().parent))
+    with recording:
+        try:
+            runpy.run_path(str(script.absolute()), run_name="__main__")
+        except SystemExit as exit:
+            if exit.code not in (None, 0):
+                raise
+    _present(recording.run, html)
+
+
+@app.command("list")
+def list_runs(store: Store = None) -> None:
+    """List the stored runs, newest first."""
+    runs, errors = run_store.scan(store)
+    if runs:
+        terminal.print_listing(terminal.console(), runs)
+    else:
+        _say(f"No runs in {run_store.locate(store)}.")
+    for error in errors:
+        _say(str(error), stderr=True)
+
+
+@app.command()
+def show(run: RunName, store: Store = None) -> None:
+    """Print a run's summary, comparison and findings."""
+    _present(run_store.load(run, store), None)
+
+
+@app.command()
+def report(
+    run: RunName,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Default: the run's name, as .html.")
+    ] = None,
+    source: Annotated[bool, typer.Option(help="Include code and paths.")] = True,
+    store: Store = None,
+) -> None:
+    """Write a run as one HTML file that works offline."""
+    loaded = run_store.load(run, store)
+    file_name = (re.sub(r"[^\w.-]+", "-", loaded.name).strip(".-")[:60] or "report") + ".html"
+    _say(f"Report: {loaded.to_html(output or file_name, source=source)}")
+
+
+def _present(run: Run, html: Path | None) -> None:
+    terminal.print_run(terminal.console(), run)
+    if html is not None:
+        _say(f"Report: {run.to_html(html)}")
+
+
+def _say(text: str, *, stderr: bool = False) -> None:
+    terminal.console(stderr=stderr).print(terminal.plain(text), soft_wrap=True)
+
+
+def main() -> None:
+    try:
+        app(prog_name="workbench")
+    except WorkbenchError as error:
+        _say(f"Error: {error}", stderr=True)
+        sys.exit(2)

@@ -1,0 +1,78 @@
+"""What autograd knows and doesn't publish: the order of its nodes, its entry point, version counters."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from workbench.compat.routing import untraced
+
+_ROOT_POSITION = 2**64
+
+
+def next_position() -> int:
+    """The position that this thread's next autograd node will have. Positions only grow."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def producers(tensor: Tensor, since_position: int) -> list[tuple[Node, int]]:
+    """The recent nodes through which a gradient reaches `tensor`, each with the number of its output.
+
+    A view's base counts too: a later write to either of them sends the gradient there instead.
+    """
+    edges = [(t.grad_fn, t.output_nr) for t in (tensor, tensor._base) if t is not None]
+    return [(node, output) for node, output in edges if node and node._sequence_nr() >= since_position]
+
+
+def gradient_paths(roots: Iterable[Any]) -> Iterator[tuple[Node, int, int]]:
+    """Each edge that a backward pass from `roots` follows: node, its output, and the consumer's position."""
+    pending: list[Node] = []
+    for root in roots:
+        node, output = (root.grad_fn, root.output_nr) if isinstance(root, Tensor) else root[:2]
+        if node is not None:
+            yield node, output, _ROOT_POSITION
+            pending.append(node)
+    seen = set(pending)
+    while pending:
+        consumer = pending.pop()
+        position = consumer._sequence_nr()
+        for node, output in consumer.next_functions:
+            if node is not None:
+                yield node, output, position
+                if node not in seen:
+                    seen.add(node)
+                    pending.append(node)
+
+
+@contextlib.contextmanager
+def announcing_backward(announce: Callable[[Iterable[Any], bool], None]) -> Iterator[None]:
+    """Before each ``backward`` and ``autograd.grad``, announces its roots and whether it keeps the graph."""
+    engine = torch.autograd._engine_run_backward
+    announce = untraced(announce)
+
+    def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        announce(roots, bool(args[1] if len(args) > 1 else kwargs.get("keep_graph")))
+        return engine(roots, *args, **kwargs)
+
+    torch._dynamo.eval_frame.skip_code(run.__code__)
+    torch.autograd._engine_run_backward = run  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        torch.autograd._engine_run_backward = engine
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often the tensor has been written to; None for an inference tensor, which doesn't count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def rewind_version(tensor: Tensor, version: int | None) -> None:
+    """Undoes the count of writes, so that a backward pass that the user has pending still runs."""
+    if version is not None and tensor._version != version:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))

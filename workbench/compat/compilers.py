@@ -1,0 +1,64 @@
+"""Dynamo's registry of backends, and what Inductor needs and reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor
+from torch._dynamo.utils import counters
+
+
+def registered_names() -> list[str]:
+    return torch.compiler.list_backends(exclude_tags=())
+
+
+def registered(name: str) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)
+
+
+def inductor_modes() -> dict[str, bool]:
+    """Each mode other than the default, and whether it replays CUDA graphs."""
+    modes = torch._inductor.list_mode_options()
+    return {mode: bool(flags.get("triton.cudagraphs")) for mode, flags in modes.items() if mode != "default"}
+
+
+def inductor(mode: str) -> Callable[..., Any]:
+    """The very backend that ``torch.compile(mode=mode)`` uses."""
+    return torch._TorchCompileInductorWrapper(mode, None, None)
+
+
+def what_inductor_lacks(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return None if has_triton() else "Inductor needs Triton on a GPU, and found none that works here."
+    from torch._inductor import config, cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (exc.InvalidCxxCompiler, OSError, RuntimeError):
+        tried = ", ".join(name for name in config.cpp.cxx if name)
+        return (
+            f"Inductor needs a C++ compiler on the CPU, and found none (it tried {tried}). "
+            "Install g++ or clang++, or set CXX to the compiler's path."
+        )
+    return None
+
+
+def cache_hits() -> int:
+    """How many graphs Inductor has taken from its cache on disk, in this process."""
+    return counters["inductor"]["fxgraph_cache_hit"]
+
+
+def cuda_graph_refusals() -> int:
+    return counters["inductor"]["cudagraph_skips"]
+
+
+def underlying_error(error: BaseException) -> BaseException:
+    """The backend's own exception, out of the wrappers that Dynamo and Inductor put around it."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error

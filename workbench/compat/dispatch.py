@@ -1,0 +1,79 @@
+"""Seeing each operator as it runs, and which of its arguments it writes to."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
+
+unobserved = _disable_current_modes
+map_leaves = pytree.tree_map
+
+
+class OperatorObserver(TorchDispatchMode):
+    """A context in which `before` and `after` see the tensors of every operator, backward ones too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Without this, compiled code that is called inside the mode runs eagerly, and stays so for good.
+        return True
+
+    def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
+        pass
+
+    def after(self, read: list[Tensor], results: list[Tensor]) -> None:
+        pass
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        read = _tensors((args, kwargs))
+        if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
+            read = []  # torch.tensor(...) announces its new tensor as an argument
+        self.before(read, _written(func, args, kwargs), kwargs.get("generator"))
+        result = func(*args, **kwargs)
+        self.after(read, _tensors(result))
+        return result
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    schema = getattr(func, "_schema", None)
+    if schema is None:
+        return []
+    values = {**dict(zip((argument.name for argument in schema.arguments), args, strict=False)), **kwargs}
+    names = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    # The normalisation operators update their statistics without declaring it.
+    updates_statistics = values.get("training", values.get("use_input_stats", True))
+    if "running_mean" in values and updates_statistics and "backward" not in schema.name:
+        names += ["running_mean", "running_var"]
+    return _tensors([values.get(name) for name in names])
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The strided tensors that hold `tensor`'s data: itself, or those inside a subclass or sparse tensor."""
+    if is_traceable_wrapper_subclass(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [part for value in inner if isinstance(value, Tensor) for part in plain_parts(value)]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [tensor] if has_strided_data(tensor) else []
+
+
+def has_strided_data(tensor: Tensor) -> bool:
+    """Whether a storage, sizes, strides and an offset say all there is about the tensor's values."""
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor()
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not special and not wrapper and torch._C._has_storage(tensor)

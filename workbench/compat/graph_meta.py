@@ -1,0 +1,123 @@
+"""What Dynamo leaves on the nodes of its graphs, and how to copy a graph with it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+_TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
+_OWN_FOLDER = str(Path(__file__).parent) + "/"
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module. A module that is called twice has two keys and one path."""
+
+    key: str
+    path: str
+    type: Any
+
+
+def function_name(code_name: str) -> str:
+    """The user's name for a function, or for the part of it that resumes after a break."""
+    while resumed := _RESUMED.fullmatch(code_name):
+        code_name = resumed[1]
+    return code_name
+
+
+def parse_stack(text: str) -> list[SourceLine]:
+    """The frames of a formatted traceback, outermost first. Torch's own count only if there is no other."""
+    frames = [SourceLine(file, int(line), function_name(name)) for file, line, name in _FRAME.findall(text)]
+    return [f for f in frames if not f.file.startswith((_TORCH_FOLDER, _OWN_FOLDER))] or frames
+
+
+def source_stack(node: Node) -> list[SourceLine]:
+    return parse_stack(node.meta.get("stack_trace") or "")
+
+
+def module_stack(node: Node) -> list[ModuleCall]:
+    """The modules that the node ran in, outermost first, with paths as ``named_modules`` gives them."""
+    stack = node.meta.get("nn_module_stack", {})
+    calls = [ModuleCall(key, _module_path(source), kind) for key, (source, kind) in stack.items()]
+    return [call for call in calls if call.path]
+
+
+def _module_path(source: str) -> str:
+    """``L['self']._modules['h'][0].attn`` is ``h.0.attn``."""
+    source = re.sub(r"^L\['(self|fn)'\]", "", source).replace("._orig_mod", "")
+    source = re.sub(r"^[LG]\[|\._modules\b|\.__dict__\b|getattr\(", ".", source)
+    return ".".join(re.findall(r"[^.\[\]'(), ]+", source))
+
+
+def example_value(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_weight(node: Node) -> bool:
+    """Whether the input is a parameter, a buffer or other state that stays at one address."""
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return bool(marked) or isinstance(example_value(node), torch.nn.Parameter)
+
+
+def is_symbolic(node: Node) -> bool:
+    """Whether the value is, or has, a size that Dynamo left open. Asking adds no guard."""
+    value = example_value(node)
+    sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
+    return any(is_open_size(size) for size in sizes)
+
+
+def is_open_size(size: object) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def is_wrapped_float(node: Node) -> bool:
+    """Whether the input is a Python float that Dynamo passes as a tensor, for ``item()`` to unwrap."""
+    return bool(node.meta.get("workbench_wrapped_float"))
+
+
+def input_name(node: Node) -> str:
+    """The input as the user wrote it: ``x``, or ``h.0.attn.weight``."""
+    return str(node.meta.get("workbench_input_name") or node.name)
+
+
+def copy_graph(module: GraphModule) -> GraphModule:
+    """A copy that shares no graph with `module`, nested ones included, and holds none of its inputs."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+        copy.meta.pop("unbacked_bindings", None)
+        if (argument := copy.meta.pop("grapharg", None)) is not None:
+            copy.meta["workbench_wrapped_float"] = argument.pass_arg_as_tensor and _holds_float(node)
+            source = argument.source.name if argument.source is not None else ""
+            copy.meta["workbench_input_name"] = _module_path(re.sub(r"\._(parameters|buffers)\b", "", source))
+    copied = GraphModule(module, graph)
+    for name, child in list(copied.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(copied, name, copy_graph(child))
+    copied.meta.update(_without(module.meta, "backend_id"))
+    return copied
+
+
+def _holds_float(node: Node) -> bool:
+    value = example_value(node)
+    return isinstance(value, torch.Tensor) and value.dtype == torch.float64 and value.dim() == 0
+
+
+def _without(meta: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in meta.items() if name != key}

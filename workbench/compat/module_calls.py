@@ -1,0 +1,75 @@
+"""Diverts calls of outermost plain modules, through the slot that ``Module.compile()`` uses.
+
+A forward hook can't replace a call, and Dynamo would trace a patched ``Module.__call__``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._dynamo.eval_frame import OptimizedModule, skip_code
+from torch.nn import Module
+
+from workbench.compat import routing
+
+_SLOT = "_compiled_call_impl"
+Diverter = Callable[[Module], Callable[..., Any]]
+
+
+@contextlib.contextmanager
+def _slot_holding(value: object) -> Iterator[None]:
+    previous = vars(Module)[_SLOT]
+    setattr(Module, _SLOT, value)
+    try:
+        yield
+    finally:
+        setattr(Module, _SLOT, previous)
+
+
+def undiverted() -> contextlib.AbstractContextManager[None]:
+    return _slot_holding(None)
+
+
+def diverted(divert: Diverter) -> contextlib.AbstractContextManager[None]:
+    """Calls ``divert(module)`` in place of each plain module that this thread calls from plain code."""
+    return _slot_holding(_Slot(divert))
+
+
+class _Slot:
+    def __init__(self, divert: Diverter) -> None:
+        self._divert = divert
+        self._thread = threading.get_ident()
+
+    def __get__(self, module: Module | None, owner: type) -> Callable[..., Any] | None:
+        # This may run while Dynamo watches frames, so it calls no Python function until that is ruled out.
+        if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
+            return None
+        if module is None or isinstance(module, OptimizedModule) or threading.get_ident() != self._thread:
+            return None
+        in_backward = torch._C._current_graph_task_id() != -1
+        in_transform = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+        if in_backward or in_transform or _is_inside_compiled_code(sys._getframe()):
+            return None
+        return functools.partial(self._call, module)
+
+    def _call(self, module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        with undiverted():
+            return self._divert(module)(*args, **kwargs)
+
+
+skip_code(_Slot.__get__.__code__)
+
+
+def _is_inside_compiled_code(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if routing.is_compile_wrapper(frame.f_code):
+            return True
+        frame = frame.f_back
+    return False

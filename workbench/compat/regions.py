@@ -1,0 +1,101 @@
+"""The nodes with which a Dynamo graph changes global state, such as ``with torch.autocast(...)``."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+# A piece can enter these again for itself: the entry takes constants, and the exit takes the entry's result.
+_REOPENABLE: dict[Any, Callable[..., Any]] = {
+    torch.amp.autocast_mode._enter_autocast: torch.amp.autocast_mode._exit_autocast,
+    torch.autograd.grad_mode._enter_inference_mode: torch.autograd.grad_mode._exit_inference_mode,
+}
+# No cut falls inside any of the rest. They go by name, because they move between modules.
+_OPENERS = (
+    "_increment_nesting",
+    "_enter_dual_level",
+    "_saved_tensors_hooks_disable",
+    "pop_dynamic_layer_stack",
+)
+_CLOSERS = (
+    "_decrement_nesting",
+    "_exit_dual_level",
+    "_saved_tensors_hooks_enable",
+    "push_dynamic_layer_stack",
+)
+_SETTERS = (
+    "_sdpa_kernel",
+    "_set_fwd_grad_enabled",
+    "_set_deterministic_algorithms",
+    "set_inplace_requires_grad_allowed",
+    "set_stream",
+)
+
+
+@dataclass(frozen=True)
+class OpenRegions:
+    """The state that is in force between two nodes."""
+
+    entries: tuple[Node, ...]
+    grad_enabled: bool
+    allows_cut: bool
+
+    def reopen(self, graph: Graph, copies: dict[Node, Node], outer_grad_enabled: bool) -> None:
+        """Starts a piece in this state."""
+        for entry in self.entries:
+            copies[entry] = graph.node_copy(entry)
+        if self.grad_enabled != outer_grad_enabled:
+            graph.call_function(torch._C._set_grad_enabled, (self.grad_enabled,))
+
+    def close(self, graph: Graph, copies: dict[Node, Node], outer_grad_enabled: bool) -> None:
+        """Ends a piece that is in this state, so that it leaves none behind."""
+        for entry in reversed(self.entries):
+            graph.call_function(_REOPENABLE[entry.target], (copies[entry],))
+        if self.grad_enabled != outer_grad_enabled:
+            graph.call_function(torch._C._set_grad_enabled, (outer_grad_enabled,))
+
+
+def is_reopenable(node: Node) -> bool:
+    return node.op == "call_function" and node.target in _REOPENABLE
+
+
+def changes_state(node: Node) -> bool:
+    switches = (torch._C._set_grad_enabled, *_REOPENABLE, *_REOPENABLE.values())
+    named = _name(node).endswith((*_OPENERS, *_CLOSERS, *_SETTERS, "_backend_from_string"))
+    return node.op == "call_function" and (named or any(node.target is switch for switch in switches))
+
+
+def regions_before_each(nodes: Sequence[Node], grad_enabled: bool) -> list[OpenRegions]:
+    """The state before each of `nodes`, given the grad mode that the graph is called in."""
+    # A `with` block ends by setting the value that it found, so a setter's last value is its first one too.
+    resting = {_name(node): _setting(node) for node in nodes if _name(node) in _SETTERS}
+    settings = dict(resting)
+    entries: list[Node] = []
+    depth = 0
+    states = []
+    for node in nodes:
+        states.append(OpenRegions(tuple(entries), grad_enabled, depth == 0 and settings == resting))
+        if node.target is torch._C._set_grad_enabled:
+            grad_enabled = bool(node.args[0])
+        elif is_reopenable(node):
+            entries.append(node)
+        elif any(node.target is exit for exit in _REOPENABLE.values()):
+            entries = [entry for entry in entries if entry is not node.args[0]]
+        elif _name(node) in _SETTERS:
+            settings[_name(node)] = _setting(node)
+        else:
+            depth += _name(node).endswith(_OPENERS) - _name(node).endswith(_CLOSERS)
+    return states
+
+
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "") if node.op == "call_function" else ""
+
+
+def _setting(node: Node) -> str:
+    return repr(map_arg(node.args[:1], lambda argument: argument.args))  # type: ignore[arg-type, return-value]

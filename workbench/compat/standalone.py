@@ -1,0 +1,94 @@
+"""Hands a graph to a backend the way Dynamo would, but without tracing it again.
+
+A backend expects more than a graph and inputs: a tracing context whose fake tensors say which sizes are
+open, and marks that say which inputs stay at one address. Both are made anew here, so that no guard of a
+backend's reaches the shape environment of the capture.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.source import LocalSource
+from torch._guards import TracingContext, tracing
+from torch._subclasses import FakeTensorMode
+from torch.fx import GraphModule, Node
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatefulSymbolicContext
+
+from workbench.compat import graph_meta
+from workbench.compat.dispatch import has_strided_data
+from workbench.compat.routing import Compiler
+from workbench.compat.trace_log import GeneratedCode
+
+
+@dataclass(frozen=True)
+class Standalone:
+    call: Callable[..., Any]
+    code: GeneratedCode
+    _shapes: ShapeEnv
+    _symbolic_inputs: list[Any]
+
+    def accepts(self, inputs: Sequence[Any]) -> bool:
+        """Whether the compiled code also holds for these sizes, by the guards that the backend made."""
+        sized = [
+            i for i, value in enumerate(self._symbolic_inputs) if isinstance(value, Tensor | torch.SymInt)
+        ]
+        symbolic = [self._symbolic_inputs[i] for i in sized]
+        guards = self._shapes.produce_guards_expression(symbolic, ignore_static=False)
+        return guards is None or self._shapes.evaluate_guards_expression(guards, [inputs[i] for i in sized])
+
+
+def compile_standalone(module: GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Standalone:
+    """Compiles a copy of `module`. Sizes that Dynamo left open stay open, with `inputs` as their hints."""
+    module = graph_meta.copy_graph(module)
+    original_text = module.code
+    shapes = ShapeEnv()
+    context = TracingContext(FakeTensorMode(shape_env=shapes))
+    module.meta["dynamo_compile_id"] = None
+    attributes = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    module._param_name_to_source = {name: LocalSource(name) for name, _ in attributes}  # type: ignore[assignment]
+    placeholders = module.graph.find_nodes(op="placeholder")
+    symbolic = [_as_symbolic(node, value, context) for node, value in zip(placeholders, inputs, strict=True)]
+    examples = [
+        real if isinstance(real, Tensor) else fake for real, fake in zip(inputs, symbolic, strict=True)
+    ]
+    code = GeneratedCode()
+    with tracing(context), code.listening():
+        compiled = compiler(module, examples)
+    if not callable(compiled):
+        raise TypeError(f"the backend returned {type(compiled).__name__}, which can't be called")
+    result = compiled if isinstance(compiled, GraphModule) else getattr(compiled, "__self__", None)
+    if isinstance(result, GraphModule) and result.code != original_text:
+        code.rewritten_graph = result.code
+    return Standalone(compiled, code, shapes, symbolic)
+
+
+def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
+    source = node._dynamo_source = LocalSource(node.name)  # type: ignore[attr-defined]
+    mode, traced = context.fake_mode, graph_meta.example_value(node)
+    assert mode is not None and mode.shape_env is not None
+    # Duck sizing gives equal open sizes one symbol, which keeps the equalities that the graph relies on.
+    if isinstance(value, int) and not isinstance(value, bool):
+        symbol = mode.shape_env.create_unspecified_symbol(value, source, DimDynamic.DUCK)
+        return mode.shape_env.create_symintnode(symbol, hint=value, source=source)
+    if not isinstance(value, Tensor):
+        return value
+    if not has_strided_data(value):
+        return mode.from_tensor(value, static_shapes=True, source=source)
+    if value not in context.tensor_to_context:
+        sizes = traced.shape if isinstance(traced, Tensor) and traced.dim() == value.dim() else value.shape
+        context.tensor_to_context[value] = StatefulSymbolicContext(
+            dynamic_sizes=[
+                DimDynamic.DUCK if graph_meta.is_open_size(s) else DimDynamic.STATIC for s in sizes
+            ],
+            tensor_source=source,
+        )
+    known = context.tensor_to_context[value]
+    return mode.from_tensor(value, source=known.tensor_source, symbolic_context=known)

@@ -1,0 +1,67 @@
+"""Reads torch's structured compile log, the one source that has every break and all generated code."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+
+_AOT_GRAPHS = {
+    "aot_inference_graph": "forward",
+    "aot_forward_graph": "forward",
+    "aot_backward_graph": "backward",
+}
+
+
+class _Listener(logging.Handler):
+    def __init__(self, hear: Callable[[str, str], None]) -> None:
+        super().__init__()
+        self._hear = hear
+
+    def emit(self, record: logging.LogRecord) -> None:
+        metadata, payload = getattr(record, "metadata", None), getattr(record, "payload", None)
+        if metadata and payload:
+            kind = next(iter(metadata))
+            self._hear(metadata[kind]["name"] if kind == "artifact" else kind, payload)
+
+
+@contextlib.contextmanager
+def _listening(hear: Callable[[str, str], None]) -> Iterator[None]:
+    logger, listener = logging.getLogger("torch.__trace"), _Listener(hear)
+    # First in line: torch's own handler removes itself at its first record, and the next one misses it.
+    logger.handlers.insert(0, listener)
+    try:
+        yield
+    finally:
+        logger.removeHandler(listener)
+
+
+def listening_for_breaks(reports: list[str]) -> contextlib.AbstractContextManager[None]:
+    """Appends the text of each graph break to `reports`."""
+
+    def hear(kind: str, payload: str) -> None:
+        if kind == "dynamo_graph_break_reason":
+            reports.append(payload)
+
+    return _listening(hear)
+
+
+class GeneratedCode:
+    """The last form that a compiler gave its graphs: Inductor's output, AOTAutograd's graphs, or FX."""
+
+    def __init__(self) -> None:
+        self.rewritten_graph: str | None = None
+        self._inductor: list[str] = []
+        self._aot: list[str] = []
+
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        return _listening(self._hear)
+
+    def text(self) -> str | None:
+        return "\n\n".join(dict.fromkeys(self._inductor or self._aot)) or self.rewritten_graph
+
+    def _hear(self, kind: str, payload: str) -> None:
+        if kind == "inductor_output_code":
+            self._inductor.append(payload)
+        elif kind in _AOT_GRAPHS:
+            self._aot.append(f"# {_AOT_GRAPHS[kind]}\n{payload}")

@@ -1,0 +1,1 @@
+"""Capture: Dynamo's graphs with their real inputs, and the breaks between them."""

@@ -1,0 +1,50 @@
+"""What capture hands to the later stages."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch.fx import GraphModule
+
+from workbench.compat.graph_meta import SourceLine
+from workbench.dynamo.gradients import GradientRecord
+from workbench.record.schema import Finding
+from workbench.state.ambient import Ambient
+from workbench.state.snapshot import Snapshot
+
+
+@dataclass
+class GraphUse:
+    """The calls of a graph at one set of input shapes. `inputs` are those of the first."""
+
+    inputs: Snapshot
+    ambient: Ambient
+    floats: tuple[tuple[str, float], ...]
+    """The Python floats that came in as tensors, by placeholder name."""
+    calls: int = 0
+    gradients: GradientRecord = field(default_factory=GradientRecord)
+
+
+@dataclass(frozen=True)
+class CapturedGraph:
+    id: str
+    module: GraphModule
+    source: SourceLine
+    uses: list[GraphUse]
+
+
+@dataclass(frozen=True)
+class GraphBreak:
+    file: str | None
+    line: int | None
+    reason: str
+    detail: str | None
+    code: str | None
+    hits: int
+
+
+@dataclass(frozen=True)
+class Capture:
+    graphs: list[CapturedGraph]
+    breaks: list[GraphBreak]
+    findings: list[Finding]

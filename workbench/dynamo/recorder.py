@@ -1,0 +1,146 @@
+"""Records each graph that Dynamo makes, and the real inputs of its calls."""
+
+from __future__ import annotations
+
+import contextlib
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from workbench.chatter import Chatter
+from workbench.compat import autograd, graph_meta, module_calls, routing
+from workbench.compat.dispatch import has_strided_data, unobserved
+from workbench.compat.graph_meta import SourceLine
+from workbench.dynamo import breaks, gradients
+from workbench.dynamo.captured import Capture, CapturedGraph, GraphUse
+from workbench.record.schema import Finding
+from workbench.state.ambient import Ambient
+from workbench.state.layout import Layout
+from workbench.state.snapshot import Snapshot
+from workbench.state.vault import Vault
+
+BorrowRule = Callable[[Tensor, bool], bool]
+"""Given an input and whether it is a weight: will its values still be there when it is replayed?"""
+
+
+class Recorder:
+    """With `users_backends`, compiled code runs under the backend that the user gave it; else as traced."""
+
+    def __init__(self, vault: Vault, chatter: Chatter, borrow: BorrowRule, *, users_backends: bool) -> None:
+        self.vault = vault
+        self.borrow = borrow
+        self.graphs: list[CapturedGraph] = []
+        self._chatter = chatter
+        self._users_backends = users_backends
+        self._dynamo_is_off = routing.why_dynamo_is_off()
+        self._route = routing.Route(
+            self._compile,
+            observe=True,
+            # Code that the user didn't compile has to run whether or not Dynamo can cope with it.
+            forgiving=lambda backend: backend is routing.as_traced or not users_backends,
+            around_trace=self._tracing,
+        )
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        announce = autograd.announcing_backward(lambda roots, _: gradients.trace_backward(roots))
+        with contextlib.closing(self._route), self._route.active(), announce:
+            yield
+
+    @contextlib.contextmanager
+    def _tracing(self, is_ours: bool) -> Iterator[None]:
+        # Dynamo has to see modules as they are, and its remarks on code that we compiled aren't the user's.
+        with module_calls.undiverted(), self._chatter.diverted() if is_ours else contextlib.nullcontext():
+            yield
+
+    def _compile(self, module: GraphModule, examples: Sequence[Any], users: routing.Compiler) -> Any:
+        assert self._route.tracing is not None
+        # Copied first: a backend may rewrite the graph that it is given.
+        copy = graph_meta.copy_graph(module)
+        run = users(module, examples) if self._users_backends else module.forward
+        return _RecordedGraph(self, copy, _source_of(copy, self._route.tracing), run)
+
+    def result(self, when_nothing_ran: str) -> Capture:
+        found_breaks = breaks.distinct_breaks(self._route.traces)
+        findings = breaks.tracing_findings(self._route.traces)
+        if not self.graphs:
+            cause = when_nothing_ran
+            if self._dynamo_is_off:
+                cause = f"Dynamo is switched off: {self._dynamo_is_off}"
+            elif findings:
+                cause = "Dynamo failed before it had one"
+            elif found_breaks:
+                cause = "graph breaks left no tensor operation for Dynamo to compile"
+            fix = "Profile code that runs tensor operations which torch.compile can trace."
+            findings.append(Finding("no-graphs", "error", f"No graph was captured: {cause}.", fix))
+        return Capture(self.graphs, found_breaks, findings)
+
+
+class _RecordedGraph:
+    """Stands in for a compiled graph. It joins the capture at its first call: Dynamo discards some."""
+
+    def __init__(self, recorder: Recorder, module: GraphModule, source: SourceLine, run: Any) -> None:
+        self._recorder = recorder
+        self._module = module
+        self._source = source
+        self._run = run
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._varying = [i for i, node in enumerate(self._placeholders) if graph_meta.is_symbolic(node)]
+        self._uses: dict[tuple[Any, ...], GraphUse] = {}
+        self._graph: CapturedGraph | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        shapes = tuple(_shape_of(inputs[position]) for position in self._varying)
+        if shapes not in self._uses:
+            with unobserved():
+                self._add_use(shapes, inputs)
+        use = self._uses[shapes]
+        use.calls += 1
+        start = autograd.next_position()
+        outputs = self._run(*inputs)
+        gradients.mark_outputs(outputs, start, use.gradients)
+        return outputs
+
+    def _add_use(self, shapes: tuple[Any, ...], inputs: Sequence[Any]) -> None:
+        recorder, named = self._recorder, list(zip(self._placeholders, inputs, strict=True))
+        weights = {id(value) for node, value in named if graph_meta.is_weight(node)}
+        snapshot = Snapshot(
+            inputs, recorder.vault, lambda tensor: recorder.borrow(tensor, id(tensor) in weights)
+        )
+        floats = tuple(
+            (node.name, float(value)) for node, value in named if graph_meta.is_wrapped_float(node)
+        )
+        if self._graph is None:
+            self._graph = CapturedGraph(f"g{len(recorder.graphs)}", self._module, self._source, [])
+            recorder.graphs.append(self._graph)
+        self._uses[shapes] = GraphUse(snapshot, Ambient.current(), floats)
+        self._graph.uses.append(self._uses[shapes])
+
+
+def _shape_of(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (value.shape, Layout.of(value).strides) if has_strided_data(value) else value.shape
+
+
+def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
+    """Where the graph starts: in the compiled function, or past the wrappers that a library put around it."""
+    computing = (node for node in module.graph.nodes if node.op.startswith("call"))
+    stacks = [stack for node in computing if (stack := graph_meta.source_stack(node))]
+    if not stacks:
+        return SourceLine(code.co_filename, code.co_firstlineno, graph_meta.function_name(code.co_name))
+    depth = 0
+    while _is_library(stacks[0][depth].file) and all(
+        len(stack) > depth + 1 and stack[depth] == stacks[0][depth] for stack in stacks
+    ):
+        depth += 1
+    return stacks[0][depth]
+
+
+def _is_library(file: str) -> bool:
+    return any(Path(file).is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "stdlib"))

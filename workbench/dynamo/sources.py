@@ -1,0 +1,88 @@
+"""The two ways to get graphs: call the user's function, or watch the user's code run once."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.chatter import Chatter
+from workbench.compat import module_calls, routing
+from workbench.compat.dispatch import plain_parts
+from workbench.compat.graph_meta import example_value
+from workbench.dynamo.captured import Capture
+from workbench.dynamo.recorder import Recorder
+from workbench.dynamo.step import Step
+from workbench.record.schema import Finding
+from workbench.state.vault import Vault
+
+
+def capture_step(step: Step, vault: Vault, chatter: Chatter) -> Capture:
+    """Runs a surveyed step once under Dynamo."""
+    footprint = step.state.footprint
+
+    def is_left_alone(tensor: Tensor, is_weight: bool) -> bool:
+        storages = [part.untyped_storage() for part in plain_parts(tensor)]
+        return all(footprint.has_read(storage) and not footprint.writes_to(storage) for storage in storages)
+
+    recorder = Recorder(vault, chatter, is_left_alone, users_backends=False)
+    with recorder.recording():
+        step.run(step.under_dynamo())
+    capture = recorder.result("Dynamo found no tensor operation in the function, or was told to skip it")
+    if step.records_for_nothing:
+        message = "The step has no backward pass, but autograd recorded one, at a cost in time and memory."
+        fix = "To measure inference, profile inside torch.no_grad() or torch.inference_mode()."
+        capture.findings.append(Finding("grad-enabled", "warning", message, fix))
+    return capture
+
+
+class Watcher:
+    """Records the compiled callables and outermost plain modules that some code calls, as it runs."""
+
+    def __init__(self, vault: Vault, chatter: Chatter, dynamic: bool | None) -> None:
+        self._vault = vault
+        self._dynamic = dynamic
+        self._recorder = Recorder(vault, chatter, self._may_borrow, users_backends=True)
+        self._first_module: str | None = None
+
+    @property
+    def name(self) -> str:
+        graphs = self._recorder.graphs
+        return self._first_module or (graphs[0].source.function if graphs else "capture")
+
+    @property
+    def device(self) -> torch.device:
+        """Where the graphs ran: an accelerator, if any input was on one."""
+        nodes = (node for graph in self._recorder.graphs for node in graph.module.graph.nodes)
+        devices = (value.device for value in map(example_value, nodes) if isinstance(value, Tensor))
+        return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with self._recorder.recording(), module_calls.diverted(self._under_dynamo):
+            yield
+
+    def _under_dynamo(self, module: torch.nn.Module) -> Callable[..., Any]:
+        self._first_module = self._first_module or type(module).__name__
+        return routing.compile_as_traced(module, self._dynamic).forward  # type: ignore[attr-defined, no-any-return]
+
+    def _may_borrow(self, tensor: Tensor, is_weight: bool) -> bool:
+        # An optimizer may yet change any weight, but a copy of them all would double the model.
+        return is_weight and not self._vault.has_memory_for(2 * tensor.numel() * tensor.element_size())
+
+    def result(self) -> Capture:
+        capture = self._recorder.result(
+            "the code called no compiled function and no module that runs tensor operations. "
+            "A plain function is seen only through torch.compile, wb.profile or %workbench"
+        )
+        if any(use.inputs.has_drifted() for graph in capture.graphs for use in graph.uses):
+            message = (
+                "Tensors too large to copy were changed after they were recorded, as by an optimizer. "
+                "Their graphs were replayed on the later values."
+            )
+            fix = "If their values decide the cost, use wb.profile, which replays exactly."
+            capture.findings.append(Finding("inputs-changed", "info", message, fix))
+        return capture

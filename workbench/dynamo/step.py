@@ -1,0 +1,183 @@
+"""A step: one call of the user's function and, for training, its backward pass."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.compat import autograd, dispatch, routing
+from workbench.dynamo.gradients import GradientSeeds
+from workbench.errors import OptionError, WorkbenchError
+from workbench.options import Options
+from workbench.state.ambient import Ambient
+from workbench.state.objects import leaves
+from workbench.state.user_state import UserState
+from workbench.state.vault import Vault
+
+
+class Step:
+    """Knows how to run the user's function again and again from the same state, once `survey` has run it."""
+
+    def __init__(
+        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, vault: Vault
+    ) -> None:
+        self.fn = fn
+        self.ambient = Ambient.current()
+        self.has_backward = False
+        self.records_for_nothing = False
+        self.description = ""
+        self._args, self._kwargs = _without_history((tuple(args), dict(kwargs)))
+        self._options = options
+        self._seeds = GradientSeeds()
+        self._owner = getattr(fn, "__self__", fn)
+        self.state = UserState((self._args, self._kwargs, self._owner), vault)
+
+    @property
+    def name(self) -> str:
+        fn = routing.uncompiled(self._owner if isinstance(self._owner, torch.nn.Module) else self.fn)
+        return getattr(fn, "__name__", type(fn).__name__).strip("<>")
+
+    def under_dynamo(self) -> Callable[..., Any]:
+        """The function as torch.compile sees it. One that is compiled already keeps its own settings."""
+        if routing.is_compiled(self.fn) and self._options.dynamic is None:
+            return self.fn  # type: ignore[no-any-return]
+        return routing.compile_as_traced(self.fn, self._options.dynamic)
+
+    def survey(self) -> None:
+        """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
+        kept_graph: list[bool] = []
+        with routing.all_eager(), self.state.surveying():
+            with self.ambient.applied():
+                with autograd.announcing_backward(lambda _, keeps: kept_graph.append(keeps)):
+                    output = self._call(routing.uncompiled(self.fn))
+                self.has_backward, self.description = self._plan(output, not all(kept_graph))
+                self.records_for_nothing = not (self.has_backward or kept_graph) and bool(
+                    _differentiable(output)
+                )
+                loss = self._loss(output)
+            if self.has_backward:
+                self._require_own_history()
+                self.drop_gradients()
+                with self.ambient.for_backward().applied():
+                    torch.autograd.backward(*self.backward_arguments(output, loss))
+
+    @contextlib.contextmanager
+    def from_the_start(self) -> Iterator[None]:
+        self.state.restore()
+        if self.has_backward:
+            self.drop_gradients()
+        try:
+            yield
+        finally:
+            self.state.restore()
+
+    def run(self, fn: Callable[..., Any]) -> None:
+        with self.from_the_start():
+            with self.ambient.applied():
+                output, loss = self.forward(fn)
+            if self.has_backward:
+                with self.ambient.for_backward().applied():
+                    torch.autograd.backward(*self.backward_arguments(output, loss))
+
+    def forward(self, fn: Callable[..., Any]) -> tuple[Any, Tensor | None]:
+        output = self._call(fn)
+        return output, self._loss(output)
+
+    def backward_arguments(
+        self, output: Any, loss: Tensor | None
+    ) -> tuple[list[Tensor], list[Tensor] | None]:
+        if loss is not None:
+            return [loss], None
+        roots = _differentiable(output)
+        return roots, self._seeds.matching(roots)
+
+    def drop_gradients(self) -> None:
+        for leaf in self.state.leaves():
+            leaf.grad = None
+
+    def leaf_names(self) -> dict[int, str]:
+        """Names for the tensors that take gradients, by id."""
+        names = {id(leaf): f"a tensor of shape {list(leaf.shape)}" for leaf in self.state.leaves()}
+        for module in reversed(self.state.outermost_modules()):
+            names.update({id(parameter): name for name, parameter in module.named_parameters()})
+        for path, arguments in (("args", self._args), ("kwargs", self._kwargs)):
+            names.update({id(value): name for name, value in leaves(arguments, path, into_objects=False)})
+        return names
+
+    def _call(self, fn: Callable[..., Any]) -> Any:
+        return fn(*self._args, **self._kwargs)
+
+    def _plan(self, output: Any, ran_its_own: bool) -> tuple[bool, str]:
+        """Whether we run a backward pass, and the step in words."""
+        wanted = self._options.backward
+        if ran_its_own and not wanted:
+            return False, "one call, which runs its own backward pass"
+        if wanted is False:
+            return False, "forward only (backward=False)"
+        if wanted is None and isinstance(self._owner, torch.nn.Module) and not _is_training(self._owner):
+            return False, "forward only (the module is in eval mode)"
+        if not _differentiable(output):
+            if wanted:
+                raise OptionError(
+                    "backward=True, but no output needs gradients. "
+                    "Check for torch.no_grad(), and that a parameter or input has requires_grad=True."
+                )
+            return False, "forward only (no output needs gradients)"
+        if self._options.loss is not None:
+            return True, "forward and backward, from loss(output)"
+        if _own_loss(output) is not None:
+            return True, "forward and backward, from the output's own loss"
+        return True, "forward and backward, from seeded random gradients"
+
+    def _loss(self, output: Any) -> Tensor | None:
+        if not self.has_backward:
+            return None
+        if self._options.loss is None:
+            return _own_loss(output)
+        loss = self._options.loss(output)
+        if not _is_loss(loss):
+            got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise OptionError(
+                f"loss must return one number, as a tensor that needs gradients; it gave {got}."
+            )
+        return loss  # type: ignore[no-any-return]
+
+    def _require_own_history(self) -> None:
+        for tensor in self.state.footprint.tensors_with_history():
+            raise WorkbenchError(
+                f"The function reads a tensor of shape {list(tensor.shape)} that has autograd history from "
+                "before the call, and a backward pass would use that up. Detach it, or pass it as an argument."
+            )
+
+
+def _is_training(module: torch.nn.Module) -> bool:
+    return bool(routing.uncompiled(module).training)
+
+
+def _is_loss(value: object) -> bool:
+    return isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad
+
+
+def _own_loss(output: Any) -> Tensor | None:
+    named = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return next((candidate for candidate in (output, named) if _is_loss(candidate)), None)
+
+
+def _differentiable(output: Any) -> list[Tensor]:
+    """The outputs that need gradients. Those inside objects, such as a cache, count only if no others do."""
+    for into_objects in (False, True):
+        values = (value for _, value in leaves(output, "", into_objects=into_objects))
+        if found := [value for value in values if isinstance(value, Tensor) and value.requires_grad]:
+            return found
+    return []
+
+
+def _without_history(arguments: Any) -> Any:
+    """Cuts arguments off from the graph that made them, so that our backward passes stay out of it."""
+    values = (value for _, value in leaves(arguments, "", into_objects=False))
+    cut = {id(v): v.detach().requires_grad_() for v in values if isinstance(v, Tensor) and not v.is_leaf}
+    return dispatch.map_leaves(lambda value: cut.get(id(value), value), arguments) if cut else arguments

@@ -1,0 +1,34 @@
+"""The errors that the workbench raises, and the wording that they share."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+class WorkbenchError(Exception):
+    """Base of every error that the workbench raises."""
+
+
+class OptionError(WorkbenchError, ValueError):
+    """An option, backend or name that can't be used."""
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> OptionError:
+    """The error for a name that isn't among `known`, with the nearest one that is."""
+    choices = list(dict.fromkeys(known))
+    nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.4)
+    message = f"Unknown {kind} {name!r}."
+    if nearest:
+        message += f" Did you mean {nearest[0]!r}?"
+    if choices:
+        message += f" Choose from: {', '.join(choices[:12])}{', ...' if len(choices) > 12 else '.'}"
+    return OptionError(message)
+
+
+def describe(error: BaseException, *, limit: int = 400) -> str:
+    """An exception as one line for a table: its type and the start of its message."""
+    text = " ".join(str(error).strip().split("\n\n")[0].split())
+    if len(text) > limit:
+        text = text[: limit - 1] + "…"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

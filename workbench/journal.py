@@ -1,0 +1,127 @@
+"""Keeps the stored run, and the person who waits for it, up to date with the work."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
+
+import pandas as pd
+import torch
+
+from workbench import environment, tabulate
+from workbench.analysis import findings
+from workbench.analysis.headline import headline
+from workbench.chatter import Chatter
+from workbench.dynamo.captured import Capture
+from workbench.errors import WorkbenchError, describe
+from workbench.options import Options
+from workbench.record import schema, store
+from workbench.record.run import Run
+from workbench.record.writer import RunWriter
+
+
+class Progress(Protocol):
+    def show(self, activity: str, done: int, total: int) -> None:
+        """`total` is 0 until the number of comparisons is known."""
+
+    def close(self, farewell: str | None) -> None: ...
+
+
+class Journal:
+    def __init__(
+        self, options: Options, backends: Sequence[str], progress: Progress, chatter: Chatter
+    ) -> None:
+        self._store = store.locate(options.store)
+        store.require_writable(self._store)
+        self.run: Run | None = None
+        """Set once the work has ended, in whatever way, if there was anything to store."""
+        self._options, self._backends, self._progress, self._chatter = options, backends, progress, chatter
+        self._start_s = time.perf_counter()
+        self._position = (0, 0)
+        self._writer: RunWriter | None = None
+        self._tables: dict[str, pd.DataFrame] = {}
+        self._noted: list[schema.Finding] = []
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[None]:
+        """Marks the run `complete` if the work inside ends well, and else says what stopped it."""
+        farewell = None
+        try:
+            yield
+        except BaseException as error:
+            cause = (
+                "it was interrupted"
+                if isinstance(error, KeyboardInterrupt)
+                else f"it ended on {describe(error)}"
+            )
+            with contextlib.suppress(WorkbenchError):
+                self._finish(stopped_by=cause)
+            if self.run is not None:
+                farewell = f"What was measured is stored as the incomplete run {self.run.id}."
+            raise
+        else:
+            self._finish(status="complete", activity=None)
+        finally:
+            self._progress.close(farewell)
+
+    def begin(self, capture: Capture, default_name: str, step: str, device: torch.device) -> None:
+        meta = {
+            "step": step,
+            "activity": "running the code",
+            "backends": list(self._backends),
+            "options": self._options.recorded(),
+            **environment.describe_device(device),
+            **environment.describe_software(),
+        }
+        self._writer = RunWriter(self._store, self._options.name or default_name, meta)
+        self._noted += capture.findings
+        self._tables = {name: schema.make_table(name) for name in ("subgraphs", "timings", "totals")}
+        self._tables.update(tabulate.capture_tables(capture))
+        self._write(
+            {**self._tables, "findings": tabulate.findings_table(findings.derive(self._tables, self._noted))}
+        )
+
+    def announce(self, activity: str) -> None:
+        """Stored before the work starts, so that a backend that kills the process is named."""
+        if self._writer is not None:
+            self._writer.update(activity=activity)
+        self._progress.show(activity, *self._position)
+
+    def count(self, done: int, total: int) -> None:
+        self._position = (done, total)
+
+    def record_split(self, ledger: tabulate.Ledger) -> None:
+        assert self._writer is not None
+        texts: dict[object, str] = {}
+        for subgraph in ledger.partition.subgraphs:
+            if subgraph.piece not in texts:
+                texts[subgraph.piece] = subgraph.piece.module.print_readable(print_output=False)
+            self._writer.write_code(subgraph.id, None, texts[subgraph.piece])
+        self._noted += ledger.partition.findings
+        self._write(tabulate.split_tables(ledger.partition))
+        self.record_measurements(ledger, {})
+
+    def record_measurements(self, ledger: tabulate.Ledger, startup_s: Mapping[str, float]) -> None:
+        assert self._writer is not None
+        for fingerprint, replay in ledger.partition.replays.items():
+            for backend, outcome in ledger.by_fingerprint.get(fingerprint, {}).items():
+                if outcome.code is not None:
+                    self._writer.write_code(replay.subgraph.id, backend, outcome.code)
+                    outcome.code = None
+        self._writer.meta["backend_startup_s"] = dict(startup_s)
+        self._write(ledger.tables(self._tables, self._noted))
+
+    def _write(self, tables: Mapping[str, pd.DataFrame]) -> None:
+        assert self._writer is not None
+        self._tables.update(tables)
+        for name, table in tables.items():
+            self._writer.write_table(name, table)
+        self._writer.update(headline=headline(self._tables["totals"], len(self._tables["graphs"])))
+
+    def _finish(self, **meta: object) -> None:
+        if self._writer is not None:
+            self._writer.write_log(self._chatter.text())
+            self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
+            self.run = self._writer.open()

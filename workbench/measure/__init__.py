@@ -1,0 +1,1 @@
+"""Correctness, paired timing and peak memory of one workload under several backends."""

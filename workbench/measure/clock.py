@@ -1,0 +1,78 @@
+"""Stopwatches for the phases of one execution: the host's clock on the CPU, and events on CUDA."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Protocol
+
+import torch
+
+_FINEST_US = 0.001
+
+
+class Stopwatch(Protocol):
+    def __call__(self, phase: str) -> contextlib.AbstractContextManager[None]:
+        """Times a stretch of `phase`. Several stretches add up."""
+
+    def read_us(self) -> dict[str, float]: ...
+
+
+def stopwatch(device: torch.device) -> Stopwatch:
+    return _EventStopwatch(device) if device.type == "cuda" else HostStopwatch(device)
+
+
+class HostStopwatch:
+    """Wall time. On an accelerator it waits for the device at both ends."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._elapsed_us: dict[str, float] = defaultdict(float)
+
+    def __call__(self, phase: str) -> HostStopwatch:
+        self._phase = phase
+        return self
+
+    def __enter__(self) -> None:
+        self._wait()
+        self._start_ns = time.perf_counter_ns()
+
+    def __exit__(self, *error: object) -> None:
+        self._wait()
+        self._elapsed_us[self._phase] += max((time.perf_counter_ns() - self._start_ns) / 1000, _FINEST_US)
+
+    def _wait(self) -> None:
+        if self._device.type not in ("cpu", "meta"):
+            torch.accelerator.synchronize(self._device)
+
+    def read_us(self) -> dict[str, float]:
+        return dict(self._elapsed_us)
+
+
+class _EventStopwatch:
+    """Each phase starts on an idle device, so its time includes the cost of launching its kernels."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stretches: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
+
+    @contextlib.contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        stream = torch.cuda.current_stream(self._device)
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        # Within a whole step the host may run ahead from forward into backward, as it does in training.
+        if not self._stretches or self._stretches[-1][0] != phase:
+            torch.cuda.synchronize(self._device)
+        start.record(stream)
+        yield
+        end.record(stream)
+        self._stretches.append((phase, start, end))
+
+    def read_us(self) -> dict[str, float]:
+        torch.cuda.synchronize(self._device)
+        elapsed_us: dict[str, float] = defaultdict(float)
+        for phase, start, end in self._stretches:
+            elapsed_us[phase] += max(1000 * start.elapsed_time(end), _FINEST_US)
+        return dict(elapsed_us)

@@ -1,0 +1,250 @@
+"""Compares backends on one workload: compile, weigh, check, then time in pairs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import statistics
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import torch
+
+from workbench.analysis.statistics import Ratio
+from workbench.backends.backend import Backend
+from workbench.compat import compilers
+from workbench.measure import clock, paired
+from workbench.measure.correctness import Check, Checker
+from workbench.measure.failures import classify
+from workbench.measure.memory import measure_peaks
+from workbench.measure.workload import Runner, Workload, phases_of
+from workbench.record.schema import Status
+from workbench.state.vault import Vault
+
+OUT_OF_BUDGET = "budget_s was spent"
+# The verdict on the whole step is the one that people act on, so a close call there gets more rounds.
+_HEADLINE_PATIENCE = 10
+
+
+@dataclass
+class Measurement:
+    """One phase of one workload under one backend. None is what wasn't measured."""
+
+    status: Status = "ok"
+    error: str | None = None
+    check: str | None = None
+    max_error: float | None = None
+    median_us: float | None = None
+    ratio: Ratio | None = None
+    rounds: int | None = None
+    compile_s: float | None = None
+    compile_cached: bool | None = None
+    peak_bytes: int | None = None
+
+
+@dataclass
+class Outcome:
+    """One workload under one backend."""
+
+    phases: dict[str, Measurement]
+    code: str | None = None
+    total_peak_bytes: int | None = None
+    """Over all phases, with the parameters, buffers and inputs that are read."""
+    without_cuda_graphs: bool = False
+    """The backend was to use CUDA graphs, and didn't."""
+
+    @classmethod
+    def unmeasured(cls, phases: tuple[str, ...], status: Status, error: str) -> Outcome:
+        return cls({phase: Measurement(status, error) for phase in phases})
+
+
+@dataclass
+class Bench:
+    """What all comparisons of a run share."""
+
+    backends: Mapping[str, Backend]
+    rtol: float | None = None
+    atol: float | None = None
+    deadline_s: float = math.inf
+    announce: Callable[[str], None] = lambda activity: None
+    log: Callable[[str], None] = lambda text: None
+    startup_s: dict[str, float] = field(default_factory=dict)
+
+    def is_out_of_time(self) -> bool:
+        return time.perf_counter() >= self.deadline_s
+
+
+def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
+    """The outcome for each backend. Whatever a backend raises ends up in its own outcome."""
+    phases = phases_of(workload)
+    entrants = {label: _Entrant(label, backend, workload, bench) for label, backend in bench.backends.items()}
+    with contextlib.ExitStack() as stack:
+        bench.announce(f"taking the reference results of {workload.title}")
+        try:
+            workload.survey()
+            eager = Runner(workload, workload.compile(Backend(None)))
+            checker = Checker(eager, stack.enter_context(contextlib.closing(Vault())), bench.rtol, bench.atol)
+        except Exception as error:
+            bench.log("".join(traceback.format_exception(error)))
+            status, text = classify(error)
+            return {label: Outcome.unmeasured(phases, status, f"in eager: {text}") for label in entrants}
+        for entrant in entrants.values():
+            stack.callback(entrant.close)
+            entrant.prepare(checker)
+        _time(entrants, workload, bench)
+    return {label: entrant.outcome for label, entrant in entrants.items()}
+
+
+def _time(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) -> None:
+    baseline = next(iter(entrants))
+    ready = {label: entrant for label, entrant in entrants.items() if entrant.run is not None}
+    if not ready:
+        return
+    bench.announce(f"timing {workload.title} under {', '.join(ready)}")
+    rounds = paired.run_rounds(
+        {label: entrant.timed for label, entrant in ready.items()},
+        baseline,
+        patience_s=paired.PATIENCE_S * (_HEADLINE_PATIENCE if workload.as_one else 1),
+        deadline_s=bench.deadline_s,
+    )
+    for label, entrant in ready.items():
+        entrant.finish(rounds.times_us.get(label, {}), rounds.errors.get(label))
+    for label, entrant in ready.items():
+        for phase, measurement in entrant.outcome.phases.items():
+            # Fast and wrong is not faster: a ratio needs both sides to be right.
+            if measurement.status == entrants[baseline].outcome.phases[phase].status == "ok":
+                measurement.ratio = rounds.ratio(label, baseline, phase)
+
+
+class _Entrant:
+    """One backend's way through a comparison. `run` is None once it is out."""
+
+    def __init__(self, label: str, backend: Backend, workload: Workload, bench: Bench) -> None:
+        self.outcome = Outcome({phase: Measurement() for phase in phases_of(workload)})
+        self.run: Runner | None = None
+        self._label, self._backend, self._workload, self._bench = label, backend, workload, bench
+        self._first_call_s: dict[str, float] = {}
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        return self._workload.footprint.device()
+
+    def prepare(self, checker: Checker) -> None:
+        if self._bench.is_out_of_time():
+            self.outcome = Outcome.unmeasured(phases_of(self._workload), "skipped", OUT_OF_BUDGET)
+            return
+        with self._failures_contained():
+            self._start_backend()
+            self._compile()
+        with self._failures_contained():
+            if self.run is not None:
+                self._bench.announce(f"checking {self._workload.title} under {self._label}")
+                strayed = self._workload.footprint.undo_stray_writes()
+                self._weigh(self.run)
+                self._check(self.run, checker, strayed)
+
+    def timed(self) -> dict[str, float]:
+        assert self.run is not None
+        stopwatch = clock.stopwatch(self._device)
+        self.run(stopwatch)
+        return stopwatch.read_us()
+
+    def finish(self, times_us: Mapping[str, list[float]], error: Exception | None) -> None:
+        assert self.run is not None
+        with self._failures_contained():
+            if error is not None:
+                raise error
+            self.run.compiled.confirm()
+            for phase, times in times_us.items():
+                measurement = self.outcome.phases[phase]
+                measurement.median_us, measurement.rounds = statistics.median(times), len(times)
+                # Backends put off part of their work, the whole backward pass for one, until the first call.
+                extra_s = max(self._first_call_s[phase] - measurement.median_us / 1e6, 0)
+                measurement.compile_s = 0.0 if self._backend.compile is None else extra_s
+
+    def close(self) -> None:
+        if self.run is not None:
+            self.run.compiled.close()
+        self.run = None
+
+    def _start_backend(self) -> None:
+        if self._backend.start is not None and self._label not in self._bench.startup_s:
+            self._bench.announce(f"starting {self._label}")
+            start_s = time.perf_counter()
+            self._backend.start(self._device)
+            self._bench.startup_s[self._label] = time.perf_counter() - start_s
+
+    def _compile(self) -> None:
+        verb = "running" if self._backend.compile is None else "compiling"
+        self._bench.announce(f"{verb} {self._workload.title} under {self._label}")
+        hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
+        stopwatch = clock.HostStopwatch(self._device)
+        with stopwatch(next(iter(self.outcome.phases))):
+            self.run = run = Runner(self._workload, self._workload.compile(self._backend))
+        try:
+            with run.compiled.first_call():
+                run(stopwatch)
+        except Exception as error:
+            if run.phase != "backward":
+                raise
+            self._mark(["backward"], error)
+            run.with_backward = False
+        run.compiled.confirm()
+        self._first_call_s = {phase: time_us / 1e6 for phase, time_us in stopwatch.read_us().items()}
+        self.outcome.code = run.compiled.code()
+        refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals
+        self.outcome.without_cuda_graphs = self._backend.cuda_graphs and refused
+        for measurement in self._standing().values():
+            measurement.compile_cached = compilers.cache_hits() > hits
+
+    def _weigh(self, run: Runner) -> None:
+        if self._backend.cuda_graphs and self._device.type == "cuda":
+            run()  # This call records the graph. Its pool is out of the allocator's sight, so no peak.
+        elif peaks := measure_peaks(run, self._device):
+            for phase, peak_bytes in peaks.by_phase.items():
+                self.outcome.phases[phase].peak_bytes = peak_bytes
+            if run.with_backward == self._workload.has_backward:
+                self.outcome.total_peak_bytes = self._workload.footprint.resident_bytes() + peaks.overall
+
+    def _check(self, run: Runner, checker: Checker, strayed: bool) -> None:
+        standing = self._standing()
+        if self._backend.compile is None:
+            checks = dict.fromkeys(standing, Check("reference", 0.0))
+        elif self._workload.footprint.undo_stray_writes() or strayed:
+            checks = dict.fromkeys(
+                standing, Check("elementwise", None, "it changed an input that eager leaves alone.")
+            )
+            self.close()
+        else:
+            checks = checker.check(run)
+        earlier_error = None
+        for phase, measurement in standing.items():
+            measurement.check, measurement.max_error = checks[phase].method, checks[phase].max_error
+            if error := checks[phase].error or earlier_error:
+                measurement.status, measurement.error = "mismatch", error
+                earlier_error = f"its {phase} pass is wrong."
+
+    def _standing(self) -> dict[str, Measurement]:
+        return {phase: m for phase, m in self.outcome.phases.items() if m.status == "ok"}
+
+    def _mark(self, phases: list[str], error: Exception) -> None:
+        self._bench.log(
+            f"{self._label} on {self._workload.title}:\n{''.join(traceback.format_exception(error))}"
+        )
+        for phase in phases:
+            self.outcome.phases[phase] = Measurement(*classify(error))
+        self.outcome.total_peak_bytes = None
+        # The traceback's frames hold the failed run's tensors, which the next backend may need room for.
+        traceback.clear_frames(error.__traceback__)
+
+    @contextlib.contextmanager
+    def _failures_contained(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._mark(list(self.outcome.phases), error)
+            self.close()
+            self._workload.footprint.undo_stray_writes()

@@ -1,0 +1,107 @@
+"""Decides whether a backend computes what eager does."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from workbench.measure import noise
+from workbench.measure.reference import Difference, Key, Reference, Tolerance
+from workbench.measure.workload import Runner, phases_of
+from workbench.state.vault import Vault
+
+_TF32_RTOL = 4e-3
+_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: _TF32_RTOL, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Check:
+    method: str
+    """`elementwise`, or the weakest ground on which a result passed: `rounding`, `statistical`, `partial`."""
+    max_error: float | None
+    error: str | None = None
+
+
+class Checker:
+    """Holds eager's results for one workload. Tolerances that the user gives are applied as they are."""
+
+    def __init__(self, eager: Runner, vault: Vault, rtol: float | None, atol: float | None) -> None:
+        self._eager = eager
+        self._excuses_rounding = rtol is None and atol is None
+        self._reference = Reference(
+            eager, vault, Tolerance(self._default_rtol() if rtol is None else rtol, atol)
+        )
+
+    def _default_rtol(self) -> float:
+        """Fits the least precise dtype on the way, which under autocast isn't that of the results."""
+        workload = self._eager.workload
+        rtols = [_RTOL[dtype] for dtype in workload.footprint.dtypes if dtype in _RTOL]
+        if torch.float32 in workload.footprint.dtypes and workload.ambient.uses_tf32(
+            workload.footprint.device()
+        ):
+            rtols.append(_TF32_RTOL)
+        return max(rtols, default=_RTOL[torch.float32])
+
+    def check(self, run: Runner) -> dict[str, Check]:
+        differences = self._reference.differences(run)
+        failing = {key for key, difference in differences.items() if not difference.passes}
+        excused: dict[Key, str] = {}
+        for method, excuse in (
+            ("partial", self._unrepeatable),
+            ("statistical", self._random),
+            ("rounding", self._rounding),
+        ):
+            if remaining := {key: differences[key] for key in failing if key not in excused}:
+                excused.update(dict.fromkeys(excuse(run, remaining), method))
+        return {
+            phase: self._verdict({k: d for k, d in differences.items() if k[0] == phase}, excused)
+            for phase in phases_of(run.workload)
+        }
+
+    def _unrepeatable(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
+        return self._differing_in_eager & failing.keys()
+
+    @functools.cached_property
+    def _differing_in_eager(self) -> set[Key]:
+        """Results that eager itself doesn't repeat, as when the function takes the next batch of a loader."""
+        return {key for key, again in self._reference.differences(self._eager).items() if not again.passes}
+
+    def _random(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
+        if not run.workload.footprint.is_random:
+            return set()
+        return noise.equal_in_distribution(self._reference, self._eager, run, failing)
+
+    def _rounding(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
+        if not self._excuses_rounding:
+            return set()
+        return {key for key, difference in failing.items() if difference.rms <= self._noise.get(key, -1)}
+
+    @functools.cached_property
+    def _noise(self) -> dict[Key, float]:
+        try:
+            return noise.rounding_noise(self._reference, self._eager, self._reference.expected)
+        except Exception:  # disturbed values can trip an operator's own checks; then nothing is excused
+            return {}
+
+    def _verdict(self, differences: dict[Key, Difference], excused: dict[Key, str]) -> Check:
+        used = {excused[key] for key in differences if key in excused}
+        method = next((m for m in ("partial", "statistical", "rounding") if m in used), "elementwise")
+        compared = (d for key, d in differences.items() if excused.get(key) in (None, "rounding"))
+        max_error = max((d.largest for d in compared if d.largest is not None), default=None)
+        wrong = {key: d for key, d in differences.items() if not d.passes and key not in excused}
+        if not wrong:
+            return Check(method, max_error)
+        key = next(iter(wrong))
+        others = f" {len(wrong) - 1} more of {len(differences)} results differ too." if len(wrong) > 1 else ""
+        return Check(method, max_error, f"{key[1]} {self._describe(key, wrong[key])}.{others}")
+
+    def _describe(self, key: Key, difference: Difference) -> str:
+        if difference.problem is not None:
+            return difference.problem
+        if difference.largest == math.inf:
+            return "has NaN or infinity where eager doesn't, or the reverse"
+        magnitude = self._reference.expected[key].magnitude
+        return f"differs from eager by up to {difference.largest:.3g}, on values of up to {magnitude:.3g}"

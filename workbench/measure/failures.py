@@ -1,0 +1,28 @@
+"""What an exception from a backend means for its rows."""
+
+from __future__ import annotations
+
+import torch
+
+from workbench.backends.backend import UnavailableError
+from workbench.compat.compilers import underlying_error
+from workbench.errors import describe
+from workbench.measure.whole_step import NotRunError
+from workbench.record.schema import Status
+
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "bad_alloc")
+
+
+def classify(error: BaseException) -> tuple[Status, str]:
+    """The status that the error gives, and its text for the `error` column."""
+    error = underlying_error(error)
+    if isinstance(error, UnavailableError):
+        return "unavailable", str(error)
+    if isinstance(error, NotRunError):
+        return "failed", str(error)
+    if isinstance(error, ImportError):
+        return "unavailable", describe(error)
+    says_so = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
+    if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return "oom", describe(error)
+    return "failed", describe(error)

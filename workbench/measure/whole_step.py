@@ -1,0 +1,122 @@
+"""The user's own function as a workload: plain for eager, and under Dynamo for every other backend."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule
+
+from workbench.backends.backend import Backend
+from workbench.compat import routing
+from workbench.dynamo.step import Step
+from workbench.measure.workload import Compiled, Results
+from workbench.state.objects import leaves
+
+
+class NotRunError(Exception):
+    """Something other than the backend's code ran, so a time would be that of the wrong thing."""
+
+
+class StepWorkload:
+    title = "the whole step"
+    as_one = True
+
+    def __init__(self, step: Step) -> None:
+        self.ambient = step.ambient
+        self.footprint = step.state.footprint
+        self.has_backward = step.has_backward
+        self._step = step
+
+    def survey(self) -> None:
+        """Capture has done it."""
+
+    def compile(self, backend: Backend) -> Compiled:
+        return _PlainStep(self._step) if backend.compile is None else _RoutedStep(self._step, backend.compile)
+
+
+class _PlainStep(Compiled):
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    @contextlib.contextmanager
+    def execution(self) -> Iterator[_Execution]:
+        with routing.all_eager(), self._step.from_the_start():
+            yield _Execution(self._step, routing.uncompiled(self._step.fn))
+
+
+class _RoutedStep(Compiled):
+    """Compiles at its first execution, as ``torch.compile`` does."""
+
+    def __init__(self, step: Step, compiler: routing.Compiler) -> None:
+        self._step = step
+        self._fn = step.under_dynamo()
+        self._compiler = compiler
+        self._route = routing.Route(self._compile)
+        self._backend_error: Exception | None = None
+        self._graph_calls = 0
+        self._executions = 0
+        self._settled_traces = 0
+
+    def _compile(self, module: GraphModule, examples: Sequence[Any], users: routing.Compiler) -> Any:
+        try:
+            compiled = self._compiler(module, examples)
+        except Exception as error:
+            if not routing.is_retrace_request(error):
+                self._backend_error = error
+            raise
+
+        def counted(*inputs: Any) -> Any:
+            self._graph_calls += 1
+            return compiled(*inputs)
+
+        return counted
+
+    @contextlib.contextmanager
+    def execution(self) -> Iterator[_Execution]:
+        with self._route.active(), self._step.from_the_start():
+            yield _Execution(self._step, self._fn)
+        self._executions += 1
+        # The second call may still compile: that is when Dynamo learns which values vary.
+        if self._executions <= 2:
+            self._settled_traces = len(self._route.traces)
+
+    def confirm(self) -> None:
+        # Dynamo runs a frame eagerly after some errors of a backend, and after all under suppress_errors.
+        if self._backend_error is not None:
+            raise self._backend_error
+        if not self._graph_calls:
+            raise NotRunError("Dynamo gave the backend no graph, and the step ran eagerly")
+        if len(self._route.traces) > self._settled_traces:
+            raise NotRunError("the step keeps recompiling, so it has no steady time to measure")
+
+    def close(self) -> None:
+        self._route.close()
+
+
+class _Execution:
+    def __init__(self, step: Step, fn: Callable[..., Any]) -> None:
+        self._step = step
+        self._fn = fn
+        self._output: Any = None
+        self._loss: Tensor | None = None
+
+    def forward(self) -> None:
+        self._output, self._loss = self._step.forward(self._fn)
+
+    def outputs(self) -> Results:
+        return leaves(self._output, "output", into_objects=True)
+
+    def backward(self) -> Callable[[], object]:
+        arguments = self._step.backward_arguments(self._output, self._loss)
+        return lambda: torch.autograd.backward(*arguments)
+
+    def gradients(self) -> Results:
+        names = self._step.leaf_names()
+        for leaf in self._step.state.leaves():
+            gradient, leaf.grad = leaf.grad, None
+            if gradient is not None:
+                yield f"the gradient of {names[id(leaf)]}", gradient

@@ -1,0 +1,114 @@
+"""What is measured, a subgraph or a whole step, and the one way in which either is run."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+
+from workbench.backends.backend import Backend
+from workbench.state.ambient import Ambient
+from workbench.state.footprint import Footprint
+
+Results = Iterable[tuple[str, Any]]
+"""Tensors and numbers by name."""
+Around = Callable[[str], contextlib.AbstractContextManager[object]]
+
+
+class Execution(Protocol):
+    """One run from the starting state. Only `forward` and the function from `backward` are timed."""
+
+    def forward(self) -> None: ...
+
+    def outputs(self) -> Results: ...
+
+    def backward(self) -> Callable[[], object]: ...
+
+    def gradients(self) -> Results:
+        """Each gradient in turn, let go of before the next."""
+
+
+class Compiled(abc.ABC):
+    """A workload under one backend."""
+
+    @abc.abstractmethod
+    def execution(self) -> contextlib.AbstractContextManager[Execution]: ...
+
+    def first_call(self) -> contextlib.AbstractContextManager[object]:
+        """A context for the first execution, in which a backend may finish compiling."""
+        return contextlib.nullcontext()
+
+    def code(self) -> str | None:
+        """What the backend generated."""
+        return None
+
+    def confirm(self) -> None:  # noqa: B027
+        """Raises if anything other than the backend's code has run in its place."""
+
+    def close(self) -> None:  # noqa: B027
+        """Takes whatever it left in Dynamo's caches out again."""
+
+
+class Workload(Protocol):
+    title: str
+    ambient: Ambient
+    footprint: Footprint
+    has_backward: bool
+    as_one: bool
+    """Whether forward and backward are reported together, as the phase `step`."""
+
+    def survey(self) -> None:
+        """Fills `footprint`, if that is still to do."""
+
+    def compile(self, backend: Backend) -> Compiled: ...
+
+
+def phases_of(workload: Workload) -> tuple[str, ...]:
+    if workload.as_one:
+        return ("step",)
+    return ("forward", "backward") if workload.has_backward else ("forward",)
+
+
+class Runner:
+    """Runs a compiled workload. After an error, `phase` is the one that raised it."""
+
+    def __init__(self, workload: Workload, compiled: Compiled) -> None:
+        self.workload = workload
+        self.compiled = compiled
+        self.with_backward = workload.has_backward
+        self._names = ("step", "step") if workload.as_one else ("forward", "backward")
+        self._backward_ambient = workload.ambient.for_backward()
+        self.phase = self._names[0]
+
+    def __call__(
+        self,
+        around: Around = contextlib.nullcontext,
+        *,
+        inspect: Callable[[str, Results], None] | None = None,
+        seed: int | None = None,
+    ) -> None:
+        """One forward, and a backward from that very forward. `around` encloses each, and nothing else."""
+        self.phase = self._names[0]
+        torch.compiler.cudagraph_mark_step_begin()
+        with self.compiled.execution() as execution:
+            if seed is not None:
+                self.workload.footprint.random_state.reseed(seed)
+            with self.workload.ambient.applied(), around(self.phase):
+                execution.forward()
+            if inspect is not None:
+                inspect(self.phase, itertools.chain(execution.outputs(), self._written()))
+            if self.with_backward:
+                self.phase = self._names[1]
+                backward = execution.backward()
+                with self._backward_ambient.applied(), around(self.phase):
+                    backward()
+            if inspect is not None:
+                inspect(self.phase, execution.gradients())
+
+    def _written(self) -> Results:
+        values = self.workload.footprint.written_values()
+        return ((f"tensor {number} of those changed in place", value) for number, value in enumerate(values))

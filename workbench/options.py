@@ -1,0 +1,104 @@
+"""The profiling options, defined once for the functions, the magics and the command line."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.errors import OptionError, unknown_name
+
+BackendChoice = str | Sequence[str] | Mapping[str, "str | Callable[..., Any] | None"]
+SPLITS = ("auto", "graph", "module")
+
+
+@dataclass(frozen=True)
+class Flag:
+    """An option as the magics and the command line spell it. A `bool` one also has a ``--no-`` form."""
+
+    name: str
+    type: type
+    help: str
+
+    @property
+    def spelling(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def negation(self) -> str:
+        return "--no-" + self.spelling[2:]
+
+
+def _option(default: Any, kind: type, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"type": kind, "help": help})
+
+
+@dataclass(frozen=True)
+class Options:
+    name: str | None = _option(None, str, "Name of the stored run.")
+    backends: BackendChoice = _option(
+        ("eager", "inductor"), str, "Comma-separated, baseline first. Default: eager,inductor."
+    )
+    split: str | Callable[[Any], object] = _option("auto", str, "auto (the default), graph or module.")
+    backward: bool | None = _option(None, bool, "Force the backward pass on or off.")
+    loss: Callable[[Any], Any] | None = _option(None, str, "Function from the output to the loss.")
+    dynamic: bool | None = _option(None, bool, "As in torch.compile.")
+    end_to_end: bool = _option(True, bool, "Measure the whole step as well as its parts. Default: on.")
+    only: str | None = _option(None, str, "Measure only subgraphs whose label matches this pattern.")
+    budget_s: float | None = _option(None, float, "Start no new measurement after this many seconds.")
+    rtol: float | None = _option(None, float, "Relative tolerance of the check against eager.")
+    atol: float | None = _option(None, float, "Absolute tolerance of the check against eager.")
+    items_per_step: float | None = _option(None, float, "Tokens or images in a step, for throughput.")
+    store: str | os.PathLike[str] | None = _option(
+        None, str, "Folder of runs. Default: $WORKBENCH_STORE, else ./workbench-runs."
+    )
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Options:
+        for keyword in keywords:
+            if keyword not in FLAGS:
+                raise unknown_name("option", keyword, FLAGS)
+        return cls(**keywords)
+
+    def __post_init__(self) -> None:
+        if not callable(self.split) and self.split not in SPLITS:
+            raise unknown_name("split", self.split, SPLITS)
+        for name in ("name", "only"):
+            self._require(name, "a text that isn't empty", lambda v: isinstance(v, str) and v.strip() != "")
+        for name in ("backward", "dynamic", "end_to_end"):
+            self._require(name, "True or False", lambda v: isinstance(v, bool))
+        for name in ("budget_s", "rtol", "atol"):
+            self._require(name, "a number, zero or more", lambda v: _is_number(v) and v >= 0)
+        self._require("items_per_step", "a number above zero", lambda v: _is_number(v) and v > 0)
+        self._require("loss", "a function from the output to the loss", callable)
+        self._require("store", "a folder's path", lambda v: isinstance(v, str | os.PathLike))
+
+    def _require(self, name: str, expected: str, holds: Callable[[Any], bool]) -> None:
+        value = getattr(self, name)
+        if value is not None and not holds(value):
+            raise OptionError(f"{name} must be {expected}, not {value!r}.")
+
+    def recorded(self) -> dict[str, Any]:
+        """The options that shape a result, as JSON can hold them. A function stands by its name."""
+        shaping = (name for name in FLAGS if name not in ("name", "store", "backends"))
+        return {name: _recordable(getattr(self, name)) for name in shaping}
+
+
+FLAGS = {
+    field.name: Flag(field.name, field.metadata["type"], field.metadata["help"])
+    for field in dataclasses.fields(Options)
+}
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def _recordable(value: Any) -> Any:
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
+    return float(value) if _is_number(value) else value

@@ -1,0 +1,141 @@
+"""The stages in order: capture, split, compile and measure, store."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from workbench import tabulate
+from workbench.backends import registry
+from workbench.chatter import Chatter
+from workbench.compat import module_calls, routing
+from workbench.dynamo.captured import Capture
+from workbench.dynamo.sources import Watcher, capture_step
+from workbench.dynamo.step import Step
+from workbench.errors import OptionError
+from workbench.journal import Journal, Progress
+from workbench.measure.comparison import OUT_OF_BUDGET, Bench, compare
+from workbench.measure.replay import SubgraphWorkload, SymbolicCache
+from workbench.measure.whole_step import StepWorkload
+from workbench.options import Options
+from workbench.split.partition import partition
+from workbench.split.subgraphs import Replay
+from workbench.state.ambient import Ambient
+from workbench.state.randomness import RandomState
+from workbench.state.vault import Vault
+
+_WATCHED_STEP = "all that the code ran; its time is that of the unsplit graphs, by their call counts"
+
+
+class Pipeline:
+    """Makes one run. Wrong options are refused here, before any work."""
+
+    def __init__(self, options: Options, progress: Progress) -> None:
+        self._options = options
+        self._backends = registry.resolve(options.backends)
+        self._chatter = Chatter()
+        self._vault = Vault()
+        self._symbolic: SymbolicCache = {}
+        self.journal = Journal(options, list(self._backends), progress, self._chatter)
+
+    def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        deadline_s = self._deadline_s()
+        with contextlib.closing(self._vault), self.journal.keeping(), _outside_any_capture():
+            step = Step(fn, args, kwargs, self._options, self._vault)
+            try:
+                # The user's code is seen and heard once. After that it repeats, among the libraries' chatter.
+                step.survey()
+                with self._chatter.diverted():
+                    self.journal.announce("capturing graphs")
+                    capture = capture_step(step, self._vault, self._chatter)
+                    self.journal.begin(capture, step.name, step.description, step.state.footprint.device())
+                    self._measure(capture, step, deadline_s)
+            finally:
+                step.state.restore_thoroughly()
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        if self._options.loss is not None:
+            raise OptionError(
+                "capture takes no loss: it records the backward pass that the code itself runs."
+            )
+        watcher = Watcher(self._vault, self._chatter, self._options.dynamic)
+        with contextlib.closing(self._vault), self.journal.keeping():
+            try:
+                with watcher.watching():
+                    yield
+            except BaseException:
+                if (partial := watcher.result()).graphs:
+                    self.journal.begin(partial, watcher.name, _WATCHED_STEP, watcher.device)
+                raise
+            deadline_s, capture = self._deadline_s(), watcher.result()
+            with _outside_any_capture(), self._chatter.diverted():
+                self.journal.begin(capture, watcher.name, _WATCHED_STEP, watcher.device)
+                self._measure(capture, None, deadline_s)
+
+    def _measure(self, capture: Capture, step: Step | None, deadline_s: float) -> None:
+        options, journal = self._options, self.journal
+        journal.announce("splitting graphs")
+        pieces = partition(capture, options, self._vault, backward=options.backward if step is None else None)
+        ledger = tabulate.Ledger(pieces, list(self._backends), options, replays_graphs=step is None)
+        journal.record_split(ledger)
+        bench = Bench(
+            self._backends, options.rtol, options.atol, deadline_s, journal.announce, self._chatter.add
+        )
+
+        parts = [
+            functools.partial(self._compare_replay, replay, bench, ledger)
+            for replay in pieces.costliest_first()
+        ]
+        whole: list[Callable[[], None]] = []
+        if options.end_to_end and step is None:
+            whole = [
+                functools.partial(self._compare_replay, replay, bench, ledger) for replay in pieces.unsplit
+            ]
+        elif options.end_to_end and step is not None:
+            whole = [functools.partial(self._compare_step, step, bench, ledger)]
+        # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
+        # Under a budget it goes last, because it alone could use the budget up.
+        jobs = [] if not self._backends else whole + parts if options.budget_s is None else parts + whole
+        for done, job in enumerate(jobs):
+            if bench.is_out_of_time():
+                ledger.pending_reason = OUT_OF_BUDGET
+                break
+            journal.count(done, len(jobs))
+            job()
+            journal.record_measurements(ledger, bench.startup_s)
+        journal.record_measurements(ledger, bench.startup_s)
+
+    def _compare_replay(self, replay: Replay, bench: Bench, ledger: tabulate.Ledger) -> None:
+        subgraph = replay.subgraph
+        if subgraph.fingerprint not in ledger.by_fingerprint:
+            with contextlib.closing(Vault()) as vault:
+                workload = SubgraphWorkload(replay, vault, self._symbolic)
+                ledger.by_fingerprint[subgraph.fingerprint] = compare(workload, bench)
+
+    def _compare_step(self, step: Step, bench: Bench, ledger: tabulate.Ledger) -> None:
+        if not ledger.partition.subgraphs:
+            uncompiled = {
+                label: backend for label, backend in bench.backends.items() if backend.compile is None
+            }
+            bench = dataclasses.replace(bench, backends=uncompiled)
+        ledger.step = compare(StepWorkload(step), bench) if bench.backends else None
+
+    def _deadline_s(self) -> float:
+        return math.inf if self._options.budget_s is None else time.perf_counter() + self._options.budget_s
+
+
+@contextlib.contextmanager
+def _outside_any_capture() -> Iterator[None]:
+    """Hides our own calls from a `capture` around us, and leaves generators and modes as they were."""
+    random_state = RandomState()
+    try:
+        with routing.unrouted(), module_calls.undiverted(), Ambient.current().applied():
+            yield
+    finally:
+        random_state.restore()

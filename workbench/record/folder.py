@@ -1,0 +1,51 @@
+"""A run's folder: where each file lies, and how the manifest is read. See docs/format.md."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from workbench.errors import WorkbenchError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+LOG = "log.txt"
+
+_REQUIRED = {"id": str, "name": str, "meta": dict, "tables": list, "code": dict}
+
+
+def table_path(folder: Path, table: str) -> Path:
+    return folder / "tables" / f"{table}.parquet"
+
+
+def code_path(folder: Path, file_name: str) -> Path:
+    # A manifest comes from anywhere; whatever it names is looked for in this folder alone.
+    return folder / "code" / Path(file_name).name
+
+
+def damaged(path: Path, cause: object) -> WorkbenchError:
+    return WorkbenchError(f"Can't read {path}: {cause}")
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    try:
+        # Given bytes, json detects UTF-8, UTF-16 and a byte-order mark by itself.
+        manifest = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(path, error) from error
+    if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
+        raise damaged(path, "it isn't the manifest of a run")
+    if manifest["format"] > FORMAT_VERSION:
+        raise WorkbenchError(
+            f"{path} is of format {manifest['format']}, and this release reads up to {FORMAT_VERSION}. "
+            "Upgrade dynamo-workbench to open it."
+        )
+    for key, kind in _REQUIRED.items():
+        if not isinstance(manifest.get(key), kind):
+            raise damaged(path, f"its {key!r} is missing or malformed")
+    for key in ("status", "created"):
+        if not isinstance(manifest["meta"].get(key), str):
+            raise damaged(path, f"its {key!r} is missing or malformed")
+    return manifest

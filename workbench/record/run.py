@@ -1,0 +1,143 @@
+"""A stored run: tables, text and metadata, read from its folder on first use."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import WorkbenchError, unknown_name
+from workbench.record import folder as layout
+from workbench.record import schema
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class _Table:
+    """An attribute that reads the table of its name once."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, run: Run | None, owner: type) -> pd.DataFrame:
+        if run is None:
+            return self  # type: ignore[return-value]
+        table = vars(run)[self._name] = run._read_table(self._name)  # noqa: SLF001
+        return table
+
+
+class Run:
+    """The result of `profile`, `capture` or `load`. Its tables are pandas DataFrames.
+
+    >>> run.totals[["backend", "step_us", "ratio", "verdict"]]
+    >>> print(run.code("g0.s1", "inductor"))
+    >>> run.to_html("report.html")
+    """
+
+    graphs = _Table()
+    subgraphs = _Table()
+    timings = _Table()
+    totals = _Table()
+    breaks = _Table()
+    recompiles = _Table()
+    events = _Table()
+    ops = _Table()
+    memory = _Table()
+    nodes = _Table()
+    findings = _Table()
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path).absolute()
+        self._manifest = layout.read_manifest(self.path)
+        self.id: str = self._manifest["id"]
+        self.name: str = self._manifest["name"]
+        self.meta: Mapping[str, Any] = self._manifest["meta"]
+
+    def code(self, subgraph: str, backend: str | None = None) -> str:
+        """A subgraph's FX text, or the code that `backend` generated for it.
+
+        `subgraph` is an id, or a label that only one subgraph has. A backend that generates nothing,
+        such as eager, ran the FX text, which is then what comes back.
+        """
+        row = self._find_subgraph(subgraph)
+        stored = self._manifest["code"]
+        file_name = stored.get(row["subgraph"], {}).get("fx")
+        if backend is not None:
+            if backend not in self.meta["backends"]:
+                raise unknown_name("backend", backend, self.meta["backends"])
+            generated = stored.get(row["measured_as"], {}).get("backends", {}).get(backend)
+            if generated is None:
+                self._require_that_it_ran(row["subgraph"], backend)
+            file_name = generated or file_name
+        if file_name is None:
+            raise WorkbenchError(f"Run {self.id} holds no code for {subgraph}.")
+        path = layout.code_path(self.path, file_name)
+        try:
+            return path.read_text(encoding="utf-8")
+        except (OSError, UnicodeError) as error:
+            raise layout.damaged(path, error) from error
+
+    def to_html(self, path: str | os.PathLike[str], source: bool = True) -> Path:
+        """Writes a report that works offline. With `source=False` it holds no code and no paths."""
+        from workbench.views.report import write_report
+
+        return write_report(self, Path(path), source=source)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.name!r} {self.id} ({self.meta['status']})>"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.report import summary_html
+
+        return summary_html(self)
+
+    def _ipython_display_(self) -> None:
+        from workbench.views.notebook import display_run
+
+        display_run(self)
+
+    def _find_subgraph(self, name: str) -> dict[str, Any]:
+        rows = schema.records(self.subgraphs)
+        matches = [r for r in rows if r["subgraph"] == name] or [r for r in rows if r["label"] == name]
+        if not matches:
+            raise unknown_name("subgraph", name, (row[key] for key in ("subgraph", "label") for row in rows))
+        if len(matches) > 1:
+            ids = ", ".join(row["subgraph"] for row in matches)
+            raise WorkbenchError(f"Several subgraphs are labelled {name!r}. Choose one of {ids}.")
+        return matches[0]
+
+    def _require_that_it_ran(self, subgraph: str, backend: str) -> None:
+        timings = self.timings
+        rows = timings[(timings.subgraph == subgraph) & (timings.backend == backend)]
+        if not rows.status.isin(["ok", "mismatch"]).any():
+            why = next(iter(rows.error.dropna()), "it was not measured")
+            raise WorkbenchError(f"{backend} generated no code for {subgraph}: {why}")
+
+    def _read_table(self, name: str) -> pd.DataFrame:
+        import pandas as pd
+        import pyarrow
+
+        table = schema.make_table(name)
+        if name in self._manifest["tables"]:
+            path = layout.table_path(self.path, name)
+            try:
+                table = schema.conform(name, pd.read_parquet(path))
+            except (OSError, ValueError, TypeError, pyarrow.ArrowException) as error:
+                raise layout.damaged(path, error) from error
+        if name == "findings" and self.meta["status"] != "complete":
+            # Added on reading, because a killed process can't write its own last words.
+            return schema.make_table(name, [dataclasses.asdict(self._unfinished()), *schema.records(table)])
+        return table
+
+    def _unfinished(self) -> schema.Finding:
+        cause = self.meta.get("stopped_by", "its process was killed, or is still running")
+        activity = self.meta.get("activity") or "starting"
+        return schema.Finding(
+            "incomplete",
+            "error",
+            f"This run is incomplete: {cause}. It was {activity}.",
+            "What it had measured is kept. If a backend ends the process, run again without it.",
+        )

@@ -1,0 +1,117 @@
+"""The tables of a run. Columns may be added here, never renamed or removed: see docs/format.md."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Status = Literal["ok", "mismatch", "failed", "oom", "unavailable", "skipped"]
+Severity = Literal["error", "warning", "info"]
+
+# Counts and sizes that may be unmeasured are floats, so that missing is NaN in every numeric column
+# and `table.peak_bytes > 0` never raises. A float holds byte counts exactly up to 9 PB.
+_TEXT, _COUNT, _NUMBER, _FLAG = "text", "Int64", "float64", "boolean"
+
+
+def _columns(kind: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), kind)
+
+
+_SOURCE = {"file": _TEXT, "line": _COUNT}
+_COMPARISON = {
+    **_columns(_NUMBER, "ratio ratio_low ratio_high"),
+    "verdict": _TEXT,
+    **_columns(_NUMBER, "compile_s peak_bytes"),
+    "compile_cached": _FLAG,
+    "check": _TEXT,
+    "rounds": _COUNT,
+}
+
+_TABLES: dict[str, dict[str, str]] = {
+    "graphs": {**_columns(_TEXT, "graph function"), **_SOURCE, **_columns(_COUNT, "calls nodes")},
+    "subgraphs": {
+        **_columns(_TEXT, "graph subgraph label reason shapes"),
+        **_columns(_COUNT, "calls backward_calls nodes"),
+        **_columns(_TEXT, "fingerprint measured_as ambient"),
+        **_SOURCE,
+    },
+    "timings": {
+        **_columns(_TEXT, "graph subgraph backend phase status error"),
+        **_columns(_NUMBER, "max_error median_us"),
+        **_COMPARISON,
+    },
+    "totals": {
+        **_columns(_TEXT, "backend status error basis"),
+        **_columns(_NUMBER, "step_us parts_us"),
+        **_COMPARISON,
+        **_columns(_NUMBER, "max_error predicted_peak_bytes items_per_s"),
+    },
+    "breaks": {**_SOURCE, **_columns(_TEXT, "reason detail code"), "hits": _COUNT, "cost_us": _NUMBER},
+    "recompiles": {**_columns(_TEXT, "function guard"), "limit_hit": _FLAG, "compile_s": _NUMBER},
+    "events": {
+        "backend": _TEXT,
+        **_columns(_COUNT, "event parent"),
+        **_columns(_TEXT, "kind name"),
+        **_columns(_NUMBER, "start_us duration_us"),
+        "step": _COUNT,
+        **_columns(_TEXT, "device thread stream subgraph phase nodes"),
+    },
+    "ops": {**_columns(_TEXT, "backend kind name"), "calls": _COUNT, **_columns(_NUMBER, "total_us self_us")},
+    "memory": {
+        **_columns(_TEXT, "backend source device"),
+        "time_us": _NUMBER,
+        "allocation": _COUNT,
+        **_columns(_NUMBER, "size_bytes allocated_bytes reserved_bytes"),
+        **_columns(_TEXT, "category module"),
+        **_SOURCE,
+    },
+    "nodes": {
+        **_columns(_TEXT, "graph subgraph node target module"),
+        **_SOURCE,
+        **_columns(_NUMBER, "fwd_flops bwd_flops fwd_us bwd_us"),
+        **_columns(_NUMBER, "fwd_in_bytes fwd_tmp_bytes fwd_out_bytes bwd_tmp_bytes bwd_out_bytes"),
+    },
+    "findings": {**_columns(_TEXT, "code severity message fix"), **_SOURCE},
+}
+TABLES = {name: {**columns, "rank_id": _COUNT} for name, columns in _TABLES.items()}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A row of the `findings` table: something that the user should know or do."""
+
+    code: str
+    severity: Severity
+    message: str
+    fix: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+def make_table(name: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
+    """The table `name` from rows that may leave columns out."""
+    import pandas as pd
+
+    frame = pd.DataFrame([{"rank_id": 0, **row} for row in rows], dtype=object)
+    if strays := set(frame.columns) - set(TABLES[name]):
+        raise KeyError(f"The table {name} has no column {sorted(strays)}")
+    return conform(name, frame)
+
+
+def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
+    """`frame` with every column of the table `name`, in order and typed. Absent columns are missing."""
+    import pandas as pd
+
+    text = "str" if int(pd.__version__.split(".")[0]) >= 3 else "object"
+    types = {column: text if kind == _TEXT else kind for column, kind in TABLES[name].items()}
+    return frame.reindex(columns=list(types)).astype(types)
+
+
+def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
+    """A table's rows as plain Python values, with None for what is missing."""
+    plain = frame.astype(object).where(frame.notna(), None)
+    return [dict(zip(frame.columns, row, strict=True)) for row in plain.itertuples(index=False)]

@@ -1,0 +1,1 @@
+"""Cutting a graph into subgraphs, and telling which of them are equal."""

@@ -1,0 +1,59 @@
+"""Finds the blocks that a model repeats, from the modules that its nodes ran in."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from workbench.compat import graph_meta
+from workbench.compat.graph_meta import ModuleCall
+
+_FEWEST_NODES = 2
+_SMALLEST_SHARE = 0.25
+
+
+def repeated_blocks(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
+    """The block of each node that is in one. Empty if nothing repeats.
+
+    A class is a block at a depth where two of its instances do the same work. Its other instances at that
+    depth count too, such as a ResNet stage's first layer, and the outermost such class wins.
+    """
+    stacks = {node: graph_meta.module_stack(node) for node in nodes}
+    work: dict[tuple[int, ModuleCall], list[tuple[str, str]]] = defaultdict(list)
+    for node, stack in stacks.items():
+        for depth, call in enumerate(stack):
+            work[depth, call].append((str(node.target), _shape_text(node)))
+    seen: set[tuple[Any, ...]] = set()
+    repeating: set[tuple[int, Any]] = set()
+    for (depth, call), done in work.items():
+        signature = (depth, call.type, *done)
+        if signature in seen and len(done) >= _FEWEST_NODES:
+            repeating.add((depth, call.type))
+        seen.add(signature)
+    blocks = {}
+    for node, stack in stacks.items():
+        if inside := [call for depth, call in enumerate(stack) if (depth, call.type) in repeating]:
+            blocks[node] = inside[0]
+    # Two equal norms in a model of one layer don't make it a model of blocks.
+    return blocks if len(blocks) >= _SMALLEST_SHARE * len(nodes) else {}
+
+
+def top_modules(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
+    """Each node's module at the outermost depth that has more than one."""
+    stacks = {node: graph_meta.module_stack(node) for node in nodes}
+    level: dict[Node, ModuleCall] = {}
+    for depth in range(max(map(len, stacks.values()), default=0)):
+        deeper = {node: stack[depth] for node, stack in stacks.items() if len(stack) > depth}
+        if len(set(deeper.values())) > 1:
+            return deeper
+        level = level or deeper
+    return level
+
+
+def _shape_text(node: Node) -> str:
+    value = graph_meta.example_value(node)
+    return str(value.shape) if isinstance(value, torch.Tensor) else ""

@@ -1,0 +1,90 @@
+"""Fingerprints: equal where two subgraphs do the same work, whatever their names and values."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
+
+from workbench.compat import graph_meta
+from workbench.compat.dispatch import has_strided_data
+from workbench.split.pieces import attribute_of
+
+_ALIGNMENT_BYTES = 16
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+
+
+def structure(module: GraphModule) -> str:
+    """The operations, their wiring and constants, nested graphs, and which sizes are left open."""
+    position = {node: index for index, node in enumerate(module.graph.nodes)}
+
+    def argument(value: Any) -> str:
+        return f"%{position[value]}" if isinstance(value, Node) else f"{type(value).__name__}:{value!r}"
+
+    return digest(
+        *((n.op, _target(module, n), map_aggregate((n.args, n.kwargs), argument)) for n in position)
+    )
+
+
+def kinds_of(values: Sequence[Any]) -> list[Any]:
+    """All about some inputs but their sizes: types, devices, need of gradients, and shared memory."""
+    first_use: dict[int, int] = {}
+    kinds: list[Any] = []
+    for index, value in enumerate(values):
+        if not isinstance(value, Tensor):
+            kinds.append(type(value).__name__)
+            continue
+        memory = value.untyped_storage() if has_strided_data(value) else value
+        sharing = first_use.setdefault(id(value), index), first_use.setdefault(id(memory), index)
+        kinds.append(
+            (type(value).__name__, value.dtype, value.device, value.layout, value.requires_grad, sharing)
+        )
+    return kinds
+
+
+def sizes_of(values: Sequence[Any]) -> list[Any]:
+    return [_size(value) for value in values]
+
+
+def _size(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value if isinstance(value, int | float | None) else type(value).__name__
+    if not has_strided_data(value):
+        return str(value.shape) if not value.is_nested else id(value)
+    # The offset itself differs between the blocks of a flat parameter; only its alignment decides a kernel.
+    return (
+        tuple(value.shape),
+        value.stride(),
+        value.storage_offset() * value.element_size() % _ALIGNMENT_BYTES,
+    )
+
+
+def _target(module: GraphModule, node: Node) -> Any:
+    if node.op == "placeholder":
+        value = graph_meta.example_value(node)
+        sizes = value.shape if isinstance(value, Tensor) else (value,)
+        return graph_meta.is_weight(node), [graph_meta.is_open_size(size) for size in sizes]
+    if node.op in ("get_attr", "call_module"):
+        return _constant(attribute_of(module, node))
+    if isinstance(node.target, str):
+        return node.target
+    name = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__qualname__', node.target)}"
+    # Two closures of one function share a name, and may do anything but the same.
+    return (name, id(node.target)) if "<" in name else name
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, GraphModule):
+        return structure(value)
+    if isinstance(value, Tensor) and has_strided_data(value):
+        content = value.detach().reshape(-1).to("cpu", copy=True).contiguous().view(torch.uint8).numpy()
+        return kinds_of([value]), _size(value), hashlib.sha256(content.data).hexdigest()
+    return id(value)

@@ -1,0 +1,96 @@
+"""Splits every captured graph, and picks one subgraph to stand for each set of equal ones."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fnmatch
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from workbench.dynamo.captured import Capture, CapturedGraph
+from workbench.options import Options
+from workbench.record.schema import Finding
+from workbench.split.pieces import Piece, uncut, with_floats_fixed
+from workbench.split.strategies import split_graph
+from workbench.split.subgraphs import Chain, Replay, Subgraph
+from workbench.state.vault import Vault
+
+
+@dataclass
+class Partition:
+    subgraphs: list[Subgraph] = field(default_factory=list)
+    selected: set[Subgraph] = field(default_factory=set)
+    replays: dict[str, Replay] = field(default_factory=dict)
+    """By fingerprint, for the selected subgraphs."""
+    unsplit: list[Replay] = field(default_factory=list)
+    """Each graph, whole, at each set of shapes."""
+    findings: list[Finding] = field(default_factory=list)
+
+    def stand_in(self, subgraph: Subgraph) -> Subgraph:
+        return self.replays[subgraph.fingerprint].subgraph if subgraph in self.selected else subgraph
+
+    def costliest_first(self) -> list[Replay]:
+        calls = dict.fromkeys(self.replays, 0)
+        for subgraph in self.selected:
+            calls[subgraph.fingerprint] += subgraph.calls + 2 * subgraph.backward_calls
+        ranked = sorted(self.replays, key=lambda key: -self.replays[key].rough_cost_s * calls[key])
+        return [self.replays[key] for key in ranked]
+
+
+def partition(capture: Capture, options: Options, vault: Vault, *, backward: bool | None) -> Partition:
+    """Splits every graph. `backward` overrides what was recorded of the backward pass, unless it is None."""
+    result = Partition()
+    chains = [
+        chain for graph in capture.graphs for chain in _chains(graph, options, backward, result.findings)
+    ]
+    result.subgraphs = [subgraph for chain in chains for subgraph in chain.subgraphs]
+    result.selected = _matching(result.subgraphs, options.only, result.findings)
+    for chain in chains:
+        wanted: dict[str, Subgraph] = {}
+        for subgraph in chain.subgraphs:
+            if subgraph in result.selected and subgraph.fingerprint not in result.replays:
+                wanted.setdefault(subgraph.fingerprint, subgraph)
+        result.replays.update(chain.replays(list(wanted.values()), vault))
+        result.unsplit.append(Replay(chain.unsplit, chain.use.inputs, 0.0))
+    return result
+
+
+def _matching(subgraphs: Sequence[Subgraph], pattern: str | None, findings: list[Finding]) -> set[Subgraph]:
+    """The subgraphs whose whole label fits `pattern` as a glob, or else has it as a regular expression."""
+    if pattern is None:
+        return set(subgraphs)
+    found = {s for s in subgraphs if pattern == s.piece.label or fnmatch.fnmatchcase(s.piece.label, pattern)}
+    with contextlib.suppress(re.error):
+        found = found or {s for s in subgraphs if re.search(pattern, s.piece.label)}
+    if subgraphs and not found:
+        labels = list(dict.fromkeys(subgraph.piece.label for subgraph in subgraphs))
+        fix = f"The labels are: {', '.join(labels[:20])}{', ...' if len(labels) > 20 else '.'}"
+        findings.append(Finding("only-unmatched", "warning", f"only={pattern!r} matches no subgraph.", fix))
+    return found
+
+
+def _chains(
+    graph: CapturedGraph, options: Options, backward: bool | None, findings: list[Finding]
+) -> list[Chain]:
+    name = graph.source.function
+    splits: dict[object, tuple[Piece, list[Piece]]] = {}
+    chains: list[Chain] = []
+    for use in graph.uses:
+        if use.floats not in splits:
+            module = with_floats_fixed(graph.module, use.floats)
+            pieces = split_graph(module, options.split, name=name, grad_enabled=use.ambient.grad_enabled)
+            splits[use.floats] = uncut(module, name, "the whole graph"), pieces
+        whole, pieces = splits[use.floats]
+        first_number = sum(len(chain.subgraphs) for chain in chains)
+        chain = Chain(graph.id, use, whole, pieces, first_number, backward)
+        if chain.error is not None and len(pieces) > 1:
+            message = f"{graph.id} is left whole, because its pieces failed to run: {chain.error}"
+            findings.append(
+                Finding("split-failed", "warning", message, None, graph.source.file, graph.source.line)
+            )
+            left_whole = dataclasses.replace(whole, reason="the whole graph: its pieces failed to run")
+            chain = Chain(graph.id, use, whole, [left_whole], first_number, backward)
+        chains.append(chain)
+    return chains

@@ -1,0 +1,92 @@
+"""The ways to split a graph. A strategy gives each operation a group; `pieces.cut` does the rest."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from workbench.compat import graph_meta
+from workbench.compat.graph_meta import ModuleCall
+from workbench.split import blocks
+from workbench.split.pieces import Group, Piece, cut, operations, uncut
+
+Strategy = Callable[[Sequence[Node]], "dict[Node, Group] | str"]
+"""Gives the groups, or the reason for leaving the graph whole."""
+
+
+def split_graph(
+    module: GraphModule, split: str | Callable[[Node], object], *, name: str, grad_enabled: bool
+) -> list[Piece]:
+    """The pieces of `module`. If it stays whole, its one piece is labelled `name`."""
+    nodes = operations(module)
+    strategy = _by_function(split) if callable(split) else _STRATEGIES[split]
+    groups = strategy(nodes) if nodes else "the graph has no operation"
+    if isinstance(groups, str):
+        return [uncut(module, name, groups)]
+    return cut(module, groups, grad_enabled=grad_enabled)
+
+
+def target_name(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", str(node.target))
+
+
+def _by_graph(nodes: Sequence[Node]) -> str:
+    return "the whole graph, as Dynamo gave it"
+
+
+def _by_blocks(nodes: Sequence[Node]) -> dict[Node, Group] | str:
+    found = blocks.repeated_blocks(nodes)
+    if not found:
+        return "the whole graph: no block repeats in it"
+    return _module_groups(nodes, found, "repeated block")
+
+
+def _by_module(nodes: Sequence[Node]) -> dict[Node, Group] | str:
+    if not isinstance(groups := _by_blocks(nodes), str):
+        return groups
+    found = blocks.top_modules(nodes)
+    if not found:
+        return "the whole graph: it calls no module"
+    return _module_groups(nodes, found, "module")
+
+
+def _by_function(label_of: Callable[[Node], object]) -> Strategy:
+    name = getattr(label_of, "__name__", "the split function")
+
+    def strategy(nodes: Sequence[Node]) -> dict[Node, Group]:
+        labels = {node: str(label_of(node)) for node in nodes}
+        return {node: Group(label, label, f"labelled {label!r} by {name}") for node, label in labels.items()}
+
+    return strategy
+
+
+def _module_groups(nodes: Sequence[Node], modules: Mapping[Node, ModuleCall], kind: str) -> dict[Node, Group]:
+    runs = [(call, list(run)) for call, run in itertools.groupby(nodes, modules.get)]
+    groups = {}
+    for position, (call, run) in enumerate(runs):
+        if call is not None:
+            label, reason = call.path, f"{kind} {_class_name(call.type)}"
+        else:
+            label = _span_label(run)
+            place = "before the first" if position == 0 else "after the last" if run[-1] is nodes[-1] else ""
+            reason = f"{place} {kind}" if place else f"between two {kind}s"
+        groups.update(dict.fromkeys(run, Group(position, label, reason)))
+    return groups
+
+
+def _span_label(nodes: Sequence[Node]) -> str:
+    """Names what lies outside blocks by its first and last module, or else by its operations."""
+    paths = [stack[-1].path for node in nodes if (stack := graph_meta.module_stack(node))]
+    innermost = [path for path in paths if not any(other.startswith(f"{path}.") for other in set(paths))]
+    names = innermost or [target_name(node) for node in nodes]
+    return names[0] if names[0] == names[-1] else f"{names[0]} to {names[-1]}"
+
+
+def _class_name(kind: Any) -> str:
+    return getattr(kind, "__name__", str(kind))
+
+
+_STRATEGIES: dict[str, Strategy] = {"graph": _by_graph, "module": _by_module, "auto": _by_blocks}

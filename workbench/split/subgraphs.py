@@ -1,0 +1,186 @@
+"""Subgraphs: the pieces of a graph at one set of shapes, with what a replay needs.
+
+Pieces get their real inputs by running one after another on the graph's recorded ones.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.compat import autograd, graph_meta
+from workbench.compat.dispatch import plain_parts
+from workbench.dynamo import gradients
+from workbench.dynamo.captured import GraphUse
+from workbench.errors import describe
+from workbench.split import fingerprint
+from workbench.split.pieces import Piece, run_pieces
+from workbench.state.ambient import Ambient
+from workbench.state.footprint import Footprint
+from workbench.state.snapshot import Snapshot
+from workbench.state.vault import Vault
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    id: str
+    graph: str
+    piece: Piece
+    ambient: Ambient
+    shapes: str
+    calls: int
+    backward_calls: int
+    gradient_outputs: tuple[int, ...]
+    """The outputs that the backward pass starts from; none if there is no such pass."""
+    family: str
+    """Equal where one compilation can serve, sizes permitting."""
+    fingerprint: str
+
+
+@dataclass(frozen=True, eq=False)
+class Replay:
+    """A subgraph that stands for all with its fingerprint, and its inputs."""
+
+    subgraph: Subgraph
+    inputs: Snapshot
+    rough_cost_s: float
+
+
+@dataclass
+class _Observation:
+    """What one run shows of a piece."""
+
+    kinds: list[Any] = field(default_factory=list)
+    sizes: list[Any] = field(default_factory=list)
+    shapes: str = ""
+    record: gradients.GradientRecord = field(default_factory=gradients.GradientRecord)
+
+    def note_inputs(self, piece: Piece, inputs: Sequence[Any]) -> None:
+        self.kinds, self.sizes = fingerprint.kinds_of(inputs), fingerprint.sizes_of(inputs)
+        data = [
+            value
+            for node, value in zip(piece.inputs, inputs, strict=True)
+            if not graph_meta.is_weight(node) and not graph_meta.is_wrapped_float(node)
+        ]
+        self.shapes = ", ".join(_shape_text(value) for value in data or inputs)
+
+
+class Chain:
+    """The pieces of one graph at one set of shapes. A first run describes them; a second saves inputs.
+
+    `backward` overrides what was recorded of the backward pass, unless it is None.
+    """
+
+    def __init__(
+        self,
+        graph: str,
+        use: GraphUse,
+        whole: Piece,
+        pieces: list[Piece],
+        first_number: int,
+        backward: bool | None,
+    ) -> None:
+        self.use = use
+        self.error: str | None = None
+        self._graph, self._whole, self._pieces, self._backward = graph, whole, pieces, backward
+        self._seen = {piece: _Observation() for piece in (whole, *pieces)}
+        self._written: list[torch.UntypedStorage] = []
+        try:
+            self._observe()
+        except Exception as error:
+            self.error = describe(error)
+        self.subgraphs = [
+            self._subgraph(f"{graph}.s{first_number + n}", piece) for n, piece in enumerate(pieces)
+        ]
+        self.unsplit = self.subgraphs[0] if len(pieces) == 1 else self._subgraph(graph, whole)
+
+    def replays(self, wanted: Sequence[Subgraph], vault: Vault) -> dict[str, Replay]:
+        """Each of `wanted` with its inputs, by fingerprint."""
+        if not wanted or self.error is not None:
+            return {subgraph.fingerprint: Replay(subgraph, self.use.inputs, 0.0) for subgraph in wanted}
+        by_piece = {subgraph.piece: subgraph for subgraph in wanted}
+        found = {}
+
+        def run(piece: Piece, inputs: list[Any]) -> Sequence[Any]:
+            if piece not in by_piece:
+                return piece(inputs)
+            snapshot = self.use.inputs if len(self._pieces) == 1 else Snapshot(inputs, vault, self._is_stable)
+            start = _settled_time_s()
+            outputs = piece(inputs)
+            found[by_piece[piece].fingerprint] = Replay(by_piece[piece], snapshot, _settled_time_s() - start)
+            return outputs
+
+        with self._undoing_writes() as (inputs, footprint):
+            footprint.expect_writes(self._written)
+            run_pieces(self._whole, self._pieces, inputs, run)
+        return found
+
+    def _observe(self) -> None:
+        def run(piece: Piece, inputs: list[Any]) -> Sequence[Any]:
+            seen, start = self._seen[piece], autograd.next_position()
+            seen.note_inputs(piece, inputs)
+            outputs = piece(inputs)
+            seen.sizes += fingerprint.sizes_of(outputs)
+            gradients.mark_outputs(outputs, start, seen.record)
+            return outputs
+
+        with self._undoing_writes() as (inputs, footprint), footprint.surveying():
+            self._seen[self._whole].note_inputs(self._whole, inputs)
+            outputs = run_pieces(self._whole, self._pieces, inputs, run)
+        self._written = [storage for storage in self.use.inputs.borrowed() if footprint.writes_to(storage)]
+        roots = {i for i, value in enumerate(outputs) if isinstance(value, Tensor) and value.requires_grad}
+        if not self._backward:
+            roots &= self.use.gradients.outputs if self._backward is None else set()
+        self._seen[self._whole].record.outputs = roots
+        gradients.trace_backward(outputs[index] for index in roots)
+
+    @contextlib.contextmanager
+    def _undoing_writes(self) -> Iterator[tuple[list[Any], Footprint]]:
+        with contextlib.closing(Vault()) as vault:
+            inputs, footprint = self.use.inputs.load().fresh(), Footprint(vault)
+            try:
+                with self.use.ambient.applied():
+                    yield inputs, footprint
+            finally:
+                footprint.restore()
+
+    def _is_stable(self, tensor: Tensor) -> bool:
+        stable = {id(storage) for storage in self.use.inputs.borrowed()} - {id(s) for s in self._written}
+        return all(id(part.untyped_storage()) in stable for part in plain_parts(tensor))
+
+    def _subgraph(self, id: str, piece: Piece) -> Subgraph:
+        seen, use = self._seen[piece], self.use
+        outputs = tuple(sorted(seen.record.outputs))
+        passes = use.calls if self._backward else use.gradients.passes
+        family = fingerprint.digest(fingerprint.structure(piece.module), seen.kinds, repr(use.ambient))
+        return Subgraph(
+            id=id,
+            graph=self._graph,
+            piece=piece,
+            ambient=use.ambient,
+            shapes=seen.shapes,
+            calls=use.calls,
+            backward_calls=passes if outputs else 0,
+            gradient_outputs=outputs,
+            family=family,
+            fingerprint=fingerprint.digest(family, seen.sizes, outputs, self.error and id),
+        )
+
+
+def _settled_time_s() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _shape_text(value: Any) -> str:
+    if not isinstance(value, Tensor):
+        return str(value) if isinstance(value, int | float) else type(value).__name__
+    sizes = "nested" if value.is_nested else ", ".join(map(str, value.shape))
+    return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"

@@ -1,0 +1,116 @@
+"""The global settings that decide what a graph computes: grad mode, autocast, precision and the like."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+_AUTOCAST_DEVICES = ("cpu", "cuda")
+_cuda, _cudnn = torch.backends.cuda, torch.backends.cudnn
+
+
+def _attribute(owner: object, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+
+
+_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "default_dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "flash_attention": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    "efficient_attention": (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
+    "math_attention": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+    "cudnn_attention": (_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    "cudnn": _attribute(_cudnn, "enabled"),
+    "cudnn_benchmark": _attribute(_cudnn, "benchmark"),
+    "cudnn_tf32": _attribute(_cudnn, "allow_tf32"),
+    "mkldnn": _attribute(torch.backends.mkldnn, "enabled"),
+}
+
+
+def _read(name: str) -> Any:
+    try:
+        return _SETTINGS[name][0]()
+    except RuntimeError:  # torch refuses its older precision getters once the newer setters were used
+        return None
+
+
+@dataclass(frozen=True)
+class Ambient:
+    grad_enabled: bool
+    inference_mode: bool
+    autocast: tuple[tuple[str, torch.dtype], ...]
+    autocast_cache: bool
+    settings: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def current(cls) -> Ambient:
+        autocasting = (device for device in _AUTOCAST_DEVICES if torch.is_autocast_enabled(device))
+        return cls(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            tuple((device, torch.get_autocast_dtype(device)) for device in autocasting),
+            torch.is_autocast_cache_enabled(),
+            tuple((name, _read(name)) for name in _SETTINGS),
+        )
+
+    def for_backward(self) -> Ambient:
+        """Backward passes belong outside autocast: each operator runs in the dtype of its forward."""
+        return dataclasses.replace(self, autocast=())
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """Puts this state in force. Whatever the code inside changes or raises, the outer state returns."""
+        outer = Ambient.current()
+        depth = _autocast_depth()
+        dtypes = {device: torch.get_autocast_dtype(device) for device in _AUTOCAST_DEVICES}
+        with torch.inference_mode(self.inference_mode):
+            try:
+                self._assign(outer)
+                # As inside `with torch.autocast`: casts of weights are cached, for this call alone.
+                torch.clear_autocast_cache()
+                if self.autocast:
+                    torch.autocast_increment_nesting()
+                yield
+            finally:
+                # An error inside a graph can leave the graph's own autocast open.
+                while _autocast_depth() > depth:
+                    torch.autocast_decrement_nesting()
+                torch.clear_autocast_cache()
+                outer._assign(Ambient.current())  # noqa: SLF001
+                for device, dtype in dtypes.items():
+                    torch.set_autocast_dtype(device, dtype)
+
+    def _assign(self, now: Ambient) -> None:
+        torch.set_grad_enabled(self.grad_enabled)
+        dtypes = dict(self.autocast)
+        for device in _AUTOCAST_DEVICES:
+            torch.set_autocast_enabled(device, device in dtypes)
+            if device in dtypes:
+                torch.set_autocast_dtype(device, dtypes[device])
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+        for (name, wanted), (_, actual) in zip(self.settings, now.settings, strict=True):
+            if wanted != actual and wanted is not None:
+                _SETTINGS[name][1](wanted)
+
+    def uses_tf32(self, device: torch.device) -> bool:
+        """Whether float32 products may be computed with about half of float32's digits."""
+        settings = dict(self.settings)
+        in_convolutions = device.type == "cuda" and settings["cudnn_tf32"] is not False
+        return in_convolutions or settings["matmul_precision"] != "highest"
+
+    def __str__(self) -> str:
+        grad = "inference mode" if self.inference_mode else "grad" if self.grad_enabled else "no grad"
+        casts = (f"autocast {device} {str(dtype).removeprefix('torch.')}" for device, dtype in self.autocast)
+        return ", ".join([grad, *casts])
+
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()

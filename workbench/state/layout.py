@@ -1,0 +1,31 @@
+"""Where a tensor lies in its storage."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, UntypedStorage
+
+
+@dataclass(frozen=True)
+class Layout:
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Layout:
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+    def span_bytes(self) -> tuple[int, int]:
+        """The first byte of the storage that the tensor reaches, and the one after its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True)) + 1
+        elements = 0 if 0 in self.shape else reach
+        return self.offset * self.dtype.itemsize, (self.offset + elements) * self.dtype.itemsize
+
+    def over(self, storage: UntypedStorage) -> Tensor:
+        """A new tensor on `storage`. Autograd sees no view in it, and counts its writes apart."""
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage, self.offset, self.shape, self.strides)  # type: ignore[call-overload, no-any-return]

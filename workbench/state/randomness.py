@@ -1,0 +1,39 @@
+"""The state of every random number generator that a step is likely to draw from."""
+
+from __future__ import annotations
+
+import random
+
+import numpy as np
+import torch
+
+
+def _torch_generators() -> list[torch.Generator]:
+    # Not torch.manual_seed: that would also queue a seed for a CUDA that the user has yet to start.
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *on_gpus]
+
+
+class RandomState:
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy = np.random.get_state()
+        self._torch = {generator: generator.get_state() for generator in _torch_generators()}
+
+    def include(self, generator: torch.Generator) -> None:
+        """Adds a generator of the user's own, before its first draw."""
+        self._torch.setdefault(generator, generator.get_state())
+
+    def has_advanced(self) -> bool:
+        """Whether torch has drawn any number since."""
+        return any(not torch.equal(generator.get_state(), state) for generator, state in self._torch.items())
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        for generator, state in reversed(self._torch.items()):
+            generator.set_state(state)
+
+    def reseed(self, seed: int) -> None:
+        for generator in self._torch:
+            generator.manual_seed(seed)

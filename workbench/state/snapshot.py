@@ -1,0 +1,155 @@
+"""The inputs of a graph at the moment of a call, and tensors like them for each replay.
+
+Copies are of whole storages, so strides, offsets and the sharing of memory between inputs all survive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from workbench.compat import autograd
+from workbench.compat.dispatch import has_strided_data
+from workbench.errors import WorkbenchError
+from workbench.state.layout import Layout
+from workbench.state.vault import Kept, Vault, bytes_of
+
+
+@dataclass(frozen=True, eq=False)
+class _Slot:
+    storage: int
+    layout: Layout
+    requires_grad: bool
+    is_leaf: bool
+    type: type[Tensor]
+    is_conjugate: bool
+
+
+@dataclass(frozen=True, eq=False)
+class _Opaque:
+    """A sparse tensor or a subclass that wraps others, which is replayed as a clone."""
+
+    tensor: Tensor
+    requires_grad: bool
+
+
+class Snapshot:
+    """`values` as they are now. Storages of the tensors that `borrow` accepts are shared, not copied."""
+
+    def __init__(self, values: Sequence[Any], vault: Vault, borrow: Callable[[Tensor], bool]) -> None:
+        self._storages: list[Kept | UntypedStorage] = []
+        self._borrowed_versions: list[tuple[Tensor, int | None]] = []
+        positions: dict[int, int] = {}
+        slots: dict[int, _Slot | _Opaque] = {}
+        for tensor in (value for value in values if isinstance(value, Tensor) and id(value) not in slots):
+            if not has_strided_data(tensor):
+                held = tensor.detach() if borrow(tensor) else tensor.detach().clone()
+                slots[id(tensor)] = _Opaque(held, tensor.requires_grad)
+                continue
+            storage = tensor.untyped_storage()
+            if id(storage) not in positions:
+                positions[id(storage)] = len(self._storages)
+                if borrow(tensor) or _is_small_part(tensor, vault):
+                    self._storages.append(storage)
+                    self._borrowed_versions.append((tensor.detach(), autograd.version_of(tensor)))
+                else:
+                    self._storages.append(vault.keep(bytes_of(storage)))
+            slots[id(tensor)] = _Slot(
+                positions[id(storage)],
+                Layout.of(tensor),
+                tensor.requires_grad,
+                tensor.is_leaf,
+                type(tensor),
+                tensor.is_conj(),
+            )
+        self._slots = [slots[id(value)] if isinstance(value, Tensor) else value for value in values]
+
+    def has_drifted(self) -> bool:
+        """Whether a borrowed tensor has been written to since."""
+        return any(autograd.version_of(tensor) != version for tensor, version in self._borrowed_versions)
+
+    def borrowed(self) -> list[UntypedStorage]:
+        return [held for held in self._storages if not isinstance(held, Kept)]
+
+    def load(self) -> Inputs:
+        storages = [held.load() if isinstance(held, Kept) else held for held in self._storages]
+        for slot in self._slots:
+            if isinstance(slot, _Slot) and storages[slot.storage].nbytes() < slot.layout.span_bytes()[1]:
+                raise WorkbenchError("an input's memory was freed after the call, so it can't be replayed")
+        return Inputs(self._slots, storages)
+
+
+def _is_small_part(tensor: Tensor, vault: Vault) -> bool:
+    """Whether this is a batch out of a data set, or the like, which is too large to copy for it."""
+    start, end = Layout.of(tensor).span_bytes()
+    size_bytes = tensor.untyped_storage().nbytes()
+    return not vault.has_memory_for(size_bytes) and 8 * (end - start) < size_bytes
+
+
+class Inputs:
+    """A snapshot in memory. The user's own tensor objects, with their hooks and `.grad`, are never used."""
+
+    def __init__(self, slots: Sequence[Any], storages: Sequence[UntypedStorage]) -> None:
+        self._slots = slots
+        self._storages = storages
+
+    def fresh(self, is_written: Callable[[UntypedStorage], bool] = lambda storage: True) -> list[Any]:
+        """New tensors over the same memory, with no autograd history from an earlier replay."""
+        sharing: dict[int, list[_Slot]] = {}
+        for slot in {id(slot): slot for slot in self._slots if isinstance(slot, _Slot)}.values():
+            sharing.setdefault(slot.storage, []).append(slot)
+        made: dict[int, Tensor] = {}
+        with torch.inference_mode(False), torch.enable_grad():
+            for position, slots in sharing.items():
+                storage = self._storages[position]
+                as_views = len(slots) > 1 and is_written(storage) and _can_share_base(slots)
+                tensors = _views(slots, storage) if as_views else [_tensor(slot, storage) for slot in slots]
+                made.update(zip(map(id, slots), tensors, strict=True))
+            for slot in self._slots:
+                if isinstance(slot, _Opaque):
+                    made[id(slot)] = slot.tensor.detach().clone().requires_grad_(slot.requires_grad)
+        return [made.get(id(slot), slot) for slot in self._slots]
+
+
+class _Intermediate(torch.autograd.Function):
+    """Makes a tensor that is no leaf, and so may be written to, without copying it."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return Layout.of(leaf).over(leaf.untyped_storage())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _tensor(slot: _Slot, storage: UntypedStorage) -> Tensor:
+    tensor = slot.layout.over(storage)
+    if slot.is_conjugate:
+        tensor = tensor.conj()
+    if slot.type is torch.nn.Parameter:
+        return torch.nn.Parameter(tensor, slot.requires_grad)
+    if slot.type is not Tensor:
+        tensor = tensor.as_subclass(slot.type).detach()
+    tensor.requires_grad_(slot.requires_grad)
+    as_leaf = slot.is_leaf or slot.is_conjugate or slot.type is not Tensor
+    return tensor if as_leaf else _Intermediate.apply(tensor)
+
+
+def _can_share_base(slots: Sequence[_Slot]) -> bool:
+    kinds = {(slot.layout.dtype, slot.requires_grad) for slot in slots}
+    plain = all(slot.type is Tensor and not slot.is_conjugate for slot in slots)
+    return plain and len(kinds) == 1
+
+
+def _views(slots: Sequence[_Slot], storage: UntypedStorage) -> list[Tensor]:
+    """Views of one base: autograd and compilers must know that a write to one shows in the others."""
+    dtype = slots[0].layout.dtype
+    base = Layout(dtype, (storage.nbytes() // dtype.itemsize,), (1,), 0).over(storage)
+    if slots[0].requires_grad:
+        base = _Intermediate.apply(base.requires_grad_())
+    return [base.as_strided(slot.layout.shape, slot.layout.strides, slot.layout.offset) for slot in slots]

@@ -1,0 +1,155 @@
+"""Each figure alone: a function from a run to a plotly figure."""
+
+from __future__ import annotations
+
+import html
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from workbench.record.run import Run
+from workbench.record.schema import records
+from workbench.views import sheets, units
+
+__all__ = ["backends"]
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart. The greys read on light and dark.
+_INK, _GRID = "#7f858c", "rgba(127, 133, 140, 0.25)"
+_COLOURS = {"eager": "#8a8f98", "inductor": "#0072b2", "aot_eager": "#e69f00", "dynamo-eager": "#56b4e9"}
+_SPARE_COLOURS = ("#009e73", "#d55e00", "#cc79a7", "#b5a800", "#882255", "#6a5acd")
+_MOST_ROWS = 24
+_LONGEST_LABEL = 44
+_WHOLE_TITLES = {"step": "whole step", "graphs": "unsplit graphs", "parts": "sum of parts (estimate)"}
+
+
+def backends(run: Run) -> go.Figure:
+    """Each backend's time over the baseline's, with its 95% interval: the whole, then the costliest pieces."""
+    labels: list[str] = run.meta["backends"]
+    rows, left_out = _chart_rows(run)
+    compared = labels[1:]
+    figure = go.Figure()
+    for position, label in enumerate(compared):
+        shift = 0.7 * ((position + 0.5) / len(compared) - 0.5)
+        points = [(index + shift, row[label]) for index, (_, row) in enumerate(rows)]
+        figure.add_trace(_bars(label, points, _colours(labels)[label], 0.66 / len(compared)))
+        for y, row in points:
+            if row["ratio"] is None:
+                text = _escape(f"{label}: {sheets.result_of(row)}")
+                figure.add_annotation(x=0, y=y, text=text, xanchor="left", showarrow=False, font_size=11)
+    if compared and rows:
+        _arrange(figure, rows, labels, left_out)
+    else:
+        figure.add_annotation(text="A comparison needs a graph and two backends.", showarrow=False)
+        figure.update_layout(height=100, xaxis_visible=False, yaxis_visible=False)
+    return figure.update_layout(
+        template="none",
+        font={"color": _INK, "size": 12},
+        paper_bgcolor="rgba(0,0,0,0)",
+        plot_bgcolor="rgba(0,0,0,0)",
+        margin={"l": 8, "r": 16, "t": 32, "b": 48},
+    )
+
+
+def _chart_rows(run: Run) -> tuple[list[tuple[str, dict[str, dict[str, Any]]]], int]:
+    """Titles with their measurements by backend, and the number of cheaper rows that don't fit."""
+    totals = records(run.totals)
+    if not totals or run.graphs.empty:
+        return [], 0
+    baseline = totals[0]["backend"]
+    time_column = "parts_us" if totals[0]["basis"] == "parts" else "step_us"
+    whole = {row["backend"]: {**row, "time_us": row[time_column]} for row in totals}
+    pieces: dict[tuple[str, str], dict[str, dict[str, Any]]] = {}
+    for row in sheets.distinct_timings(run):
+        time_us = row["median_us"] and row["median_us"] * row["calls"]
+        pieces.setdefault((row["title"], row["phase"]), {})[row["backend"]] = {**row, "time_us": time_us}
+    ranked = sorted(pieces, key=lambda key: -(pieces[key][baseline]["time_us"] or 0))
+    rows = [(f"{_shortened(title)}, {phase}", pieces[title, phase]) for title, phase in ranked[:_MOST_ROWS]]
+    return [(_WHOLE_TITLES[totals[0]["basis"]], whole), *rows], len(ranked) - len(rows)
+
+
+def _bars(label: str, points: Sequence[tuple[float, Mapping[str, Any]]], colour: str, width: float) -> go.Bar:
+    judged = [(y, row) for y, row in points if row["ratio"] is not None]
+    rows = [row for _, row in judged]
+    return go.Bar(
+        name=_escape(label),
+        orientation="h",
+        x=[row["ratio"] for row in rows],
+        y=[y for y, _ in judged],
+        width=width,
+        marker_color=colour,
+        error_x={
+            "array": [row["ratio_high"] - row["ratio"] for row in rows],
+            "arrayminus": [row["ratio"] - row["ratio_low"] for row in rows],
+            "color": "#a9aeb5",
+            "thickness": 1.6,
+            "width": 3,
+        },
+        hovertext=[
+            f"{_escape(label)}: {row['verdict']}<br>{units.duration(row['time_us'])} in a step<br>"
+            f"ratio {units.ratio(row['ratio'], row['ratio_low'], row['ratio_high'])}"
+            for row in rows
+        ],
+        hoverinfo="text",
+    )
+
+
+def _arrange(
+    figure: go.Figure, rows: Sequence[tuple[str, Any]], labels: Sequence[str], left_out: int
+) -> None:
+    baseline = _escape(labels[0])
+    ticks = [f"{_escape(title)} · {units.duration(row[labels[0]]['time_us'])}" for title, row in rows]
+    ticks[0] = f"<b>{ticks[0]}</b>"
+    title = f"time over {baseline}'s, with 95% interval (shorter is faster)"
+    if left_out:
+        title += f"; {left_out} cheaper rows are left out"
+    longest = max((row[label]["ratio_high"] or 0 for _, row in rows for label in labels), default=0)
+    figure.add_vline(x=1, line={"color": _INK, "dash": "dash", "width": 1.2})
+    figure.add_annotation(x=1, y=1, yref="paper", yanchor="bottom", text=baseline, showarrow=False)
+    figure.add_annotation(
+        x=0,
+        y=1,
+        xref="paper",
+        yref="paper",
+        xanchor="right",
+        yanchor="bottom",
+        showarrow=False,
+        text=f"piece · time in a step under {baseline}",
+    )
+    figure.update_layout(
+        height=120 + len(rows) * max(26, 15 * (len(labels) - 1) + 8),
+        barmode="overlay",
+        showlegend=True,
+        legend={"orientation": "h", "x": 0, "y": 1, "yref": "container", "yanchor": "top"},
+        xaxis={"title": title, "range": [0, 1.08 * max(longest, 1)], "gridcolor": _GRID, "zeroline": False},
+        yaxis={
+            "tickvals": list(range(len(rows))),
+            "ticktext": ticks,
+            "ticklabelstandoff": 6,
+            "range": [len(rows) - 0.5, -0.5],
+            "automargin": True,
+            "showgrid": False,
+            "zeroline": False,
+        },
+    )
+
+
+def _colours(labels: Sequence[str]) -> dict[str, str]:
+    """A backend has the same colour in every run, unless another in this run has taken it."""
+    colours = {label: _COLOURS[label] for label in labels if label in _COLOURS}
+    for label in (label for label in labels if label not in _COLOURS):
+        first = zlib.crc32(label.encode()) % len(_SPARE_COLOURS)
+        preferred = _SPARE_COLOURS[first:] + _SPARE_COLOURS[:first]
+        colours[label] = next((c for c in preferred if c not in colours.values()), preferred[0])
+    return colours
+
+
+def _shortened(text: str) -> str:
+    half = _LONGEST_LABEL // 2
+    return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def _escape(text: str) -> str:
+    """Plotly reads some HTML tags in labels."""
+    return html.escape(text, quote=False)

@@ -1,0 +1,73 @@
+"""Shows what a long run is doing: one line that updates in a notebook or terminal, plain lines in a log."""
+
+from __future__ import annotations
+
+import html
+import shutil
+import sys
+import time
+from typing import TYPE_CHECKING, Any
+
+from workbench.views.terminal import plain
+
+if TYPE_CHECKING:
+    from workbench.journal import Progress
+
+_QUIET_S = 2.0
+
+
+def choose_progress() -> Progress:
+    ipython = sys.modules.get("IPython")
+    shell = ipython.get_ipython() if ipython is not None else None
+    return _NotebookProgress() if getattr(shell, "kernel", None) is not None else _TerminalProgress()
+
+
+def _line(activity: str, done: int, total: int) -> str:
+    return f"[{done + 1}/{total}] {activity}" if total else activity
+
+
+class _NotebookProgress:
+    def __init__(self) -> None:
+        self._handle: Any = None
+
+    def show(self, activity: str, done: int, total: int) -> None:
+        line = _line(activity, done, total)
+        bar = f'<progress value="{done}" max="{total}"></progress>' if total else "<progress></progress>"
+        self._publish({"text/html": f"{bar} {html.escape(line)}", "text/plain": line})
+
+    def close(self, farewell: str | None) -> None:
+        if self._handle is not None or farewell:
+            self._publish({"text/plain": farewell} if farewell else {"text/html": "", "text/plain": ""})
+
+    def _publish(self, bundle: dict[str, str]) -> None:
+        from IPython.display import display
+
+        if self._handle is None:
+            self._handle = display(bundle, raw=True, display_id=True)
+        else:
+            self._handle.update(bundle, raw=True)
+
+
+class _TerminalProgress:
+    """Draws only when told of a change: a spinner's thread would run during the timed rounds."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+        self._start_s = time.perf_counter()
+        self._drawn = False
+
+    def show(self, activity: str, done: int, total: int) -> None:
+        elapsed_s = time.perf_counter() - self._start_s
+        line = f"workbench {elapsed_s:3.0f} s  {plain(_line(activity, done, total)).plain}"
+        if self._stream.isatty():
+            self._write(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}")
+            self._drawn = True
+        elif elapsed_s >= _QUIET_S:
+            self._write(f"{line}\n")
+
+    def close(self, farewell: str | None) -> None:
+        self._write(("\r\x1b[K" if self._drawn else "") + (f"{farewell}\n" if farewell else ""))
+
+    def _write(self, text: str) -> None:
+        self._stream.write(text)
+        self._stream.flush()

@@ -1,0 +1,162 @@
+"""A run's tables as text, ready to read. The notebook, the report and the terminal all show these."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from workbench.analysis.totals import weighted_timings
+from workbench.record.run import Run
+from workbench.record.schema import records
+from workbench.views import units
+
+Row = Mapping[str, Any]
+_STEP_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step"}
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    text: Callable[[Row], str]
+    numeric: bool = True
+
+
+@dataclass(frozen=True)
+class Sheet:
+    columns: list[Column]
+    rows: list[list[str]]
+
+    @classmethod
+    def of(cls, columns: list[Column], rows: list[dict[str, Any]]) -> Sheet:
+        """Leaves out the columns that would hold nothing."""
+        kept = [
+            column for column in columns if any(column.text(row) not in ("", units.MISSING) for row in rows)
+        ]
+        return cls(kept, [[column.text(row) for column in kept] for row in rows])
+
+
+def _words(title: str, name: str) -> Column:
+    return Column(title, lambda row: row[name] or "", numeric=False)
+
+
+def _count(title: str, name: str) -> Column:
+    return Column(title, lambda row: units.MISSING if row[name] is None else f"{row[name]:,}")
+
+
+def result_of(row: Row) -> str:
+    return str(row["verdict"] or ("no baseline" if row["status"] == "ok" else row["status"]))
+
+
+def place(row: Row) -> str:
+    """A source line, short enough for a table: the last two parts of the file's path."""
+    return f"{PurePath(*PurePath(row['file']).parts[-2:])}:{row['line']}" if row["file"] else ""
+
+
+_RATIO = Column("Ratio (95%)", lambda row: units.ratio(row["ratio"], row["ratio_low"], row["ratio_high"]))
+_RESULT = Column("Verdict", result_of, numeric=False)
+_COMPILE = Column("Compile", lambda row: units.seconds(row["compile_s"]))
+_PLACE = Column("Source", place, numeric=False)
+
+
+def context(run: Run) -> list[str]:
+    """What was measured and where, in two lines."""
+    meta, subgraphs = run.meta, run.subgraphs
+    counts = [
+        _counted(len(run.graphs), "graph"),
+        _counted(len(run.breaks), "graph break"),
+        f"{_counted(len(subgraphs), 'subgraph')} ({subgraphs['fingerprint'].nunique()} distinct)",
+    ]
+    machine = f"{meta['device']} ({meta['device_name']}, {_counted(meta['threads'], 'thread')})"
+    return [f"Step: {meta['step']}.", f"{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}."]
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def totals(run: Run) -> Sheet:
+    rows = records(run.totals)
+    columns = [
+        _words("Backend", "backend"),
+        Column(
+            _STEP_TITLES[rows[0]["basis"]] if rows else "Step", lambda row: units.duration(row["step_us"])
+        ),
+        _RATIO,
+        _RESULT,
+        Column("Sum of parts", lambda row: units.duration(row["parts_us"])),
+        Column("Peak memory", lambda row: units.size(row["peak_bytes"])),
+        _COMPILE,
+        Column("Items/s", lambda row: units.rate(row["items_per_s"])),
+    ]
+    return Sheet.of(columns, rows)
+
+
+def distinct_timings(run: Run) -> list[dict[str, Any]]:
+    """The timings with equal subgraphs folded into one row, whose `calls` are those of them all."""
+    rows = records(weighted_timings(run.timings, run.subgraphs))
+    calls: Counter[tuple[str, str, str]] = Counter()
+    for row in rows:
+        calls[row["measured_as"], row["backend"], row["phase"]] += row["calls"]
+    copies = Counter(run.subgraphs["measured_as"])
+    folded = [row for row in rows if row["subgraph"] == row["measured_as"]]
+    for row in folded:
+        row["calls"] = calls[row["subgraph"], row["backend"], row["phase"]]
+        row["title"] = f"{row['subgraph']} {row['label']}" + (
+            f" ×{n}" if (n := copies[row["subgraph"]]) > 1 else ""
+        )
+    return folded
+
+
+def timings(run: Run) -> Sheet:
+    order = {subgraph: position for position, subgraph in enumerate(run.subgraphs["subgraph"])}
+    rows = sorted(distinct_timings(run), key=lambda row: (order[row["subgraph"]], row["phase"] != "forward"))
+    for row, previous in zip(rows, [None, *rows], strict=False):
+        row["first"] = previous is None or previous["subgraph"] != row["subgraph"]
+    columns = [
+        Column("Subgraph", lambda row: row["title"] if row["first"] else "", numeric=False),
+        _words("Phase", "phase"),
+        _words("Backend", "backend"),
+        Column("One call", lambda row: units.duration(row["median_us"])),
+        _RATIO,
+        _RESULT,
+        Column("Memory added", lambda row: units.size(row["peak_bytes"])),
+        _COMPILE,
+        _words("Why", "error"),
+    ]
+    return Sheet.of(columns, rows)
+
+
+def graphs(run: Run) -> Sheet:
+    columns = [_words("Graph", "graph"), _words("Function", "function"), _PLACE]
+    return Sheet.of([*columns, _count("Calls", "calls"), _count("Nodes", "nodes")], records(run.graphs))
+
+
+def subgraphs(run: Run) -> Sheet:
+    columns = [
+        _words("Subgraph", "subgraph"),
+        _words("Label", "label"),
+        _words("Why it is a piece", "reason"),
+        _words("Inputs", "shapes"),
+        _words("State", "ambient"),
+        _count("Calls", "calls"),
+        _count("Nodes", "nodes"),
+        Column(
+            "Measured as",
+            lambda r: "" if r["measured_as"] == r["subgraph"] else r["measured_as"],
+            numeric=False,
+        ),
+        _PLACE,
+    ]
+    return Sheet.of(columns, records(run.subgraphs))
+
+
+def breaks(run: Run) -> Sheet:
+    columns = [_PLACE, _words("Code", "code"), _words("Reason", "reason"), _words("Explanation", "detail")]
+    return Sheet.of([*columns, _count("Hits", "hits")], records(run.breaks))
+
+
+def findings(run: Run) -> list[dict[str, Any]]:
+    return [{**row, "place": place(row)} for row in records(run.findings)]

@@ -1,0 +1,41 @@
+"""Numbers as people read them. What wasn't measured is a dash, never a zero."""
+
+from __future__ import annotations
+
+MISSING = "–"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:.1f}" if value >= 9.995 else f"{value:.2f}"
+
+
+def duration(time_us: float | None) -> str:
+    if time_us is None:
+        return MISSING
+    for unit, size in (("s", 1e6), ("ms", 1e3)):
+        if time_us >= 0.9995 * size:
+            return f"{_three_digits(time_us / size)} {unit}"
+    return f"{_three_digits(time_us)} µs" if time_us else "0"
+
+
+def seconds(time_s: float | None) -> str:
+    return duration(None if time_s is None else time_s * 1e6)
+
+
+def size(size_bytes: float | None) -> str:
+    if size_bytes is None:
+        return MISSING
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size_bytes >= 2**power:
+            return f"{_three_digits(size_bytes / 2**power)} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
+def rate(per_second: float | None) -> str:
+    return MISSING if per_second is None else _three_digits(per_second)
+
+
+def ratio(value: float | None, low: float | None, high: float | None) -> str:
+    if value is None:
+        return MISSING
+    return f"{value:.2f}" if low == high else f"{value:.2f} ({low:.2f}–{high:.2f})"
