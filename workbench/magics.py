@@ -81,8 +81,8 @@ class WorkbenchMagics(Magics):
         shows_value = tree.body and isinstance(tree.body[-1], ast.Expr) and not source.rstrip().endswith(";")
         last = ast.Expression(tree.body.pop().value) if shows_value else None
         namespaces = self.shell.user_global_ns, self.shell.user_ns
-        exec(self.shell.compile(tree, file, "exec"), *namespaces)
-        return None if last is None else eval(self.shell.compile(last, file, "eval"), *namespaces)
+        exec(compile(tree, file, "exec", dont_inherit=True), *namespaces)
+        return None if last is None else eval(compile(last, file, "eval"), *namespaces)
 
     def _call_in(
         self, expression: str, namespace: dict[str, Any]

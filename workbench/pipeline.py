@@ -56,7 +56,7 @@ class Pipeline:
                     self.journal.begin(capture, step.name, step.description, step.state.footprint.device())
                     self._measure(capture, step, deadline_s)
             finally:
-                step.state.restore_thoroughly()
+                step.close()
 
     @contextlib.contextmanager
     def capture(self) -> Iterator[None]:

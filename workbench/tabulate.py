@@ -137,7 +137,7 @@ class Ledger:
 
     def _totals(self, parts: Mapping[str, dict[str, Any]]) -> pd.DataFrame:
         wholes = self._wholes()
-        # One basis for all rows, or their ratios wouldn't compare. A whole that is skipped gives way to parts.
+        # One basis for all rows, or their ratios wouldn't compare. A skipped whole gives way to the parts.
         if wholes is None or (_count_skipped(wholes) > _count_skipped(parts)):
             wholes = {backend: {**part, "basis": "parts", "sum_us": None} for backend, part in parts.items()}
         rows = []
@@ -185,7 +185,7 @@ class Ledger:
             yield Finding("budget-spent", "warning", message, "Raise budget_s, or pick subgraphs with only=.")
         for outcomes in (*self.by_fingerprint.values(), self.step or {}):
             for backend in (backend for backend, outcome in outcomes.items() if outcome.without_cuda_graphs):
-                message = f"{backend} ran at least one graph without CUDA graphs, so its time shows no gain from them."
+                message = f"{backend} ran at least one graph without CUDA graphs."
                 yield Finding(
                     "no-cuda-graphs", "warning", message, "They need a GPU, and no inputs changed in place."
                 )

@@ -77,7 +77,7 @@ def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
             continue
         share = row["parts_us"] / row["step_us"]
         if share > 1 + _LARGE_GAP:
-            cause = "Nothing is fused across a cut, and each piece pays for a call and a backward pass of its own."
+            cause = "Nothing is fused across a cut, and each piece pays for calls of its own."
         elif share < 1 - _LARGE_GAP and row["basis"] == "step":
             cause = (
                 "The rest is in no graph: Python, guards, code at graph breaks, the loss, storing gradients."
@@ -110,7 +110,7 @@ def _weaker_checks(tables: Tables) -> Iterator[Finding]:
 
 def _cached_compiles(tables: Tables) -> Iterator[Finding]:
     if backends := _backends_with(records(tables["totals"]), compile_cached=True):
-        message = f"{backends} found compiled code in its cache on disk, so its compile time is that of a warm start."
+        message = f"{backends} found code in its cache on disk, so its compile time is that of a warm start."
         fix = "For a cold start, set TORCHINDUCTOR_CACHE_DIR to an empty folder."
         yield Finding("compile-cached", "info", message, fix)
 

@@ -14,7 +14,7 @@ class UnavailableError(Exception):
     """This machine lacks something that the backend needs. The message says what, and the cure."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Backend:
     compile: Compiler | None
     """In Dynamo's form, ``compile(gm, example_inputs)``. None runs the user's code without Dynamo."""

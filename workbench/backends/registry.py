@@ -46,7 +46,8 @@ def _backend(label: str, value: object) -> Backend:
         raise OptionError(f"The backend {label!r} must be a name, None or a function, not {value!r}.")
     for family in _FAMILIES:
         if value in family.names():
-            return family.create(value)
+            backend: Backend = family.create(value)
+            return backend
     raise unknown_name("backend", value, (name for family in _FAMILIES for name in family.names()))
 
 

@@ -20,6 +20,11 @@ def next_position() -> int:
     return int(torch._C._autograd._get_sequence_nr())
 
 
+def notes_of(node: Node) -> dict[str, Any]:
+    """A dict that lives as long as the node."""
+    return node.metadata  # type: ignore[return-value]
+
+
 def producers(tensor: Tensor, since_position: int) -> list[tuple[Node, int]]:
     """The recent nodes through which a gradient reaches `tensor`, each with the number of its output.
 

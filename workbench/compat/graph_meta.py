@@ -43,7 +43,11 @@ def function_name(code_name: str) -> str:
 def parse_stack(text: str) -> list[SourceLine]:
     """The frames of a formatted traceback, outermost first. Torch's own count only if there is no other."""
     frames = [SourceLine(file, int(line), function_name(name)) for file, line, name in _FRAME.findall(text)]
-    return [f for f in frames if not f.file.startswith((_TORCH_FOLDER, _OWN_FOLDER))] or frames
+    return [frame for frame in frames if not is_torchs(frame.file)] or frames
+
+
+def is_torchs(file: str) -> bool:
+    return file.startswith((_TORCH_FOLDER, _OWN_FOLDER))
 
 
 def source_stack(node: Node) -> list[SourceLine]:

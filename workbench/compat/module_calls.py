@@ -7,17 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import Any
 
 import torch
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
 from torch.nn import Module
-
-from workbench.compat import routing
 
 _SLOT = "_compiled_call_impl"
 Diverter = Callable[[Module], Callable[..., Any]]
@@ -34,11 +30,14 @@ def _slot_holding(value: object) -> Iterator[None]:
 
 
 def undiverted() -> contextlib.AbstractContextManager[None]:
-    return _slot_holding(None)
+    """Needed around compiled code too, whose guards look at the slot."""
+    slot = vars(Module)[_SLOT]
+    is_ours = isinstance(slot, _Slot) and slot._thread == threading.get_ident()
+    return _slot_holding(None) if is_ours else contextlib.nullcontext()
 
 
 def diverted(divert: Diverter) -> contextlib.AbstractContextManager[None]:
-    """Calls ``divert(module)`` in place of each plain module that this thread calls from plain code."""
+    """Calls ``divert(module)`` in place of each plain module that this thread calls."""
     return _slot_holding(_Slot(divert))
 
 
@@ -55,7 +54,7 @@ class _Slot:
             return None
         in_backward = torch._C._current_graph_task_id() != -1
         in_transform = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-        if in_backward or in_transform or _is_inside_compiled_code(sys._getframe()):
+        if in_backward or in_transform:
             return None
         return functools.partial(self._call, module)
 
@@ -65,11 +64,3 @@ class _Slot:
 
 
 skip_code(_Slot.__get__.__code__)
-
-
-def _is_inside_compiled_code(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if routing.is_compile_wrapper(frame.f_code):
-            return True
-        frame = frame.f_back
-    return False

@@ -98,4 +98,4 @@ def _name(node: Node) -> str:
 
 
 def _setting(node: Node) -> str:
-    return repr(map_arg(node.args[:1], lambda argument: argument.args))  # type: ignore[arg-type, return-value]
+    return repr(map_arg(node.args[:1], lambda argument: argument.args))

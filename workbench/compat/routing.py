@@ -11,11 +11,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -38,7 +39,7 @@ _HAS_REGIONS = hasattr(frame_cache, "set_eval_frame_isolate_recompiles_id")
 # Dynamo counts an entry toward a frame's recompile limit only if the frame holds every live object in
 # the entry's `id_matched_objs`. No frame has a local of this name.
 _UNCOUNTED = "<workbench>"
-_ALWAYS_ALIVE = weakref.ref(torch)
+_ALWAYS_ALIVE: weakref.ref[object] = weakref.ref(torch)
 
 
 @dataclass
@@ -68,10 +69,10 @@ def is_compiled(fn: object) -> bool:
     if isinstance(fn, torch.nn.Module):
         return isinstance(fn, eval_frame.OptimizedModule) or vars(fn).get("_compiled_call_impl") is not None
     # A decorator's functools.wraps copies Dynamo's attributes, so look at the code itself.
-    return is_compile_wrapper(getattr(fn, "__code__", None))
+    return _is_compile_wrapper(getattr(fn, "__code__", None))
 
 
-def is_compile_wrapper(code: CodeType | None) -> bool:
+def _is_compile_wrapper(code: CodeType | None) -> bool:
     return code is not None and code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
 
 
@@ -130,6 +131,7 @@ class Route:
     With `observe`, graph breaks and the runs of each frame are recorded in `traces`, at some cost in speed.
     A frame that Dynamo fails on runs eagerly, with the error in its trace, if `forgiving` says so of the
     frame's backend. `around_trace` is told whether it did, and gives a context for observed tracing.
+    `around_call` gives one for each call of a compiled callable.
     """
 
     def __init__(
@@ -139,7 +141,9 @@ class Route:
         observe: bool = False,
         forgiving: Callable[[object], bool] = lambda backend: False,
         around_trace: Callable[[bool], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+        around_call: Callable[[], contextlib.AbstractContextManager[object]] | None = None,
     ) -> None:
+        self._around_call = around_call
         self.traces: list[FrameTrace] = []
         self.tracing: CodeType | None = None
         self.is_open = True
@@ -185,7 +189,11 @@ class Route:
 
     def _callback_for(self, original: Any) -> Any:
         callback = _users_callback(original)
-        if not isinstance(callback, convert_frame.CatchErrorsWrapper) or _needs_dynamo():
+        if not isinstance(callback, convert_frame.CatchErrorsWrapper):
+            return callback
+        if self._around_call is not None:
+            _until_return(sys._getframe(1), self._around_call())
+        if _needs_dynamo():
             return callback
         if _HAS_REGIONS:
             # The calling wrapper puts the region back as it returns.
@@ -309,6 +317,13 @@ class _Callback:
 
     def __call__(self, frame: Any, cache_entry: Any, users_frame_state: Any) -> ConvertFrameReturn:
         return self._route._convert(self, frame, cache_entry)
+
+
+def _until_return(wrapper: FrameType, context: contextlib.AbstractContextManager[object]) -> None:
+    """Enters `context`, and has the compiled callable whose frame this is leave it as it returns."""
+    if _is_compile_wrapper(wrapper.f_code):
+        context.__enter__()
+        wrapper.f_locals["cleanups"].append(lambda: context.__exit__(None, None, None))
 
 
 def _count_matches(guards: Any, trace: FrameTrace) -> None:

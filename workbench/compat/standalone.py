@@ -71,7 +71,7 @@ def compile_standalone(module: GraphModule, inputs: Sequence[Any], compiler: Com
 
 
 def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
-    source = node._dynamo_source = LocalSource(node.name)  # type: ignore[attr-defined]
+    source = node._dynamo_source = LocalSource(node.name)
     mode, traced = context.fake_mode, graph_meta.example_value(node)
     assert mode is not None and mode.shape_env is not None
     # Duck sizing gives equal open sizes one symbol, which keeps the equalities that the graph relies on.
@@ -80,6 +80,9 @@ def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
         return mode.shape_env.create_symintnode(symbol, hint=value, source=source)
     if not isinstance(value, Tensor):
         return value
+    if value.dtype == torch.float64 and value.dim() == 0:
+        # With a source it would become a symbolic float, for which AOTAutograd asks Dynamo to trace again.
+        return mode.from_tensor(value, static_shapes=True)
     if not has_strided_data(value):
         return mode.from_tensor(value, static_shapes=True, source=source)
     if value not in context.tensor_to_context:

@@ -39,14 +39,14 @@ def mark_outputs(outputs: Sequence[Any], start_position: int, record: GradientRe
         if isinstance(output, Tensor) and output.requires_grad:
             for node, number in autograd.producers(output, start_position):
                 # Kept on the node, so that the mark lives as long as the user's graph and no longer.
-                node.metadata.setdefault(_MARKS, []).append((number, index, invocation))
+                autograd.notes_of(node).setdefault(_MARKS, []).append((number, index, invocation))
 
 
 def trace_backward(roots: Iterable[Any]) -> None:
     """Updates the record of each marked call that a backward pass from `roots` goes through."""
     reached = set()
     for node, number, consumer_position in autograd.gradient_paths(roots):
-        for marked_number, index, invocation in node.metadata.get(_MARKS, ()):
+        for marked_number, index, invocation in autograd.notes_of(node).get(_MARKS, ()):
             if marked_number == number and consumer_position >= invocation.end_position:
                 invocation.record.outputs.add(index)
                 reached.add(invocation)
@@ -55,7 +55,7 @@ def trace_backward(roots: Iterable[Any]) -> None:
 
 
 class GradientSeeds:
-    """Random gradients for some outputs: the same for every backend and round, and not from torch's stream."""
+    """Random gradients for some outputs: the same in every round, and not drawn from torch's stream."""
 
     def __init__(self) -> None:
         self._seeds: dict[tuple[Any, ...], Tensor] = {}

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType
@@ -35,7 +36,6 @@ class Recorder:
         self.vault = vault
         self.borrow = borrow
         self.graphs: list[CapturedGraph] = []
-        self._chatter = chatter
         self._users_backends = users_backends
         self._dynamo_is_off = routing.why_dynamo_is_off()
         self._route = routing.Route(
@@ -43,19 +43,15 @@ class Recorder:
             observe=True,
             # Code that the user didn't compile has to run whether or not Dynamo can cope with it.
             forgiving=lambda backend: backend is routing.as_traced or not users_backends,
-            around_trace=self._tracing,
+            # Nor are Dynamo's remarks on such code the user's business.
+            around_trace=lambda is_ours: chatter.diverted() if is_ours else contextlib.nullcontext(),
+            around_call=module_calls.undiverted,
         )
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         announce = autograd.announcing_backward(lambda roots, _: gradients.trace_backward(roots))
         with contextlib.closing(self._route), self._route.active(), announce:
-            yield
-
-    @contextlib.contextmanager
-    def _tracing(self, is_ours: bool) -> Iterator[None]:
-        # Dynamo has to see modules as they are, and its remarks on code that we compiled aren't the user's.
-        with module_calls.undiverted(), self._chatter.diverted() if is_ours else contextlib.nullcontext():
             yield
 
     def _compile(self, module: GraphModule, examples: Sequence[Any], users: routing.Compiler) -> Any:
@@ -132,14 +128,21 @@ def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
     """Where the graph starts: in the compiled function, or past the wrappers that a library put around it."""
     computing = (node for node in module.graph.nodes if node.op.startswith("call"))
     stacks = [stack for node in computing if (stack := graph_meta.source_stack(node))]
-    if not stacks:
-        return SourceLine(code.co_filename, code.co_firstlineno, graph_meta.function_name(code.co_name))
-    depth = 0
-    while _is_library(stacks[0][depth].file) and all(
-        len(stack) > depth + 1 and stack[depth] == stacks[0][depth] for stack in stacks
-    ):
-        depth += 1
-    return stacks[0][depth]
+    start = SourceLine(code.co_filename, code.co_firstlineno, graph_meta.function_name(code.co_name))
+    for depth, start in enumerate(stacks[0] if stacks else ()):
+        only_passes_on = all(len(stack) > depth + 1 and stack[depth] == start for stack in stacks)
+        if not (only_passes_on and _is_library(start.file)):
+            break
+    # One of torch's own layers, called by itself, is better found by the line that called it.
+    return (_calling_line() or start) if graph_meta.is_torchs(start.file) else start
+
+
+def _calling_line() -> SourceLine | None:
+    for frame, line in traceback.walk_stack(None):
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("torch", "workbench", "contextlib"):
+            return SourceLine(frame.f_code.co_filename, line, frame.f_code.co_name)
+    return None
 
 
 def _is_library(file: str) -> bool:

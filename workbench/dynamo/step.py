@@ -34,7 +34,8 @@ class Step:
         self._options = options
         self._seeds = GradientSeeds()
         self._owner = getattr(fn, "__self__", fn)
-        self.state = UserState((self._args, self._kwargs, self._owner), vault)
+        self._vault = vault
+        self.state = self._users_state = self._present_state()
 
     @property
     def name(self) -> str:
@@ -49,6 +50,23 @@ class Step:
 
     def survey(self) -> None:
         """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
+        self._survey_once()
+        if self.state.has_started_an_optimizer():
+            # Only an optimizer's first step creates its state. The step to measure is any later one.
+            self.state.restore(optimizers=False)
+            self.state = self._present_state()
+            self._survey_once()
+
+    def close(self) -> None:
+        """Leaves everything of the user's as it was found."""
+        self.state.restore_thoroughly()
+        if self._users_state is not self.state:
+            self._users_state.restore_thoroughly()
+
+    def _present_state(self) -> UserState:
+        return UserState((self._args, self._kwargs, self._owner), self._vault)
+
+    def _survey_once(self) -> None:
         kept_graph: list[bool] = []
         with routing.all_eager(), self.state.surveying():
             with self.ambient.applied():
@@ -150,7 +168,7 @@ class Step:
         for tensor in self.state.footprint.tensors_with_history():
             raise WorkbenchError(
                 f"The function reads a tensor of shape {list(tensor.shape)} that has autograd history from "
-                "before the call, and a backward pass would use that up. Detach it, or pass it as an argument."
+                "before the call, which a backward pass would use up. Detach it, or pass it as an argument."
             )
 
 

@@ -82,7 +82,7 @@ def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
     phases = phases_of(workload)
     entrants = {label: _Entrant(label, backend, workload, bench) for label, backend in bench.backends.items()}
     with contextlib.ExitStack() as stack:
-        bench.announce(f"taking the reference results of {workload.title}")
+        bench.announce(f"running {workload.title} eagerly")
         try:
             workload.survey()
             eager = Runner(workload, workload.compile(Backend(None)))
@@ -141,7 +141,6 @@ class _Entrant:
             self._compile()
         with self._failures_contained():
             if self.run is not None:
-                self._bench.announce(f"checking {self._workload.title} under {self._label}")
                 strayed = self._workload.footprint.undo_stray_writes()
                 self._weigh(self.run)
                 self._check(self.run, checker, strayed)
@@ -178,8 +177,8 @@ class _Entrant:
             self._bench.startup_s[self._label] = time.perf_counter() - start_s
 
     def _compile(self) -> None:
-        verb = "running" if self._backend.compile is None else "compiling"
-        self._bench.announce(f"{verb} {self._workload.title} under {self._label}")
+        if self._backend.compile is not None:
+            self._bench.announce(f"compiling and checking {self._workload.title} under {self._label}")
         hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
         stopwatch = clock.HostStopwatch(self._device)
         with stopwatch(next(iter(self.outcome.phases))):
@@ -220,6 +219,7 @@ class _Entrant:
             self.close()
         else:
             checks = checker.check(run)
+            run.compiled.confirm()
         earlier_error = None
         for phase, measurement in standing.items():
             measurement.check, measurement.max_error = checks[phase].method, checks[phase].max_error

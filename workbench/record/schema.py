@@ -113,5 +113,11 @@ def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """A table's rows as plain Python values, with None for what is missing."""
-    plain = frame.astype(object).where(frame.notna(), None)
-    return [dict(zip(frame.columns, row, strict=True)) for row in plain.itertuples(index=False)]
+    import pandas as pd
+
+    columns = [
+        [None if value is pd.NA or value != value else value for value in column.tolist()]
+        for _, column in frame.items()
+    ]
+    names = list(frame.columns)
+    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]

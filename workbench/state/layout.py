@@ -28,4 +28,4 @@ class Layout:
     def over(self, storage: UntypedStorage) -> Tensor:
         """A new tensor on `storage`. Autograd sees no view in it, and counts its writes apart."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return tensor.set_(storage, self.offset, self.shape, self.strides)  # type: ignore[call-overload, no-any-return]
+        return tensor.set_(storage, self.offset, self.shape, self.strides)

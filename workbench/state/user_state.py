@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,6 +27,8 @@ class UserState:
         self._modules: dict[int, torch.nn.Module] = {}
         self._objects = ObjectState()
         self._objects.include(roots)
+        self._optimizers = ObjectState()
+        self._unused_optimizers: list[torch.optim.Optimizer] = []
         # A step may drop a `.grad` before any operator has touched its tensor, so all are noted up front.
         self._grads = {id(t): (t, t.grad) for t in _live_leaves() if t.grad is not None}
 
@@ -33,13 +36,22 @@ class UserState:
     def surveying(self) -> Iterator[None]:
         with (
             register_module_forward_pre_hook(self._include_module),
-            register_optimizer_step_pre_hook(lambda optimizer, *_: self._objects.include(optimizer)),
+            register_optimizer_step_pre_hook(self._include_optimizer),
             self.footprint.surveying(),
         ):
             try:
                 yield
             finally:
                 self._objects.note_changes()
+                self._optimizers.note_changes()
+
+    def _include_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        self._optimizers.include(optimizer)
+        if not optimizer.state:
+            self._unused_optimizers.append(optimizer)
+
+    def has_started_an_optimizer(self) -> bool:
+        return any(optimizer.state for optimizer in self._unused_optimizers)
 
     def _include_module(self, module: torch.nn.Module, args: Any) -> None:
         if id(module) in self._modules:
@@ -66,8 +78,10 @@ class UserState:
         """The existing tensors that the step reads and that can take a gradient."""
         return [t for t in self.footprint.existing_tensors() if t.is_leaf and t.requires_grad]
 
-    def restore(self) -> None:
+    def restore(self, *, optimizers: bool = True) -> None:
         self._objects.restore()
+        if optimizers:
+            self._optimizers.restore()
         self.footprint.restore()
         for leaf in self.leaves():
             leaf.grad = None
@@ -78,11 +92,16 @@ class UserState:
     def restore_thoroughly(self) -> None:
         """Also undoes what the survey didn't see coming."""
         self._objects.note_changes()
+        self._optimizers.note_changes()
         self.footprint.undo_stray_writes()
         self.restore()
 
 
 def _live_leaves() -> list[Tensor]:
-    # By type(), because isinstance would run the code of lazy proxies.
-    tensors = (value for value in gc.get_objects() if issubclass(type(value), Tensor))
+    # By the id of each type: isinstance would run the code of lazy proxies, and take ten times as long.
+    tensor_types = [Tensor]
+    for kind in tensor_types:
+        tensor_types.extend(kind.__subclasses__())
+    is_wanted, everything = set(map(id, tensor_types)).__contains__, gc.get_objects()
+    tensors = itertools.compress(everything, map(is_wanted, map(id, map(type, everything))))
     return [t for t in tensors if not torch.nn.parameter.is_lazy(t) and t.is_leaf and t.requires_grad]

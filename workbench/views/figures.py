@@ -25,7 +25,7 @@ _WHOLE_TITLES = {"step": "whole step", "graphs": "unsplit graphs", "parts": "sum
 
 
 def backends(run: Run) -> go.Figure:
-    """Each backend's time over the baseline's, with its 95% interval: the whole, then the costliest pieces."""
+    """Each backend's time over the baseline's, with 95% intervals: the whole, then the costliest pieces."""
     labels: list[str] = run.meta["backends"]
     rows, left_out = _chart_rows(run)
     compared = labels[1:]

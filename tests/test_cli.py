@@ -1,0 +1,83 @@
+import sys
+
+import pytest
+
+import workbench as wb
+from tests.models import assert_all_ok
+from workbench import cli
+
+SCRIPT = """
+import sys, torch
+from helper import WIDTH
+if __name__ == "__main__":
+    print("arguments:", sys.argv[1:])
+    torch.nn.Linear(WIDTH, 2)(torch.ones(1, WIDTH)).sum().backward()
+    sys.exit(int(sys.argv[-1]))
+"""
+
+
+@pytest.fixture
+def workbench(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "my code").mkdir()
+    (tmp_path / "my code" / "train.py").write_text(SCRIPT, encoding="utf-8-sig", newline="\r\n")
+    (tmp_path / "my code" / "helper.py").write_text("WIDTH = 3")
+
+    def call(*words, code=0):
+        monkeypatch.setattr(sys, "argv", ["workbench", *words])
+        with pytest.raises(SystemExit) as exit:
+            cli.main()
+        out, err = capsys.readouterr()
+        assert exit.value.code == code, err
+        return out + err
+
+    return call
+
+
+def test_demo_prints_the_comparison_and_writes_a_report(workbench, tmp_path):
+    text = workbench("demo", "--backends", "eager,aot_eager", "--no-end-to-end")
+    run = wb.load("demo")
+    assert_all_ok(run)
+    assert run.meta["headline"] in text
+    assert "blocks.0 ×4" in text
+    assert run.id in (tmp_path / "workbench-demo.html").read_text()
+
+
+def test_run_then_list_show_and_report(workbench, tmp_path):
+    name = "[bold]my/run[/bold]"
+    text = workbench("run", "my code/train.py", "--backends", "eager", "--name", name, "--", "--lr", "0")
+    assert text.count("arguments: ['--lr', '0']") == 1
+    run = wb.load(name)
+    assert run.timings.phase.tolist() == ["forward", "backward"]
+
+    assert name in workbench("list")
+    assert "Unsplit graphs" in workbench("show", run.id)
+    workbench("report", name)
+    workbench("report", name, "-o", "out/bare.html", "--no-source")
+    assert "train.py" in (tmp_path / "bold-my-run-bold.html").read_text()
+    assert "train.py" not in (tmp_path / "out" / "bare.html").read_text()
+
+
+def test_a_script_that_fails_passes_on_its_exit_code(workbench):
+    workbench("run", "my code/train.py", "3", code=3)
+    assert wb.runs().status.tolist() == ["incomplete"]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["run", "my code/train.py", "--backends", "eagre"], "Did you mean 'eager'"),
+        (["demo", "--backend", "eager"], "--backends"),
+        (["run", "absent.py"], "absent.py"),
+        (["show", "nothing"], "holds no runs"),
+    ],
+)
+def test_bad_input_is_one_clear_error(workbench, words, message):
+    text = workbench(*words, code=2)
+    assert message in text
+    assert "arguments:" not in text
+
+
+def test_an_empty_store_says_so(workbench):
+    assert "No runs in" in workbench("list")

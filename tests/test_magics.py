@@ -1,0 +1,140 @@
+import nbformat
+import pytest
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.utils.capture import capture_output
+from nbclient import NotebookClient
+
+import workbench as wb
+from tests.models import Tower, assert_all_ok, distorting
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch):
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    shell = InteractiveShell.instance()
+    shell.user_ns.update(torch=torch, model=Tower(layers=2), x=torch.randn(3, 4))
+    shell.run_line_magic("load_ext", "workbench")
+    yield shell
+    shell.restore_sys_module_state()
+    InteractiveShell.clear_instance()
+
+
+def run_cell(shell, text):
+    with capture_output() as output:
+        shell.run_cell(text, store_history=True).raise_error()
+    return [each.data for each in output.outputs]
+
+
+def test_the_line_magic_shows_the_run_and_binds_it(shell):
+    summary, chart = run_cell(
+        shell,
+        "%workbench --backends eager,aot_eager --split=graph --name 'my run' "
+        "--no-end-to-end --out r model(x)",
+    )
+    run = shell.user_ns["r"]
+    assert_all_ok(run)
+    assert (run.name, len(run.subgraphs), run.meta["options"]["end_to_end"]) == ("my run", 1, False)
+    assert run.meta["headline"] in summary["text/html"]
+    assert "aot_eager" in summary["text/plain"]
+    assert chart["application/vnd.plotly.v1+json"]["data"][0]["x"][0] == run.totals.ratio[1]
+
+
+def test_a_call_of_a_model_has_its_arguments_evaluated_once(shell):
+    run_cell(shell, "made = []\ndef batch():\n    made.append(1)\n    return x\nmodel.eval();")
+    run_cell(shell, "%workbench --backends eager --out r model(**{'x': batch()})")
+    assert shell.user_ns["made"] == [1]
+    assert "eval mode" in shell.user_ns["r"].meta["step"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "last"),
+    [("model(x).sum()", "sum"), ("torch.nn.Tanh()(model(x))", "tanh"), ("torch.relu(model(x * 2))", "relu")],
+)
+def test_a_larger_expression_is_profiled_whole(shell, expression, last):
+    run_cell(shell, f"%workbench --backends eager --out r {expression}")
+    targets = shell.user_ns["r"].nodes.target.tolist()
+    assert (targets.count("linear"), targets[-1]) == (4, last)
+    assert shell.user_ns["model"].head.weight.grad is None
+
+
+def test_options_can_name_variables(shell):
+    shell.user_ns.update(
+        mine={"e": None, "wrong": distorting(torch.neg)}, mean=torch.mean, whole=lambda node: "all"
+    )
+    run_cell(shell, "%workbench --backends mine --loss mean --split whole --out r model(x)")
+    run = shell.user_ns["r"]
+    assert (run.totals.status.tolist(), run.subgraphs.label.tolist()) == (["ok", "mismatch"], ["all"])
+    assert "loss(output)" in run.meta["step"]
+
+
+def test_the_cell_magic_runs_the_cell_once_and_profiles_what_it_called(shell):
+    run_cell(shell, "count = 0")
+    outputs = run_cell(
+        shell,
+        """%%workbench --backends eager,aot_eager --split graph --out r
+count += 1
+@torch.compile(backend="eager")
+def squash(y):
+    y = y.tanh()
+    torch._dynamo.graph_break()
+    return y.sum()
+squash(model(x)).backward()
+"the last value"
+""",
+    )
+    run = shell.user_ns["r"]
+    assert_all_ok(run)
+    assert shell.user_ns["count"] == 1
+    assert shell.user_ns["model"].head.bias.grad is not None
+    assert run.graphs.function.tolist() == ["forward", "squash", "squash"]
+    assert run.subgraphs.backward_calls.tolist() == [1, 1, 1]
+    assert run.breaks[["line", "code"]].to_numpy().tolist() == [[6, "torch._dynamo.graph_break()"]]
+    assert outputs[0]["text/plain"] == "'the last value'"
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("%workbench --backend eager model(ran())", "Did you mean '--backends'"),
+        ("%workbench --backends inducter model(ran())", "Did you mean 'inductor'"),
+        ("%workbench --budget-s soon model(ran())", "needs a number"),
+        ("%workbench --out 1st model(ran())", "variable name"),
+        ("%workbench --name", "needs a value"),
+        ("%workbench", "needs an expression"),
+        ("%%workbench --split modul\nran()", "Did you mean 'module'"),
+        ("%%workbench model(x)\nran()", "only options"),
+    ],
+)
+def test_a_wrong_option_is_refused_before_anything_runs(shell, text, words):
+    shell.user_ns["ran"] = pytest.fail
+    with pytest.raises(wb.WorkbenchError, match=words):
+        run_cell(shell, text)
+
+
+def test_the_cells_own_exception_comes_through(shell):
+    with pytest.raises(ZeroDivisionError):
+        run_cell(shell, "%%workbench\nbefore = 1\n1 / 0")
+    assert shell.user_ns["before"] == 1
+
+
+def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path):
+    notebook = nbformat.read(request.config.rootpath / "notebooks" / "quick_start.ipynb", as_version=4)
+    updates = []
+
+    class Client(NotebookClient):
+        def process_message(self, message, cell, index):
+            if message["msg_type"] == "update_display_data":
+                updates.append(message["content"]["data"]["text/plain"])
+            return super().process_message(message, cell, index)
+
+    Client(notebook, timeout=500, resources={"metadata": {"path": tmp_path}}).execute()
+
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("application/vnd.plotly.v1+json" in output.get("data", ()) for output in outputs) == 2
+    assert not [output for output in outputs if output.get("name") == "stderr"]
+    assert any("under inductor" in line for line in updates)
+    assert updates[-1] == ""
+    for run_id in wb.runs().id:
+        assert_all_ok(wb.load(run_id))
+    assert (tmp_path / "quick-start.html").exists()
