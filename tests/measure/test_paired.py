@@ -62,9 +62,9 @@ def test_a_clear_answer_stops_early_and_a_close_one_uses_its_time():
     assert close.now_s == pytest.approx(1, abs=0.01)
 
 
-@pytest.mark.parametrize(("cost_s", "count"), [(4.0, 6), (2.02, 15)])
-def test_slow_work_gets_few_rounds_unless_the_answer_is_close(cost_s, count):
-    assert len(Machine().compare({"a": 2.0, "b": cost_s}).times_us["b"]["forward"]) == count
+@pytest.mark.parametrize(("base_s", "cost_s", "count"), [(0.5, 1, 6), (0.5, 0.505, 15), (2, 2.02, 9)])
+def test_slow_work_gets_few_rounds_unless_the_answer_is_close(base_s, cost_s, count):
+    assert len(Machine().compare({"a": base_s, "b": cost_s}).times_us["b"]["forward"]) == count
 
 
 def test_a_deadline_leaves_just_enough_rounds_for_an_interval():

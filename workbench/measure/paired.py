@@ -26,6 +26,7 @@ PATIENCE_S = 0.5
 _SAMPLE_S = 0.001
 _MOST_CALLS_IN_SAMPLE = 25
 _ENOUGH_ROUNDS = 15
+_LONGEST_S_FOR_EACH = 20
 _MOST_ROUNDS = 1000
 # Looking again after every few rounds gives chance many tries, so an early stop needs more than 95%.
 _EARLY_CONFIDENCE = 0.999
@@ -77,8 +78,9 @@ def run_rounds(
             gc.collect(0)
             if count < FEWEST_ROUNDS:
                 continue
-            out_of_time = now_s() - start_s >= patience_s * len(contestants)
-            if now_s() >= deadline_s or (out_of_time and _is_enough(rounds, baseline, count)):
+            each_s = (now_s() - start_s) / len(contestants)
+            has_had_its_time = each_s >= patience_s and _is_enough(rounds, baseline, count)
+            if has_had_its_time or each_s >= _LONGEST_S_FOR_EACH or now_s() >= deadline_s:
                 break
             if count >= next_look:
                 next_look = math.ceil(count * 1.25)
