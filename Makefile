@@ -14,7 +14,7 @@ demo: $(INSTALLED)
 	$(BIN)/workbench demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -3,6 +3,8 @@ import torch
 
 from workbench.measure import paired
 
+torch.set_num_threads(1)  # the suite runs in two processes
+
 
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):

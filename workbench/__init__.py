@@ -9,19 +9,31 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.api import capture, profile
+    from workbench.api import capture, load_thunder, mixed_backend, profile
     from workbench.errors import WorkbenchError
     from workbench.record.run import Run
     from workbench.record.store import load, runs
     from workbench.views import figures
 
-__all__ = ["Run", "WorkbenchError", "capture", "figures", "load", "profile", "runs"]
+__all__ = [
+    "Run",
+    "WorkbenchError",
+    "capture",
+    "figures",
+    "load",
+    "load_thunder",
+    "mixed_backend",
+    "profile",
+    "runs",
+]
 
 _HOMES = {
     "Run": "workbench.record.run",
     "WorkbenchError": "workbench.errors",
     "capture": "workbench.api",
     "load": "workbench.record.store",
+    "load_thunder": "workbench.api",
+    "mixed_backend": "workbench.api",
     "profile": "workbench.api",
     "runs": "workbench.record.store",
 }

@@ -1,16 +1,20 @@
-"""`profile` and `capture`, the two ways in from Python."""
+"""The public functions that need torch."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from types import TracebackType
+from types import ModuleType, TracebackType
 from typing import Any
 
 from torch import Tensor
 
+from workbench.analysis.best import best_single
+from workbench.backends import registry
+from workbench.backends.mixed import MixedBackend
+from workbench.compat import thunder_api
 from workbench.errors import OptionError, WorkbenchError
-from workbench.options import FLAGS, Options
+from workbench.options import FLAGS, BackendChoice, Options
 from workbench.pipeline import Pipeline
 from workbench.record.run import Run
 from workbench.views.progress import choose_progress
@@ -87,6 +91,32 @@ def capture(**options: Any) -> Recording:
     >>> recording.run
     """
     return Recording(Options.from_keywords(options))
+
+
+def mixed_backend(run: Run, backends: BackendChoice = ()) -> Callable[..., Any]:
+    """A ``torch.compile`` backend that gives each subgraph to its entry in ``run.best_backends()``.
+
+    A loaded run knows its backends by name. Pass in `backends` those that were functions.
+
+    >>> compiled = torch.compile(model, backend=mixed_backend(run))
+    """
+    best = run.best_backends()
+    default = best_single(run.totals) or next(iter(best["backend"].dropna()), None)
+    if default is None:
+        raise WorkbenchError(f"No backend was correct on any subgraph of run {run.id}, so there is no mix.")
+    known = {**getattr(run._keepsakes, "backends", {}), **registry.resolve(backends)}  # noqa: SLF001
+    for label in {default, *best["backend"].dropna()} - known.keys():
+        if (name := run.meta["backend_names"][label]) is None:
+            raise WorkbenchError(
+                f"{label!r} was a function, which a stored run doesn't hold. Pass it in backends=."
+            )
+        known.update(registry.resolve({label: name}))
+    return MixedBackend(best, run.nodes, known, default)
+
+
+def load_thunder() -> ModuleType:
+    """The ``thunder`` module. A plain ``import thunder`` fails on torch 2.13 and newer."""
+    return thunder_api.load()
 
 
 def _publish_options(function: Callable[..., Any]) -> None:

@@ -14,6 +14,10 @@ class OptionError(WorkbenchError, ValueError):
     """An option, backend or name that can't be used."""
 
 
+class UnavailableError(WorkbenchError):
+    """This machine lacks something that a backend needs. The message says what, and the cure."""
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> OptionError:
     """The error for a name that isn't among `known`, with the nearest one that is."""
     choices = list(dict.fromkeys(known))

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Protocol
 
 import pandas as pd
@@ -13,13 +14,19 @@ import torch
 from workbench import environment, tabulate
 from workbench.analysis import findings
 from workbench.analysis.headline import headline
+from workbench.backends.backend import Backend
 from workbench.chatter import Chatter
+from workbench.compat.graph_meta import example_value
 from workbench.dynamo.captured import Capture
 from workbench.errors import WorkbenchError, describe
+from workbench.keepsakes import Keepsakes
+from workbench.measure.correctness import default_rtol
 from workbench.options import Options
 from workbench.record import schema, store
 from workbench.record.run import Run
 from workbench.record.writer import RunWriter
+from workbench.split.blueprint import blueprint
+from workbench.split.subgraphs import Subgraph
 
 
 class Progress(Protocol):
@@ -31,7 +38,7 @@ class Progress(Protocol):
 
 class Journal:
     def __init__(
-        self, options: Options, backends: Sequence[str], progress: Progress, chatter: Chatter
+        self, options: Options, backends: Mapping[str, Backend], progress: Progress, chatter: Chatter
     ) -> None:
         self._store = store.locate(options.store)
         store.require_writable(self._store)
@@ -41,7 +48,8 @@ class Journal:
         self._start_s = time.perf_counter()
         self._position = (0, 0)
         self._writer: RunWriter | None = None
-        self._tables: dict[str, pd.DataFrame] = {}
+        self._ledger: tabulate.Ledger | None = None
+        self.tables: dict[str, pd.DataFrame] = {}
         self._noted: list[schema.Finding] = []
 
     @contextlib.contextmanager
@@ -71,16 +79,23 @@ class Journal:
             "step": step,
             "activity": "running the code",
             "backends": list(self._backends),
+            "backend_names": {label: backend.name for label, backend in self._backends.items()},
+            "backend_scripts": {
+                label: backend.script and dataclasses.asdict(backend.script)
+                for label, backend in self._backends.items()
+            },
             "options": self._options.recorded(),
             **environment.describe_device(device),
             **environment.describe_software(),
         }
         self._writer = RunWriter(self._store, self._options.name or default_name, meta)
         self._noted += capture.findings
-        self._tables = {name: schema.make_table(name) for name in ("subgraphs", "timings", "totals")}
-        self._tables.update(tabulate.capture_tables(capture))
+        self.tables = {
+            name: schema.make_table(name) for name in ("subgraphs", "timings", "totals", "contrasts")
+        }
+        self.tables.update(tabulate.capture_tables(capture))
         self._write(
-            {**self._tables, "findings": tabulate.findings_table(findings.derive(self._tables, self._noted))}
+            {**self.tables, "findings": tabulate.findings_table(findings.derive(self.tables, self._noted))}
         )
 
     def announce(self, activity: str) -> None:
@@ -88,6 +103,9 @@ class Journal:
         if self._writer is not None:
             self._writer.update(activity=activity)
         self._progress.show(activity, *self._position)
+
+    def note(self, found: Iterable[schema.Finding]) -> None:
+        self._noted += found
 
     def count(self, done: int, total: int) -> None:
         self._position = (done, total)
@@ -99,7 +117,9 @@ class Journal:
             if subgraph.piece not in texts:
                 texts[subgraph.piece] = subgraph.piece.module.print_readable(print_output=False)
             self._writer.write_code(subgraph.id, None, texts[subgraph.piece])
+            self._writer.write_blueprint(subgraph.id, _blueprint(subgraph))
         self._noted += ledger.partition.findings
+        self._ledger = ledger
         self._write(tabulate.split_tables(ledger.partition))
         self.record_measurements(ledger, {})
 
@@ -111,17 +131,33 @@ class Journal:
                     self._writer.write_code(replay.subgraph.id, backend, outcome.code)
                     outcome.code = None
         self._writer.meta["backend_startup_s"] = dict(startup_s)
-        self._write(ledger.tables(self._tables, self._noted))
+        self._write(ledger.tables(self.tables, self._noted))
 
     def _write(self, tables: Mapping[str, pd.DataFrame]) -> None:
         assert self._writer is not None
-        self._tables.update(tables)
+        self.tables.update(tables)
         for name, table in tables.items():
             self._writer.write_table(name, table)
-        self._writer.update(headline=headline(self._tables["totals"], len(self._tables["graphs"])))
+        self._writer.update(headline=headline(self.tables["totals"], len(self.tables["graphs"])))
 
     def _finish(self, **meta: object) -> None:
         if self._writer is not None:
             self._writer.write_log(self._chatter.text())
             self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
             self.run = self._writer.open()
+            with contextlib.suppress(WorkbenchError):  # without room for them, the run is still whole
+                self.run = self._writer.open(self._ledger and Keepsakes(self._ledger, self._backends))
+            self._ledger = None
+
+
+def _blueprint(subgraph: Subgraph) -> dict[str, object]:
+    piece = subgraph.piece
+    tensors = [v for v in map(example_value, piece.module.graph.nodes) if isinstance(v, torch.Tensor)]
+    device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
+    rtol = default_rtol({tensor.dtype for tensor in tensors}, subgraph.ambient, device)
+    # Wider than ours, because a script can't tell rounding from error as the workbench does.
+    tolerance = min(10 * rtol, 0.1)
+    return {
+        **blueprint(piece, subgraph.recipes, subgraph.ambient, subgraph.gradient_outputs),
+        "tolerance": tolerance,
+    }

@@ -13,7 +13,7 @@ from typing import Any
 from workbench.errors import OptionError, unknown_name
 
 BackendChoice = str | Sequence[str] | Mapping[str, "str | Callable[..., Any] | None"]
-SPLITS = ("auto", "graph", "module")
+SPLITS = ("auto", "graph", "module", "checkpoint", "thunder")
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,16 @@ class Options:
     backends: BackendChoice = _option(
         ("eager", "inductor"), str, "Comma-separated, baseline first. Default: eager,inductor."
     )
-    split: str | Callable[[Any], object] = _option("auto", str, "auto (the default), graph or module.")
+    split: str | Callable[[Any], object] = _option(
+        "auto", str, "auto (the default), graph, module, checkpoint or thunder."
+    )
     backward: bool | None = _option(None, bool, "Force the backward pass on or off.")
     loss: Callable[[Any], Any] | None = _option(None, str, "Function from the output to the loss.")
     dynamic: bool | None = _option(None, bool, "As in torch.compile.")
     end_to_end: bool = _option(True, bool, "Measure the whole step as well as its parts. Default: on.")
+    post_graph: bool = _option(False, bool, "Also measure each backend's result as a CUDA graph.")
+    mix: bool = _option(False, bool, "Also measure the best mix of backends against the best single one.")
+    nvtx: bool = _option(True, bool, "Run each subgraph once more, inside named ranges. Default: on.")
     only: str | None = _option(None, str, "Measure only subgraphs whose label matches this pattern.")
     budget_s: float | None = _option(None, float, "Start no new measurement after this many seconds.")
     rtol: float | None = _option(None, float, "Relative tolerance of the check against eager.")
@@ -69,7 +74,7 @@ class Options:
             raise unknown_name("split", self.split, SPLITS)
         for name in ("name", "only"):
             self._require(name, "a text that isn't empty", lambda v: isinstance(v, str) and v.strip() != "")
-        for name in ("backward", "dynamic", "end_to_end"):
+        for name in ("backward", "dynamic", "end_to_end", "post_graph", "mix", "nvtx"):
             self._require(name, "True or False", lambda v: isinstance(v, bool))
         for name in ("budget_s", "rtol", "atol"):
             self._require(name, "a number, zero or more", lambda v: _is_number(v) and v >= 0)

@@ -10,26 +10,28 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from workbench import tabulate
+from workbench import follow_ups, tabulate
 from workbench.backends import registry
 from workbench.chatter import Chatter
 from workbench.compat import module_calls, routing
 from workbench.dynamo.captured import Capture
 from workbench.dynamo.sources import Watcher, capture_step
 from workbench.dynamo.step import Step
-from workbench.errors import OptionError
+from workbench.errors import OptionError, UnavailableError
 from workbench.journal import Journal, Progress
 from workbench.measure.comparison import OUT_OF_BUDGET, Bench, compare
 from workbench.measure.replay import SubgraphWorkload, SymbolicCache
 from workbench.measure.whole_step import StepWorkload
 from workbench.options import Options
+from workbench.record.schema import Finding
 from workbench.split.partition import partition
 from workbench.split.subgraphs import Replay
 from workbench.state.ambient import Ambient
 from workbench.state.randomness import RandomState
 from workbench.state.vault import Vault
 
-_WATCHED_STEP = "all that the code ran; its time is that of the unsplit graphs, by their call counts"
+# The verdict on the whole is the one that people act on, so a close call there gets more rounds.
+_HEADLINE_PATIENCE = 10
 
 
 class Pipeline:
@@ -37,11 +39,11 @@ class Pipeline:
 
     def __init__(self, options: Options, progress: Progress) -> None:
         self._options = options
-        self._backends = registry.resolve(options.backends)
+        self._backends = registry.resolve(options.backends, post_graph=options.post_graph)
         self._chatter = Chatter()
         self._vault = Vault()
         self._symbolic: SymbolicCache = {}
-        self.journal = Journal(options, list(self._backends), progress, self._chatter)
+        self.journal = Journal(options, self._backends, progress, self._chatter)
 
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         deadline_s = self._deadline_s()
@@ -64,6 +66,10 @@ class Pipeline:
             raise OptionError(
                 "capture takes no loss: it records the backward pass that the code itself runs."
             )
+        if self._options.mix:
+            raise OptionError(
+                "capture takes no mix=True: a mix is measured on your function, so use profile."
+            )
         watcher = Watcher(self._vault, self._chatter, self._options.dynamic)
         with contextlib.closing(self._vault), self.journal.keeping():
             try:
@@ -71,11 +77,11 @@ class Pipeline:
                     yield
             except BaseException:
                 if (partial := watcher.result()).graphs:
-                    self.journal.begin(partial, watcher.name, _WATCHED_STEP, watcher.device)
+                    self.journal.begin(partial, watcher.name, watcher.describe_step(self._options.backward), watcher.device)
                 raise
             deadline_s, capture = self._deadline_s(), watcher.result()
             with _outside_any_capture(), self._chatter.diverted():
-                self.journal.begin(capture, watcher.name, _WATCHED_STEP, watcher.device)
+                self.journal.begin(capture, watcher.name, watcher.describe_step(self._options.backward), watcher.device)
                 self._measure(capture, None, deadline_s)
 
     def _measure(self, capture: Capture, step: Step | None, deadline_s: float) -> None:
@@ -84,8 +90,15 @@ class Pipeline:
         pieces = partition(capture, options, self._vault, backward=options.backward if step is None else None)
         ledger = tabulate.Ledger(pieces, list(self._backends), options, replays_graphs=step is None)
         journal.record_split(ledger)
+        journal.note(self._remarks(capture))
         bench = Bench(
-            self._backends, options.rtol, options.atol, deadline_s, journal.announce, self._chatter.add
+            self._backends,
+            options.rtol,
+            options.atol,
+            deadline_s,
+            traced_pass=options.nvtx,
+            announce=journal.announce,
+            log=self._chatter.add,
         )
 
         parts = [
@@ -93,16 +106,17 @@ class Pipeline:
             for replay in pieces.costliest_first()
         ]
         whole: list[Callable[[], None]] = []
-        if options.end_to_end and step is None:
-            whole = [
-                functools.partial(self._compare_replay, replay, bench, ledger) for replay in pieces.unsplit
-            ]
-        elif options.end_to_end and step is not None:
-            whole = [functools.partial(self._compare_step, step, bench, ledger)]
+        if options.end_to_end and step is not None:
+            headline = dataclasses.replace(bench, patience=_HEADLINE_PATIENCE, traced_pass=False)
+            whole.append(functools.partial(self._compare_step, step, headline, ledger))
+        for replay in pieces.unsplit if options.end_to_end and step is None else ():
+            headline = dataclasses.replace(bench, patience=max(_HEADLINE_PATIENCE / len(pieces.unsplit), 1))
+            whole.append(functools.partial(self._compare_replay, replay, headline, ledger))
         # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
         # Under a budget it goes last, because it alone could use the budget up.
-        jobs = [] if not self._backends else whole + parts if options.budget_s is None else parts + whole
-        for done, job in enumerate(jobs):
+        jobs = whole + parts if options.budget_s is None else parts + whole
+        jobs += follow_ups.jobs(ledger, bench, step, journal.tables)
+        for done, job in enumerate(jobs if self._backends else ()):
             if bench.is_out_of_time():
                 ledger.pending_reason = OUT_OF_BUDGET
                 break
@@ -110,6 +124,13 @@ class Pipeline:
             job()
             journal.record_measurements(ledger, bench.startup_s)
         journal.record_measurements(ledger, bench.startup_s)
+
+    def _remarks(self, capture: Capture) -> Iterator[Finding]:
+        for remarks in dict.fromkeys(
+            backend.remarks for backend in self._backends.values() if backend.remarks
+        ):
+            with contextlib.suppress(UnavailableError):  # its rows will say so
+                yield from (finding for graph in capture.graphs for finding in remarks(graph.module))
 
     def _compare_replay(self, replay: Replay, bench: Bench, ledger: tabulate.Ledger) -> None:
         subgraph = replay.subgraph

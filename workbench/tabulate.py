@@ -66,13 +66,12 @@ def _subgraph_row(subgraph: Subgraph, stand_in: Subgraph) -> dict[str, Any]:
 
 def _node_rows(subgraph: Subgraph) -> Iterable[dict[str, Any]]:
     for node in subgraph.piece.nodes:
-        modules = graph_meta.module_stack(node)
         yield {
             "graph": subgraph.graph,
             "subgraph": subgraph.id,
             "node": node.name,
             "target": target_name(node),
-            "module": modules[-1].path if modules else None,
+            "module": graph_meta.module_path(node),
             **_source(node),
         }
 
@@ -80,6 +79,35 @@ def _node_rows(subgraph: Subgraph) -> Iterable[dict[str, Any]]:
 def _source(node: Any) -> dict[str, Any]:
     stack = graph_meta.source_stack(node)
     return {"file": stack[-1].file, "line": stack[-1].line} if stack else {}
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """One way to run something, beside the way that it is compared `against`."""
+
+    kind: str
+    graph: str | None
+    backend: str
+    against: str | None
+    phase: str
+    subject: Measurement
+    other: Measurement
+
+    def row(self) -> dict[str, Any]:
+        subject, other = self.subject, self.other
+        status, error = subject.status, subject.error
+        if status == "ok" and other.status != "ok":
+            status, error = other.status, f"{self.against}: {other.error}"
+        return {
+            **{name: getattr(self, name) for name in ("kind", "graph", "backend", "against", "phase")},
+            **ratio_columns(subject.ratio),
+            "status": status,
+            "error": error,
+            "median_us": subject.median_us,
+            "against_us": other.median_us,
+            "peak_bytes": subject.peak_bytes,
+            "against_peak_bytes": other.peak_bytes,
+        }
 
 
 @dataclass
@@ -93,6 +121,7 @@ class Ledger:
     """Whether the whole is the unsplit graphs, as under `capture`, and not the user's function."""
     by_fingerprint: dict[str, Outcomes] = field(default_factory=dict)
     step: Outcomes | None = None
+    contrasts: list[Contrast] = field(default_factory=list)
     pending_reason: str = "the run ended before it was measured"
 
     def tables(
@@ -103,8 +132,16 @@ class Ledger:
             "timings": timings,
             "totals": self._totals(add_up(timings, earlier["subgraphs"], self.backends)),
         }
+        tables["contrasts"] = make_table("contrasts", (contrast.row() for contrast in self.contrasts))
         found = findings.derive({**earlier, **tables}, [*noted, *self._notes(tables)])
         return {**tables, "findings": findings_table(found)}
+
+    def has_worked(self, graph: str, backend: str) -> bool:
+        """Whether the backend was right on the whole step, or on any piece of the graph."""
+        pieces = (subgraph for subgraph in self.partition.subgraphs if subgraph.graph == graph)
+        measured = [self.step, *(self.by_fingerprint.get(piece.fingerprint) for piece in pieces)]
+        outcomes = (outcomes[backend] for outcomes in measured if outcomes and backend in outcomes)
+        return any(all(m.status == "ok" for m in outcome.phases.values()) for outcome in outcomes)
 
     def _timings(self, subgraphs: Sequence[Subgraph], only: set[Subgraph] | None = None) -> pd.DataFrame:
         rows = []
@@ -184,11 +221,16 @@ class Ledger:
             message = f"The budget of {self.options.budget_s:g} s was spent, and what remained was skipped."
             yield Finding("budget-spent", "warning", message, "Raise budget_s, or pick subgraphs with only=.")
         for outcomes in (*self.by_fingerprint.values(), self.step or {}):
-            for backend in (backend for backend, outcome in outcomes.items() if outcome.without_cuda_graphs):
-                message = f"{backend} ran at least one graph without CUDA graphs."
-                yield Finding(
-                    "no-cuda-graphs", "warning", message, "They need a GPU, and no inputs changed in place."
-                )
+            for backend, outcome in outcomes.items():
+                if outcome.without_cuda_graphs:
+                    message = f"{backend} ran at least one graph without CUDA graphs."
+                    fix = "They need a GPU, and no inputs changed in place."
+                    yield Finding("no-cuda-graphs", "warning", message, fix)
+                if outcome.trace_error is not None:
+                    message = (
+                        f"{backend} failed in the traced pass, so it lacks ranges: {outcome.trace_error}"
+                    )
+                    yield Finding("trace-failed", "warning", message, "Its measurements are unaffected.")
 
 
 def findings_table(found: Iterable[Finding]) -> pd.DataFrame:

@@ -73,6 +73,6 @@ def test_a_headline_from_parts_is_called_an_estimate():
 
 @pytest.mark.parametrize(("parts_us", "words"), [(200, "fused"), (50, "in no graph"), (110, None)])
 def test_a_large_gap_between_parts_and_whole_is_explained(parts_us, words):
-    tables = {name: make_table(name) for name in ("timings", "subgraphs", "breaks")}
+    tables = {name: make_table(name) for name in ("timings", "subgraphs", "breaks", "graphs", "contrasts")}
     found = derive({**tables, "totals": totals({"backend": "a", "step_us": 100, "parts_us": parts_us})}, [])
     assert [words in finding.message for finding in found] == ([True] if words else [])

@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.analysis.contrasts import contrast_findings
 from workbench.analysis.totals import weighted_timings
 from workbench.record.schema import Finding, Severity, records
 
@@ -120,4 +121,4 @@ def _backends_with(rows: Iterable[Mapping[str, Any]], **wanted: object) -> str:
     return " and ".join(dict.fromkeys(row["backend"] for row in matching))
 
 
-_RULES = (_failures, _breaks, _parts_against_whole, _weaker_checks, _cached_compiles)
+_RULES = (_failures, _breaks, _parts_against_whole, contrast_findings, _weaker_checks, _cached_compiles)

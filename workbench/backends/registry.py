@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from workbench.backends import torch_backends
-from workbench.backends.backend import Backend
+from workbench.backends import cuda_graphs, thunder_backends, torch_backends
+from workbench.backends.backend import Backend, Script
 from workbench.errors import OptionError, unknown_name
 from workbench.options import BackendChoice
 
 # A family is a module with `names()` and `create(name)`.
-_FAMILIES = (torch_backends,)
+_FAMILIES = (torch_backends, thunder_backends)
 
 
-def resolve(choice: BackendChoice) -> dict[str, Backend]:
+def resolve(choice: BackendChoice, *, post_graph: bool = False) -> dict[str, Backend]:
     """The chosen backends in order, baseline first. Refuses a wrong choice without compiling anything."""
     if isinstance(choice, str):
         choice = [name.strip() for name in choice.split(",") if name.strip()]
@@ -34,21 +36,36 @@ def resolve(choice: BackendChoice) -> dict[str, Backend]:
                 f"The backend {label!r} is listed twice. "
                 f"To compare it with itself, use labels: {{'a': {label!r}, 'b': {label!r}}}."
             )
-    return {label: _backend(label, value) for label, value in pairs}
+    backends = {label: _backend(label, value) for label, value in pairs}
+    for label, backend in list(backends.items()) if post_graph else ():
+        backends.setdefault(label + cuda_graphs.SUFFIX, cuda_graphs.graphed(backend))
+    return backends
 
 
 def _backend(label: str, value: object) -> Backend:
-    if value is None:
-        return Backend(None)
     if callable(value):
-        return Backend(value if _takes_example_inputs(value) else lambda module, inputs: value(module))
-    if not isinstance(value, str):
+        return thunder_backends.from_users_jit(value) or _from_function(value)
+    name = "eager" if value is None else value
+    if not isinstance(name, str):
         raise OptionError(f"The backend {label!r} must be a name, None or a function, not {value!r}.")
+    if name.endswith(cuda_graphs.SUFFIX):
+        return cuda_graphs.graphed(_backend(label, name.removesuffix(cuda_graphs.SUFFIX)))
     for family in _FAMILIES:
-        if value in family.names():
-            backend: Backend = family.create(value)
-            return backend
-    raise unknown_name("backend", value, (name for family in _FAMILIES for name in family.names()))
+        if name in family.names():
+            backend: Backend = family.create(name)
+            return dataclasses.replace(backend, name=name)
+    raise unknown_name("backend", name, (known for family in _FAMILIES for known in family.names()))
+
+
+def _from_function(function: Callable[..., Any]) -> Backend:
+    takes_inputs = _takes_example_inputs(function)
+    home, name = getattr(function, "__module__", "__main__"), getattr(function, "__name__", "")
+    script = None
+    if home != "__main__" and getattr(sys.modules.get(home), name, None) is function:
+        script = Script(
+            name if takes_inputs else f"lambda gm, inputs: {name}(gm)", f"from {home} import {name}\n"
+        )
+    return Backend(function if takes_inputs else lambda module, inputs: function(module), script=script)
 
 
 def _takes_example_inputs(compiler: Callable[..., Any]) -> bool:

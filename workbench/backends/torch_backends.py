@@ -6,9 +6,11 @@ import functools
 
 import torch
 
-from workbench.backends.backend import Backend, UnavailableError
+from workbench.backends.backend import Backend, Script
 from workbench.compat import compilers
 from workbench.compat.standalone import compile_standalone
+from workbench.errors import UnavailableError
+from workbench.transforms import ranges
 
 
 def names() -> list[str]:
@@ -22,14 +24,22 @@ def names() -> list[str]:
 
 def create(name: str) -> Backend:
     if name == "eager":
-        return Backend(None)
-    if name == "dynamo-eager":
-        return Backend(compilers.registered("eager"))
+        return Backend(None, with_node_ranges=ranges.eager_with_ranges, script=Script(None))
     modes = {"inductor": "default", **{f"inductor-{mode}": mode for mode in compilers.inductor_modes()}}
     if name in modes:
-        cuda_graphs = compilers.inductor_modes().get(modes[name], False)
-        return Backend(compilers.inductor(modes[name]), _start_inductor, cuda_graphs)
-    return Backend(compilers.registered(name), cuda_graphs=name == "cudagraphs")
+        mode = modes[name]
+        script = Script("'inductor'" if mode == "default" else f"'inductor', mode={mode!r}")
+        cuda_graphs = compilers.inductor_modes().get(mode, False)
+        return Backend(compilers.inductor(mode), _start_inductor, cuda_graphs, script=script)
+    name = "eager" if name == "dynamo-eager" else name
+    return Backend(
+        compilers.registered(name),
+        cuda_graphs=name == "cudagraphs",
+        with_node_ranges={"eager": ranges.eager_with_ranges, "aot_eager": ranges.aot_eager_with_ranges}.get(
+            name
+        ),
+        script=Script(repr(name)),
+    )
 
 
 def _start_inductor(device: torch.device) -> None:

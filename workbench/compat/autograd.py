@@ -34,6 +34,17 @@ def producers(tensor: Tensor, since_position: int) -> list[tuple[Node, int]]:
     return [(node, output) for node, output in edges if node and node._sequence_nr() >= since_position]
 
 
+def nodes_since(tensors: Iterable[Tensor], position: int) -> set[Node]:
+    """The nodes in the history of `tensors` that were made since `position`."""
+    end, found = next_position(), set()
+    pending = [node for tensor in tensors for node, _ in producers(tensor, position)]
+    while pending:
+        if (node := pending.pop()) not in found and position <= node._sequence_nr() < end:
+            found.add(node)
+            pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return found
+
+
 def gradient_paths(roots: Iterable[Any]) -> Iterator[tuple[Node, int, int]]:
     """Each edge that a backward pass from `roots` follows: node, its output, and the consumer's position."""
     pending: list[Node] = []

@@ -10,6 +10,8 @@ import torch._dynamo
 import torch._inductor
 from torch._dynamo.utils import counters
 
+from workbench.errors import UnavailableError
+
 
 def registered_names() -> list[str]:
     return torch.compiler.list_backends(exclude_tags=())
@@ -46,6 +48,22 @@ def what_inductor_lacks(device: torch.device) -> str | None:
             "Install g++ or clang++, or set CXX to the compiler's path."
         )
     return None
+
+
+def require_cuda(device: torch.device) -> None:
+    if device.type != "cuda":
+        where = f"the step runs on {device}" if torch.cuda.is_available() else "this machine has none"
+        raise UnavailableError(f"CUDA graphs need a GPU, and {where}.")
+
+
+def taking_a_list(fn: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd to pass the inputs as one list, which `fn` may empty to free them."""
+
+    def boxed(inputs: list[Any]) -> Any:
+        return fn(inputs)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
 
 
 def cache_hits() -> int:

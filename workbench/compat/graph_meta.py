@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -61,11 +62,32 @@ def module_stack(node: Node) -> list[ModuleCall]:
     return [call for call in calls if call.path]
 
 
+def module_path(node: Node) -> str | None:
+    """The innermost module that the node ran in."""
+    return next((call.path for call in reversed(module_stack(node))), None)
+
+
 def _module_path(source: str) -> str:
     """``L['self']._modules['h'][0].attn`` is ``h.0.attn``."""
-    source = re.sub(r"^L\['(self|fn)'\]", "", source).replace("._orig_mod", "")
+    source = re.sub(r"^L\['(self|fn)'\]|^L\['args'\]\[0\](?=\.)", "", source).replace("._orig_mod", "")
     source = re.sub(r"^[LG]\[|\._modules\b|\.__dict__\b|getattr\(", ".", source)
     return ".".join(re.findall(r"[^.\[\]'(), ]+", source))
+
+
+def attribute_of(node: Node) -> Any:
+    """The constant or nested graph that a node refers to by name."""
+    return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
+
+
+def origin_of(node: Node, by_position: dict[int, str]) -> str | None:
+    """The name of the Dynamo node that an ATen node came from. `by_position` links backward to forward."""
+    position = node.meta.get("seq_nr")
+    if node.meta.get("partitioner_tag") == "is_backward" or not node.meta.get("from_node"):
+        return by_position.get(position)  # type: ignore[arg-type]
+    name: str = node.meta["from_node"][0].name
+    if position is not None:
+        by_position.setdefault(position, name)
+    return name
 
 
 def example_value(node: Node) -> Any:

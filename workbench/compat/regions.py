@@ -64,6 +64,20 @@ def is_reopenable(node: Node) -> bool:
     return node.op == "call_function" and node.target in _REOPENABLE
 
 
+def is_exit(node: Node) -> bool:
+    return any(node.target is exit for exit in _REOPENABLE.values())
+
+
+def as_statement(node: Node) -> str | None:
+    """A change of state as a user would write it. An entry is the first line of a ``with`` block."""
+    arguments = ", ".join(map(repr, node.args)) if changes_state(node) else ""
+    if node.target is torch._C._set_grad_enabled:
+        return f"torch.set_grad_enabled({arguments})"
+    if node.target is torch.amp.autocast_mode._enter_autocast:
+        return f"with torch.autocast({arguments}):"
+    return f"with torch.inference_mode({arguments}):" if is_reopenable(node) else None
+
+
 def changes_state(node: Node) -> bool:
     switches = (torch._C._set_grad_enabled, *_REOPENABLE, *_REOPENABLE.values())
     named = _name(node).endswith((*_OPENERS, *_CLOSERS, *_SETTERS, "_backend_from_string"))
@@ -84,7 +98,7 @@ def regions_before_each(nodes: Sequence[Node], grad_enabled: bool) -> list[OpenR
             grad_enabled = bool(node.args[0])
         elif is_reopenable(node):
             entries.append(node)
-        elif any(node.target is exit for exit in _REOPENABLE.values()):
+        elif is_exit(node):
             entries = [entry for entry in entries if entry is not node.args[0]]
         elif _name(node) in _SETTERS:
             settings[_name(node)] = _setting(node)

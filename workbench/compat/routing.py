@@ -25,9 +25,9 @@ from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.types import ConvertFrameReturn, FrameAction
 from torch._higher_order_ops import utils as higher_order
-from torch.fx import GraphModule
+from torch.fx import GraphModule, _lazy_graph_module
 
-from workbench.compat import trace_log
+from workbench.compat import checkpoints, trace_log
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 GraphHandler = Callable[[GraphModule, Sequence[Any], Compiler], Callable[..., Any]]
@@ -62,7 +62,7 @@ _nesting = _Nesting()
 
 def as_traced(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """The backend for code that the user didn't compile: it runs the graph as it is."""
-    return graph.forward
+    return checkpoints.as_eager(graph).forward
 
 
 def is_compiled(fn: object) -> bool:
@@ -94,6 +94,11 @@ def is_retrace_request(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
+def without_lazy_graphs() -> contextlib.AbstractContextManager[None]:
+    """Thunder fails on the graph modules that put off generating their code."""
+    return _lazy_graph_module._force_skip_lazy_graph_module()
+
+
 def untraced(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, and all that it calls, hidden from a Dynamo that is watching frames."""
     hidden: Callable[..., Any] = torch._dynamo.disable(fn)
@@ -123,6 +128,10 @@ def all_eager() -> contextlib.AbstractContextManager[None]:
 def _needs_dynamo() -> bool:
     """Whether the caller is a backend, or an operator such as ``torch.cond`` that compiles internally."""
     return _nesting.inside_backend or getattr(higher_order, "_in_hop_compile", bool)()
+
+
+def _is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 class Route:
@@ -193,7 +202,9 @@ class Route:
             return callback
         if self._around_call is not None:
             _until_return(sys._getframe(1), self._around_call())
-        if _needs_dynamo():
+        # What is first met in the backward pass of a measured step is a backend's own: Thunder's, for one.
+        is_backends = not self._observe and original not in self._callbacks and _is_in_backward()
+        if is_backends or _needs_dynamo():
             return callback
         if _HAS_REGIONS:
             # The calling wrapper puts the region back as it returns.
@@ -232,6 +243,7 @@ class Route:
         frame_state = self._frame_states.setdefault(id(trace.code), {})
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._counting_only_own_entries(trace.code))
+            stack.enter_context(without_lazy_graphs())
             if self._observe and not torch._dynamo.trace_rules.check(trace.code):
                 stack.enter_context(trace_log.listening_for_breaks(trace.break_reports))
                 stack.enter_context(self._around_trace(forgiving))

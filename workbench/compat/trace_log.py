@@ -57,8 +57,10 @@ class GeneratedCode:
     def listening(self) -> contextlib.AbstractContextManager[None]:
         return _listening(self._hear)
 
-    def text(self) -> str | None:
-        return "\n\n".join(dict.fromkeys(self._inductor or self._aot)) or self.rewritten_graph
+    def text(self, *, rewritten: bool = True) -> str | None:
+        return "\n\n".join(dict.fromkeys(self._inductor or self._aot)) or (
+            self.rewritten_graph if rewritten else None
+        )
 
     def _hear(self, kind: str, payload: str) -> None:
         if kind == "inductor_output_code":

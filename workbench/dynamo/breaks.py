@@ -19,25 +19,30 @@ _FIRST_LINE = re.compile(r"Graph Break Reason: (?P<title>.*)")
 _USER_STACK = re.compile(r"(?:User code traceback|following user code):\n(.*?)\n\n", re.DOTALL)
 
 
+_Place = tuple[str | None, int | None, str]
+
+
 def distinct_breaks(traces: Sequence[FrameTrace]) -> list[GraphBreak]:
     # A break in a nested call is reported by each frame on the way down. The frames that are equally far
     # from it add up to the number of times that it was reached; the innermost may be reached most often.
-    hits: dict[tuple[str | None, int | None, str], Counter[int]] = defaultdict(Counter)
-    details: dict[tuple[str | None, int | None, str], str | None] = {}
+    hits: dict[_Place, Counter[int]] = defaultdict(Counter)
+    titles: dict[_Place, str] = {}
     for trace in traces:
-        places = {}
+        distances = {}
         for report in trace.break_reports:
             stack = _user_stack(report)
             cause = _CAUSE.search(report) or _FIRST_LINE.search(report)
             title = cause["title"].strip() if cause else report.strip().splitlines()[0]
-            place = (stack[-1].file, stack[-1].line, title) if stack else (None, None, title)
-            details.setdefault(place, cause.groupdict().get("detail") if cause else None)
-            places[place] = _distance(trace, stack)
-        for place, distance in places.items():
+            # Told apart by explanation: one cause gets another title inside a higher-order operator.
+            detail = (cause and cause.groupdict().get("detail")) or title
+            place = (stack[-1].file, stack[-1].line, detail) if stack else (None, None, detail)
+            titles.setdefault(place, title)
+            distances[place] = _distance(trace, stack)
+        for place, distance in distances.items():
             hits[place][distance] += trace.runs
     return [
-        GraphBreak(*place, details[place], _source_text(*place[:2]), max(counts.values()))
-        for place, counts in hits.items()
+        GraphBreak(file, line, title, detail, _source_text(file, line), max(hits[file, line, detail].values()))
+        for (file, line, detail), title in titles.items()
     ]
 
 

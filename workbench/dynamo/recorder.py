@@ -58,7 +58,7 @@ class Recorder:
         assert self._route.tracing is not None
         # Copied first: a backend may rewrite the graph that it is given.
         copy = graph_meta.copy_graph(module)
-        run = users(module, examples) if self._users_backends else module.forward
+        run = (users if self._users_backends else routing.as_traced)(module, examples)
         return _RecordedGraph(self, copy, _source_of(copy, self._route.tracing), run)
 
     def result(self, when_nothing_ran: str) -> Capture:

@@ -60,6 +60,12 @@ class Watcher:
         devices = (value.device for value in map(example_value, nodes) if isinstance(value, Tensor))
         return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
 
+    def describe_step(self, backward: bool | None) -> str:
+        if backward is None:
+            backward = any(use.gradients.passes for graph in self._recorder.graphs for use in graph.uses)
+        phases = "forward and backward" if backward else "forward only"
+        return f"all that the code ran, {phases}, timed as its unsplit graphs by their call counts"
+
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         with self._recorder.recording(), module_calls.diverted(self._under_dynamo):

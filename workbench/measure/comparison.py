@@ -20,13 +20,12 @@ from workbench.measure import clock, paired
 from workbench.measure.correctness import Check, Checker
 from workbench.measure.failures import classify
 from workbench.measure.memory import measure_peaks
+from workbench.measure.traced import run_traced
 from workbench.measure.workload import Runner, Workload, phases_of
 from workbench.record.schema import Status
 from workbench.state.vault import Vault
 
 OUT_OF_BUDGET = "budget_s was spent"
-# The verdict on the whole step is the one that people act on, so a close call there gets more rounds.
-_HEADLINE_PATIENCE = 10
 
 
 @dataclass
@@ -55,6 +54,8 @@ class Outcome:
     """Over all phases, with the parameters, buffers and inputs that are read."""
     without_cuda_graphs: bool = False
     """The backend was to use CUDA graphs, and didn't."""
+    trace_error: str | None = None
+    rounds_us: Mapping[str, list[float]] = field(default_factory=dict)
 
     @classmethod
     def unmeasured(cls, phases: tuple[str, ...], status: Status, error: str) -> Outcome:
@@ -69,6 +70,9 @@ class Bench:
     rtol: float | None = None
     atol: float | None = None
     deadline_s: float = math.inf
+    traced_pass: bool = False
+    patience: float = 1
+    """How many times the usual time a close call gets."""
     announce: Callable[[str], None] = lambda activity: None
     log: Callable[[str], None] = lambda text: None
     startup_s: dict[str, float] = field(default_factory=dict)
@@ -95,6 +99,14 @@ def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
             stack.callback(entrant.close)
             entrant.prepare(checker)
         _time(entrants, workload, bench)
+        if bench.traced_pass:
+            bench.announce(f"tracing {workload.title}")
+            runs = {label: entrant.run for label, entrant in entrants.items() if entrant.run is not None}
+            for label, error in run_traced(workload, runs).items():
+                bench.log(
+                    f"Tracing {label} on {workload.title}:\n{''.join(traceback.format_exception(error))}"
+                )
+                entrants[label].outcome.trace_error = classify(error)[1]
     return {label: entrant.outcome for label, entrant in entrants.items()}
 
 
@@ -107,7 +119,7 @@ def _time(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) ->
     rounds = paired.run_rounds(
         {label: entrant.timed for label, entrant in ready.items()},
         baseline,
-        patience_s=paired.PATIENCE_S * (_HEADLINE_PATIENCE if workload.as_one else 1),
+        patience_s=paired.PATIENCE_S * bench.patience,
         deadline_s=bench.deadline_s,
     )
     for label, entrant in ready.items():
@@ -157,6 +169,7 @@ class _Entrant:
             if error is not None:
                 raise error
             self.run.compiled.confirm()
+            self.outcome.rounds_us = times_us
             for phase, times in times_us.items():
                 measurement = self.outcome.phases[phase]
                 measurement.median_us, measurement.rounds = statistics.median(times), len(times)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from workbench.measure import noise
 from workbench.measure.reference import Difference, Key, Reference, Tolerance
 from workbench.measure.workload import Runner, phases_of
+from workbench.state.ambient import Ambient
 from workbench.state.vault import Vault
 
 _TF32_RTOL = 4e-3
@@ -25,25 +27,24 @@ class Check:
     error: str | None = None
 
 
+def default_rtol(dtypes: Collection[torch.dtype], ambient: Ambient, device: torch.device) -> float:
+    """Fits the least precise dtype on the way, which under autocast isn't that of the results."""
+    rtols = [_RTOL[dtype] for dtype in dtypes if dtype in _RTOL]
+    if torch.float32 in dtypes and ambient.uses_tf32(device):
+        rtols.append(_TF32_RTOL)
+    return max(rtols, default=_RTOL[torch.float32])
+
+
 class Checker:
     """Holds eager's results for one workload. Tolerances that the user gives are applied as they are."""
 
     def __init__(self, eager: Runner, vault: Vault, rtol: float | None, atol: float | None) -> None:
         self._eager = eager
         self._excuses_rounding = rtol is None and atol is None
-        self._reference = Reference(
-            eager, vault, Tolerance(self._default_rtol() if rtol is None else rtol, atol)
-        )
-
-    def _default_rtol(self) -> float:
-        """Fits the least precise dtype on the way, which under autocast isn't that of the results."""
-        workload = self._eager.workload
-        rtols = [_RTOL[dtype] for dtype in workload.footprint.dtypes if dtype in _RTOL]
-        if torch.float32 in workload.footprint.dtypes and workload.ambient.uses_tf32(
-            workload.footprint.device()
-        ):
-            rtols.append(_TF32_RTOL)
-        return max(rtols, default=_RTOL[torch.float32])
+        if rtol is None:
+            footprint = eager.workload.footprint
+            rtol = default_rtol(footprint.dtypes, eager.workload.ambient, footprint.device())
+        self._reference = Reference(eager, vault, Tolerance(rtol, atol))
 
     def check(self, run: Runner) -> dict[str, Check]:
         differences = self._reference.differences(run)

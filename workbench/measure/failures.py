@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from workbench.backends.backend import UnavailableError
 from workbench.compat.compilers import underlying_error
-from workbench.errors import describe
+from workbench.errors import UnavailableError, describe
 from workbench.measure.whole_step import NotRunError
 from workbench.record.schema import Status
 

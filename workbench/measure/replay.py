@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from workbench.backends import thunder_backends
 from workbench.backends.backend import Backend
 from workbench.compat import graph_meta
 from workbench.compat.dispatch import unobserved
+from workbench.compat.routing import Compiler
 from workbench.compat.standalone import Standalone, compile_standalone
 from workbench.compat.trace_log import GeneratedCode
 from workbench.dynamo.gradients import GradientSeeds
@@ -22,7 +24,7 @@ from workbench.state.footprint import Footprint
 from workbench.state.objects import leaves
 from workbench.state.vault import Vault
 
-SymbolicCache = dict[tuple[str, Backend], list[Standalone]]
+SymbolicCache = dict[tuple[str, Backend, int], list[Standalone]]
 """Compiled graphs with open sizes, by family and backend: like Dynamo, we compile once for many sizes."""
 
 
@@ -41,6 +43,8 @@ class SubgraphWorkload:
         self._surveyed = False
 
     def survey(self) -> None:
+        if self._surveyed:
+            return
         self._inputs = self._snapshot.load()
         try:
             with self.footprint.surveying():
@@ -59,26 +63,37 @@ class SubgraphWorkload:
         if self._surveyed:
             self.footprint.restore()
 
+    def ranges(self) -> list[str]:
+        return [f"graph {self.subgraph.graph}", f"subgraph {self.title}"]
+
     def compile(self, backend: Backend) -> _CompiledSubgraph:
-        module = self.subgraph.piece.module
         if backend.compile is None:
-            return _CompiledSubgraph(self, module.forward, GeneratedCode())
-        inputs = self.fresh_inputs()
-        is_symbolic = any(graph_meta.is_symbolic(node) for node in self.subgraph.piece.inputs)
-        earlier = self._cache.setdefault((self.subgraph.family, backend), []) if is_symbolic else []
+            return _CompiledSubgraph(self, self.subgraph.piece.eager, GeneratedCode(), backend)
+        standalone = self.compile_with(backend.compile, backend)
+        return _CompiledSubgraph(self, standalone.call, standalone.code, backend)
+
+    def compile_with(self, compiler: Compiler, backend: Backend) -> Standalone:
+        piece, inputs = self.subgraph.piece, self.fresh_inputs()
+        is_symbolic = any(graph_meta.is_symbolic(node) for node in piece.inputs)
+        earlier = (
+            self._cache.setdefault((self.subgraph.family, backend, id(compiler)), []) if is_symbolic else []
+        )
         standalone = next((candidate for candidate in earlier if candidate.accepts(inputs)), None)
         if standalone is None:
             with self.ambient.applied():
-                standalone = compile_standalone(module, inputs, backend.compile)
+                standalone = compile_standalone(piece.module, inputs, compiler)
             earlier.append(standalone)
-        return _CompiledSubgraph(self, standalone.call, standalone.code)
+        return standalone
 
 
 class _CompiledSubgraph(Compiled):
-    def __init__(self, workload: SubgraphWorkload, call: Callable[..., Any], code: GeneratedCode) -> None:
+    def __init__(
+        self, workload: SubgraphWorkload, call: Callable[..., Any], code: GeneratedCode, backend: Backend
+    ) -> None:
         self._workload = workload
         self._call = call
         self._code = code
+        self._backend = backend
 
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
@@ -91,7 +106,17 @@ class _CompiledSubgraph(Compiled):
         return self._code.listening()
 
     def code(self) -> str | None:
-        return self._code.text()
+        traces = thunder_backends.traces_of(self._call)
+        return "\n\n".join(filter(None, [traces, self._code.text(rewritten=traces is None)])) or None
+
+    def with_ranges(self) -> Compiled:
+        if self._backend.with_node_ranges is not None:
+            call = self._workload.compile_with(self._backend.with_node_ranges, self._backend).call
+        else:
+            call = thunder_backends.with_symbol_ranges(self._call)
+        return (
+            self if call is self._call else _CompiledSubgraph(self._workload, call, self._code, self._backend)
+        )
 
 
 class _Execution:

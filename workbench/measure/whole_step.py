@@ -34,6 +34,9 @@ class StepWorkload:
     def survey(self) -> None:
         """Capture has done it."""
 
+    def ranges(self) -> list[str]:
+        return ["whole step"]
+
     def compile(self, backend: Backend) -> Compiled:
         return _PlainStep(self._step) if backend.compile is None else _RoutedStep(self._step, backend.compile)
 

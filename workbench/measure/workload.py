@@ -46,6 +46,10 @@ class Compiled(abc.ABC):
         """What the backend generated."""
         return None
 
+    def with_ranges(self) -> Compiled:
+        """The same code with a range for each node or symbol, where that changes nothing else."""
+        return self
+
     def confirm(self) -> None:  # noqa: B027
         """Raises if anything other than the backend's code has run in its place."""
 
@@ -63,6 +67,9 @@ class Workload(Protocol):
 
     def survey(self) -> None:
         """Fills `footprint`, if that is still to do."""
+
+    def ranges(self) -> list[str]:
+        """The names of the ranges that enclose it, outermost first."""
 
     def compile(self, backend: Backend) -> Compiled: ...
 

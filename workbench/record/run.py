@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -41,6 +42,7 @@ class Run:
     subgraphs = _Table()
     timings = _Table()
     totals = _Table()
+    contrasts = _Table()
     breaks = _Table()
     recompiles = _Table()
     events = _Table()
@@ -55,6 +57,7 @@ class Run:
         self.id: str = self._manifest["id"]
         self.name: str = self._manifest["name"]
         self.meta: Mapping[str, Any] = self._manifest["meta"]
+        self._keepsakes: Any = None
 
     def code(self, subgraph: str, backend: str | None = None) -> str:
         """A subgraph's FX text, or the code that `backend` generated for it.
@@ -66,19 +69,43 @@ class Run:
         stored = self._manifest["code"]
         file_name = stored.get(row["subgraph"], {}).get("fx")
         if backend is not None:
-            if backend not in self.meta["backends"]:
-                raise unknown_name("backend", backend, self.meta["backends"])
+            self._require_backend(backend)
             generated = stored.get(row["measured_as"], {}).get("backends", {}).get(backend)
             if generated is None:
                 self._require_that_it_ran(row["subgraph"], backend)
             file_name = generated or file_name
-        if file_name is None:
-            raise WorkbenchError(f"Run {self.id} holds no code for {subgraph}.")
-        path = layout.code_path(self.path, file_name)
+        return self._read_text(file_name, subgraph)
+
+    def best_backends(self) -> pd.DataFrame:
+        """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""
+        from workbench.analysis.best import best_backends
+
+        return best_backends(self.timings, self.subgraphs)
+
+    def write_repro(
+        self, subgraph: str, backend: str, path: str | os.PathLike[str], *, inputs: bool = False
+    ) -> Path:
+        """Writes a script that runs one subgraph under one backend, and needs only torch and that backend.
+
+        Its inputs are random, with the real layout. With `inputs=True` the real values go in a file beside it.
+        """
+        from workbench.views.repro import write_repro
+
+        row = self._find_subgraph(subgraph)
+        self._require_backend(backend)
+        stored = self._manifest["code"].get(row["subgraph"], {})
         try:
-            return path.read_text(encoding="utf-8")
-        except (OSError, UnicodeError) as error:
-            raise layout.damaged(path, error) from error
+            blueprint = json.loads(self._read_text(stored.get("blueprint"), subgraph))
+        except json.JSONDecodeError as error:
+            raise layout.damaged(layout.code_path(self.path, stored["blueprint"]), error) from error
+        if inputs and self._keepsakes is None:
+            raise WorkbenchError(
+                "The real inputs are at hand only in the run that profile or capture returned: a stored run has "
+                "no tensor values. Leave out inputs=True, for random ones of the same layout."
+            )
+        return write_repro(
+            self, row, backend, blueprint, Path(path), self._keepsakes.save_inputs if inputs else None
+        )
 
     def to_html(self, path: str | os.PathLike[str], source: bool = True) -> Path:
         """Writes a report that works offline. With `source=False` it holds no code and no paths."""
@@ -108,6 +135,19 @@ class Run:
             ids = ", ".join(row["subgraph"] for row in matches)
             raise WorkbenchError(f"Several subgraphs are labelled {name!r}. Choose one of {ids}.")
         return matches[0]
+
+    def _read_text(self, file_name: str | None, subgraph: str) -> str:
+        if file_name is None:
+            raise WorkbenchError(f"Run {self.id} holds no code for {subgraph}.")
+        path = layout.code_path(self.path, file_name)
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise layout.damaged(path, error) from error
+
+    def _require_backend(self, backend: str) -> None:
+        if backend not in self.meta["backends"]:
+            raise unknown_name("backend", backend, self.meta["backends"])
 
     def _require_that_it_ran(self, subgraph: str, backend: str) -> None:
         timings = self.timings

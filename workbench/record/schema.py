@@ -50,6 +50,12 @@ _TABLES: dict[str, dict[str, str]] = {
         **_COMPARISON,
         **_columns(_NUMBER, "max_error predicted_peak_bytes items_per_s"),
     },
+    "contrasts": {
+        **_columns(_TEXT, "kind graph backend against phase status error"),
+        **_columns(_NUMBER, "median_us against_us ratio ratio_low ratio_high"),
+        "verdict": _TEXT,
+        **_columns(_NUMBER, "peak_bytes against_peak_bytes"),
+    },
     "breaks": {**_SOURCE, **_columns(_TEXT, "reason detail code"), "hits": _COUNT, "cost_us": _NUMBER},
     "recompiles": {**_columns(_TEXT, "function guard"), "limit_hit": _FLAG, "compile_s": _NUMBER},
     "events": {

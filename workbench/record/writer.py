@@ -50,23 +50,35 @@ class RunWriter:
 
     def write_code(self, subgraph: str, backend: str | None, text: str) -> None:
         """Stores a subgraph's FX text (`backend` None), or what a backend generated for it."""
+        entry = self._entry(subgraph)
+        if backend is None:
+            entry["fx"] = self._write_text(text)
+        else:
+            entry["backends"][backend] = self._write_text(text)
+
+    def write_blueprint(self, subgraph: str, blueprint: Mapping[str, Any]) -> None:
+        """Stores what a repro script needs of a subgraph."""
+        self._entry(subgraph)["blueprint"] = self._write_text(json.dumps(blueprint, indent=1))
+
+    def _entry(self, subgraph: str) -> dict[str, Any]:
+        return self._code.setdefault(subgraph, {"fx": None, "backends": {}})
+
+    def _write_text(self, text: str) -> str:
         content = text.encode(errors="backslashreplace")
         # Named by content: equal texts are stored once, and no label has to be a valid file name.
         path = layout.code_path(self.folder, hashlib.sha256(content).hexdigest()[:16] + ".txt")
         if not path.exists():
             _write(path, content)
-        entry = self._code.setdefault(subgraph, {"fx": None, "backends": {}})
-        if backend is None:
-            entry["fx"] = path.name
-        else:
-            entry["backends"][backend] = path.name
+        return path.name
 
     def write_log(self, text: str) -> None:
         if text:
             _write(self.folder / layout.LOG, text.encode(errors="backslashreplace"))
 
-    def open(self) -> Run:
-        return Run(self.folder)
+    def open(self, keepsakes: object = None) -> Run:
+        run = Run(self.folder)
+        run._keepsakes = keepsakes  # noqa: SLF001
+        return run
 
 
 def _write(path: Path, content: bytes) -> None:

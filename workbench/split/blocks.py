@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -9,8 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from workbench.compat import graph_meta
+from workbench.compat import checkpoints, graph_meta
 from workbench.compat.graph_meta import ModuleCall
+from workbench.split.pieces import operations
 
 _FEWEST_NODES = 2
 _SMALLEST_SHARE = 0.25
@@ -22,11 +25,11 @@ def repeated_blocks(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
     A class is a block at a depth where two of its instances do the same work. Its other instances at that
     depth count too, such as a ResNet stage's first layer, and the outermost such class wins.
     """
-    stacks = {node: graph_meta.module_stack(node) for node in nodes}
+    stacks = {node: modules_around(node) for node in nodes}
     work: dict[tuple[int, ModuleCall], list[tuple[str, str]]] = defaultdict(list)
     for node, stack in stacks.items():
         for depth, call in enumerate(stack):
-            work[depth, call].append((str(node.target), _shape_text(node)))
+            work[depth, call] += [(str(inner.target), _shape_text(inner)) for inner in _contents(node)]
     seen: set[tuple[Any, ...]] = set()
     repeating: set[tuple[int, Any]] = set()
     for (depth, call), done in work.items():
@@ -39,12 +42,13 @@ def repeated_blocks(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
         if inside := [call for depth, call in enumerate(stack) if (depth, call.type) in repeating]:
             blocks[node] = inside[0]
     # Two equal norms in a model of one layer don't make it a model of blocks.
-    return blocks if len(blocks) >= _SMALLEST_SHARE * len(nodes) else {}
+    sizes = {node: len(_contents(node)) for node in nodes}
+    return blocks if sum(sizes[node] for node in blocks) >= _SMALLEST_SHARE * sum(sizes.values()) else {}
 
 
 def top_modules(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
     """Each node's module at the outermost depth that has more than one."""
-    stacks = {node: graph_meta.module_stack(node) for node in nodes}
+    stacks = {node: modules_around(node) for node in nodes}
     level: dict[Node, ModuleCall] = {}
     for depth in range(max(map(len, stacks.values()), default=0)):
         deeper = {node: stack[depth] for node, stack in stacks.items() if len(stack) > depth}
@@ -52,6 +56,26 @@ def top_modules(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
             return deeper
         level = level or deeper
     return level
+
+
+def region_of(node: Node) -> Node | None:
+    """The checkpointed region that the node is, or takes a result out of."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return source if isinstance(source, Node) and checkpoints.is_region(source) else None
+
+
+def modules_around(node: Node) -> list[ModuleCall]:
+    """The node's modules, outermost first. Those of a region are the ones that hold all of its nodes."""
+    region = region_of(node)
+    if region is None:
+        return graph_meta.module_stack(node)
+    levels = zip(*map(modules_around, _contents(region)), strict=False)
+    shared = [level[0] for level in itertools.takewhile(lambda level: len(set(level)) == 1, levels)]
+    return shared or graph_meta.module_stack(region)
+
+
+def _contents(node: Node) -> list[Node]:
+    return operations(checkpoints.body_of(node)) if checkpoints.is_region(node) else [node]
 
 
 def _shape_text(node: Node) -> str:

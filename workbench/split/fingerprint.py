@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from workbench.compat import graph_meta
+from workbench.compat import checkpoints, graph_meta
 from workbench.compat.dispatch import has_strided_data
-from workbench.split.pieces import attribute_of
 
 _ALIGNMENT_BYTES = 16
 
@@ -29,9 +28,7 @@ def structure(module: GraphModule) -> str:
     def argument(value: Any) -> str:
         return f"%{position[value]}" if isinstance(value, Node) else f"{type(value).__name__}:{value!r}"
 
-    return digest(
-        *((n.op, _target(module, n), map_aggregate((n.args, n.kwargs), argument)) for n in position)
-    )
+    return digest(*((n.op, _target(n), map_aggregate((n.args, n.kwargs), argument)) for n in position))
 
 
 def kinds_of(values: Sequence[Any]) -> list[Any]:
@@ -67,13 +64,13 @@ def _size(value: Any) -> Any:
     )
 
 
-def _target(module: GraphModule, node: Node) -> Any:
+def _target(node: Node) -> Any:
     if node.op == "placeholder":
         value = graph_meta.example_value(node)
         sizes = value.shape if isinstance(value, Tensor) else (value,)
         return graph_meta.is_weight(node), [graph_meta.is_open_size(size) for size in sizes]
     if node.op in ("get_attr", "call_module"):
-        return _constant(attribute_of(module, node))
+        return _constant(graph_meta.attribute_of(node))
     if isinstance(node.target, str):
         return node.target
     name = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__qualname__', node.target)}"
@@ -83,7 +80,8 @@ def _target(module: GraphModule, node: Node) -> Any:
 
 def _constant(value: Any) -> Any:
     if isinstance(value, GraphModule):
-        return structure(value)
+        policy = checkpoints.policy_of(value)
+        return structure(value), policy and id(policy)
     if isinstance(value, Tensor) and has_strided_data(value):
         content = value.detach().reshape(-1).to("cpu", copy=True).contiguous().view(torch.uint8).numpy()
         return kinds_of([value]), _size(value), hashlib.sha256(content.data).hexdigest()

@@ -26,6 +26,8 @@ class Partition:
     """By fingerprint, for the selected subgraphs."""
     unsplit: list[Replay] = field(default_factory=list)
     """Each graph, whole, at each set of shapes."""
+    pieces_of: dict[Subgraph, list[Subgraph]] = field(default_factory=dict)
+    """For each of those, its pieces."""
     findings: list[Finding] = field(default_factory=list)
 
     def stand_in(self, subgraph: Subgraph) -> Subgraph:
@@ -54,6 +56,7 @@ def partition(capture: Capture, options: Options, vault: Vault, *, backward: boo
                 wanted.setdefault(subgraph.fingerprint, subgraph)
         result.replays.update(chain.replays(list(wanted.values()), vault))
         result.unsplit.append(Replay(chain.unsplit, chain.use.inputs, 0.0))
+        result.pieces_of[chain.unsplit] = chain.subgraphs
     return result
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from workbench.compat import graph_meta, regions
+from workbench.compat import checkpoints, graph_meta, regions
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,11 @@ class Piece:
     """Both name nodes of the original graph, in the order of `module`'s arguments and results."""
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        return self.module.forward(*inputs)  # type: ignore[no-any-return]
+        return self.eager(*inputs)
+
+    @functools.cached_property
+    def eager(self) -> Callable[..., Sequence[Any]]:
+        return checkpoints.as_eager(self.module).forward
 
 
 def operations(module: GraphModule) -> list[Node]:
@@ -83,18 +87,13 @@ def run_pieces(
     values: dict[Node, Any] = dict(zip(whole.inputs, inputs, strict=True))
     last_user = {node: piece for piece in pieces for node in piece.inputs}
     returned = {node for node in whole.outputs if isinstance(node, Node)}
-    values.update({n: attribute_of(whole.module, n) for n in returned if n.op == "get_attr"})
+    values.update({n: graph_meta.attribute_of(n) for n in returned if n.op == "get_attr"})
     for piece in pieces:
         values.update(zip(piece.outputs, run(piece, [values[node] for node in piece.inputs]), strict=True))
         for node in piece.inputs:
             if last_user[node] is piece and node not in returned:
                 del values[node]
     return [values[node] if isinstance(node, Node) else node for node in whole.outputs]
-
-
-def attribute_of(module: GraphModule, node: Node) -> Any:
-    """The constant or submodule that a node refers to by name."""
-    return functools.reduce(getattr, str(node.target).split("."), module)
 
 
 def _start_of_lead_in(body: Sequence[Node], position: int) -> int:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import PurePath
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
-from workbench.compat import graph_meta
+from workbench.compat import checkpoints, graph_meta, thunder_api
 from workbench.compat.graph_meta import ModuleCall
+from workbench.errors import UnavailableError
 from workbench.split import blocks
 from workbench.split.pieces import Group, Piece, cut, operations, uncut
 
@@ -53,6 +57,58 @@ def _by_module(nodes: Sequence[Node]) -> dict[Node, Group] | str:
     return _module_groups(nodes, found, "module")
 
 
+def _by_checkpoint(nodes: Sequence[Node]) -> dict[Node, Group] | str:
+    if not any(map(checkpoints.is_region, nodes)):
+        return "the whole graph: it has no checkpointed region"
+    groups = {}
+    for position, (region, grouped) in enumerate(itertools.groupby(nodes, blocks.region_of)):
+        run = list(grouped)
+        if region is None:
+            group = Group(position, _span_label(run), "outside the checkpointed regions")
+        else:
+            group = Group(position, f"checkpoint {_region_label(region)}", "a checkpointed region")
+        groups.update(dict.fromkeys(run, group))
+    return groups
+
+
+def _region_label(region: Node) -> str:
+    modules = blocks.modules_around(region)
+    return modules[-1].path if modules else _span_label(operations(checkpoints.body_of(region)) or [region])
+
+
+def _by_thunder_support(nodes: Sequence[Node]) -> dict[Node, Group] | str:
+    module = nodes[0].graph.owning_module
+    assert module is not None
+    try:
+        unsupported = thunder_api.unsupported_nodes(module)
+    except UnavailableError as error:
+        return f"the whole graph: {error}"
+    for node in nodes:  # a tuple is taken apart on the side that made it
+        source = node.all_input_nodes[0] if node.target is operator.getitem else None
+        if source in unsupported and not isinstance(graph_meta.example_value(source), torch.Tensor):
+            unsupported[node] = unsupported[source]
+    if not unsupported.keys() & set(nodes):
+        return "the whole graph: Thunder supports all of it"
+    groups = {}
+    for position, (falls_back, grouped) in enumerate(itertools.groupby(nodes, unsupported.__contains__)):
+        run = list(grouped)
+        if falls_back:
+            obstacles = dict(unsupported[node] for node in run)
+            reason = "; ".join(f"{describe_node(culprit)}: {why}" for culprit, why in obstacles.items())
+            group = Group(position, f"unsupported: {_span_label(run)}", reason)
+        else:
+            reason = f"Thunder supports it, from {describe_node(run[0])}"
+            group = Group(position, f"thunder: {_span_label(run)}", reason)
+        groups.update(dict.fromkeys(run, group))
+    return groups
+
+
+def describe_node(node: Node) -> str:
+    stack = graph_meta.source_stack(node)
+    place = f" at {PurePath(stack[-1].file).name}:{stack[-1].line}" if stack else ""
+    return f"node {node.name} ({target_name(node)}){place}"
+
+
 def _by_function(label_of: Callable[[Node], object]) -> Strategy:
     name = getattr(label_of, "__name__", "the split function")
 
@@ -89,4 +145,10 @@ def _class_name(kind: Any) -> str:
     return getattr(kind, "__name__", str(kind))
 
 
-_STRATEGIES: dict[str, Strategy] = {"graph": _by_graph, "module": _by_module, "auto": _by_blocks}
+_STRATEGIES: dict[str, Strategy] = {
+    "auto": _by_blocks,
+    "graph": _by_graph,
+    "module": _by_module,
+    "checkpoint": _by_checkpoint,
+    "thunder": _by_thunder_support,
+}

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from workbench.compat import autograd, graph_meta
-from workbench.compat.dispatch import plain_parts
+from workbench.compat.dispatch import plain_parts, unobserved
 from workbench.dynamo import gradients
 from workbench.dynamo.captured import GraphUse
 from workbench.errors import describe
 from workbench.split import fingerprint
+from workbench.split.blueprint import InputRecipe, recipes_for
 from workbench.split.pieces import Piece, run_pieces
 from workbench.state.ambient import Ambient
 from workbench.state.footprint import Footprint
@@ -41,6 +42,8 @@ class Subgraph:
     family: str
     """Equal where one compilation can serve, sizes permitting."""
     fingerprint: str
+    recipes: list[Any]
+    """How to make inputs like the real ones."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +62,7 @@ class _Observation:
     kinds: list[Any] = field(default_factory=list)
     sizes: list[Any] = field(default_factory=list)
     shapes: str = ""
+    recipes: list[Any] = field(default_factory=list)
     record: gradients.GradientRecord = field(default_factory=gradients.GradientRecord)
 
     def note_inputs(self, piece: Piece, inputs: Sequence[Any]) -> None:
@@ -125,7 +129,13 @@ class Chain:
         def run(piece: Piece, inputs: list[Any]) -> Sequence[Any]:
             seen, start = self._seen[piece], autograd.next_position()
             seen.note_inputs(piece, inputs)
+            with unobserved():
+                seen.recipes = recipes_for(inputs)
+            versions = [isinstance(value, Tensor) and autograd.version_of(value) for value in inputs]
             outputs = piece(inputs)
+            for recipe, value, version in zip(seen.recipes, inputs, versions, strict=True):
+                if isinstance(recipe, InputRecipe):
+                    recipe.is_written = autograd.version_of(value) != version
             seen.sizes += fingerprint.sizes_of(outputs)
             gradients.mark_outputs(outputs, start, seen.record)
             return outputs
@@ -169,6 +179,7 @@ class Chain:
             backward_calls=passes if outputs else 0,
             gradient_outputs=outputs,
             family=family,
+            recipes=seen.recipes,
             fingerprint=fingerprint.digest(family, seen.sizes, outputs, self.error and id),
         )
 

@@ -105,6 +105,14 @@ class Ambient:
         in_convolutions = device.type == "cuda" and settings["cudnn_tf32"] is not False
         return in_convolutions or settings["matmul_precision"] != "highest"
 
+    def as_code(self) -> list[str]:
+        """The grad mode and autocast state, as context managers in a script."""
+        grad = "inference_mode" if self.inference_mode else "enable_grad" if self.grad_enabled else "no_grad"
+        return [
+            f"torch.{grad}()",
+            *(f"torch.autocast({device!r}, {dtype})" for device, dtype in self.autocast),
+        ]
+
     def __str__(self) -> str:
         grad = "inference mode" if self.inference_mode else "grad" if self.grad_enabled else "no grad"
         casts = (f"autocast {device} {str(dtype).removeprefix('torch.')}" for device, dtype in self.autocast)

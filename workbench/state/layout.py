@@ -25,6 +25,10 @@ class Layout:
         elements = 0 if 0 in self.shape else reach
         return self.offset * self.dtype.itemsize, (self.offset + elements) * self.dtype.itemsize
 
+    def is_plain(self) -> bool:
+        """Whether a new tensor of this shape would lie just so."""
+        return self.offset == 0 and self.strides == torch.empty(self.shape, device="meta").stride()
+
     def over(self, storage: UntypedStorage) -> Tensor:
         """A new tensor on `storage`. Autograd sees no view in it, and counts its writes apart."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)

@@ -5,6 +5,7 @@ Copies are of whole storages, so strides, offsets and the sharing of memory betw
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,7 +42,7 @@ class Snapshot:
     """`values` as they are now. Storages of the tensors that `borrow` accepts are shared, not copied."""
 
     def __init__(self, values: Sequence[Any], vault: Vault, borrow: Callable[[Tensor], bool]) -> None:
-        self._storages: list[Kept | UntypedStorage] = []
+        self._storages: list[Kept | UntypedStorage | weakref.ref[UntypedStorage]] = []
         self._borrowed_versions: list[tuple[Tensor, int | None]] = []
         positions: dict[int, int] = {}
         slots: dict[int, _Slot | _Opaque] = {}
@@ -73,14 +74,34 @@ class Snapshot:
         return any(autograd.version_of(tensor) != version for tensor, version in self._borrowed_versions)
 
     def borrowed(self) -> list[UntypedStorage]:
-        return [held for held in self._storages if not isinstance(held, Kept)]
+        return [held for held in self._storages if isinstance(held, UntypedStorage)]
+
+    def set_aside(self, vault: Vault, most_bytes: int) -> Snapshot:
+        """A snapshot that keeps no memory alive. Once `vault` holds `most_bytes`, borrowing turns weak."""
+
+        def aside(held: Any) -> Any:
+            if isinstance(held, UntypedStorage) and vault.bytes_on_disk + held.nbytes() > most_bytes:
+                return weakref.ref(held)
+            return vault.keep(bytes_of(_in_memory(held)))
+
+        twin = Snapshot([], vault, bool)
+        twin._storages = [aside(held) for held in self._storages]
+        twin._slots = [None if isinstance(slot, _Opaque) else slot for slot in self._slots]
+        return twin
 
     def load(self) -> Inputs:
-        storages = [held.load() if isinstance(held, Kept) else held for held in self._storages]
+        storages = [_in_memory(held) for held in self._storages]
         for slot in self._slots:
             if isinstance(slot, _Slot) and storages[slot.storage].nbytes() < slot.layout.span_bytes()[1]:
                 raise WorkbenchError("an input's memory was freed after the call, so it can't be replayed")
         return Inputs(self._slots, storages)
+
+
+def _in_memory(held: Kept | UntypedStorage | weakref.ref[UntypedStorage]) -> UntypedStorage:
+    storage = held.load() if isinstance(held, Kept) else held() if isinstance(held, weakref.ref) else held
+    if storage is None:
+        raise WorkbenchError("The real inputs are no longer at hand: the model's weights have been freed.")
+    return storage
 
 
 def _is_small_part(tensor: Tensor, vault: Vault) -> bool:

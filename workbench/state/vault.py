@@ -27,6 +27,7 @@ class Vault:
 
     def __init__(self, memory_limit_bytes: int = MEMORY_LIMIT_BYTES) -> None:
         self._free_bytes = memory_limit_bytes
+        self.bytes_on_disk = 0
         self._file: IO[bytes] | None = None
 
     def has_memory_for(self, size_bytes: int) -> bool:
@@ -45,6 +46,7 @@ class Vault:
                 # Through a copy, because numpy() would pin the size of the user's storage for good.
                 self._file.write(chunk.to("cpu", copy=True).numpy().data)
             self._file.flush()
+            self.bytes_on_disk += data.numel()
         except OSError as error:
             raise WorkbenchError(
                 f"Can't set tensors aside in {tempfile.gettempdir()}: {error.strerror}. "

@@ -17,7 +17,9 @@ from workbench.record.schema import records
 from workbench.views import sheets
 
 PLOT_CONFIG = {"displaylogo": False, "responsive": True, "showSendToCloud": False, "displayModeBar": False}
-_PATH = re.compile(r"""(?<![\w)\]])(?:[A-Za-z]:\\|~?/|\.{1,2}/)(?:[^\s'"()<>:,/\\]+[/\\])+[^\s'"()<>:,]*""")
+_PATH = re.compile(
+    r"""(?<![\w)\]])(?:[A-Za-z]:\\|~?/|\.{1,2}/)(?:[^\s'"()<>:,/\\]+[/\\])+[^\s'"()<>:,]*|[\w.-]+\.py:\d+"""
+)
 
 
 @functools.cache
@@ -59,6 +61,7 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
             _summary(run),
             sections={
                 "Subgraphs by backend": sheets.timings(run),
+                "Cuts, checkpoints and the best mix": sheets.contrasts(run),
                 "Graph breaks": sheets.breaks(run),
                 "Graphs": sheets.graphs(run),
                 "How the graphs were split": sheets.subgraphs(run),
@@ -108,7 +111,7 @@ def _listings(run: Run) -> list[tuple[str, dict[str, Markup]]]:
 def _without_source(run: Run) -> Run:
     """Another handle on the run, whose tables hold no files and no code, and no paths inside messages."""
     bare = Run(run.path)
-    for name in ("graphs", "subgraphs", "timings", "totals", "breaks", "findings"):
+    for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "breaks", "findings"):
         table = getattr(bare, name)
         for column in {"file", "line", "detail", *(["code"] if name == "breaks" else [])} & set(
             table.columns

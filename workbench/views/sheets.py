@@ -129,6 +129,26 @@ def timings(run: Run) -> Sheet:
     return Sheet.of(columns, rows)
 
 
+def contrasts(run: Run) -> Sheet:
+    questions = {"split": "pieces in turn", "checkpoint": "with checkpoints", "mix": "the best mix"}
+    columns = [
+        Column("What", lambda row: questions[row["kind"]], numeric=False),
+        _words("Against", "against"),
+        _words("Graph", "graph"),
+        _words("Backend", "backend"),
+        _words("Phase", "phase"),
+        Column("Time", lambda row: units.duration(row["median_us"])),
+        _RATIO,
+        Column(
+            "Verdict", lambda row: row["verdict"] or ("" if row["status"] == "ok" else row["status"]), False
+        ),
+        Column("Memory", lambda row: units.size(row["peak_bytes"])),
+        Column("Memory against", lambda row: units.size(row["against_peak_bytes"])),
+        _words("Why", "error"),
+    ]
+    return Sheet.of(columns, records(run.contrasts))
+
+
 def graphs(run: Run) -> Sheet:
     columns = [_words("Graph", "graph"), _words("Function", "function"), _PLACE]
     return Sheet.of([*columns, _count("Calls", "calls"), _count("Nodes", "nodes")], records(run.graphs))

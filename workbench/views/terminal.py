@@ -38,7 +38,7 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     out.print(plain(run.meta.get("headline", ""), "bold"))
     for line in sheets.context(run):
         out.print(plain(line, "dim"))
-    for sheet in (sheets.totals(run), *([sheets.timings(run)] if subgraphs else [])):
+    for sheet in (sheets.totals(run), *([sheets.timings(run), sheets.contrasts(run)] if subgraphs else [])):
         if sheet.rows:
             out.print(_table([c for c in sheet.columns if c.title != "Why"], sheet.rows))
     for finding in sheets.findings(run):

@@ -1,0 +1,60 @@
+"""Findings from the `contrasts` table: the cost of cuts, the saving of checkpoints, the gain of a mix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from workbench.record.schema import Finding, records
+
+_SMALLEST_SAVING = 0.02
+
+
+def contrast_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
+    places = {row["graph"]: (row["file"], row["line"]) for row in records(tables["graphs"])}
+    cuts: dict[tuple[str, str], list[str]] = {}
+    for row in records(tables["contrasts"]):
+        if row["kind"] == "mix":
+            yield Finding("best-mix", "info", _mix_message(row), _mix_fix(row))
+        elif row["kind"] == "split" and row["ratio"] is not None:
+            cuts.setdefault((row["graph"], row["backend"]), []).append(f"{_ratio_text(row)} {row['phase']}")
+        elif row["kind"] == "checkpoint" and _saves_nothing(row):
+            message = (
+                f"Checkpointing saves no memory in {row['graph']} under {row['backend']}: the peak is "
+                f"{row['peak_bytes'] / 2**20:,.2f} MiB with it and {row['against_peak_bytes'] / 2**20:,.2f} MiB without."
+            )
+            fix = (
+                "A region saves memory only if it is freed before the peak: checkpoint several blocks one by one. "
+                "If weights and gradients make the peak, drop the checkpoints."
+            )
+            yield Finding("checkpoint-no-saving", "warning", message, fix, *places[row["graph"]])
+    for (graph, backend), phases in cuts.items():
+        message = f"Under {backend}, the pieces of {graph} in turn take {' and '.join(phases)}, against the whole graph."
+        yield Finding("split-cost", "info", message, None, *places[graph])
+
+
+def _saves_nothing(row: Mapping[str, Any]) -> bool:
+    peak, without = row["peak_bytes"], row["against_peak_bytes"]
+    return peak is not None and without is not None and peak > (1 - _SMALLEST_SAVING) * without
+
+
+def _ratio_text(row: Mapping[str, Any]) -> str:
+    return f"{row['ratio']:.2f}× as long ({row['ratio_low']:.2f} to {row['ratio_high']:.2f})"
+
+
+def _mix_message(row: Mapping[str, Any]) -> str:
+    if row["ratio"] is None:
+        lead = "No mix of backends can gain" if row["status"] == "skipped" else "The best mix has no verdict"
+        return f"{lead}: {row['error'].rstrip('.')}."
+    gain = {"faster": "gains", "unclear": "shows no clear gain"}.get(row["verdict"], "gains nothing")
+    return f"The best mix {gain} over {row['against']} alone: the whole step takes {_ratio_text(row)}."
+
+
+def _mix_fix(row: Mapping[str, Any]) -> str | None:
+    return (
+        "Use it with torch.compile(model, backend=wb.mixed_backend(run))."
+        if row["verdict"] == "faster"
+        else None
+    )

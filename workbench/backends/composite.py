@@ -1,0 +1,107 @@
+"""A graph whose pieces run in turn, each under a compiler of its own."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from workbench.compat import graph_meta
+from workbench.compat.routing import Compiler, as_traced, without_lazy_graphs
+from workbench.compat.standalone import Standalone, compile_standalone
+from workbench.split import fingerprint
+from workbench.split.pieces import Group, Piece, cut, operations, with_floats_fixed
+
+Choice = tuple[object, Compiler | None]
+"""A key, which consecutive nodes of one piece share, and the piece's compiler (None for eager)."""
+
+
+class Composite:
+    """Compiles each piece at its first call, when its real inputs are there. Equal pieces compile once.
+
+    `choices` is by node name. A node that it leaves out joins the piece before it.
+    """
+
+    def __init__(self, module: GraphModule, choices: Mapping[str, Choice]) -> None:
+        self._module = graph_meta.copy_graph(module)
+        self._choices = choices
+        placeholders = self._module.graph.find_nodes(op="placeholder")
+        self._floats = [
+            (i, node.name) for i, node in enumerate(placeholders) if graph_meta.is_wrapped_float(node)
+        ]
+        self._drivers: dict[tuple[tuple[str, float], ...], Callable[..., Any]] = {}
+        self._compiled: dict[object, list[Standalone]] = {}
+        self._adapt: Callable[[Any], Any] = lambda call: call
+
+    def __call__(self, *inputs: Any) -> Any:
+        floats = tuple((name, float(inputs[position])) for position, name in self._floats)
+        if floats not in self._drivers:
+            self._drivers[floats] = self._driver(with_floats_fixed(self._module, floats))
+        return self._drivers[floats](*inputs)
+
+    def parts(self) -> Iterator[Callable[..., Any]]:
+        """What the compilers have returned so far."""
+        return (standalone.call for versions in self._compiled.values() for standalone in versions)
+
+    def adapted(self, adapt: Callable[[Any], Any]) -> Composite:
+        """The same pieces, already compiled, each called as ``adapt(part)``."""
+        twin = copy.copy(self)
+        vars(twin).update(_drivers={}, _adapt=adapt)
+        return twin
+
+    def _driver(self, module: GraphModule) -> Callable[..., Any]:
+        """Plain generated code that calls the pieces, and lets go of each value after its last use."""
+        chosen = {node: self._choices[node.name] for node in operations(module) if node.name in self._choices}
+        groups = {node: Group(key, "", "") for node, (key, _) in chosen.items()}
+        graph = Graph()
+        values = {node: graph.placeholder(node.name) for node in module.graph.find_nodes(op="placeholder")}
+        for piece in cut(module, groups, grad_enabled=torch.is_grad_enabled()):
+            compiler = next(chosen[node][1] for node in piece.nodes if node in chosen)
+            results = graph.call_function(
+                self._runner(piece, compiler), tuple(values[n] for n in piece.inputs)
+            )
+            for position, node in enumerate(piece.outputs):
+                if isinstance(node, Node):
+                    values[node] = graph.call_function(operator.getitem, (results, position))
+        returned = module.graph.find_nodes(op="output")[0].args[0]
+        graph.output(map_arg(returned, lambda node: values.get(node) or graph.node_copy(node)))
+        return GraphModule(module, graph).forward
+
+    def _runner(self, piece: Piece, compiler: Compiler | None) -> Callable[..., Any]:
+        varying = [position for position, node in enumerate(piece.inputs) if graph_meta.is_symbolic(node)]
+        by_sizes: dict[object, Callable[..., Any]] = {}
+
+        def run_piece(*inputs: Any) -> Any:
+            sizes = tuple(fingerprint.sizes_of([inputs[position] for position in varying])) if varying else ()
+            if sizes not in by_sizes:
+                by_sizes[sizes] = (
+                    piece.eager if compiler is None else self._adapt(self._compile(piece, compiler, inputs))
+                )
+            return by_sizes[sizes](*inputs)
+
+        return run_piece
+
+    def _compile(self, piece: Piece, compiler: Compiler, inputs: Sequence[Any]) -> Callable[..., Any]:
+        family = fingerprint.digest(
+            fingerprint.structure(piece.module), fingerprint.kinds_of(inputs), id(compiler)
+        )
+        versions = self._compiled.setdefault(family, [])
+        found = next((version for version in versions if version.accepts(inputs)), None)
+        if found is None:
+            with without_lazy_graphs():
+                versions.append(found := compile_standalone(piece.module, inputs, compiler))
+        return found.call
+
+
+def compose(
+    module: GraphModule, example_inputs: Sequence[Any], choices: Mapping[str, Choice]
+) -> Callable[..., Any]:
+    """A `Composite`; or, if there would be just one piece, the graph as that piece's compiler gives it."""
+    if len({key for key, _ in choices.values()}) > 1:
+        return Composite(module, choices)
+    compiler = next((compiler for _, compiler in choices.values()), None)
+    return (compiler or as_traced)(module, example_inputs)

@@ -1,0 +1,183 @@
+"""Backends on lightning-thunder, and the traces of whatever it has compiled."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from workbench.backends.backend import Backend, Script
+from workbench.backends.composite import Choice, Composite, compose
+from workbench.compat import checkpoints, compilers, graph_meta, thunder_api, thunder_import
+from workbench.compat.routing import Compiler, without_lazy_graphs
+from workbench.record.schema import Finding
+from workbench.split.blocks import region_of
+from workbench.split.pieces import operations
+from workbench.split.strategies import describe_node
+from workbench.transforms import ranges
+
+_ALL_FALL_BACK = "thunderfx-checkpoint-fallback"
+_WITHOUT_COMPILE = (
+    "executors=[e for e in thunder.get_default_executors() if not e.name.startswith('torchcompile')]"
+)
+_JIT_OPTIONS: dict[str, tuple[Callable[[], dict[str, Any]], str]] = {
+    "thunder": (dict, ""),
+    "thunder-no-compile": (
+        lambda: {"executors": thunder_api.executors_without_torch_compile()},
+        _WITHOUT_COMPILE,
+    ),
+    "thunder-cudagraph": (
+        lambda: {"transforms": [thunder_api.cuda_graph_transform()]},
+        "transforms=[CUDAGraphTransform()]",
+    ),
+}
+
+
+def names() -> list[str]:
+    return [*_JIT_OPTIONS, "thunderfx", _ALL_FALL_BACK]
+
+
+def create(name: str) -> Backend:
+    if name == _ALL_FALL_BACK:
+        return Backend(_falling_back(_thunderfx, checkpoints.regions_of), _start)
+    if name == "thunderfx":
+        script = Script("thunder.dynamo.ThunderCompiler()", _loader_source())
+        return Backend(
+            _falling_back(_thunderfx, _unsupported_regions), _start, remarks=_remarks, script=script
+        )
+    options, options_text = _JIT_OPTIONS[name]
+    needs_cuda = name == "thunder-cudagraph"
+    return _jit_backend(lambda module: thunder_api.load().jit(module, **options()), options_text, needs_cuda)
+
+
+def from_users_jit(jit: Callable[..., Any]) -> Backend | None:
+    """The backend for ``thunder.jit`` or a partial of it; None for any other function."""
+    if not thunder_api.is_jit(getattr(jit, "func", jit)):
+        return None
+    return _jit_backend(jit, _options_text(getattr(jit, "keywords", {})), needs_cuda=False)
+
+
+def _jit_backend(jit: Callable[..., Any], options_text: str | None, needs_cuda: bool) -> Backend:
+    def compile(module: GraphModule, example_inputs: Sequence[Any]) -> Any:
+        module = graph_meta.copy_graph(module)
+        thunder_api.convert_checkpoints(module)
+        return jit(module)
+
+    return Backend(
+        _falling_back(compile, _unsupported_regions),
+        _start_on_cuda if needs_cuda else _start,
+        cuda_graphs=needs_cuda,
+        remarks=_remarks,
+        script=None if options_text is None else _jit_script(options_text),
+    )
+
+
+def _thunderfx(module: GraphModule, example_inputs: Sequence[Any]) -> Any:
+    with without_lazy_graphs():
+        return thunder_api.load().dynamo.ThunderCompiler()(graph_meta.copy_graph(module), example_inputs)
+
+
+def _start(device: torch.device) -> None:
+    thunder_api.load()
+
+
+def _start_on_cuda(device: torch.device) -> None:
+    thunder_api.load()
+    compilers.require_cuda(device)
+
+
+def _unsupported_regions(module: GraphModule) -> list[Node]:
+    return [region for region in checkpoints.regions_of(module) if thunder_api.region_obstacle(region)]
+
+
+def _falling_back(compiler: Compiler, regions_for_inductor: Callable[[GraphModule], list[Node]]) -> Compiler:
+    """`compiler`, but for some checkpointed regions. They go to Inductor whole: a cut one recomputes nothing."""
+
+    def compile(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        elsewhere = set(regions_for_inductor(module))
+        sides: dict[bool, Choice] = {
+            False: ("thunder", compiler),
+            True: ("inductor", compilers.inductor("default")),
+        }
+        return compose(
+            module, example_inputs, {n.name: sides[region_of(n) in elsewhere] for n in operations(module)}
+        )
+
+    return compile
+
+
+def _remarks(module: GraphModule) -> Iterator[Finding]:
+    for region in checkpoints.regions_of(module):
+        if obstacle := thunder_api.region_obstacle(region):
+            culprit, reason = obstacle
+            place = next(
+                ((frame.file, frame.line) for frame in reversed(graph_meta.source_stack(culprit))), ()
+            )
+            message = (
+                "Under Thunder, a checkpointed region falls back to Inductor whole, "
+                f"because of {describe_node(culprit)}: {reason}."
+            )
+            fix = "Move that operation out of the region, to keep the rest in Thunder."
+            yield Finding("checkpoint-fallback", "warning", message, fix, *place)
+
+
+def _jitted_parts(compiled: object) -> Iterator[Any]:
+    if thunder_api.is_jitted(compiled):
+        yield compiled
+    elif isinstance(compiled, Composite | GraphModule):
+        for part in compiled.parts() if isinstance(compiled, Composite) else compiled.children():
+            yield from _jitted_parts(part)
+
+
+def traces_of(compiled: object) -> str | None:
+    """Thunder's traces for every part of `compiled` that Thunder made and has run."""
+    return "\n\n".join(map(thunder_api.traces_text, _jitted_parts(compiled))) or None
+
+
+def with_symbol_ranges(compiled: Any) -> Any:
+    """`compiled` with a range around each of Thunder's symbols; itself, if Thunder made no part of it."""
+    if thunder_api.is_jitted(compiled):
+        return thunder_api.with_symbol_ranges(compiled, ranges.push, ranges.pop)
+    if not any(True for _ in _jitted_parts(compiled)):
+        return compiled
+    if isinstance(compiled, Composite):
+        return compiled.adapted(functools.cache(with_symbol_ranges))
+    twin = graph_meta.copy_graph(compiled)
+    for name, child in compiled.named_children():
+        setattr(twin, name, with_symbol_ranges(child))
+    return twin
+
+
+def _loader_source() -> str:
+    loader = inspect.getsource(thunder_import.load_thunder)
+    lazy = "torch._dynamo.config.use_lazy_graph_module = False  # Thunder fails on lazy graph modules"
+    return f"from collections.abc import Callable\nfrom types import ModuleType\n\n\n{loader}\n\nthunder = load_thunder()\n{lazy}\n"
+
+
+def _jit_script(options_text: str) -> Script:
+    imports = (
+        "from thunder.transforms.cudagraph import CUDAGraphTransform\n" if "CUDAGraph" in options_text else ""
+    )
+    definition = (
+        "def thunder_backend(gm, example_inputs):\n"
+        "    thunder.dynamo.utils.checkpoint_converter(gm, gm)\n"
+        f"    return thunder.jit({', '.join(filter(None, ['gm', options_text]))})\n"
+    )
+    return Script("thunder_backend", f"{_loader_source()}{imports}\n\n{definition}")
+
+
+def _options_text(options: Mapping[str, Any]) -> str | None:
+    """Keyword arguments as code, if they are all plain values or executors."""
+    plain = dict(options)
+    if plain.get("executors"):
+        plain["executors"] = [getattr(executor, "name", executor) for executor in plain["executors"]]
+    try:
+        ast.literal_eval(repr(plain))
+    except (SyntaxError, ValueError):
+        return None
+    return ", ".join(f"{name}={value!r}" for name, value in plain.items())

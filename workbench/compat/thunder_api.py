@@ -1,0 +1,154 @@
+"""What the workbench uses of Thunder beyond ``thunder.jit``. Thunder is imported only when asked for."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from workbench.compat import checkpoints, regions, thunder_import
+from workbench.compat.graph_meta import copy_graph
+from workbench.errors import UnavailableError, describe
+
+
+def load() -> ModuleType:
+    loaded = _load_once()
+    if isinstance(loaded, Exception):
+        is_absent = isinstance(loaded, ModuleNotFoundError) and loaded.name == "thunder"
+        cause = "Thunder isn't installed." if is_absent else f"Thunder fails to load ({describe(loaded)})."
+        cure = "Install the release that the workbench supports, then restart: pip install lightning-thunder==0.2.6"
+        raise UnavailableError(f"{cause} {cure}") from loaded
+    return loaded
+
+
+@functools.cache
+def _load_once() -> ModuleType | Exception:
+    """A failed import leaves Thunder's registries half full, so a second try would only hide the cause."""
+    try:
+        return thunder_import.load_thunder()
+    except Exception as error:
+        return error
+
+
+def is_jit(fn: object) -> bool:
+    return fn is getattr(sys.modules.get("thunder"), "jit", NotImplemented)
+
+
+def is_jitted(fn: object) -> bool:
+    return "thunder" in sys.modules and hasattr(fn, "_lc_cd")
+
+
+def executors_without_torch_compile() -> list[Any]:
+    executors = load().get_default_executors()
+    return [executor for executor in executors if not executor.name.startswith("torchcompile")]
+
+
+def cuda_graph_transform() -> Any:
+    load()
+    from thunder.transforms.cudagraph import CUDAGraphTransform
+
+    return CUDAGraphTransform()
+
+
+def convert_checkpoints(module: GraphModule) -> None:
+    """Rewrites the torch calls in each region as Thunder's, in place: Thunder doesn't look inside itself."""
+    load().dynamo.utils.checkpoint_converter(module, module)
+
+
+def unsupported_nodes(module: GraphModule) -> dict[Node, tuple[Node, str]]:
+    """The nodes that Thunder can't take, each with the culprit (inside it, for a region) and the reason."""
+    support = load().dynamo.utils
+    nodes = list(module.graph.nodes)
+    depths = regions.regions_before_each(nodes, grad_enabled=True)
+    found = {}
+    for node, state in zip(nodes, depths, strict=True):
+        if not node.op.startswith("call"):
+            continue
+        if not state.allows_cut:
+            found[node] = node, "it is inside vmap, sdpa_kernel or a like region"
+        elif checkpoints.is_region(node):
+            if obstacle := region_obstacle(node):
+                found[node] = obstacle
+        elif reason := _why_unsupported(support, node):
+            found[node] = node, reason
+    return found
+
+
+def region_obstacle(region: Node) -> tuple[Node, str] | None:
+    """The node that keeps Thunder from taking a checkpointed region whole, and the reason."""
+    body = checkpoints.body_of(region)
+    if checkpoints.policy_of(body) is not None:
+        return region, "Thunder has no selective checkpointing"
+    if nested := checkpoints.regions_of(body):
+        return nested[0], "Thunder takes no checkpoint inside another"
+    if inside := unsupported_nodes(body):
+        return next(iter(inside.values()))
+    try:
+        load().dynamo.utils._checkpoint_function_converter(copy_graph(body))
+    except Exception as error:
+        return region, f"its calls can't be converted ({describe(error)})"
+    return None
+
+
+def _why_unsupported(support: Any, node: Node) -> str | None:
+    try:
+        is_supported, why = support.is_node_supported_by_thunder(node, {})
+    except Exception as error:
+        return f"Thunder's own test of it raised {describe(error, limit=160)}"
+    if is_supported:
+        return None
+    if why.exception:
+        return f"Thunder can't trace it with these arguments ({why.exception.splitlines()[0][:160]})"
+    if "automatic torch fallback" in why.info:
+        return "Thunder would only pass it on to torch"
+    return "Thunder has no such operation"
+
+
+def traces_text(jitted: Any) -> str:
+    """The first and last trace, forward and backward, of a function that has run."""
+    thunder = load()
+    sections = []
+    for phase, traces in (
+        ("forward", thunder.last_traces(jitted)),
+        ("backward", thunder.last_backward_traces(jitted)),
+    ):
+        for which, trace in (("first", traces[0]), ("last", traces[-1])) if traces else ():
+            sections.append(f"# Thunder's {which} {phase} trace\n{trace}")
+    return "\n\n".join(sections)
+
+
+def with_symbol_ranges(jitted: Any, push: Callable[[str], None], pop: Callable[[], None]) -> Any:
+    """The same function, with a range around each symbol. They are added last, so fusion doesn't see them."""
+    from thunder.core.transforms import add_transform
+
+    return add_transform(jitted, transform=_range_transform(push, pop))
+
+
+@functools.cache
+def _range_transform(push: Callable[[str], None], pop: Callable[[], None]) -> Any:
+    from thunder.core.trace import from_trace
+    from thunder.core.transforms import Transform
+    from thunder.dev_utils.utils import NON_COMPUTATION_PRIMS
+    from thunder.extend import OperatorExecutor
+
+    executor = OperatorExecutor("workbench_ranges")
+    opening = executor.register_operator("workbench_range_push", meta=lambda name: None, fn=push)
+    closing = executor.register_operator("workbench_range_pop", meta=lambda: None, fn=pop)
+
+    class SymbolRanges(Transform):  # type: ignore[misc]
+        def transform_trace_post_optimization(self, trace: Any, **options: Any) -> Any:
+            ranged = from_trace(trace)
+            for bound in trace.bound_symbols:
+                if bound.sym.id in NON_COMPUTATION_PRIMS:
+                    ranged.bound_symbols.append(bound)
+                    continue
+                results = ", ".join(output.name for output in bound.flat_proxy_outs)
+                name = f"symbol {bound.sym.name}" + (f" ({results})" if results else "")
+                ranged.bound_symbols += [opening.bind(name, output=None), bound, closing.bind(output=None)]
+            return ranged
+
+    return SymbolRanges()

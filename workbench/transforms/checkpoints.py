@@ -1,0 +1,39 @@
+"""A graph without its checkpointing, which shows what the checkpointing saves."""
+
+from __future__ import annotations
+
+from torch.fx import GraphModule, Node, map_arg
+
+from workbench.compat.checkpoints import body_of, regions_of
+from workbench.compat.graph_meta import attribute_of, copy_graph
+
+
+def without_checkpoints(module: GraphModule) -> GraphModule:
+    """A copy in which each region's nodes stand in the graph itself."""
+    module = copy_graph(module)
+    while regions := regions_of(module):
+        _inline(module, regions[0])
+    module.delete_all_unused_submodules()
+    module.recompile()
+    return module
+
+
+def _inline(module: GraphModule, region: Node) -> None:
+    graph, body = module.graph, body_of(region).graph
+    reference, *arguments = region.args
+    copies = dict(zip(body.find_nodes(op="placeholder"), arguments, strict=True))
+    with graph.inserting_before(region):
+        for node in body.nodes:
+            if node.op == "get_attr":
+                name = f"{region.name}_{node.name}"
+                setattr(module, name, attribute_of(node))
+                copies[node] = graph.get_attr(name)
+            elif node.op.startswith("call"):
+                copies[node] = graph.node_copy(node, copies.__getitem__)  # type: ignore[arg-type]
+    results = map_arg(body.find_nodes(op="output")[0].args[0], copies.__getitem__)
+    for item in list(region.users):  # Dynamo takes a region's results apart at once
+        item.replace_all_uses_with(results[item.args[1]])
+        graph.erase_node(item)
+    graph.erase_node(region)
+    if isinstance(reference, Node) and not reference.users:
+        graph.erase_node(reference)
