@@ -1,7 +1,12 @@
 """Small models and backends that many tests use."""
 
+import importlib.util
+import inspect
+
+import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 
@@ -92,7 +97,6 @@ def finding(run, code):
 
 def line_of(fn, text):
     """The number of the line in `fn` that holds `text`."""
-    import inspect
 
     lines, first = inspect.getsourcelines(fn)
     return first + next(index for index, line in enumerate(lines) if text in line)
@@ -102,3 +106,29 @@ def broken(x):
     y = x.sin()
     torch._dynamo.graph_break()
     return y.cos()
+
+
+class Checkpointed(nn.Module):
+    """Blocks that are each a checkpointed region, unless `enabled` is off."""
+
+    def __init__(self, inner=torch.sin, layers=3, width=16):
+        super().__init__()
+        self.inner, self.enabled = inner, True
+        self.blocks = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+
+    def region(self, block, x):
+        return self.inner(block(x)).cos().tanh()
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = (
+                checkpoint(self.region, block, x, use_reentrant=False)
+                if self.enabled
+                else self.region(block, x)
+            )
+        return x.sum()
+
+
+needs_thunder = pytest.mark.skipif(
+    not importlib.util.find_spec("thunder"), reason="lightning-thunder is missing"
+)

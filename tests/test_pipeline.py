@@ -64,6 +64,14 @@ def test_an_interrupt_keeps_what_was_measured(capsys):
     assert all(parameter.grad is None for parameter in model.parameters())
 
 
+def test_an_interrupt_that_a_backend_wraps_in_its_own_error_still_stops_the_run():
+    def wrapping(gm):
+        raise RuntimeError("while tracing") from KeyboardInterrupt()
+
+    with pytest.raises(KeyboardInterrupt):
+        profile(torch.sin, torch.ones(2), backends={"wrapping": wrapping})
+
+
 def test_a_backend_that_kills_the_process_is_named():
     script = """
 import os, torch, workbench as wb

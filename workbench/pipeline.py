@@ -77,11 +77,15 @@ class Pipeline:
                     yield
             except BaseException:
                 if (partial := watcher.result()).graphs:
-                    self.journal.begin(partial, watcher.name, watcher.describe_step(self._options.backward), watcher.device)
+                    self.journal.begin(
+                        partial, watcher.name, watcher.describe_step(self._options.backward), watcher.device
+                    )
                 raise
             deadline_s, capture = self._deadline_s(), watcher.result()
             with _outside_any_capture(), self._chatter.diverted():
-                self.journal.begin(capture, watcher.name, watcher.describe_step(self._options.backward), watcher.device)
+                self.journal.begin(
+                    capture, watcher.name, watcher.describe_step(self._options.backward), watcher.device
+                )
                 self._measure(capture, None, deadline_s)
 
     def _measure(self, capture: Capture, step: Step | None, deadline_s: float) -> None:

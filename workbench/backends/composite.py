@@ -101,7 +101,9 @@ def compose(
     module: GraphModule, example_inputs: Sequence[Any], choices: Mapping[str, Choice]
 ) -> Callable[..., Any]:
     """A `Composite`; or, if there would be just one piece, the graph as that piece's compiler gives it."""
-    if len({key for key, _ in choices.values()}) > 1:
+    # Floats are then fixed for each piece too. Thunder can't take a symbolic one, and may hang on it.
+    has_floats = any(node.users and graph_meta.is_wrapped_float(node) for node in module.graph.nodes)
+    if has_floats or len({key for key, _ in choices.values()}) > 1:
         return Composite(module, choices)
     compiler = next((compiler for _, compiler in choices.values()), None)
     return (compiler or as_traced)(module, example_inputs)

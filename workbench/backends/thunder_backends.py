@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,9 +17,8 @@ from workbench.backends.composite import Choice, Composite, compose
 from workbench.compat import checkpoints, compilers, graph_meta, thunder_api, thunder_import
 from workbench.compat.routing import Compiler, without_lazy_graphs
 from workbench.record.schema import Finding
-from workbench.split.blocks import region_of
 from workbench.split.pieces import operations
-from workbench.split.strategies import describe_node
+from workbench.split.strategies import target_name
 from workbench.transforms import ranges
 
 _ALL_FALL_BACK = "thunderfx-checkpoint-fallback"
@@ -96,34 +96,43 @@ def _unsupported_regions(module: GraphModule) -> list[Node]:
 
 
 def _falling_back(compiler: Compiler, regions_for_inductor: Callable[[GraphModule], list[Node]]) -> Compiler:
-    """`compiler`, but for some checkpointed regions. They go to Inductor whole: a cut one recomputes nothing."""
+    """`compiler`, but for some nested graphs. They go to Inductor whole: a cut region recomputes nothing."""
 
     def compile(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        elsewhere = set(regions_for_inductor(module))
-        sides: dict[bool, Choice] = {
-            False: ("thunder", compiler),
-            True: ("inductor", compilers.inductor("default")),
+        nodes = operations(module)
+        nested = [*regions_for_inductor(module), *filter(thunder_api.is_unreadable_function, nodes)]
+        elsewhere = {
+            *nested,
+            *(item for node in nested for item in node.users if item.target is operator.getitem),
         }
+        ours: Choice = ("thunder", compiler)
+        theirs: Choice = ("inductor", compilers.inductor("default"))
         return compose(
-            module, example_inputs, {n.name: sides[region_of(n) in elsewhere] for n in operations(module)}
+            module, example_inputs, {node.name: theirs if node in elsewhere else ours for node in nodes}
         )
 
     return compile
 
 
 def _remarks(module: GraphModule) -> Iterator[Finding]:
-    for region in checkpoints.regions_of(module):
-        if obstacle := thunder_api.region_obstacle(region):
-            culprit, reason = obstacle
-            place = next(
-                ((frame.file, frame.line) for frame in reversed(graph_meta.source_stack(culprit))), ()
+    for node in operations(module):
+        if thunder_api.is_unreadable_function(node):
+            message = (
+                "Under Thunder, a custom autograd function falls back to Inductor: this torch is too new."
             )
+            yield Finding("function-fallback", "warning", message, None, *_place(node))
+        elif checkpoints.is_region(node) and (obstacle := thunder_api.region_obstacle(node)):
+            culprit, reason = obstacle
             message = (
                 "Under Thunder, a checkpointed region falls back to Inductor whole, "
-                f"because of {describe_node(culprit)}: {reason}."
+                f"because of its call of {target_name(culprit)}: {reason}."
             )
             fix = "Move that operation out of the region, to keep the rest in Thunder."
-            yield Finding("checkpoint-fallback", "warning", message, fix, *place)
+            yield Finding("checkpoint-fallback", "warning", message, fix, *_place(culprit))
+
+
+def _place(node: Node) -> tuple[str | None, int | None]:
+    return next(((frame.file, frame.line) for frame in reversed(graph_meta.source_stack(node))), (None, None))
 
 
 def _jitted_parts(compiled: object) -> Iterator[Any]:

@@ -113,6 +113,8 @@ def is_open_size(size: object) -> bool:
 
 def is_wrapped_float(node: Node) -> bool:
     """Whether the input is a Python float that Dynamo passes as a tensor, for ``item()`` to unwrap."""
+    if (argument := node.meta.get("grapharg")) is not None:
+        return bool(argument.pass_arg_as_tensor) and _holds_float(node)
     return bool(node.meta.get("workbench_wrapped_float"))
 
 
@@ -129,7 +131,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
         copies[node] = copy = graph.node_copy(node, copies.__getitem__)
         copy.meta.pop("unbacked_bindings", None)
         if (argument := copy.meta.pop("grapharg", None)) is not None:
-            copy.meta["workbench_wrapped_float"] = argument.pass_arg_as_tensor and _holds_float(node)
+            copy.meta["workbench_wrapped_float"] = is_wrapped_float(node)
             source = argument.source.name if argument.source is not None else ""
             copy.meta["workbench_input_name"] = _module_path(re.sub(r"\._(parameters|buffers)\b", "", source))
     copied = GraphModule(module, graph)

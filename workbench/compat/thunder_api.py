@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch.fx import GraphModule, Node
 
 from workbench.compat import checkpoints, regions, thunder_import
@@ -94,7 +95,17 @@ def region_obstacle(region: Node) -> tuple[Node, str] | None:
     return None
 
 
+def is_unreadable_function(node: Node) -> bool:
+    """Whether this is a custom autograd function in a newer form than Thunder knows. Its own test misses that."""
+    return (
+        node.target is torch.ops.higher_order.autograd_function_apply
+        and "args_tensor_mask" not in node.kwargs
+    )
+
+
 def _why_unsupported(support: Any, node: Node) -> str | None:
+    if is_unreadable_function(node):
+        return "Thunder can't read this torch's form of a custom autograd function"
     try:
         is_supported, why = support.is_node_supported_by_thunder(node, {})
     except Exception as error:

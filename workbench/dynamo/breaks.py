@@ -41,7 +41,9 @@ def distinct_breaks(traces: Sequence[FrameTrace]) -> list[GraphBreak]:
         for place, distance in distances.items():
             hits[place][distance] += trace.runs
     return [
-        GraphBreak(file, line, title, detail, _source_text(file, line), max(hits[file, line, detail].values()))
+        GraphBreak(
+            file, line, title, detail, _source_text(file, line), max(hits[file, line, detail].values())
+        )
         for (file, line, detail), title in titles.items()
     ]
 

@@ -15,6 +15,8 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 def classify(error: BaseException) -> tuple[Status, str]:
     """The status that the error gives, and its text for the `error` column."""
     error = underlying_error(error)
+    if isinstance(interrupt := error.__cause__ or error.__context__, KeyboardInterrupt):
+        raise interrupt  # Thunder's interpreter turns an interrupt into an error of its own
     if isinstance(error, UnavailableError):
         return "unavailable", str(error)
     if isinstance(error, NotRunError):

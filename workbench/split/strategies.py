@@ -94,16 +94,16 @@ def _by_thunder_support(nodes: Sequence[Node]) -> dict[Node, Group] | str:
         run = list(grouped)
         if falls_back:
             obstacles = dict(unsupported[node] for node in run)
-            reason = "; ".join(f"{describe_node(culprit)}: {why}" for culprit, why in obstacles.items())
+            reason = "; ".join(f"{_describe_node(culprit)}: {why}" for culprit, why in obstacles.items())
             group = Group(position, f"unsupported: {_span_label(run)}", reason)
         else:
-            reason = f"Thunder supports it, from {describe_node(run[0])}"
+            reason = f"Thunder supports it, from {_describe_node(run[0])}"
             group = Group(position, f"thunder: {_span_label(run)}", reason)
         groups.update(dict.fromkeys(run, group))
     return groups
 
 
-def describe_node(node: Node) -> str:
+def _describe_node(node: Node) -> str:
     stack = graph_meta.source_stack(node)
     place = f" at {PurePath(stack[-1].file).name}:{stack[-1].line}" if stack else ""
     return f"node {node.name} ({target_name(node)}){place}"
