@@ -14,7 +14,8 @@ def two_graphs(x):
     return y.cos()
 
 def test_model(workbench_benchmark):
-    run = workbench_benchmark(two_graphs, (torch.ones(4, requires_grad=True),), backends=("eager", "aot_eager"))
+    x = torch.ones(4, requires_grad=True)
+    run = workbench_benchmark(two_graphs, (x,), backends=("eager", "aot_eager"))
     print("median", run.timings.median_us[0])
 
 def test_wrong(workbench_benchmark):
@@ -52,7 +53,8 @@ def test_other_suites_import_nothing_for_it(tmp_path):
     suite = """
 import sys
 def test_light():
-    assert {name for name in sys.modules if name.startswith("workbench")} == {"workbench", "workbench.pytest_plugin"}
+    loaded = {name for name in sys.modules if name.startswith("workbench")}
+    assert loaded == {"workbench", "workbench.pytest_plugin"}
     assert not {"torch", "pandas"} & set(sys.modules)
 def test_without_pytest_benchmark(workbench_benchmark):
     pass

@@ -117,4 +117,4 @@ def _weigh(workload: SubgraphWorkload, backend: Backend) -> Measurement:
         peaks = measure_peaks(run, workload.footprint.device())
     except Exception as error:
         return Measurement(*classify(error))
-    return Measurement(peak_bytes=peaks and workload.footprint.resident_bytes() + peaks.overall)
+    return Measurement(peak_bytes=workload.footprint.resident_bytes() + peaks.overall if peaks else None)

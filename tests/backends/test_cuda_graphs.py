@@ -16,7 +16,7 @@ def test_without_a_gpu_the_further_labels_are_unavailable():
 
 @pytest.fixture
 def recordings(monkeypatch):
-    """Stands in for make_graphed_callables with its contract: warm-up runs, and inputs copied to fixed places."""
+    """Keeps the contract of make_graphed_callables: warm-up runs, and inputs copied to fixed places."""
     made = []
 
     def make_graphed_callables(function, samples, allow_unused_input):

@@ -132,7 +132,10 @@ def test_a_region_stays_whole_under_thunder_and_other_backends_get_the_original(
     run = profile(Checkpointed(), torch.randn(256, 16), backends=backends, split="graph", end_to_end=False)
 
     assert_all_ok(run)
-    assert not {"checkpoint-fallback", "checkpoint-no-saving"} & set(run.findings.code)
+    assert "checkpoint-fallback" not in set(run.findings.code)
+    # ThunderFX moves every recomputation to the start of the backward pass, so that all are alive at once.
+    no_saving = finding(run, "checkpoint-no-saving")
+    assert ("under thunderfx:" in no_saving.message, "fusion_type" in no_saving.fix) == (True, True)
     for label in ("thunder", "thunderfx"):
         assert "linear(" in run.code("g0.s0", label).partition(TRACES[-1])[2], (
             "backward recomputes the forward"
@@ -176,7 +179,9 @@ def test_a_custom_autograd_function_keeps_its_own_backward():
             return gradient * 2
 
     x = torch.randn(4, requires_grad=True)
-    assert_all_ok(profile(lambda x: Doubling.apply(x) + 1, x, backends=("eager", "thunderfx")))
+    run = profile(lambda x: Doubling.apply(x) + 1, x, backends=("eager", "thunderfx"))
+    assert_all_ok(run)
+    assert ("function-fallback" in set(run.findings.code)) == ("# AOT ID" in run.code("g0.s0", "thunderfx"))
 
 
 @needs_thunder

@@ -10,6 +10,14 @@ import pandas as pd
 from workbench.record.schema import Finding, records
 
 _SMALLEST_SAVING = 0.02
+_CHECKPOINT_FIX = (
+    "A region saves memory only if it is freed before the peak: checkpoint several blocks one by one. "
+    "If weights and gradients make the peak, drop the checkpoints."
+)
+_THUNDERFX_FIX = (
+    "ThunderFX may recompute all regions at the start of the backward pass. "
+    'ThunderCompiler(fusion_type="consecutive") keeps their order.'
+)
 
 
 def contrast_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
@@ -23,15 +31,14 @@ def contrast_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
         elif row["kind"] == "checkpoint" and _saves_nothing(row):
             message = (
                 f"Checkpointing saves no memory in {row['graph']} under {row['backend']}: the peak is "
-                f"{row['peak_bytes'] / 2**20:,.2f} MiB with it and {row['against_peak_bytes'] / 2**20:,.2f} MiB without."
+                f"{row['peak_bytes'] / 2**20:,.2f} MiB with it "
+                f"and {row['against_peak_bytes'] / 2**20:,.2f} MiB without."
             )
-            fix = (
-                "A region saves memory only if it is freed before the peak: checkpoint several blocks one by one. "
-                "If weights and gradients make the peak, drop the checkpoints."
-            )
+            fix = _THUNDERFX_FIX if row["backend"] == "thunderfx" else _CHECKPOINT_FIX
             yield Finding("checkpoint-no-saving", "warning", message, fix, *places[row["graph"]])
     for (graph, backend), phases in cuts.items():
-        message = f"Under {backend}, the pieces of {graph} in turn take {' and '.join(phases)}, against the whole graph."
+        times = " and ".join(phases)
+        message = f"Under {backend}, the pieces of {graph} in turn take {times}, against the whole graph."
         yield Finding("split-cost", "info", message, None, *places[graph])
 
 

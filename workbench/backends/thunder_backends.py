@@ -165,7 +165,8 @@ def with_symbol_ranges(compiled: Any) -> Any:
 def _loader_source() -> str:
     loader = inspect.getsource(thunder_import.load_thunder)
     lazy = "torch._dynamo.config.use_lazy_graph_module = False  # Thunder fails on lazy graph modules"
-    return f"from collections.abc import Callable\nfrom types import ModuleType\n\n\n{loader}\n\nthunder = load_thunder()\n{lazy}\n"
+    imports = "from collections.abc import Callable\nfrom types import ModuleType"
+    return f"{imports}\n\n\n{loader}\n\nthunder = load_thunder()\n{lazy}\n"
 
 
 def _jit_script(options_text: str) -> Script:

@@ -21,7 +21,7 @@ def load() -> ModuleType:
     if isinstance(loaded, Exception):
         is_absent = isinstance(loaded, ModuleNotFoundError) and loaded.name == "thunder"
         cause = "Thunder isn't installed." if is_absent else f"Thunder fails to load ({describe(loaded)})."
-        cure = "Install the release that the workbench supports, then restart: pip install lightning-thunder==0.2.6"
+        cure = "Install the supported release, then restart: pip install lightning-thunder==0.2.6"
         raise UnavailableError(f"{cause} {cure}") from loaded
     return loaded
 
@@ -96,7 +96,7 @@ def region_obstacle(region: Node) -> tuple[Node, str] | None:
 
 
 def is_unreadable_function(node: Node) -> bool:
-    """Whether this is a custom autograd function in a newer form than Thunder knows. Its own test misses that."""
+    """Whether this is a custom autograd function in a form too new for Thunder, whose test misses that."""
     return (
         node.target is torch.ops.higher_order.autograd_function_apply
         and "args_tensor_mask" not in node.kwargs

@@ -1,4 +1,4 @@
-"""Importing lightning-thunder on a torch that is newer than it. Repro scripts carry `load_thunder` as text."""
+"""Importing lightning-thunder on a torch newer than it. Repro scripts carry `load_thunder` as text."""
 
 from __future__ import annotations
 

@@ -100,14 +100,16 @@ def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
             entrant.prepare(checker)
         _time(entrants, workload, bench)
         if bench.traced_pass:
-            bench.announce(f"tracing {workload.title}")
-            runs = {label: entrant.run for label, entrant in entrants.items() if entrant.run is not None}
-            for label, error in run_traced(workload, runs).items():
-                bench.log(
-                    f"Tracing {label} on {workload.title}:\n{''.join(traceback.format_exception(error))}"
-                )
-                entrants[label].outcome.trace_error = classify(error)[1]
+            _trace(entrants, workload, bench)
     return {label: entrant.outcome for label, entrant in entrants.items()}
+
+
+def _trace(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) -> None:
+    bench.announce(f"tracing {workload.title}")
+    runs = {label: entrant.run for label, entrant in entrants.items() if entrant.run is not None}
+    for label, error in run_traced(workload, runs).items():
+        bench.log(f"Tracing {label} on {workload.title}:\n{''.join(traceback.format_exception(error))}")
+        entrants[label].outcome.trace_error = classify(error)[1]
 
 
 def _time(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) -> None:

@@ -87,7 +87,7 @@ class Run:
     ) -> Path:
         """Writes a script that runs one subgraph under one backend, and needs only torch and that backend.
 
-        Its inputs are random, with the real layout. With `inputs=True` the real values go in a file beside it.
+        Its inputs are random, with the real layout. `inputs=True` puts the real ones in a file beside it.
         """
         from workbench.views.repro import write_repro
 
@@ -100,8 +100,8 @@ class Run:
             raise layout.damaged(layout.code_path(self.path, stored["blueprint"]), error) from error
         if inputs and self._keepsakes is None:
             raise WorkbenchError(
-                "The real inputs are at hand only in the run that profile or capture returned: a stored run has "
-                "no tensor values. Leave out inputs=True, for random ones of the same layout."
+                "The real inputs are at hand only in the run that profile or capture returned: a stored "
+                "run has no tensor values. Leave out inputs=True, for random ones of the same layout."
             )
         return write_repro(
             self, row, backend, blueprint, Path(path), self._keepsakes.save_inputs if inputs else None

@@ -29,7 +29,7 @@ def _inline(module: GraphModule, region: Node) -> None:
                 setattr(module, name, attribute_of(node))
                 copies[node] = graph.get_attr(name)
             elif node.op.startswith("call"):
-                copies[node] = graph.node_copy(node, copies.__getitem__)  # type: ignore[arg-type]
+                copies[node] = graph.node_copy(node, copies.__getitem__)
     results = map_arg(body.find_nodes(op="output")[0].args[0], copies.__getitem__)
     for item in list(region.users):  # Dynamo takes a region's results apart at once
         item.replace_all_uses_with(results[item.args[1]])
