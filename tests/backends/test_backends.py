@@ -72,11 +72,18 @@ def test_a_functions_signature_says_whether_it_takes_example_inputs():
     assert got == {"alone": False, "with inputs": [(2,)]}
 
 
-def test_a_backend_that_calls_torch_compile_keeps_its_own_backend():
-    spy = Spy()
-    run = profile(torch.sin, torch.ones(2), backends={"nested": lambda gm: torch.compile(gm, backend=spy)})
+def test_a_backend_that_calls_torch_compile_really_runs_in_the_whole_step_and_in_its_parts():
+    spies = []
+
+    def nested(gm):
+        spies.append(Spy())
+        return torch.compile(gm, backend=spies[-1])
+
+    run = profile(torch.sin, torch.ones(2), backends={"nested": nested})
     assert_all_ok(run)
-    assert len(spy.graphs) == 2
+    whole, part = spies
+    assert len(whole.seen) > run.totals.rounds[0]
+    assert len(part.seen) > run.timings.rounds[0]
 
 
 def test_the_first_backend_is_the_baseline_and_the_check_is_still_against_eager():

@@ -11,6 +11,7 @@ from typing import Any
 
 from workbench.backends import cuda_graphs, thunder_backends, torch_backends
 from workbench.backends.backend import Backend, Script
+from workbench.compat import compilers
 from workbench.errors import OptionError, unknown_name
 from workbench.options import BackendChoice
 
@@ -65,7 +66,9 @@ def _from_function(function: Callable[..., Any]) -> Backend:
         script = Script(
             name if takes_inputs else f"lambda gm, inputs: {name}(gm)", f"from {home} import {name}\n"
         )
-    return Backend(function if takes_inputs else lambda module, inputs: function(module), script=script)
+    if takes_inputs:
+        return Backend(function, script=script)
+    return Backend(lambda module, inputs: compilers.call_outside_dynamo(function, module), script=script)
 
 
 def _takes_example_inputs(compiler: Callable[..., Any]) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._inductor
+from torch._dynamo import convert_frame
 from torch._dynamo.utils import counters
+from torch.fx import GraphModule, graph_module
 
 from workbench.errors import UnavailableError
 
@@ -54,6 +56,20 @@ def require_cuda(device: torch.device) -> None:
     if device.type != "cuda":
         where = f"the step runs on {device}" if torch.cuda.is_available() else "this machine has none"
         raise UnavailableError(f"CUDA graphs need a GPU, and {where}.")
+
+
+def call_outside_dynamo(function: Callable[[GraphModule], Any], module: GraphModule) -> Any:
+    """``function(module)``, which may be ``torch.compile``.
+
+    Dynamo marks all FX code that is made while it traces as never to be traced, so it would run eagerly.
+    """
+    marking = graph_module._forward_from_src
+    graph_module._forward_from_src = convert_frame.original_forward_from_src
+    try:
+        module.recompile()
+        return function(module)
+    finally:
+        graph_module._forward_from_src = marking
 
 
 def taking_a_list(fn: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
