@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.api import capture, load_thunder, mixed_backend, profile
+    from workbench.diffing import diff
     from workbench.errors import WorkbenchError
+    from workbench.importers.trace_run import import_trace
     from workbench.record.run import Run
     from workbench.record.store import load, runs
     from workbench.views import figures
@@ -19,7 +21,9 @@ __all__ = [
     "Run",
     "WorkbenchError",
     "capture",
+    "diff",
     "figures",
+    "import_trace",
     "load",
     "load_thunder",
     "mixed_backend",
@@ -31,6 +35,8 @@ _HOMES = {
     "Run": "workbench.record.run",
     "WorkbenchError": "workbench.errors",
     "capture": "workbench.api",
+    "diff": "workbench.diffing",
+    "import_trace": "workbench.importers.trace_run",
     "load": "workbench.record.store",
     "load_thunder": "workbench.api",
     "mixed_backend": "workbench.api",

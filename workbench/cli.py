@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 import runpy
 import sys
 from collections.abc import Callable
@@ -30,6 +29,7 @@ app = typer.Typer(
 )
 
 Store = Annotated[Path | None, typer.Option(help=FLAGS["store"].help)]
+Html = Annotated[Path | None, typer.Option(help="Also write a report here.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, name or folder.")]
 
 
@@ -77,7 +77,7 @@ def run_script(
     arguments: Annotated[
         list[str] | None, typer.Argument(help="The script's own arguments, after --.")
     ] = None,
-    html: Annotated[Path | None, typer.Option(help="Also write a report here.")] = None,
+    html: Html = None,
 ) -> None:
     """Run a script once, and profile the compiled callables and outermost modules that it calls."""
     from workbench.api import capture
@@ -93,6 +93,37 @@ def run_script(
             if exit.code not in (None, 0):
                 raise
     _present(recording.run, html)
+
+
+@app.command("import")
+def import_file(
+    path: Annotated[Path, typer.Argument(help="A profiler trace, or a folder with one for each rank.")],
+    name: Annotated[str | None, typer.Option(help=FLAGS["name"].help)] = None,
+    html: Html = None,
+    store: Store = None,
+) -> None:
+    """Store a PyTorch profiler trace as a run."""
+    from workbench.importers.trace_run import import_trace
+
+    _present(import_trace(path, name=name, store=store), html)
+
+
+@app.command("diff")
+def diff_runs(
+    a: Annotated[str, typer.Argument(help="A run, or a trace to import.")],
+    b: Annotated[str | None, typer.Argument(help="Another. Without it, two backends of the first.")] = None,
+    backends: Annotated[str | None, typer.Option(help="One for both sides, or two with a comma.")] = None,
+    html: Html = None,
+    source: Annotated[bool, typer.Option(help="Include code and paths in the report.")] = True,
+    store: Store = None,
+) -> None:
+    """Print what changed from A to B."""
+    from workbench.diffing import diff
+
+    found = diff(a, b, backends=backends or (), store=store)
+    terminal.print_diff(terminal.console(), found)
+    if html is not None:
+        _say(f"Report: {found.to_html(html, source=source)}")
 
 
 @app.command("list")
@@ -123,9 +154,10 @@ def report(
     store: Store = None,
 ) -> None:
     """Write a run as one HTML file that works offline."""
+    from workbench.views.report import default_file_name
+
     loaded = run_store.load(run, store)
-    file_name = (re.sub(r"[^\w.-]+", "-", loaded.name).strip(".-")[:60] or "report") + ".html"
-    _say(f"Report: {loaded.to_html(output or file_name, source=source)}")
+    _say(f"Report: {loaded.to_html(output or default_file_name(loaded), source=source)}")
 
 
 def _present(run: Run, html: Path | None) -> None:

@@ -35,7 +35,7 @@ def jobs(
     ledger: Ledger, bench: Bench, step: Step | None, tables: Mapping[str, pd.DataFrame]
 ) -> Iterator[Job]:
     """The follow-ups that this run calls for. Each adds its rows to `ledger.contrasts`."""
-    options, bench = ledger.options, dataclasses.replace(bench, traced_pass=False)
+    options = ledger.options
     for whole in ledger.partition.unsplit:
         pieces = ledger.partition.pieces_of[whole.subgraph]
         if options.split == "thunder" and len(pieces) > 1:

@@ -21,12 +21,14 @@ from workbench.dynamo.captured import Capture
 from workbench.errors import WorkbenchError, describe
 from workbench.keepsakes import Keepsakes
 from workbench.measure.correctness import default_rtol
+from workbench.measure.traced import why_not_recorded
 from workbench.options import Options
 from workbench.record import schema, store
 from workbench.record.run import Run
 from workbench.record.writer import RunWriter
 from workbench.split.blueprint import blueprint
 from workbench.split.subgraphs import Subgraph
+from workbench.tracebook import store_traces
 
 
 class Progress(Protocol):
@@ -90,6 +92,9 @@ class Journal:
         }
         self._writer = RunWriter(self._store, self._options.name or default_name, meta)
         self._noted += capture.findings
+        if self._options.trace and self._backends and (cause := why_not_recorded(device)):
+            message = f"No trace is stored, because {cause}. It receives the ranges."
+            self._noted.append(schema.Finding("no-trace", "info", message))
         self.tables = {
             name: schema.make_table(name) for name in ("subgraphs", "timings", "totals", "contrasts")
         }
@@ -142,6 +147,8 @@ class Journal:
 
     def _finish(self, **meta: object) -> None:
         if self._writer is not None:
+            if self._ledger is not None:
+                store_traces(self._ledger, self._writer)
             self._writer.write_log(self._chatter.text())
             self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
             self.run = self._writer.open()

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import ast
-import contextlib
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
@@ -21,6 +19,7 @@ from workbench.backends import registry
 from workbench.compat.routing import is_compiled
 from workbench.errors import OptionError, unknown_name
 from workbench.options import FLAGS, SPLITS, Flag, Options
+from workbench.run_magics import RunMagics, as_usage_error
 
 _FLAGS = {flag.spelling: flag for flag in (*FLAGS.values(), Flag("out", str, "Variable to bind the run to."))}
 _NEGATIONS = {flag.negation: flag for flag in _FLAGS.values() if flag.type is bool}
@@ -29,11 +28,7 @@ _VALUE = re.compile(r"""(?:=|\s+)(?:"([^"]*)"|'([^']*)'|(?!--)(\S+))""")
 
 
 def register(shell: InteractiveShell) -> None:
-    shell.register_magics(WorkbenchMagics)
-
-
-class OptionUsageError(UsageError, OptionError):
-    """IPython shows a UsageError as one line, without a traceback."""
+    shell.register_magics(WorkbenchMagics, RunMagics)
 
 
 @magics_class
@@ -55,7 +50,7 @@ class WorkbenchMagics(Magics):
         --backends, --split and --loss also take the name of a variable.
         """
         namespace = {**self.shell.user_ns, **(local_ns or {})}
-        with _as_usage_error():
+        with as_usage_error():
             options, expression = _parse(line, namespace)
             variable = options.pop("out", None)
             if cell is None:
@@ -175,11 +170,3 @@ def _convert(flag: Flag, text: str, namespace: Mapping[str, Any]) -> Any:
         return flag.type(text)
     except ValueError:
         raise OptionError(f"{flag.spelling} needs a number, not {text!r}.") from None
-
-
-@contextlib.contextmanager
-def _as_usage_error() -> Iterator[None]:
-    try:
-        yield
-    except OptionError as error:
-        raise OptionUsageError(str(error)) from None

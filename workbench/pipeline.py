@@ -100,7 +100,6 @@ class Pipeline:
             options.rtol,
             options.atol,
             deadline_s,
-            traced_pass=options.nvtx,
             announce=journal.announce,
             log=self._chatter.add,
         )
@@ -111,7 +110,7 @@ class Pipeline:
         ]
         whole: list[Callable[[], None]] = []
         if options.end_to_end and step is not None:
-            headline = dataclasses.replace(bench, patience=_HEADLINE_PATIENCE, traced_pass=False)
+            headline = dataclasses.replace(bench, patience=_HEADLINE_PATIENCE)
             whole.append(functools.partial(self._compare_step, step, headline, ledger))
         for replay in pieces.unsplit if options.end_to_end and step is None else ():
             headline = dataclasses.replace(bench, patience=max(_HEADLINE_PATIENCE / len(pieces.unsplit), 1))
@@ -137,11 +136,12 @@ class Pipeline:
                 yield from (finding for graph in capture.graphs for finding in remarks(graph.module))
 
     def _compare_replay(self, replay: Replay, bench: Bench, ledger: tabulate.Ledger) -> None:
-        subgraph = replay.subgraph
-        if subgraph.fingerprint not in ledger.by_fingerprint:
+        key, pieces = replay.subgraph.fingerprint, ledger.partition
+        if key not in ledger.by_fingerprint:
+            to_trace = pieces.equals(key) if self._options.trace else ()
             with contextlib.closing(Vault()) as vault:
-                workload = SubgraphWorkload(replay, vault, self._symbolic)
-                ledger.by_fingerprint[subgraph.fingerprint] = compare(workload, bench)
+                workload = SubgraphWorkload(pieces.replays.get(key, replay), vault, self._symbolic, to_trace)
+                ledger.by_fingerprint[key] = compare(workload, bench)
 
     def _compare_step(self, step: Step, bench: Bench, ledger: tabulate.Ledger) -> None:
         if not ledger.partition.subgraphs:

@@ -36,8 +36,11 @@ def capture_tables(capture: Capture) -> dict[str, pd.DataFrame]:
         }
         for graph in capture.graphs
     ]
-    breaks = map(dataclasses.asdict, capture.breaks)
-    return {"graphs": make_table("graphs", graphs), "breaks": make_table("breaks", breaks)}
+    return {
+        "graphs": make_table("graphs", graphs),
+        "breaks": make_table("breaks", map(dataclasses.asdict, capture.breaks)),
+        "recompiles": make_table("recompiles", map(dataclasses.asdict, capture.recompiles)),
+    }
 
 
 def split_tables(partition: Partition) -> dict[str, pd.DataFrame]:

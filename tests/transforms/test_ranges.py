@@ -101,7 +101,7 @@ def test_a_fusing_backend_is_traced_as_it_was_compiled():
 
 def test_the_traced_pass_can_be_switched_off():
     spy = Spy(lambda *inputs: len(ranges._open))
-    profile(Block(), torch.randn(2, 8), backends={"spy": spy}, nvtx=False)
+    profile(Block(), torch.randn(2, 8), backends={"spy": spy}, trace=False)
     assert set(spy.seen) == {0}
 
 

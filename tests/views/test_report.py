@@ -7,7 +7,7 @@ import torch
 
 import workbench as wb
 from tests.models import Tower, broken, profile, raising
-from workbench.views import units
+from workbench import units
 
 HOSTILE = "</script><a href='x'>std::vector<int> \"名\" $x$"
 

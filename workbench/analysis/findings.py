@@ -9,7 +9,7 @@ import pandas as pd
 
 from workbench.analysis.contrasts import contrast_findings
 from workbench.analysis.totals import weighted_timings
-from workbench.record.schema import Finding, Severity, records
+from workbench.record.schema import Finding, Severity, by_severity, records
 
 Tables = Mapping[str, pd.DataFrame]
 _LARGE_GAP = 0.25
@@ -32,8 +32,7 @@ _FAILURES: dict[str, tuple[Severity, str, str | None]] = {
 
 def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
     """The findings that the stages `noted` and those of the rules, the most severe first."""
-    found = dict.fromkeys([*noted, *(finding for rule in _RULES for finding in rule(tables))])
-    return sorted(found, key=lambda finding: ("error", "warning", "info").index(finding.severity))
+    return by_severity([*noted, *(finding for rule in _RULES for finding in rule(tables))])
 
 
 def _measured(tables: Tables) -> list[dict[str, Any]]:

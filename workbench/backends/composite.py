@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from workbench.compat import graph_meta
+from workbench.compat import graph_meta, provenance
 from workbench.compat.routing import Compiler, as_traced, without_lazy_graphs
 from workbench.compat.standalone import Standalone, compile_standalone
 from workbench.split import fingerprint
@@ -86,8 +86,10 @@ class Composite:
         return run_piece
 
     def _compile(self, piece: Piece, compiler: Compiler, inputs: Sequence[Any]) -> Callable[..., Any]:
+        # Code that is to be traced bears its nodes' names, so it can't serve an equal piece.
+        names = list(filter(None, provenance.names_in(piece.module)))
         family = fingerprint.digest(
-            fingerprint.structure(piece.module), fingerprint.kinds_of(inputs), id(compiler)
+            fingerprint.structure(piece.module), fingerprint.kinds_of(inputs), id(compiler), names
         )
         versions = self._compiled.setdefault(family, [])
         found = next((version for version in versions if version.accepts(inputs)), None)

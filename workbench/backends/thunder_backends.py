@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from workbench.backends.backend import Backend, Script
 from workbench.backends.composite import Choice, Composite, compose
-from workbench.compat import checkpoints, compilers, graph_meta, thunder_api, thunder_import
+from workbench.compat import checkpoints, compilers, graph_meta, thunder_api, thunder_import, thunder_ranges
 from workbench.compat.routing import Compiler, without_lazy_graphs
 from workbench.record.schema import Finding
 from workbench.split.pieces import operations
@@ -151,7 +151,7 @@ def traces_of(compiled: object) -> str | None:
 def with_symbol_ranges(compiled: Any) -> Any:
     """`compiled` with a range around each of Thunder's symbols; itself, if Thunder made no part of it."""
     if thunder_api.is_jitted(compiled):
-        return thunder_api.with_symbol_ranges(compiled, ranges.push, ranges.pop)
+        return thunder_ranges.with_symbol_ranges(compiled, ranges.push, ranges.pop)
     if not any(True for _ in _jitted_parts(compiled)):
         return compiled
     if isinstance(compiled, Composite):

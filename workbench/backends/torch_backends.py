@@ -10,7 +10,7 @@ from workbench.backends.backend import Backend, Script
 from workbench.compat import compilers
 from workbench.compat.standalone import compile_standalone
 from workbench.errors import UnavailableError
-from workbench.transforms import ranges
+from workbench.transforms import node_ranges
 
 
 def names() -> list[str]:
@@ -24,7 +24,7 @@ def names() -> list[str]:
 
 def create(name: str) -> Backend:
     if name == "eager":
-        return Backend(None, with_node_ranges=ranges.eager_with_ranges, script=Script(None))
+        return Backend(None, with_node_ranges=node_ranges.eager_with_ranges, script=Script(None))
     modes = {"inductor": "default", **{f"inductor-{mode}": mode for mode in compilers.inductor_modes()}}
     if name in modes:
         mode = modes[name]
@@ -35,9 +35,10 @@ def create(name: str) -> Backend:
     return Backend(
         compilers.registered(name),
         cuda_graphs=name == "cudagraphs",
-        with_node_ranges={"eager": ranges.eager_with_ranges, "aot_eager": ranges.aot_eager_with_ranges}.get(
-            name
-        ),
+        with_node_ranges={
+            "eager": node_ranges.eager_with_ranges,
+            "aot_eager": node_ranges.aot_eager_with_ranges,
+        }.get(name),
         script=Script(repr(name)),
     )
 

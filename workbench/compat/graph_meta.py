@@ -79,17 +79,6 @@ def attribute_of(node: Node) -> Any:
     return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
 
 
-def origin_of(node: Node, by_position: dict[int, str]) -> str | None:
-    """The name of the Dynamo node that an ATen node came from. `by_position` links backward to forward."""
-    position = node.meta.get("seq_nr")
-    if node.meta.get("partitioner_tag") == "is_backward" or not node.meta.get("from_node"):
-        return by_position.get(position)  # type: ignore[arg-type]
-    name: str = node.meta["from_node"][0].name
-    if position is not None:
-        by_position.setdefault(position, name)
-    return name
-
-
 def example_value(node: Node) -> Any:
     return node.meta.get("example_value")
 

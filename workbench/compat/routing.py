@@ -13,6 +13,7 @@ import dataclasses
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -49,6 +50,8 @@ class FrameTrace:
     code: CodeType
     runs: int = 1
     break_reports: list[str] = field(default_factory=list)
+    failed_guards: list[str] = field(default_factory=list)
+    compile_s: float = 0.0
     error: Exception | None = None
     limit_hit: bool = False
 
@@ -224,7 +227,9 @@ class Route:
             return result
         self._codes[id(code)] = code
         trace = FrameTrace(code)
+        start_s = time.perf_counter()
         result = self._trace(callback, frame, cache_entry, trace)
+        trace.compile_s = time.perf_counter() - start_s
         trace.limit_hit = result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
         eventful = bool(trace.break_reports or trace.error or trace.limit_hit)
         if eventful or result.guarded_code is not None:
@@ -245,7 +250,7 @@ class Route:
             stack.enter_context(self._counting_only_own_entries(trace.code))
             stack.enter_context(without_lazy_graphs())
             if self._observe and not torch._dynamo.trace_rules.check(trace.code):
-                stack.enter_context(trace_log.listening_for_breaks(trace.break_reports))
+                stack.enter_context(trace_log.listening_to_dynamo(trace.break_reports, trace.failed_guards))
                 stack.enter_context(self._around_trace(forgiving))
             stack.callback(setattr, self, "tracing", self.tracing)
             self.tracing = trace.code

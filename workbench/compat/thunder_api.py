@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -130,36 +129,3 @@ def traces_text(jitted: Any) -> str:
         for which, trace in (("first", traces[0]), ("last", traces[-1])) if traces else ():
             sections.append(f"# Thunder's {which} {phase} trace\n{trace}")
     return "\n\n".join(sections)
-
-
-def with_symbol_ranges(jitted: Any, push: Callable[[str], None], pop: Callable[[], None]) -> Any:
-    """The same function, with a range around each symbol. They are added last, so fusion doesn't see them."""
-    from thunder.core.transforms import add_transform
-
-    return add_transform(jitted, transform=_range_transform(push, pop))
-
-
-@functools.cache
-def _range_transform(push: Callable[[str], None], pop: Callable[[], None]) -> Any:
-    from thunder.core.trace import from_trace
-    from thunder.core.transforms import Transform
-    from thunder.dev_utils.utils import NON_COMPUTATION_PRIMS
-    from thunder.extend import OperatorExecutor
-
-    executor = OperatorExecutor("workbench_ranges")
-    opening = executor.register_operator("workbench_range_push", meta=lambda name: None, fn=push)
-    closing = executor.register_operator("workbench_range_pop", meta=lambda: None, fn=pop)
-
-    class SymbolRanges(Transform):  # type: ignore[misc]
-        def transform_trace_post_optimization(self, trace: Any, **options: Any) -> Any:
-            ranged = from_trace(trace)
-            for bound in trace.bound_symbols:
-                if bound.sym.id in NON_COMPUTATION_PRIMS:
-                    ranged.bound_symbols.append(bound)
-                    continue
-                results = ", ".join(output.name for output in bound.flat_proxy_outs)
-                name = f"symbol {bound.sym.name}" + (f" ({results})" if results else "")
-                ranged.bound_symbols += [opening.bind(name, output=None), bound, closing.bind(output=None)]
-            return ranged
-
-    return SymbolRanges()

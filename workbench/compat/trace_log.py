@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import logging
 from collections.abc import Callable, Iterator
+from types import ModuleType
+
+from workbench.compat import provenance
 
 _AOT_GRAPHS = {
     "aot_inference_graph": "forward",
@@ -36,12 +40,14 @@ def _listening(hear: Callable[[str, str], None]) -> Iterator[None]:
         logger.removeHandler(listener)
 
 
-def listening_for_breaks(reports: list[str]) -> contextlib.AbstractContextManager[None]:
-    """Appends the text of each graph break to `reports`."""
+def listening_to_dynamo(breaks: list[str], guards: list[str]) -> contextlib.AbstractContextManager[None]:
+    """Appends the text of each graph break to `breaks`, and of each guard that failed to `guards`."""
 
     def hear(kind: str, payload: str) -> None:
         if kind == "dynamo_graph_break_reason":
-            reports.append(payload)
+            breaks.append(payload)
+        elif kind == "recompile_reasons":
+            guards.extend(json.loads(payload) if payload.startswith("[") else [payload])
 
     return _listening(hear)
 
@@ -51,11 +57,14 @@ class GeneratedCode:
 
     def __init__(self) -> None:
         self.rewritten_graph: str | None = None
+        self.modules: list[ModuleType] = []
         self._inductor: list[str] = []
         self._aot: list[str] = []
 
-    def listening(self) -> contextlib.AbstractContextManager[None]:
-        return _listening(self._hear)
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        with _listening(self._hear), provenance.commenting(self.modules):
+            yield
 
     def text(self, *, rewritten: bool = True) -> str | None:
         return "\n\n".join(dict.fromkeys(self._inductor or self._aot)) or (

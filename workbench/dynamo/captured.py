@@ -44,7 +44,16 @@ class GraphBreak:
 
 
 @dataclass(frozen=True)
+class Recompile:
+    function: str
+    guard: str | None
+    limit_hit: bool
+    compile_s: float | None
+
+
+@dataclass(frozen=True)
 class Capture:
     graphs: list[CapturedGraph]
     breaks: list[GraphBreak]
+    recompiles: list[Recompile]
     findings: list[Finding]

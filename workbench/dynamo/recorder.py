@@ -19,6 +19,7 @@ from workbench.compat.dispatch import has_strided_data, unobserved
 from workbench.compat.graph_meta import SourceLine
 from workbench.dynamo import breaks, gradients
 from workbench.dynamo.captured import Capture, CapturedGraph, GraphUse
+from workbench.dynamo.recompiles import recompiles
 from workbench.record.schema import Finding
 from workbench.state.ambient import Ambient
 from workbench.state.layout import Layout
@@ -74,7 +75,7 @@ class Recorder:
                 cause = "graph breaks left no tensor operation for Dynamo to compile"
             fix = "Profile code that runs tensor operations which torch.compile can trace."
             findings.append(Finding("no-graphs", "error", f"No graph was captured: {cause}.", fix))
-        return Capture(self.graphs, found_breaks, findings)
+        return Capture(self.graphs, found_breaks, list(recompiles(self._route.traces)), findings)
 
 
 class _RecordedGraph:

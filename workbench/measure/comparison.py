@@ -20,7 +20,7 @@ from workbench.measure import clock, paired
 from workbench.measure.correctness import Check, Checker
 from workbench.measure.failures import classify
 from workbench.measure.memory import measure_peaks
-from workbench.measure.traced import run_traced
+from workbench.measure.traced import Excerpts, Traced, run_traced
 from workbench.measure.workload import Runner, Workload, phases_of
 from workbench.record.schema import Status
 from workbench.state.vault import Vault
@@ -55,6 +55,7 @@ class Outcome:
     without_cuda_graphs: bool = False
     """The backend was to use CUDA graphs, and didn't."""
     trace_error: str | None = None
+    excerpts: Excerpts = field(default_factory=dict)
     rounds_us: Mapping[str, list[float]] = field(default_factory=dict)
 
     @classmethod
@@ -70,7 +71,6 @@ class Bench:
     rtol: float | None = None
     atol: float | None = None
     deadline_s: float = math.inf
-    traced_pass: bool = False
     patience: float = 1
     """How many times the usual time a close call gets."""
     announce: Callable[[str], None] = lambda activity: None
@@ -99,7 +99,7 @@ def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
             stack.callback(entrant.close)
             entrant.prepare(checker)
         _time(entrants, workload, bench)
-        if bench.traced_pass:
+        if workload.to_trace:
             _trace(entrants, workload, bench)
     return {label: entrant.outcome for label, entrant in entrants.items()}
 
@@ -107,9 +107,18 @@ def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
 def _trace(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) -> None:
     bench.announce(f"tracing {workload.title}")
     runs = {label: entrant.run for label, entrant in entrants.items() if entrant.run is not None}
-    for label, error in run_traced(workload, runs).items():
-        bench.log(f"Tracing {label} on {workload.title}:\n{''.join(traceback.format_exception(error))}")
-        entrants[label].outcome.trace_error = classify(error)[1]
+    time_us = sum(m.median_us or 0 for e in entrants.values() for m in e.outcome.phases.values())
+    try:
+        results = run_traced(workload, runs, time_us) if runs else {}
+    except Exception as error:  # The profiler's own failure costs no measurement.
+        results = dict.fromkeys(runs, Traced(error=error))
+    for label, traced in results.items():
+        outcome = entrants[label].outcome
+        outcome.excerpts = traced.excerpts
+        if traced.error is not None:
+            details = "".join(traceback.format_exception(traced.error))
+            bench.log(f"Tracing {label} on {workload.title}:\n{details}")
+            outcome.trace_error = classify(traced.error)[1]
 
 
 def _time(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) -> None:

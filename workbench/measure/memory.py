@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.compat import allocations
+from workbench.compat import allocations, profiling
 from workbench.measure.workload import Runner
 
 
@@ -32,7 +32,7 @@ def measure_peaks(run: Runner, device: torch.device) -> Peaks | None:
     """None where the peak can't be measured: on other devices, or while the user's own profiler runs."""
     if device.type == "cuda":
         stretches = _on_cuda(run, device)
-    elif device.type == "cpu" and not allocations.profiler_is_busy():
+    elif device.type == "cpu" and not profiling.profiler_is_busy():
         stretches = _on_cpu(run)
     else:
         return None

@@ -12,28 +12,33 @@ from torch.autograd.graph import get_gradient_edge
 
 from workbench.backends import thunder_backends
 from workbench.backends.backend import Backend
-from workbench.compat import graph_meta
+from workbench.compat import graph_meta, provenance
 from workbench.compat.dispatch import unobserved
 from workbench.compat.routing import Compiler
 from workbench.compat.standalone import Standalone, compile_standalone
 from workbench.compat.trace_log import GeneratedCode
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.measure.workload import Compiled, Results, Runner
-from workbench.split.subgraphs import Replay
+from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.footprint import Footprint
 from workbench.state.objects import leaves
 from workbench.state.vault import Vault
+from workbench.transforms import ranges
 
-SymbolicCache = dict[tuple[str, Backend, int], list[Standalone]]
+SymbolicCache = dict[tuple[str, Backend, int, object], list[Standalone]]
 """Compiled graphs with open sizes, by family and backend: like Dynamo, we compile once for many sizes."""
 
 
 class SubgraphWorkload:
     as_one = False
 
-    def __init__(self, replay: Replay, vault: Vault, cache: SymbolicCache) -> None:
+    def __init__(
+        self, replay: Replay, vault: Vault, cache: SymbolicCache, to_trace: Sequence[Subgraph] = ()
+    ) -> None:
         self.subgraph = subgraph = replay.subgraph
-        self.title = f"{subgraph.id} ({subgraph.piece.label})"
+        self.title = subgraph.title
+        self.to_trace = to_trace
+        self._module = provenance.annotated(subgraph.piece.module) if to_trace else subgraph.piece.module
         self.ambient = subgraph.ambient
         self.has_backward = bool(subgraph.gradient_outputs)
         self.footprint = Footprint(vault)
@@ -63,9 +68,6 @@ class SubgraphWorkload:
         if self._surveyed:
             self.footprint.restore()
 
-    def ranges(self) -> list[str]:
-        return [f"graph {self.subgraph.graph}", f"subgraph {self.title}"]
-
     def compile(self, backend: Backend) -> _CompiledSubgraph:
         if backend.compile is None:
             return _CompiledSubgraph(self, self.subgraph.piece.eager, GeneratedCode(), backend)
@@ -75,13 +77,13 @@ class SubgraphWorkload:
     def compile_with(self, compiler: Compiler, backend: Backend) -> Standalone:
         piece, inputs = self.subgraph.piece, self.fresh_inputs()
         is_symbolic = any(graph_meta.is_symbolic(node) for node in piece.inputs)
-        earlier = (
-            self._cache.setdefault((self.subgraph.family, backend, id(compiler)), []) if is_symbolic else []
-        )
+        names = tuple(provenance.names_in(self._module))
+        key = self.subgraph.family, backend, id(compiler), names
+        earlier = self._cache.setdefault(key, []) if is_symbolic else []
         standalone = next((candidate for candidate in earlier if candidate.accepts(inputs)), None)
         if standalone is None:
             with self.ambient.applied():
-                standalone = compile_standalone(piece.module, inputs, compiler)
+                standalone = compile_standalone(self._module, inputs, compiler)
             earlier.append(standalone)
         return standalone
 
@@ -109,14 +111,15 @@ class _CompiledSubgraph(Compiled):
         traces = thunder_backends.traces_of(self._call)
         return "\n\n".join(filter(None, [traces, self._code.text(rewritten=traces is None)])) or None
 
-    def with_ranges(self) -> Compiled:
+    @contextlib.contextmanager
+    def with_ranges(self) -> Iterator[Compiled]:
         if self._backend.with_node_ranges is not None:
             call = self._workload.compile_with(self._backend.with_node_ranges, self._backend).call
         else:
             call = thunder_backends.with_symbol_ranges(self._call)
-        return (
-            self if call is self._call else _CompiledSubgraph(self._workload, call, self._code, self._backend)
-        )
+        twin = _CompiledSubgraph(self._workload, call, self._code, self._backend)
+        with provenance.with_call_ranges(self._code.modules, ranges.push_call, ranges.pop):
+            yield self if call is self._call else twin
 
 
 class _Execution:

@@ -24,6 +24,7 @@ class NotRunError(Exception):
 class StepWorkload:
     title = "the whole step"
     as_one = True
+    to_trace: Sequence[Any] = ()
 
     def __init__(self, step: Step) -> None:
         self.ambient = step.ambient
@@ -33,9 +34,6 @@ class StepWorkload:
 
     def survey(self) -> None:
         """Capture has done it."""
-
-    def ranges(self) -> list[str]:
-        return ["whole step"]
 
     def compile(self, backend: Backend) -> Compiled:
         return _PlainStep(self._step) if backend.compile is None else _RoutedStep(self._step, backend.compile)

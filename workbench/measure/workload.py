@@ -5,12 +5,13 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
 
 from workbench.backends.backend import Backend
+from workbench.split.subgraphs import Subgraph
 from workbench.state.ambient import Ambient
 from workbench.state.footprint import Footprint
 
@@ -46,9 +47,9 @@ class Compiled(abc.ABC):
         """What the backend generated."""
         return None
 
-    def with_ranges(self) -> Compiled:
-        """The same code with a range for each node or symbol, where that changes nothing else."""
-        return self
+    def with_ranges(self) -> contextlib.AbstractContextManager[Compiled]:
+        """Gives the same code with a range for each node, symbol or kernel, where it can have them."""
+        return contextlib.nullcontext(self)
 
     def confirm(self) -> None:  # noqa: B027
         """Raises if anything other than the backend's code has run in its place."""
@@ -64,12 +65,11 @@ class Workload(Protocol):
     has_backward: bool
     as_one: bool
     """Whether forward and backward are reported together, as the phase `step`."""
+    to_trace: Sequence[Subgraph]
+    """The subgraphs in whose place it runs in the traced pass."""
 
     def survey(self) -> None:
         """Fills `footprint`, if that is still to do."""
-
-    def ranges(self) -> list[str]:
-        """The names of the ranges that enclose it, outermost first."""
 
     def compile(self, backend: Backend) -> Compiled: ...
 

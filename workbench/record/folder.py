@@ -24,6 +24,10 @@ def code_path(folder: Path, file_name: str) -> Path:
     return folder / "code" / Path(file_name).name
 
 
+def trace_path(folder: Path, file_name: str) -> Path:
+    return folder / "traces" / Path(file_name).name
+
+
 def damaged(path: Path, cause: object) -> WorkbenchError:
     return WorkbenchError(f"Can't read {path}: {cause}")
 
@@ -48,4 +52,12 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     for key in ("status", "created"):
         if not isinstance(manifest["meta"].get(key), str):
             raise damaged(path, f"its {key!r} is missing or malformed")
+    traces = manifest.setdefault("traces", [])
+    if not isinstance(traces, list) or not all(map(_is_trace_entry, traces)):
+        raise damaged(path, "its 'traces' is malformed")
     return manifest
+
+
+def _is_trace_entry(entry: object) -> bool:
+    fields = {"file": str, "backend": str, "rank_id": int}
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), kind) for key, kind in fields.items())

@@ -16,6 +16,8 @@ from workbench.record import schema
 if TYPE_CHECKING:
     import pandas as pd
 
+    from workbench.analysis.diff import Diff
+
 
 class _Table:
     """An attribute that reads the table of its name once."""
@@ -31,7 +33,7 @@ class _Table:
 
 
 class Run:
-    """The result of `profile`, `capture` or `load`. Its tables are pandas DataFrames.
+    """The result of `profile`, `capture`, `import_trace` or `load`. Its tables are pandas DataFrames.
 
     >>> run.totals[["backend", "step_us", "ratio", "verdict"]]
     >>> print(run.code("g0.s1", "inductor"))
@@ -47,6 +49,7 @@ class Run:
     recompiles = _Table()
     events = _Table()
     ops = _Table()
+    steps = _Table()
     memory = _Table()
     nodes = _Table()
     findings = _Table()
@@ -75,6 +78,31 @@ class Run:
                 self._require_that_it_ran(row["subgraph"], backend)
             file_name = generated or file_name
         return self._read_text(file_name, subgraph)
+
+    def trace_path(self, backend: str | None = None, rank_id: int | None = None) -> Path:
+        """A stored trace, which Perfetto opens. By default the first backend's, of the lowest rank."""
+        if backend is not None:
+            self._require_backend(backend)
+        for trace in sorted(self._manifest["traces"], key=lambda trace: trace["rank_id"]):
+            if backend in (None, trace["backend"]) and rank_id in (None, trace["rank_id"]):
+                return layout.trace_path(self.path, trace["file"])
+        whose = f" for {backend}" * (backend is not None) + f" of rank {rank_id}" * (rank_id is not None)
+        raise WorkbenchError(f"Run {self.id} holds no trace{whose}.")
+
+    def diff(self, a: str | int | None = None, b: str | int | None = None) -> Diff:
+        """What changed from backend `a` to backend `b`, by default the first two. Numbers pick ranks.
+
+        >>> run.diff("eager", "inductor").nodes
+        """
+        from workbench.analysis.diff import within
+
+        return within(self, a, b)
+
+    def to_tensorboard(self, logdir: str | os.PathLike[str]) -> Path:
+        """Writes the traces as torch-tb-profiler reads them, for ``tensorboard --logdir``."""
+        from workbench.views.tensorboard import write_logs
+
+        return write_logs(self, self._manifest["traces"], Path(logdir))
 
     def best_backends(self) -> pd.DataFrame:
         """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""
@@ -167,7 +195,7 @@ class Run:
                 table = schema.conform(name, pd.read_parquet(path))
             except (OSError, ValueError, TypeError, pyarrow.ArrowException) as error:
                 raise layout.damaged(path, error) from error
-        if name == "findings" and self.meta["status"] != "complete":
+        if name == "findings" and self.meta["status"] != "complete" and not self.meta.get("partial"):
             # Added on reading, because a killed process can't write its own last words.
             return schema.make_table(name, [dataclasses.asdict(self._unfinished()), *schema.records(table)])
         return table

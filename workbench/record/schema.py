@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow
 
 Status = Literal["ok", "mismatch", "failed", "oom", "unavailable", "skipped"]
 Severity = Literal["error", "warning", "info"]
@@ -62,11 +63,23 @@ _TABLES: dict[str, dict[str, str]] = {
         "backend": _TEXT,
         **_columns(_COUNT, "event parent"),
         **_columns(_TEXT, "kind name"),
-        **_columns(_NUMBER, "start_us duration_us"),
-        "step": _COUNT,
-        **_columns(_TEXT, "device thread stream subgraph phase nodes"),
+        **_columns(_NUMBER, "start_us duration_us self_us"),
+        **_columns(_COUNT, "calls step"),
+        **_columns(_TEXT, "device thread stream op subgraph phase nodes module"),
+        **_SOURCE,
     },
-    "ops": {**_columns(_TEXT, "backend kind name"), "calls": _COUNT, **_columns(_NUMBER, "total_us self_us")},
+    "ops": {
+        **_columns(_TEXT, "backend kind name"),
+        "calls": _COUNT,
+        **_columns(_NUMBER, "total_us self_us device_us"),
+    },
+    "steps": {
+        "backend": _TEXT,
+        "step": _COUNT,
+        "device": _TEXT,
+        **_columns(_NUMBER, "start_us duration_us data_loading_us window_us compute_us communication_us"),
+        **_columns(_NUMBER, "copy_us overlap_us exposed_communication_us idle_us"),
+    },
     "memory": {
         **_columns(_TEXT, "backend source device"),
         "time_us": _NUMBER,
@@ -98,6 +111,11 @@ class Finding:
     line: int | None = None
 
 
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    """Each finding once, the most severe first."""
+    return sorted(dict.fromkeys(findings), key=lambda finding: get_args(Severity).index(finding.severity))
+
+
 def make_table(name: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
     """The table `name` from rows that may leave columns out."""
     import pandas as pd
@@ -115,6 +133,22 @@ def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
     text = "str" if int(pd.__version__.split(".")[0]) >= 3 else "object"
     types = {column: text if kind == _TEXT else kind for column, kind in TABLES[name].items()}
     return frame.reindex(columns=list(types)).astype(types)
+
+
+def to_arrow(name: str, frame: pd.DataFrame) -> pyarrow.Table:
+    """As `conform`, but each distinct text is held once."""
+    import pyarrow
+
+    text = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
+    types = {_TEXT: text, _COUNT: pyarrow.int64(), _NUMBER: pyarrow.float64(), _FLAG: pyarrow.bool_()}
+    return pyarrow.table(
+        {
+            column: pyarrow.array(frame[column]).cast(types[kind])
+            if column in frame and frame[column].notna().any()
+            else pyarrow.nulls(len(frame), types[kind])
+            for column, kind in TABLES[name].items()
+        }
+    )
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:

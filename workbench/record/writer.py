@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pyarrow import parquet
 
-from workbench.errors import WorkbenchError
+from workbench.record import files, schema
 from workbench.record import folder as layout
 from workbench.record.run import Run
+
+_ROWS_IN_A_GROUP = 2**19
+_COMPACT = {"store_schema": False, "write_statistics": False}
 
 
 class RunWriter:
@@ -28,6 +34,7 @@ class RunWriter:
         self._name = name
         self._tables: list[str] = []
         self._code: dict[str, dict[str, Any]] = {}
+        self._traces: list[dict[str, Any]] = []
         self.update()
 
     def update(self, **meta: Any) -> None:
@@ -40,13 +47,37 @@ class RunWriter:
             "meta": self.meta,
             "tables": self._tables,
             "code": self._code,
+            "traces": self._traces,
         }
-        _write(self.folder / layout.MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
+        files.write(self.folder / layout.MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
-        _write(layout.table_path(self.folder, name), table.to_parquet(index=False))
+        files.write(layout.table_path(self.folder, name), table.to_parquet(index=False))
         if name not in self._tables:
             self._tables.append(name)
+
+    @contextlib.contextmanager
+    def table_in_parts(self, name: str) -> Iterator[Callable[[pd.DataFrame], None]]:
+        """For a large table: gives a function that adds rows, whose texts may be categorical."""
+        empty = schema.to_arrow(name, pd.DataFrame())
+        with (
+            files.creating(layout.table_path(self.folder, name)) as file,
+            parquet.ParquetWriter(file, empty.schema, **_COMPACT) as stream,
+        ):
+
+            def add(rows: pd.DataFrame) -> None:
+                for first in range(0, len(rows), _ROWS_IN_A_GROUP):
+                    stream.write_table(schema.to_arrow(name, rows.iloc[first : first + _ROWS_IN_A_GROUP]))
+
+            yield add
+        self._tables.append(name)
+
+    def new_trace(self) -> contextlib.AbstractContextManager[files.Compressor]:
+        """A file for a Chrome trace. It is part of the run once `list_trace` has been given it."""
+        return files.compressing(layout.trace_path(self.folder, f"{len(self._traces)}.json.gz"))
+
+    def list_trace(self, file: files.Compressor, backend: str, rank_id: int = 0, **details: Any) -> None:
+        self._traces.append({"file": file.path.name, "backend": backend, "rank_id": rank_id, **details})
 
     def write_code(self, subgraph: str, backend: str | None, text: str) -> None:
         """Stores a subgraph's FX text (`backend` None), or what a backend generated for it."""
@@ -68,12 +99,12 @@ class RunWriter:
         # Named by content: equal texts are stored once, and no label has to be a valid file name.
         path = layout.code_path(self.folder, hashlib.sha256(content).hexdigest()[:16] + ".txt")
         if not path.exists():
-            _write(path, content)
+            files.write(path, content)
         return path.name
 
     def write_log(self, text: str) -> None:
         if text:
-            _write(self.folder / layout.LOG, text.encode(errors="backslashreplace"))
+            files.write(self.folder / layout.LOG, text.encode(errors="backslashreplace"))
 
     def open(self, keepsakes: object = None) -> Run:
         run = Run(self.folder)
@@ -81,11 +112,16 @@ class RunWriter:
         return run
 
 
-def _write(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
+@contextlib.contextmanager
+def all_or_nothing(store: Path, name: str, meta: Mapping[str, Any]) -> Iterator[RunWriter]:
+    """A writer whose run enters the store only if the block ends well."""
+    is_new, staging = not store.exists(), store / f".staging-{secrets.token_hex(6)}"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(content)
-        partial.replace(path)
-    except OSError as error:
-        raise WorkbenchError(f"Can't write {path}: {error.strerror or error}") from error
+        yield (writer := RunWriter(staging, name, meta))
+        with files.reporting(store / writer.id):
+            writer.folder.rename(store / writer.id)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+        if is_new:
+            with contextlib.suppress(OSError):
+                store.rmdir()  # only if it is empty

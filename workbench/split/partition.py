@@ -33,6 +33,10 @@ class Partition:
     def stand_in(self, subgraph: Subgraph) -> Subgraph:
         return self.replays[subgraph.fingerprint].subgraph if subgraph in self.selected else subgraph
 
+    def equals(self, fingerprint: str) -> list[Subgraph]:
+        """The selected subgraphs that have it. The first stands for the rest."""
+        return [s for s in self.subgraphs if s in self.selected and s.fingerprint == fingerprint]
+
     def costliest_first(self) -> list[Replay]:
         calls = dict.fromkeys(self.replays, 0)
         for subgraph in self.selected:

@@ -45,6 +45,10 @@ class Subgraph:
     recipes: list[Any]
     """How to make inputs like the real ones."""
 
+    @property
+    def title(self) -> str:
+        return f"{self.id} ({self.piece.label})"
+
 
 @dataclass(frozen=True, eq=False)
 class Replay:

@@ -5,21 +5,25 @@ from __future__ import annotations
 import html
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import plotly.graph_objects as go
 
+from workbench import units
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views import sheets, units
+from workbench.views import sheets
 
-__all__ = ["backends"]
+if TYPE_CHECKING:
+    from workbench.analysis.diff import Diff
+
+__all__ = ["backends", "changes"]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. The greys read on light and dark.
 _INK, _GRID = "#7f858c", "rgba(127, 133, 140, 0.25)"
 _COLOURS = {"eager": "#8a8f98", "inductor": "#0072b2", "aot_eager": "#e69f00", "dynamo-eager": "#56b4e9"}
 _SPARE_COLOURS = ("#009e73", "#d55e00", "#cc79a7", "#b5a800", "#882255", "#6a5acd")
-_MOST_ROWS = 24
+_MOST_ROWS, _MOST_CHANGES = 24, 15
 _LONGEST_LABEL = 44
 _WHOLE_TITLES = {"step": "whole step", "graphs": "unsplit graphs", "parts": "sum of parts (estimate)"}
 
@@ -43,6 +47,47 @@ def backends(run: Run) -> go.Figure:
     else:
         figure.add_annotation(text="A comparison needs a graph and two backends.", showarrow=False)
         figure.update_layout(height=100, xaxis_visible=False, yaxis_visible=False)
+    return _themed(figure)
+
+
+def changes(diff: Diff) -> go.Figure:
+    """The largest changes: by FX node where both sides were profiled, else by operator and kernel."""
+    if len(diff.nodes):
+        rows = records(diff.nodes.head(_MOST_CHANGES))
+        names = [f"{r['module'] or r['subgraph']}: {r['nodes'] or 'no node'} ({r['phase']})" for r in rows]
+    else:
+        rows = records(diff.ops[diff.ops["kind"] != "python"].head(_MOST_CHANGES))
+        names = [row["name"] for row in rows]
+    per_step = all(row["delta_per_step_us"] is not None for row in rows)
+    deltas_us = [row["delta_per_step_us" if per_step else "delta_us"] for row in rows]
+    bars = go.Bar(
+        orientation="h",
+        x=[delta_us / 1000 for delta_us in deltas_us],
+        marker_color=["#d55e00" if delta_us > 0 else "#009e73" for delta_us in deltas_us],
+        hovertext=[
+            f"{_escape(units.shortened(name, 120))}<br>{units.change(delta_us)}"
+            for name, delta_us in zip(names, deltas_us, strict=True)
+        ],
+        hoverinfo="text",
+    )
+    title = f"ms{' a step' * per_step}, from {_escape(diff.a)} to {_escape(diff.b)} (left is faster)"
+    figure = go.Figure(bars).update_layout(
+        height=100 + 22 * len(rows),
+        xaxis={"title": title, "gridcolor": _GRID, "zerolinecolor": _INK},
+        yaxis={
+            "tickvals": list(range(len(rows))),
+            "ticktext": [_escape(units.shortened(name, 70)) for name in names],
+            "ticklabelstandoff": 6,
+            "autorange": "reversed",
+            "automargin": True,
+            "showgrid": False,
+            "zeroline": False,
+        },
+    )
+    return _themed(figure)
+
+
+def _themed(figure: go.Figure) -> go.Figure:
     return figure.update_layout(
         template="none",
         font={"color": _INK, "size": 12},
@@ -65,7 +110,10 @@ def _chart_rows(run: Run) -> tuple[list[tuple[str, dict[str, dict[str, Any]]]], 
         time_us = row["median_us"] and row["median_us"] * row["calls"]
         pieces.setdefault((row["title"], row["phase"]), {})[row["backend"]] = {**row, "time_us": time_us}
     ranked = sorted(pieces, key=lambda key: -(pieces[key][baseline]["time_us"] or 0))
-    rows = [(f"{_shortened(title)}, {phase}", pieces[title, phase]) for title, phase in ranked[:_MOST_ROWS]]
+    rows = [
+        (f"{units.shortened(title, _LONGEST_LABEL)}, {phase}", pieces[title, phase])
+        for title, phase in ranked[:_MOST_ROWS]
+    ]
     return [(_WHOLE_TITLES[totals[0]["basis"]], whole), *rows], len(ranked) - len(rows)
 
 
@@ -143,11 +191,6 @@ def _colours(labels: Sequence[str]) -> dict[str, str]:
         preferred = _SPARE_COLOURS[first:] + _SPARE_COLOURS[:first]
         colours[label] = next((c for c in preferred if c not in colours.values()), preferred[0])
     return colours
-
-
-def _shortened(text: str) -> str:
-    half = _LONGEST_LABEL // 2
-    return text if len(text) <= _LONGEST_LABEL else f"{text[: half - 1]}…{text[-half:]}"
 
 
 def _escape(text: str) -> str:

@@ -5,17 +5,24 @@ from __future__ import annotations
 import functools
 import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
+import pandas as pd
 from markupsafe import Markup
 
 from workbench.errors import WorkbenchError
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views import sheets
+from workbench.views import sheets, trace_sheets
 
+if TYPE_CHECKING:
+    from workbench.analysis.diff import Diff
+
+Listings = list[tuple[str, dict[str, Markup]]]
+_ROWS_IN_A_NOTEBOOK, _ROWS_IN_A_REPORT = 8, 50
 PLOT_CONFIG = {"displaylogo": False, "responsive": True, "showSendToCloud": False, "displayModeBar": False}
 _PATH = re.compile(
     r"""(?<![\w)\]])(?:[A-Za-z]:\\|~?/|\.{1,2}/)(?:[^\s'"()<>:,/\\]+[/\\])+[^\s'"()<>:,]*|[\w.-]+\.py:\d+"""
@@ -34,46 +41,117 @@ def _templates() -> jinja2.Environment:
 
 
 def _summary(run: Run) -> dict[str, Any]:
+    status = "" if run.meta["status"] == "complete" else f" · {run.meta['status']}"
     return {
-        "run": run,
+        "title": run.name,
+        "about": f"{run.name} · {run.id}{status}",
+        "headline": run.meta.get("headline", ""),
         "context": sheets.context(run),
-        "totals": sheets.totals(run),
-        "findings": sheets.findings(run),
+        "tables": [sheets.totals(run), trace_sheets.steps(run)],
+        "findings": sheets.findings(run.findings),
+    }
+
+
+def _diff_summary(diff: Diff, findings: pd.DataFrame) -> dict[str, Any]:
+    return {
+        "title": f"{diff.a} → {diff.b}",
+        "about": " · ".join(["diff", "paired" if diff.paired else "unpaired", *["partial"] * diff.partial]),
+        "headline": f"{diff.a} → {diff.b}",
+        "context": [],
+        "tables": [trace_sheets.diff_summary(diff)],
+        "findings": sheets.findings(findings),
     }
 
 
 def summary_html(run: Run) -> str:
-    return _templates().get_template("notebook.html").render(_summary(run))
+    largest = trace_sheets.ops(run, _ROWS_IN_A_NOTEBOOK) if "imported" in run.meta else None
+    return _templates().get_template("notebook.html").render(_summary(run), shown=3, largest=largest)
+
+
+def diff_summary_html(diff: Diff) -> str:
+    nodes = diff.nodes.head(_ROWS_IN_A_NOTEBOOK)
+    largest = (
+        trace_sheets.diff_nodes(nodes) if len(nodes) else trace_sheets.diff_ops(diff.ops, _ROWS_IN_A_NOTEBOOK)
+    )
+    summary = _diff_summary(diff, diff.findings)
+    return _templates().get_template("notebook.html").render(summary, shown=4, largest=largest)
+
+
+def default_file_name(run: Run) -> str:
+    return (re.sub(r"[^\w.-]+", "-", run.name).strip(".-")[:60] or "report") + ".html"
 
 
 def write_report(run: Run, path: Path, *, source: bool) -> Path:
-    from plotly.offline import get_plotlyjs
-    from pygments.formatters import HtmlFormatter
-
     from workbench.views import figures
 
     if not source:
-        run = _without_source(run)
+        run = Run(run.path)
+        for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "breaks", "findings"):
+            setattr(run, name, _without_source(getattr(run, name)))
+    sections = {
+        "Subgraphs by backend": sheets.timings(run),
+        "Cuts, checkpoints and the best mix": sheets.contrasts(run),
+        "Costliest operators and kernels": trace_sheets.ops(
+            run, _ROWS_IN_A_REPORT if "imported" in run.meta else 12
+        ),
+        "Graph breaks": sheets.breaks(run),
+        "Graphs": sheets.graphs(run),
+        "How the graphs were split": sheets.subgraphs(run),
+    }
+    chart = None if "imported" in run.meta else ("Backends", figures.backends(run))
+    return _write_page(path, _summary(run), chart, sections, _listings(run) if source else [])
+
+
+def write_diff_report(diff: Diff, path: Path, *, source: bool) -> Path:
+    from workbench.views import figures
+
+    def table(name: str) -> pd.DataFrame:
+        return getattr(diff, name) if source else _without_source(getattr(diff, name))
+
+    sections = {
+        "By FX node": trace_sheets.diff_nodes(table("nodes").head(_ROWS_IN_A_REPORT)),
+        "By module": trace_sheets.diff_modules(diff.modules.head(_ROWS_IN_A_REPORT)),
+        "By operator and kernel": trace_sheets.diff_ops(table("ops"), _ROWS_IN_A_REPORT),
+        "By call tree": trace_sheets.diff_calls(table("calls"), _ROWS_IN_A_REPORT),
+        "Graph breaks": trace_sheets.diff_breaks(table("breaks")),
+        "Recompiles": trace_sheets.diff_recompiles(table("recompiles")),
+        "Environment": trace_sheets.diff_environment(diff),
+    }
+    titles = {"graph": "FX graph", "generated": "Generated code"}
+    listings = [
+        (f"{row['label']}: {titles[row['what']]}", {"": _highlighted(row["text"], "diff")})
+        for row in (records(diff.code) if source else ())
+    ]
+    chart = ("Largest changes", figures.changes(diff)) if len(diff.ops) else None
+    return _write_page(path, _diff_summary(diff, table("findings")), chart, sections, listings)
+
+
+def _write_page(
+    path: Path,
+    summary: Mapping[str, Any],
+    chart: tuple[str, Any] | None,
+    sections: Mapping[str, sheets.Sheet],
+    listings: Listings,
+) -> Path:
+    from plotly.offline import get_plotlyjs
+    from pygments.formatters import HtmlFormatter
+
+    def code_css(style: str) -> Markup:
+        return Markup(HtmlFormatter(style=style, nobackground=True).get_style_defs(".code"))
+
     page = (
         _templates()
         .get_template("report.html")
         .render(
-            _summary(run),
-            sections={
-                "Subgraphs by backend": sheets.timings(run),
-                "Cuts, checkpoints and the best mix": sheets.contrasts(run),
-                "Graph breaks": sheets.breaks(run),
-                "Graphs": sheets.graphs(run),
-                "How the graphs were split": sheets.subgraphs(run),
-            },
-            listings=_listings(run) if source else [],
-            figure=json.loads(figures.backends(run).to_json()),
+            summary,
+            shown=12,
+            sections=sections,
+            listings=listings,
+            chart=chart and {"title": chart[0], "figure": json.loads(chart[1].to_json())},
             plot_config=PLOT_CONFIG,
-            plotly_js=Markup(get_plotlyjs()),
-            light_code_css=Markup(HtmlFormatter(style="default", nobackground=True).get_style_defs(".code")),
-            dark_code_css=Markup(
-                HtmlFormatter(style="github-dark", nobackground=True).get_style_defs(".code")
-            ),
+            plotly_js=Markup(get_plotlyjs() if chart else ""),
+            light_code_css=code_css("default"),
+            dark_code_css=code_css("github-dark"),
         )
     )
     path = path.expanduser()
@@ -85,12 +163,16 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
     return path
 
 
-def _listings(run: Run) -> list[tuple[str, dict[str, Markup]]]:
-    """For each distinct subgraph, its FX text and what each backend made of it."""
+def _highlighted(text: str, language: str) -> Markup:
     from pygments import highlight
     from pygments.formatters import HtmlFormatter
-    from pygments.lexers.python import PythonLexer
+    from pygments.lexers import get_lexer_by_name
 
+    return Markup(highlight(text, get_lexer_by_name(language), HtmlFormatter(cssclass="code")))
+
+
+def _listings(run: Run) -> Listings:
+    """For each distinct subgraph, its FX text and what each backend made of it."""
     listings = []
     for row in records(run.subgraphs):
         if row["subgraph"] != row["measured_as"]:
@@ -102,21 +184,17 @@ def _listings(run: Run) -> list[tuple[str, dict[str, Markup]]]:
         for backend in ran["backend"].unique():
             if (text := run.code(row["subgraph"], backend)) != texts["FX graph"]:
                 texts[f"Generated by {backend}"] = text
-        formatter = HtmlFormatter(cssclass="code")
-        pages = {title: Markup(highlight(text, PythonLexer(), formatter)) for title, text in texts.items()}
+        pages = {title: _highlighted(text, "python") for title, text in texts.items()}
         listings.append((f"{row['subgraph']} {row['label']}", pages))
     return listings
 
 
-def _without_source(run: Run) -> Run:
-    """Another handle on the run, whose tables hold no files and no code, and no paths inside messages."""
-    bare = Run(run.path)
-    for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "breaks", "findings"):
-        table = getattr(bare, name)
-        for column in {"file", "line", "detail", *(["code"] if name == "breaks" else [])} & set(
-            table.columns
-        ):
-            table[column] = None
-        for column in {"error", "message", "fix", "reason"} & set(table.columns):
-            table[column] = table[column].map(lambda text: _PATH.sub("[path]", text), na_action="ignore")
-    return bare
+def _without_source(table: pd.DataFrame) -> pd.DataFrame:
+    """With no files, code or Python frames, and no paths inside messages."""
+    if "kind" in table:
+        table = table[table["kind"] != "python"]
+    hidden = {"file", "line", "detail", "guard", *(["code"] if "reason" in table else [])}
+    table = table.assign(**dict.fromkeys(hidden & set(table.columns)))
+    for column in {"error", "message", "fix", "reason", "name"} & set(table.columns):
+        table[column] = table[column].map(lambda text: _PATH.sub("[path]", text), na_action="ignore")
+    return table

@@ -6,12 +6,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from workbench import units
 from workbench.analysis.totals import weighted_timings
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views import units
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Row = Mapping[str, Any]
 _STEP_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step"}
@@ -38,11 +41,11 @@ class Sheet:
         return cls(kept, [[column.text(row) for column in kept] for row in rows])
 
 
-def _words(title: str, name: str) -> Column:
+def words(title: str, name: str) -> Column:
     return Column(title, lambda row: row[name] or "", numeric=False)
 
 
-def _count(title: str, name: str) -> Column:
+def count(title: str, name: str) -> Column:
     return Column(title, lambda row: units.MISSING if row[name] is None else f"{row[name]:,}")
 
 
@@ -58,29 +61,30 @@ def place(row: Row) -> str:
 _RATIO = Column("Ratio (95%)", lambda row: units.ratio(row["ratio"], row["ratio_low"], row["ratio_high"]))
 _RESULT = Column("Verdict", result_of, numeric=False)
 _COMPILE = Column("Compile", lambda row: units.seconds(row["compile_s"]))
-_PLACE = Column("Source", place, numeric=False)
+PLACE = Column("Source", place, numeric=False)
 
 
 def context(run: Run) -> list[str]:
     """What was measured and where, in two lines."""
     meta, subgraphs = run.meta, run.subgraphs
+    if "imported" in meta:
+        machine = meta["device"] + (f" ({meta['device_name']})" if meta["device_name"] else "")
+        ranks = ", ".join(map(str, meta["ranks"]))
+        world = f"; rank {units.shortened(ranks, 60)} of {meta['world_size']}" if meta["world_size"] else ""
+        return [f"Imported trace; {machine}{world}."]
     counts = [
-        _counted(len(run.graphs), "graph"),
-        _counted(len(run.breaks), "graph break"),
-        f"{_counted(len(subgraphs), 'subgraph')} ({subgraphs['fingerprint'].nunique()} distinct)",
+        units.counted(len(run.graphs), "graph"),
+        units.counted(len(run.breaks), "graph break"),
+        f"{units.counted(len(subgraphs), 'subgraph')} ({subgraphs['fingerprint'].nunique()} distinct)",
     ]
-    machine = f"{meta['device']} ({meta['device_name']}, {_counted(meta['threads'], 'thread')})"
+    machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
     return [f"Step: {meta['step']}.", f"{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}."]
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
 def totals(run: Run) -> Sheet:
-    rows = records(run.totals)
+    rows = [] if "imported" in run.meta else records(run.totals)
     columns = [
-        _words("Backend", "backend"),
+        words("Backend", "backend"),
         Column(
             _STEP_TITLES[rows[0]["basis"]] if rows else "Step", lambda row: units.duration(row["step_us"])
         ),
@@ -117,14 +121,14 @@ def timings(run: Run) -> Sheet:
         row["first"] = previous is None or previous["subgraph"] != row["subgraph"]
     columns = [
         Column("Subgraph", lambda row: row["title"] if row["first"] else "", numeric=False),
-        _words("Phase", "phase"),
-        _words("Backend", "backend"),
+        words("Phase", "phase"),
+        words("Backend", "backend"),
         Column("One call", lambda row: units.duration(row["median_us"])),
         _RATIO,
         _RESULT,
         Column("Memory added", lambda row: units.size(row["peak_bytes"])),
         _COMPILE,
-        _words("Why", "error"),
+        words("Why", "error"),
     ]
     return Sheet.of(columns, rows)
 
@@ -133,10 +137,10 @@ def contrasts(run: Run) -> Sheet:
     questions = {"split": "pieces in turn", "checkpoint": "with checkpoints", "mix": "the best mix"}
     columns = [
         Column("What", lambda row: questions[row["kind"]], numeric=False),
-        _words("Against", "against"),
-        _words("Graph", "graph"),
-        _words("Backend", "backend"),
-        _words("Phase", "phase"),
+        words("Against", "against"),
+        words("Graph", "graph"),
+        words("Backend", "backend"),
+        words("Phase", "phase"),
         Column("Time", lambda row: units.duration(row["median_us"])),
         _RATIO,
         Column(
@@ -144,39 +148,39 @@ def contrasts(run: Run) -> Sheet:
         ),
         Column("Memory", lambda row: units.size(row["peak_bytes"])),
         Column("Memory against", lambda row: units.size(row["against_peak_bytes"])),
-        _words("Why", "error"),
+        words("Why", "error"),
     ]
     return Sheet.of(columns, records(run.contrasts))
 
 
 def graphs(run: Run) -> Sheet:
-    columns = [_words("Graph", "graph"), _words("Function", "function"), _PLACE]
-    return Sheet.of([*columns, _count("Calls", "calls"), _count("Nodes", "nodes")], records(run.graphs))
+    columns = [words("Graph", "graph"), words("Function", "function"), PLACE]
+    return Sheet.of([*columns, count("Calls", "calls"), count("Nodes", "nodes")], records(run.graphs))
 
 
 def subgraphs(run: Run) -> Sheet:
     columns = [
-        _words("Subgraph", "subgraph"),
-        _words("Label", "label"),
-        _words("Why it is a piece", "reason"),
-        _words("Inputs", "shapes"),
-        _words("State", "ambient"),
-        _count("Calls", "calls"),
-        _count("Nodes", "nodes"),
+        words("Subgraph", "subgraph"),
+        words("Label", "label"),
+        words("Why it is a piece", "reason"),
+        words("Inputs", "shapes"),
+        words("State", "ambient"),
+        count("Calls", "calls"),
+        count("Nodes", "nodes"),
         Column(
             "Measured as",
             lambda r: "" if r["measured_as"] == r["subgraph"] else r["measured_as"],
             numeric=False,
         ),
-        _PLACE,
+        PLACE,
     ]
     return Sheet.of(columns, records(run.subgraphs))
 
 
 def breaks(run: Run) -> Sheet:
-    columns = [_PLACE, _words("Code", "code"), _words("Reason", "reason"), _words("Explanation", "detail")]
-    return Sheet.of([*columns, _count("Hits", "hits")], records(run.breaks))
+    columns = [PLACE, words("Code", "code"), words("Reason", "reason"), words("Explanation", "detail")]
+    return Sheet.of([*columns, count("Hits", "hits")], records(run.breaks))
 
 
-def findings(run: Run) -> list[dict[str, Any]]:
-    return [{**row, "place": place(row)} for row in records(run.findings)]
+def findings(table: pd.DataFrame) -> list[dict[str, Any]]:
+    return [{**row, "place": place(row)} for row in records(table)]

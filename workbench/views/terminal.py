@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
@@ -13,12 +14,17 @@ from rich.text import Text
 
 from workbench.record.run import Run
 from workbench.record.store import listing
-from workbench.views import sheets
+from workbench.views import sheets, trace_sheets
+
+if TYPE_CHECKING:
+    from workbench.analysis.diff import Diff
 
 _STYLES = {"faster": "green", "error": "red", "warning": "yellow", "info": "cyan"}
 _STYLES |= dict.fromkeys(("slower", "mismatch", "failed", "oom"), "red")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPE_WIDTH = 160
+_MOST_ROWS = 10
+_TOO_WIDE = ("Why", "Nodes")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -38,10 +44,29 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     out.print(plain(run.meta.get("headline", ""), "bold"))
     for line in sheets.context(run):
         out.print(plain(line, "dim"))
-    for sheet in (sheets.totals(run), *([sheets.timings(run), sheets.contrasts(run)] if subgraphs else [])):
+    details = [sheets.timings(run), sheets.contrasts(run)] if subgraphs else []
+    if "imported" in run.meta:
+        details = [trace_sheets.steps(run), trace_sheets.ops(run, _MOST_ROWS)]
+    _print_sheets(out, [sheets.totals(run), *details])
+    _print_findings(out, sheets.findings(run.findings))
+
+
+def print_diff(out: Console, diff: Diff) -> None:
+    out.print(plain(f"{diff.a} → {diff.b}", "bold"))
+    _print_findings(out, sheets.findings(diff.findings))
+    nodes = diff.nodes.head(_MOST_ROWS)
+    changes = trace_sheets.diff_nodes(nodes) if len(nodes) else trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
+    _print_sheets(out, [trace_sheets.diff_summary(diff), changes, trace_sheets.diff_environment(diff)])
+
+
+def _print_sheets(out: Console, shown: Sequence[sheets.Sheet]) -> None:
+    for sheet in shown:
         if sheet.rows:
-            out.print(_table([c for c in sheet.columns if c.title != "Why"], sheet.rows))
-    for finding in sheets.findings(run):
+            out.print(_table(sheet.columns, sheet.rows))
+
+
+def _print_findings(out: Console, findings: Sequence[sheets.Row]) -> None:
+    for finding in findings:
         label = plain(f"{finding['severity']}: ", _STYLES[finding["severity"]])
         out.print(label + plain(f"{finding['message']} {finding['place']}".strip()))
         if finding["fix"]:
@@ -62,11 +87,14 @@ def print_listing(out: Console, runs: Sequence[Run]) -> None:
 
 def _table(columns: Sequence[sheets.Column], rows: Sequence[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    kept = [position for position, column in enumerate(columns) if column.title not in _TOO_WIDE]
+    columns = [columns[position] for position in kept]
     for column in columns:
         justify = "right" if column.numeric else "left"
-        table.add_column(column.title, justify=justify, overflow="fold", no_wrap=column.title == "Id")  # type: ignore[arg-type]
+        no_wrap = column.numeric or column.title == "Id"
+        table.add_column(plain(column.title), justify=justify, overflow="fold", no_wrap=no_wrap)  # type: ignore[arg-type]
     for row in rows:
-        cells = zip(columns, row, strict=False)
+        cells = zip(columns, (row[position] for position in kept), strict=True)
         table.add_row(
             *(plain(cell, _STYLES.get(cell, "") if c.title == "Verdict" else "") for c, cell in cells)
         )

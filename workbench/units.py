@@ -1,4 +1,4 @@
-"""Numbers as people read them. What wasn't measured is a dash, never a zero."""
+"""Numbers and names as people read them. What wasn't measured is a dash, never a zero."""
 
 from __future__ import annotations
 
@@ -39,3 +39,18 @@ def ratio(value: float | None, low: float | None, high: float | None) -> str:
     if value is None:
         return MISSING
     return f"{value:.2f}" if low == high else f"{value:.2f} ({low:.2f}–{high:.2f})"
+
+
+def change(delta_us: float | None) -> str:
+    if not delta_us:
+        return duration(delta_us)
+    return ("+" if delta_us > 0 else "−") + duration(abs(delta_us))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(text: str, longest: int) -> str:
+    half = longest // 2
+    return text if len(text) <= longest else f"{text[: half - 1]}…{text[-half:]}"

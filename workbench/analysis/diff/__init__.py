@@ -1,0 +1,125 @@
+"""What changed between two traces: two runs, two backends of a run, or two of its ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from workbench.analysis.diff import by_name, by_node, context, findings
+from workbench.analysis.diff.side import Side
+from workbench.errors import OptionError, unknown_name
+from workbench.record import schema
+from workbench.record.run import Run
+
+
+class Diff:
+    """From side `a` to side `b`. Its tables are DataFrames, with the largest change first.
+
+    >>> diff = run.diff("eager", "inductor")
+    >>> diff.nodes[["ops_a", "ops_b", "line", "delta_us"]]
+    >>> diff.to_html("diff.html")
+    """
+
+    def __init__(self, a: Side, b: Side) -> None:
+        self._a, self._b = Side.comparable(a, b)
+        self.a, self.b = Side.labels(a, b)
+        self.paired: bool = a.run.id == b.run.id and not a.is_imported
+        self.partial: bool = a.is_partial or b.is_partial
+
+    @functools.cached_property
+    def summary(self) -> pd.DataFrame:
+        """Step time, GPU time, peak memory and counts, side by side."""
+        return context.summary(self._a, self._b)
+
+    @functools.cached_property
+    def ops(self) -> pd.DataFrame:
+        """By operator and kernel."""
+        return by_name.ops(self._a, self._b)
+
+    @functools.cached_property
+    def calls(self) -> pd.DataFrame:
+        """By place in the call tree, each row under its caller."""
+        return by_name.calls(self._a, self._b)
+
+    @functools.cached_property
+    def nodes(self) -> pd.DataFrame:
+        """By FX node. Nodes that share a kernel on either side are one row."""
+        return by_node.nodes(self._a, self._b)
+
+    @functools.cached_property
+    def modules(self) -> pd.DataFrame:
+        """By innermost module."""
+        return by_node.modules(self._a, self._b, self.nodes)
+
+    @functools.cached_property
+    def code(self) -> pd.DataFrame:
+        """Unified diffs of the FX graphs and the generated code that differ."""
+        return context.code(self._a, self._b)
+
+    @functools.cached_property
+    def breaks(self) -> pd.DataFrame:
+        return context.breaks(self._a, self._b)
+
+    @functools.cached_property
+    def recompiles(self) -> pd.DataFrame:
+        return context.recompiles(self._a, self._b)
+
+    @functools.cached_property
+    def environment(self) -> pd.DataFrame:
+        """The versions, hardware and options that differ."""
+        return context.environment(self._a, self._b)
+
+    @functools.cached_property
+    def findings(self) -> pd.DataFrame:
+        found = findings.derive(self, self._a, self._b)
+        return schema.make_table("findings", map(dataclasses.asdict, found)).drop(columns="rank_id")
+
+    def to_html(self, path: str | os.PathLike[str], source: bool = True) -> Path:
+        """Writes a report that works offline. With `source=False` it holds no code and no paths."""
+        from workbench.views.report import write_diff_report
+
+        return write_diff_report(self, Path(path), source=source)
+
+    def __repr__(self) -> str:
+        marks = ["paired" if self.paired else "unpaired", *["partial"] * self.partial]
+        return f"<Diff from {self.a!r} to {self.b!r} ({', '.join(marks)})>"
+
+    def _repr_html_(self) -> str:
+        from workbench.views.report import diff_summary_html
+
+        return diff_summary_html(self)
+
+
+def between(a: Run, b: Run, backends: tuple[str, ...]) -> Diff:
+    """`backends` names one for both runs, or one for each. By default, the last that they share."""
+    shared = [backend for backend in a.meta["backends"] if backend in b.meta["backends"]]
+    if len(backends) > 2:
+        raise OptionError(f"A diff takes one backend, or one for each run, not {len(backends)}.")
+    chosen = backends or shared[-1:] or [next(reversed(run.meta["backends"]), None) for run in (a, b)]
+    return Diff(_side(a, chosen[0]), _side(b, chosen[-1]))
+
+
+def within(run: Run, a: str | int | None, b: str | int | None) -> Diff:
+    known = run.meta["backends"] if len(run.meta["backends"]) > 1 else run.meta.get("ranks", ())
+    if a is None:
+        a = next((choice for choice in known if choice != b), None)
+    if b is None:
+        b = next((choice for choice in known if choice != a), None)
+    if a is None or b is None:
+        raise OptionError(f"Run {run.id} has no two backends or ranks to compare. Diff it with another run.")
+    return Diff(_side(run, a), _side(run, b))
+
+
+def _side(run: Run, choice: str | int | None) -> Side:
+    backends, ranks = run.meta["backends"], run.meta.get("ranks", [0])
+    if choice is None or choice in backends:
+        return Side(run, choice)  # type: ignore[arg-type]
+    if not str(choice).isdecimal():
+        raise unknown_name("backend", choice, backends)
+    if int(choice) not in ranks:
+        raise unknown_name("rank", choice, map(str, ranks))
+    return Side(run, backends[-1], int(choice))

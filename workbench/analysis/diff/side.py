@@ -1,0 +1,124 @@
+"""One side of a diff: the rows of a run that belong to one backend, and maybe to one rank."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.operators import summarize
+from workbench.analysis.steps import count_steps
+from workbench.record import schema
+from workbench.record.run import Run
+
+_OWN_RANGES = ("graph ", "subgraph ", "backend ", "phase ", "node ", "symbol ", "kernel ")
+Phases = frozenset[tuple[str, str]]
+
+
+@dataclass(frozen=True)
+class Side:
+    run: Run
+    backend: str | None
+    rank_id: int | None = None
+    left_out: Phases = frozenset()
+    """Subgraphs, with a phase, that the other side has no trace of."""
+
+    @staticmethod
+    def comparable(a: Side, b: Side) -> tuple[Side, Side]:
+        """A backend that failed on a subgraph has saved no time there."""
+        if a.is_imported or b.is_imported or not (a.has_trace and b.has_trace):
+            return a, b
+
+        def trimmed(side: Side, other: Side) -> Side:
+            labels = side.run.subgraphs.set_index("subgraph")["label"]
+            lacking = {
+                key
+                for key in other.untraced()
+                if key[0] in labels and labels[key[0]] == other.label_of(key[0])
+            }
+            return dataclasses.replace(side, left_out=frozenset(lacking - side.untraced()))
+
+        return trimmed(a, b), trimmed(b, a)
+
+    @staticmethod
+    def labels(a: Side, b: Side) -> tuple[str, str]:
+        def label(side: Side) -> str:
+            if a.run.id == b.run.id and side.rank_id is not None:
+                return f"rank {side.rank_id}"
+            if a.run.id == b.run.id and a.backend != b.backend:
+                return str(side.backend)
+            name = side.run.id if a.run.name == b.run.name else side.run.name
+            return name if side.is_imported or side.backend is None else f"{name} ({side.backend})"
+
+        return label(a), label(b)
+
+    @property
+    def is_imported(self) -> bool:
+        return "imported" in self.run.meta
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.run.meta["status"] != "complete")
+
+    @functools.cached_property
+    def has_trace(self) -> bool:
+        return not self.steps.empty
+
+    @functools.cached_property
+    def steps(self) -> pd.DataFrame:
+        return self._own(self.run.steps)
+
+    @functools.cached_property
+    def step_count(self) -> int:
+        """Over all its ranks. 0 if the trace marks none."""
+        return count_steps(self.steps)
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool((self.steps["device"] != "cpu").any())
+
+    @functools.cached_property
+    def total(self) -> dict[str, Any]:
+        """Its row of `totals`; of several ranks, the first."""
+        return next(iter(schema.records(self._own(self.run.totals))), dict.fromkeys(schema.TABLES["totals"]))
+
+    @functools.cached_property
+    def events(self) -> pd.DataFrame:
+        events = self._own(self.run.events)
+        if self.left_out:
+            events = events[~pd.MultiIndex.from_frame(events[["subgraph", "phase"]]).isin(self.left_out)]
+        return events
+
+    @functools.cached_property
+    def ops(self) -> pd.DataFrame:
+        ops = summarize(self.events) if self.left_out else self._own(self.run.ops)
+        return ops[~self.is_own_range(ops)]
+
+    def is_own_range(self, table: pd.DataFrame, prefixes: tuple[str, ...] = _OWN_RANGES) -> pd.Series:
+        """Which rows are ranges of the workbench's, and no work of the model's."""
+        if self.is_imported:
+            return pd.Series(False, table.index)
+        return (table["kind"] == "annotation") & table["name"].str.startswith(prefixes)
+
+    def per_step(self, values: pd.Series) -> pd.Series:
+        return values / (self.step_count or float("nan"))
+
+    def label_of(self, subgraph: str) -> str:
+        return str(self.run.subgraphs.set_index("subgraph")["label"][subgraph])
+
+    def untraced(self) -> Phases:
+        def phases(table: pd.DataFrame) -> Phases:
+            return frozenset(
+                self._own(table)[["subgraph", "phase"]].drop_duplicates().itertuples(False, None)
+            )
+
+        return phases(self.run.timings) - phases(self.run.events)
+
+    def _own(self, table: pd.DataFrame) -> pd.DataFrame:
+        chosen = table["backend"] == self.backend
+        if self.rank_id is not None:
+            chosen &= table["rank_id"] == self.rank_id
+        return table if chosen.all() else table[chosen]

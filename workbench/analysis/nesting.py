@@ -1,0 +1,73 @@
+"""Spans of time as a forest: parents, self time, and values that children inherit. -1 is no parent."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int32]
+_BLOCK = 2**16
+
+
+def parents(lane: NDArray[Any], start: NDArray[Any], end: NDArray[Any], among: NDArray[np.bool_]) -> Indices:
+    """For each span `among` those chosen, the innermost chosen one in its lane that holds it.
+
+    The spans are in order of start, longest first. Two that overlap in part are siblings. A span of no length
+    holds nothing, and on a boundary belongs to the span that starts there, else to the one that ends there.
+    """
+    found = np.full(len(lane), -1, np.int32)
+    chosen = np.flatnonzero(among)
+    chosen = chosen[np.argsort(lane[chosen], kind="stable")]
+    for members in np.split(chosen, np.flatnonzero(np.diff(lane[chosen])) + 1):
+        open_spans, open_ends = [-1], [math.inf]
+        for first in range(0, len(members), _BLOCK):
+            block, result = members[first : first + _BLOCK], []
+            for span, begins, ends in zip(
+                block.tolist(), start[block].tolist(), end[block].tolist(), strict=True
+            ):
+                while open_ends[-1] < ends:
+                    del open_ends[-1], open_spans[-1]
+                result.append(open_spans[-1])
+                if ends > begins:
+                    open_spans.append(span)
+                    open_ends.append(ends)
+            found[block] = result
+    return found
+
+
+def self_times(parent: Indices, start: NDArray[np.int64], end: NDArray[np.int64]) -> NDArray[np.int64]:
+    """Each span's length less the time that its children cover. Where they overlap, it counts once."""
+    children = np.flatnonzero(parent >= 0)
+    children = children[np.argsort(parent[children], kind="stable")]
+    owner, begins, ends = parent[children], start[children], end[children]
+    # A sibling that starts later also ends later, or it would be a child.
+    follows = np.flatnonzero(owner[1:] == owner[:-1]) + 1
+    begins[follows] = np.maximum(begins[follows], ends[follows - 1])
+    own = end - start
+    np.subtract.at(own, owner, np.maximum(ends - begins, 0))
+    return own
+
+
+def nearest(parent: Indices, wanted: NDArray[np.bool_]) -> Indices:
+    """For each span, itself if it is `wanted`, else its nearest ancestor that is."""
+    found = np.where(wanted, np.arange(len(parent), dtype=np.int32), parent)
+    pending = np.flatnonzero((found >= 0) & ~wanted[found])
+    while len(pending):  # Each turn doubles the distance covered.
+        jumped = found[pending] = found[found[pending]]
+        pending = pending[(jumped >= 0) & ~wanted[jumped]]
+    return found
+
+
+def depths(parent: Indices) -> Indices:
+    depth, above = (parent >= 0).astype(np.int32), parent.copy()
+    while len(pending := np.flatnonzero(above >= 0)):
+        depth[pending] += depth[above[pending]]
+        above[pending] = above[above[pending]]
+    return depth
+
+
+def pick(values: NDArray[Any], indices: NDArray[Any], missing: int = -1) -> NDArray[Any]:
+    return np.where(indices >= 0, values[indices], missing)

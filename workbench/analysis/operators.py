@@ -1,0 +1,58 @@
+"""The `ops` table: events added up by kind and name."""
+
+from __future__ import annotations
+
+import numpy as np
+import pandas as pd
+
+from workbench.analysis import nesting
+
+STEP_MARKER = "ProfilerStep#"
+
+
+def parent_positions(events: pd.DataFrame) -> nesting.Indices:
+    """The row of each event's parent, among the events of one trace; -1 where it isn't among them."""
+    parents = events["parent"].to_numpy(np.int32, na_value=-1)
+    numbers = events["event"].to_numpy(np.int32)
+    if not len(numbers) or numbers[-1] == len(numbers) - 1:
+        return parents
+    return pd.Index(numbers).get_indexer(pd.Index(parents)).astype(np.int32)
+
+
+def on_gpu(events: pd.DataFrame) -> pd.Series:
+    return events["device"] != "cpu"
+
+
+def summarize(events: pd.DataFrame) -> pd.DataFrame:
+    """For the events of one trace, the largest self time first."""
+    parent, calls = parent_positions(events), events["calls"].to_numpy(np.int64)
+    name, kind = pd.factorize(events["name"])[0], pd.factorize(events["kind"])[0]
+    is_gpu, is_op = on_gpu(events).to_numpy(), (events["kind"] == "op").to_numpy()
+    self_us = events["self_us"].to_numpy() * calls
+
+    # As in torch's own table, an operator that only passes the call to another of its name is one call.
+    is_nested = (parent >= 0) & ~is_gpu
+    children = np.bincount(parent[is_nested], minlength=len(parent))
+    repeats = is_nested & is_op & (name[parent] == name) & (kind[parent] == kind) & (children[parent] == 1)
+    counted = np.where(repeats, 0, calls)
+
+    launcher = nesting.nearest(parent, is_op)
+    launched = is_gpu & (launcher >= 0)
+    device_us = np.bincount(launcher[launched], self_us[launched], len(parent))
+
+    group, _ = pd.factorize(name * (kind.max(initial=0) + 1) + kind)
+    first = np.full(group.max(initial=-1) + 1, len(group))
+    np.minimum.at(first, group, np.arange(len(group)))
+    table = pd.DataFrame(
+        {
+            "kind": events["kind"].iloc[first].tolist(),
+            "name": events["name"].iloc[first].tolist(),
+            "calls": np.bincount(group, counted).astype(np.int64),
+            "total_us": np.bincount(group, events["duration_us"].to_numpy() * counted).round(3),
+            "self_us": np.bincount(group, self_us).round(3),
+            "device_us": np.where(
+                is_op[first] & is_gpu.any(), np.bincount(group, device_us).round(3), np.nan
+            ),
+        }
+    )
+    return table.sort_values(["self_us", "name"], ascending=[False, True], ignore_index=True)

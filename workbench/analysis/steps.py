@@ -1,0 +1,100 @@
+"""The `steps` table: how long each step took, and what each GPU did meanwhile."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from workbench.analysis.operators import STEP_MARKER, on_gpu
+
+Times = NDArray[np.float64]
+_COMMUNICATION = re.compile(r"^(?:void )?(?:nccl|rccl|msccl)|deep_ep::|nvshmem", re.IGNORECASE)
+DATA_LOADING = re.compile(r"^enumerate\((?:DataLoader|DataPipe)\)#")
+
+
+def matching(names: pd.Series, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
+    codes, distinct = pd.factorize(names)
+    return np.array([bool(pattern.search(name)) for name in distinct], bool)[codes]
+
+
+class _Busy:
+    """The union of some events' spans."""
+
+    def __init__(self, start_us: Times, end_us: Times) -> None:
+        reach = np.maximum.accumulate(end_us)
+        begins = np.maximum(start_us, np.concatenate([[-np.inf], reach[:-1]]))
+        self._times = np.column_stack([begins, reach]).ravel()
+        sums = np.cumsum(reach - begins)
+        self._sums = np.column_stack([sums - (reach - begins), sums]).ravel()
+
+    def within(self, start_us: Times, end_us: Times) -> Times:
+        if not len(self._times):
+            return np.zeros(len(start_us))
+        return np.asarray(
+            np.interp(end_us, self._times, self._sums) - np.interp(start_us, self._times, self._sums)
+        )
+
+
+def step_table(events: pd.DataFrame) -> pd.DataFrame:
+    """A row for each step and GPU of one trace. Without step markers, the whole trace stands for a step."""
+    spans = events[["kind", "name", "device", "step", "start_us"]].assign(
+        end_us=events["start_us"] + events["duration_us"]
+    )
+    is_marker = matching(spans["name"], re.compile(f"^{STEP_MARKER}")) & (spans["kind"] == "annotation")
+    markers = spans[is_marker & spans["step"].notna()]
+    if markers.empty:
+        whole = {"start_us": spans["start_us"].min(), "end_us": spans["end_us"].max()}
+        steps = pd.DataFrame({"step": pd.array([None], "Int64"), **whole})
+    else:
+        bounds = markers.groupby("step", sort=False).agg({"start_us": "min", "end_us": "max"})
+        steps = bounds.reset_index()
+    start_us, end_us = steps["start_us"].to_numpy(), steps["end_us"].to_numpy()
+    steps["duration_us"] = end_us - start_us
+    if len(loading := spans[matching(spans["name"], DATA_LOADING)]):
+        steps["data_loading_us"] = _busy(loading).within(start_us, end_us)
+    rows = [steps.assign(**columns) for columns in _gpu_columns(spans[on_gpu(spans)], steps)]
+    return pd.concat(rows or [steps.assign(device="cpu")], ignore_index=True).drop(columns="end_us").round(3)
+
+
+def _busy(spans: pd.DataFrame) -> _Busy:
+    return _Busy(spans["start_us"].to_numpy(), spans["end_us"].to_numpy())
+
+
+def _gpu_columns(work: pd.DataFrame, steps: pd.DataFrame) -> Iterator[dict[str, Any]]:
+    for device, spans in work.groupby("device", observed=True):
+        # A GPU lags behind the host, so a step's window lasts until the work that it launched is done.
+        done_us = spans.groupby("step")["end_us"].max().reindex(steps["step"]).to_numpy(np.float64)
+        closes = np.maximum.accumulate(np.fmax(steps["end_us"].to_numpy(), done_us))
+        opens = np.maximum(steps["start_us"].to_numpy(), np.concatenate([[-np.inf], closes[:-1]]))
+        is_kernel = (spans["kind"] == "kernel").to_numpy()
+        communicates = is_kernel & matching(spans["name"], _COMMUNICATION)
+        chosen = (is_kernel & ~communicates, communicates, ~is_kernel, is_kernel, np.ones(len(spans), bool))
+        compute, communication, copy, kernels, anything = (
+            _busy(spans[c]).within(opens, closes) for c in chosen
+        )
+        yield {
+            "device": device,
+            "window_us": closes - opens,
+            "compute_us": compute,
+            "communication_us": communication,
+            "copy_us": copy,
+            "overlap_us": np.maximum(compute + communication + copy - anything, 0),
+            "exposed_communication_us": np.maximum(kernels - compute, 0),
+            "idle_us": np.maximum(closes - opens - anything, 0),
+        }
+
+
+def count_steps(steps: pd.DataFrame) -> int:
+    """The marked steps, over all ranks."""
+    return len(steps.dropna(subset="step").drop_duplicates(["rank_id", "step"]))
+
+
+def means(steps: pd.DataFrame) -> dict[str, float | None]:
+    """Each time of the table, as a mean over steps, GPUs and ranks."""
+    columns = [name for name in steps if str(name).endswith("_us") and name != "start_us"]
+    return {str(name): None if np.isnan(mean := steps[name].mean()) else float(mean) for name in columns}

@@ -1,0 +1,90 @@
+"""What an imported trace says, and what it can't."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import pandas as pd
+
+from workbench.analysis.operators import on_gpu
+from workbench.analysis.steps import count_steps, means
+from workbench.record.schema import Finding
+from workbench.units import counted, duration
+
+_LARGE_SHARE = 0.1
+_MOSTLY_IDLE = 0.3
+_CLEAR_LAG = 0.02
+
+
+def headline(steps: pd.DataFrame, *, partial: bool) -> str:
+    mean, ranks = means(steps), steps["rank_id"].nunique()
+    text = f"No step markers: the trace spans {duration(mean['duration_us'])}"
+    if count_steps(steps):
+        over = counted(steps["step"].nunique(), "step") + (f" on {ranks} ranks" if ranks > 1 else "")
+        text = f"A step takes {duration(mean['duration_us'])} (mean of {over})"
+    if window_us := mean["window_us"]:
+        text += f", and the GPU is busy for {1 - (mean['idle_us'] or 0) / window_us:.0%} of the time"
+    return f"Partial trace. {text}." if partial else f"{text}."
+
+
+def gaps(events: pd.DataFrame, file_name: str) -> Iterator[Finding]:
+    is_gpu = on_gpu(events)
+    if orphans := int((is_gpu & events["parent"].isna()).sum()):
+        message = (
+            f"In {file_name}, {orphans:,} of {counted(int(is_gpu.sum()), 'GPU event')} can't be linked to a "
+            "launch. They count in the totals, and their operator is unknown."
+        )
+        yield Finding("unlinked-kernels", "info", message)
+
+
+def derive(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
+    mean = {name: time_us or 0.0 for name, time_us in means(steps).items()}
+    unit = "a step" if count_steps(steps) else "the trace"
+
+    def share(name: str, of: str) -> str:
+        return f"{mean[name] / mean[of]:.0%} of the time ({duration(mean[name])} in {unit})"
+
+    yield from _straggler(steps, world_size, unit)
+    if mean["data_loading_us"] > _LARGE_SHARE * mean["duration_us"]:
+        message = f"Data loading takes {share('data_loading_us', 'duration_us')}."
+        yield Finding("data-loading", "warning", message, "Raise the DataLoader's num_workers.")
+    if mean["exposed_communication_us"] > _LARGE_SHARE * mean["window_us"]:
+        message = (
+            f"Communication with no compute beside it takes {share('exposed_communication_us', 'window_us')}."
+        )
+        fix = "It includes waiting for other ranks. Import a folder of all ranks, to find a straggler."
+        alone = steps["rank_id"].nunique() == 1
+        yield Finding("exposed-communication", "warning", message, fix if alone else None)
+    if mean["idle_us"] > _MOSTLY_IDLE * mean["window_us"]:
+        fix = "The host doesn't keep it fed: look at data loading and synchronisation, or try CUDA graphs."
+        yield Finding("gpu-idle", "warning", f"The GPU is idle for {share('idle_us', 'window_us')}.", fix)
+    if not count_steps(steps):
+        message = "The trace has no step markers, so the time of a step is unknown."
+        yield Finding("no-steps", "info", message, "Give torch.profiler a schedule, and call its step().")
+
+
+def _straggler(steps: pd.DataFrame, world_size: int | None, unit: str) -> Iterator[Finding]:
+    ranks = steps["rank_id"].nunique()
+    if ranks < 2:
+        return
+    shared = steps[steps.groupby("step", dropna=False)["rank_id"].transform("nunique") == ranks]
+    by_rank = (
+        (steps if shared.empty else shared).groupby("rank_id")[["duration_us", "communication_us"]].mean()
+    )
+    # A collective lasts until the last rank has joined, so that rank spends the least time in it.
+    communicates = bool((by_rank["communication_us"] > 0).all())
+    times = by_rank["communication_us" if communicates else "duration_us"]
+    rank_id = times.index[int(times.argmin() if communicates else times.argmax())]
+    own_us, others_us = float(times[rank_id]), float(times.drop(rank_id).median())
+    evidence = (
+        f"spends {duration(own_us)} of {unit} in collectives, where the others wait for {duration(others_us)}"
+        if communicates
+        else f"takes {duration(own_us)} for {unit}, and the others {duration(others_us)}"
+    )
+    among = f" Only {ranks} of {world_size} ranks were imported." if world_size and world_size > ranks else ""
+    if abs(own_us - others_us) > _CLEAR_LAG * by_rank["duration_us"].mean():
+        fix = "Diff its trace against another rank's, to see what it does meanwhile."
+        yield Finding("straggler", "warning", f"Rank {rank_id} is the straggler: it {evidence}.{among}", fix)
+    else:
+        message = f"No rank is a clear straggler. The last, rank {rank_id}, {evidence}.{among}"
+        yield Finding("straggler", "info", message)

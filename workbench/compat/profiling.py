@@ -1,0 +1,44 @@
+"""Starting and stopping torch's profiler quietly."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+
+def profiler_is_busy() -> bool:
+    return bool(torch._C._autograd._profiler_enabled())
+
+
+def cheap_range(name: str) -> Any:
+    """As ``record_function``, at a twentieth of its cost. The profiler files it as an operator."""
+    return torch._C._profiler._RecordFunctionFast(name)
+
+
+@contextlib.contextmanager
+def profiling(**options: Any) -> Iterator[torch.autograd.profiler.profile]:
+    profiler = torch.autograd.profiler.profile(use_kineto=True, **options)
+    with native_stderr_closed():
+        profiler.__enter__()
+    try:
+        yield profiler
+    finally:
+        with native_stderr_closed():
+            profiler.__exit__(None, None, None)
+
+
+@contextlib.contextmanager
+def native_stderr_closed() -> Iterator[None]:
+    """Kineto announces each start and stop on file descriptor 2, past Python's streams."""
+    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(null, 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
+        os.close(null)

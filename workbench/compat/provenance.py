@@ -1,0 +1,197 @@
+"""Which FX nodes each of Inductor's kernels came from, forward and backward, with a cold or a warm cache.
+
+Inductor's own provenance has nothing for the backward pass, and after a cache hit it names the nodes of
+whichever graph was compiled first. So each node gets its name as an annotation, which AOTAutograd passes on
+to the backward graph. The names go into a comment above each call in the generated code, and into the cache's
+key. Nothing else in the code changes.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import linecache
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._inductor import codecache, debug
+from torch._inductor.codegen import cpp, triton
+from torch._inductor.virtualized import V
+from torch.fx import GraphModule, Node
+
+from workbench.compat import graph_meta
+
+Push = Callable[[str, Sequence[str], bool], None]
+"""Takes what is called, its FX nodes, and whether it is a kernel that runs on the processor."""
+
+_KEY = "workbench_node"
+_VERSION = 1
+"""In the cache's key. Raise it when the comments change."""
+_COMMENT = "# FX nodes: "
+_NOT_WORK = re.compile(
+    r"get_\w*stream|empty_strided|reinterpret_tensor|alloc_from_pool|assert_|copy_\w*misaligned"
+)
+_RESHAPES = (operator.getitem, torch.ops.aten._unsafe_view.default)
+_HOOK = "set_kernel_post_grad_provenance_tracing"
+
+
+def annotated(module: GraphModule) -> GraphModule:
+    """A copy whose operations bear their own names. Those of a nested graph bear its caller's."""
+    module = graph_meta.copy_graph(module)
+    for node in module.graph.nodes:
+        if node.op.startswith("call"):
+            for member in (node, *_nested_nodes(node)):
+                member.meta["custom"] = {**member.meta.get("custom", {}), _KEY: node.name}
+    return module
+
+
+def _nested_nodes(caller: Node) -> Iterator[Node]:
+    for source in caller.all_input_nodes:
+        if source.op == "get_attr" and len(source.users) == 1:
+            body = graph_meta.attribute_of(source)
+            for inner in body.modules() if isinstance(body, GraphModule) else ():
+                yield from (
+                    node for node in getattr(inner, "graph", body.graph).nodes if node.op.startswith("call")
+                )
+
+
+def name_of(node: Node) -> str | None:
+    """The annotation that the node, or the one that it came from, was given."""
+    return (node.meta.get("custom") or {}).get(_KEY)
+
+
+def origin_of(node: Node) -> str | None:
+    """As `name_of`. A sum of gradients has none, and as in eager counts for the node of its last term."""
+    for _ in range(16):
+        if name_of(node) is not None or not node.all_input_nodes:
+            break
+        node = max(node.all_input_nodes)
+    return name_of(node)
+
+
+def names_in(module: GraphModule) -> list[str | None]:
+    graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
+    return [name_of(node) for graph in graphs for node in graph.nodes]
+
+
+@contextlib.contextmanager
+def commenting(modules: list[ModuleType]) -> Iterator[None]:
+    """Inductor comments its code for annotated graphs. The modules that it loads are added to `modules`."""
+    load, describe = codecache.PyCodeCache.load_by_key_path, codecache.FxGraphHashDetails.__init__
+
+    def load_and_note(*args: Any, **kwargs: Any) -> ModuleType:
+        modules.append(module := load(*args, **kwargs))
+        return module
+
+    def describe_with_names(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
+        describe(self, gm, *args, **kwargs)
+        if isinstance(gm, GraphModule) and any(names := names_in(gm)):
+            self.workbench_nodes = " ".join(map(str, [_VERSION, *names]))
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(codecache.PyCodeCache, "load_by_key_path", load_and_note))
+        stack.enter_context(mock.patch.object(codecache.FxGraphHashDetails, "__init__", describe_with_names))
+        for home in (debug, cpp, triton):
+            if not isinstance(hook := getattr(home, _HOOK), functools.partial):
+                stack.enter_context(mock.patch.object(home, _HOOK, functools.partial(_comment, hook)))
+        yield
+
+
+def _comment(hook: Callable[..., Any], scheduled: Any, kernel_name: str, is_extern: bool = False) -> Any:
+    if is_extern:
+        origins = [scheduled.fx_node] if isinstance(scheduled.fx_node, Node) else list(scheduled.origins)
+    else:
+        leaves = (leaf for node in scheduled if not isinstance(node, type) for leaf in node.get_nodes())
+        origins = [origin for leaf in leaves if leaf.node is not None for origin in leaf.node.origins]
+    # Naming any more would tie most kernels together. A view costs nothing, and what is computed again, in a
+    # later kernel or in the backward pass, is a cost of the nodes that need it.
+    named: set[Node] = vars(V.graph.wrapper_code).setdefault("workbench_named", set())
+    computing = [node for node in origins if not _is_view(node)]
+    first = [
+        node for node in computing if node not in named and not _is_recomputed(node, V.graph.is_backward)
+    ]
+    named.update(first)
+    names = _names(first, name_of) or _names(computing, name_of) or _names(origins, origin_of)
+    if names and not V.graph.cpp_wrapper:
+        V.graph.wrapper_code.writeline(_COMMENT + ", ".join(names))
+    return hook(scheduled, kernel_name, is_extern=is_extern)
+
+
+def _is_view(node: Node) -> bool:
+    return node.target in _RESHAPES or getattr(node.target, "is_view", False)
+
+
+def _is_recomputed(node: Node, in_backward: bool) -> bool:
+    return in_backward and node.meta.get("partitioner_tag") == "is_forward"
+
+
+def _names(nodes: Iterable[Node], find: Callable[[Node], str | None]) -> list[str]:
+    return sorted(set(filter(None, map(find, nodes))))
+
+
+@contextlib.contextmanager
+def with_call_ranges(modules: Iterable[ModuleType], push: Push, pop: Callable[[], None]) -> Iterator[None]:
+    """For a while, the generated modules run the same kernels with a range around each commented call."""
+    with contextlib.ExitStack() as stack:
+        for module in dict.fromkeys(modules):
+            vars(module).update(_workbench_push=push, _workbench_pop=pop)
+            if "_workbench_code" not in vars(module):
+                vars(module)["_workbench_code"] = _ranged_code(str(module.__file__))
+            for function in _functions(module):
+                code = function.__code__
+                if ranged := vars(module)["_workbench_code"].get((code.co_name, code.co_firstlineno)):
+                    stack.callback(setattr, function, "__code__", code)
+                    function.__code__ = ranged
+        yield
+
+
+def _functions(module: ModuleType) -> set[FunctionType]:
+    classes = [value for value in vars(module).values() if isinstance(value, type)]
+    values = (value for holder in (module, *classes) for value in vars(holder).values())
+    return {
+        value for value in values if isinstance(value, FunctionType) and value.__globals__ is vars(module)
+    }
+
+
+def _ranged_code(file: str) -> dict[tuple[str, int], CodeType]:
+    lines = linecache.getlines(file)
+    comments = {n: line.strip() for n, line in enumerate(lines, 1) if line.lstrip().startswith(_COMMENT)}
+    if not comments:
+        return {}
+    pending, found = [compile(_AddRanges(comments).visit(ast.parse("".join(lines))), file, "exec")], {}
+    while pending:
+        code = pending.pop()
+        found[code.co_name, code.co_firstlineno] = code
+        pending += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
+    return found
+
+
+class _AddRanges(ast.NodeTransformer):
+    """Puts the first working call after each comment between a push and a pop."""
+
+    def __init__(self, comments: dict[int, str]) -> None:
+        self._comments = sorted(comments.items(), reverse=True)
+
+    def visit_Assign(self, statement: ast.Assign | ast.Expr) -> Any:
+        if not isinstance(statement.value, ast.Call) or _NOT_WORK.match(
+            callee := ast.unparse(statement.value.func)
+        ):
+            return statement
+        comment = None
+        while self._comments and self._comments[-1][0] < statement.lineno:
+            comment = self._comments.pop()[1]
+        if comment is None:
+            return statement
+        arguments = callee.removesuffix(".run"), tuple(comment.removeprefix(_COMMENT).split(", "))
+        opening, closing = ast.parse(
+            f"_workbench_push(*{arguments}, {callee.startswith('cpp_')})\n_workbench_pop()"
+        ).body
+        return [opening, statement, closing]
+
+    visit_Expr = visit_Assign  # type: ignore[assignment]

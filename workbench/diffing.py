@@ -1,0 +1,47 @@
+"""``diff``, from whatever names two runs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from workbench.analysis.diff import Diff, between, within
+from workbench.errors import OptionError
+from workbench.importers.trace_run import import_trace
+from workbench.record.run import Run
+from workbench.record.store import StorePath, load
+
+RunLike = Run | str | os.PathLike[str]
+
+
+def diff(
+    a: RunLike, b: RunLike | None = None, *, backends: str | Sequence[str] = (), store: StorePath = None
+) -> Diff:
+    """What changed from `a` to `b`: each a run, a run's name or id, or a trace, which is then imported.
+
+    `backends` names one for both runs, or one for each; the default is the last that they share. Without
+    `b`, it names two backends or ranks of `a`.
+
+    >>> diff("before", "after").ops
+    """
+    names = (
+        tuple(name.strip() for name in backends.split(",")) if isinstance(backends, str) else tuple(backends)
+    )
+    if b is not None:
+        return between(find(a, store), find(b, store), names)
+    if len(names) not in (0, 2):
+        raise OptionError(f"A diff within one run takes two backends, not {len(names)}.")
+    return within(find(a, store), *(names or (None, None)))
+
+
+def find(run: RunLike, store: StorePath) -> Run:
+    if isinstance(run, Run):
+        return run
+    if not isinstance(run, str | os.PathLike):
+        raise OptionError(f"Expected a run, a run's name or a trace's path, not {type(run).__name__}.")
+    try:
+        return load(run, store)
+    except OptionError:
+        if not os.path.exists(run):  # noqa: PTH110
+            raise
+    return import_trace(run, store=store)

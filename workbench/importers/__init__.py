@@ -1,0 +1,1 @@
+"""Files that other tools wrote, as runs. Nothing here imports torch."""

@@ -1,0 +1,75 @@
+"""Files that appear whole or not at all."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import gzip
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO
+
+from workbench.errors import WorkbenchError
+
+_BLOCK_BYTES = 2**20
+
+
+@contextlib.contextmanager
+def reporting(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WorkbenchError(f"Can't write {path}: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def creating(path: Path) -> Iterator[BinaryIO]:
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with reporting(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with partial.open("wb") as file:
+                yield file
+            partial.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write(path: Path, content: bytes) -> None:
+    with creating(path) as file:
+        file.write(content)
+
+
+class Compressor:
+    """Writes gzip from another thread, so that it costs the caller little time."""
+
+    def __init__(self, path: Path, stream: gzip.GzipFile, thread: ThreadPoolExecutor) -> None:
+        self.path = path
+        self._stream, self._thread = stream, thread
+        self._buffer = bytearray()
+        self._pending: collections.deque[Future[int]] = collections.deque()
+
+    def write(self, content: bytes) -> None:
+        self._buffer += content
+        if len(self._buffer) >= _BLOCK_BYTES:
+            self.flush(leave=2)
+
+    def flush(self, leave: int = 0) -> None:
+        self._pending.append(self._thread.submit(self._stream.write, self._buffer))
+        self._buffer = bytearray()
+        with reporting(self.path):
+            while len(self._pending) > leave:
+                self._pending.popleft().result()
+
+
+@contextlib.contextmanager
+def compressing(path: Path) -> Iterator[Compressor]:
+    with (
+        creating(path) as file,
+        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        yield (compressor := Compressor(path, stream, thread))
+        compressor.flush()
