@@ -52,9 +52,7 @@ def test_thunders_own_use_of_torch_compile_is_not_taken_for_the_users():
     from thunder.executors.torch_compile import torch_compile_ex
 
     mine = functools.partial(wb.load_thunder().jit, executors=[torch_compile_ex])
-    run = profile(
-        lambda x: x.sin() * x, torch.ones(4, requires_grad=True), backends={"mine": mine}, trace=False
-    )
+    run = profile(lambda x: x.sin() * x, torch.ones(4, requires_grad=True), backends={"mine": mine})
     assert_all_ok(run)
     assert "TorchCompile0" in run.code("g0.s0", "mine")
 
@@ -221,9 +219,7 @@ def test_hugging_face_models_have_eagers_gradients_under_all_cpu_backends(family
     options = {"split": "checkpoint", "only": "checkpoint *"} if checkpointing else {"split": "graph"}
     # Llama's layers set a global variable, which Dynamo allows in a region only with this.
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
-        run = profile(
-            model, torch.randint(64, (2, 16)), backends=backends, end_to_end=False, trace=False, **options
-        )
+        run = profile(model, torch.randint(64, (2, 16)), backends=backends, end_to_end=False, **options)
 
     assert run.subgraphs.label.str.startswith("checkpoint").sum() == 2 * checkpointing
     measured = run.timings[run.timings.status != "skipped"]

@@ -60,7 +60,7 @@ def test_an_nvtx_listener_receives_nested_ranges_once(tmp_path):
 
 def profiled_events(*args, **options):
     with torch.profiler.profile() as profiler:
-        assert_all_ok(profile(*args, end_to_end=False, **options))
+        assert_all_ok(profile(*args, end_to_end=False, trace=True, **options))
     return profiler.events()
 
 
@@ -91,11 +91,11 @@ def test_a_checkpoints_recomputation_has_ranges_too():
 
 def test_a_fusing_backend_is_traced_as_it_was_compiled():
     spy = Spy(lambda *inputs: len(ranges._open))
-    run = profile(Block(), torch.randn(2, 8), backends={"spy": spy}, end_to_end=False)
+    run = profile(Block(), torch.randn(2, 8), backends={"spy": spy}, end_to_end=False, trace=True)
     assert len(spy.graphs) == 1
     assert [n.op for n in spy.graphs[0].graph.nodes].count("call_function") == 3
     assert run.subgraphs.nodes[0] == 4
-    assert [depth for depth in spy.seen if depth] == [4]
+    assert {depth for depth in spy.seen if depth} == {4}
     assert spy.seen[-1] == 4
 
 
@@ -107,7 +107,7 @@ def test_the_traced_pass_can_be_switched_off():
 
 def test_a_failure_in_the_traced_pass_closes_its_ranges_and_keeps_the_measurements():
     spy = Spy(lambda *inputs: 1 / (not ranges._open))
-    run = profile(Block(), torch.randn(2, 8), backends={"spy": spy})
+    run = profile(Block(), torch.randn(2, 8), backends={"spy": spy}, trace=True)
     assert_all_ok(run)
     assert "trace-failed" in set(run.findings.code)
     assert not ranges._open

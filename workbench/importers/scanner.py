@@ -124,11 +124,14 @@ class Scanner:
                     broken = False
                     continue
                 careful_until = cursor.position + CHUNK_BYTES
-            if (length := cursor.value_length() if character == "{" else None) is not None:
-                singles += self._single(cursor.take(length))
-            else:
+            if (broken and character != "{") or (length := cursor.value_length()) is None:
                 broken = True
                 singles += self._broken()
+            elif character == "{":
+                singles += self._single(cursor.take(length))
+            else:
+                cursor.take(length)
+                self._damage.dropped += 1
         else:
             self._damage.cut = "it ends in the middle of its events"
         yield singles
@@ -175,7 +178,8 @@ class Scanner:
             if reaches_next or is_last:
                 break
         refuse_deep(window[: ends[-1]] if ends else window)
-        for end in ends[: _MOST_TRIES - 1] + ends[_MOST_TRIES - 1 :][-1:]:
+        tried = ends[: _MOST_TRIES - 1] + ends[_MOST_TRIES - 1 :][-1:]
+        for end in sorted(tried, key=lambda end: abs(window.count("{", 0, end) - window.count("}", 0, end))):
             if events := self._mended(window[:end].encode("latin-1")):
                 self._cursor.take(end)
                 return events

@@ -12,6 +12,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench import units
 from workbench.analysis import trace_findings
 from workbench.analysis.operators import summarize
 from workbench.analysis.steps import step_table
@@ -57,7 +58,9 @@ def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store
                     add_events(events)
                 del events
         if not ranks.files:
-            raise WorkbenchError(f"Can't import {path}: no file in it is a trace. {ranks.notes[0].message}")
+            raise WorkbenchError(
+                f"Can't import {path}: no file in it is a trace. {next(iter(ranks.skipped.values()))}"
+            )
         ranks.finish()
     return Run(root / writer.id)
 
@@ -82,6 +85,7 @@ class _Ranks:
 
     def __init__(self, writer: RunWriter) -> None:
         self.files: dict[int, str] = {}
+        self.skipped: dict[str, str] = {}
         self.notes: list[schema.Finding] = []
         self._writer = writer
         self._tables: dict[str, list[pd.DataFrame]] = collections.defaultdict(list)
@@ -96,8 +100,7 @@ class _Ranks:
         except NotATraceError as error:
             if is_alone:
                 raise
-            if ".json" in file.suffixes or ".gz" in file.suffixes or not self.notes:
-                self.notes.append(schema.Finding("trace-skipped", "warning", _printable(str(error))))
+            self.skipped[file_name] = _printable(str(error))
             return None
         rank_id = self._rank_of(trace.metadata, file_name, is_alone)
         self.files[rank_id] = file_name
@@ -122,6 +125,12 @@ class _Ranks:
             for name, parts in self._tables.items()
         }
         steps = tables["steps"]
+        if self.skipped:
+            names = units.shortened(", ".join(self.skipped), 200)
+            first = next(iter(self.skipped.values()))
+            self.notes.append(
+                schema.Finding("trace-skipped", "warning", f"Files were left out: {names}.", first)
+            )
         found = [*self.notes, *trace_findings.derive(steps, self._environment.get("world_size"))]
         tables["findings"] = schema.make_table("findings", map(dataclasses.asdict, schema.by_severity(found)))
         tables["totals"] = schema.make_table("totals", _totals(steps, sorted(self.files)))

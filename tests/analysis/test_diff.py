@@ -1,0 +1,142 @@
+import pytest
+import torch
+
+import workbench as wb
+from tests.models import Block, Tower, broken, finding, profile, raising
+from tests.traces import by_name, imported, kernel, span, step
+from workbench.analysis.diff.names import canonical
+
+
+def steps_of(count, *work):
+    return [
+        event
+        for n in range(count)
+        for event in (step(n, 100 * n, 100), *({**each, "ts": each["ts"] + 100 * n} for each in work))
+    ]
+
+
+def test_operators_are_added_removed_or_changed_and_compared_per_step(tmp_path):
+    a = imported(tmp_path, steps_of(2, span("kept", 0, 10), span("slower", 20, 10), span("gone", 40, 5)))
+    b = imported(tmp_path, steps_of(4, span("kept", 0, 10), span("slower", 20, 30), span("new", 60, 1)))
+    diff = wb.diff(a, b)
+    assert diff.ops[
+        ["name", "change", "calls_a", "calls_b", "delta_us", "delta_per_step_us"]
+    ].values.tolist() == [
+        ["slower", "changed", 2, 4, 100, 20],
+        ["gone", "removed", 2, 0, -10, -5],
+        ["new", "added", 0, 4, 4, 1],
+        ["kept", "same", 2, 4, 20, 0],
+    ]
+    assert "2 against 4" in finding(diff, "per-step").message
+    assert not diff.paired and finding(diff, "unpaired")
+
+
+def test_without_steps_a_change_per_step_is_unknown(tmp_path):
+    diff = wb.diff(imported(tmp_path, [span("f", 0, 3)]), imported(tmp_path, steps_of(2, span("f", 0, 3))))
+    assert diff.ops.delta_us.tolist() == [3]
+    assert diff.ops.delta_per_step_us.isna().all() and diff.summary.delta.isna().all()
+    assert finding(diff, "no-steps")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "equal"),
+    [
+        ("triton_poi_fused_add_0", "triton_poi_fused_add_17", True),
+        ("triton__0d1d2de", "triton__0d1d2d3de", True),
+        ("graph_0_cpp_fused_mul_1", "cpp_fused_mul_4", True),
+        ("nvfuser_pointwise_f0_c1_r0_g2", "nvfuser_pointwise_f3_c1_r0_g0", True),
+        ("## Call CompiledFxGraph fabc ##", "## Call CompiledFxGraph fxyz ##", True),
+        ("model.py(12): forward", "model.py(14): forward", True),
+        ("triton_poi_fused_add_0", "triton_poi_fused_mul_0", False),
+        ("ampere_sgemm_128x64_nn", "ampere_sgemm_128x32_nn", False),
+        ("reduce_kernel_128", "reduce_kernel_256", False),
+    ],
+)
+def test_only_generated_parts_of_a_name_are_ignored(first, second, equal):
+    assert (canonical(first) == canonical(second)) == equal
+
+
+def test_renumbered_kernels_are_no_difference(tmp_path):
+    a, b = (imported(tmp_path, steps_of(1, kernel(f"triton_red_fused_sum_{n}", 5, 9))) for n in (2, 31))
+    assert wb.diff(a, b).ops[["name", "change"]].values.tolist() == [["triton_red_fused_sum_*", "same"]]
+
+
+def test_the_call_tree_tells_one_operator_apart_by_its_caller(tmp_path):
+    def run(time_us):
+        work = span("load", 0, 20), span("copy", 1, 5), span("model", 30, 60), span("copy", 31, time_us)
+        return imported(tmp_path, steps_of(1, *work))
+
+    calls = wb.diff(run(5), run(25)).calls
+    assert dict(zip(calls.path, calls.delta_us, strict=True)) == {
+        "load": 0,
+        "load > copy": 0,
+        "model": 0,
+        "model > copy": 20,
+    }
+
+
+def test_imported_traces_with_stacks_are_compared_by_module(tmp_path):
+    def run(time_us):
+        frames = [
+            span(f"nn.Module: {name}", ts, 40, "python_function") for name, ts in (("A_0", 0), ("B_0", 50))
+        ]
+        return imported(tmp_path, steps_of(1, *frames, span("aten::mm", 1, 5), span("aten::mm", 51, time_us)))
+
+    assert wb.diff(run(5), run(8)).modules[["module", "delta_us"]].values.tolist() == [["B_0", 3], ["A_0", 0]]
+
+
+def test_two_runs_differ_in_nodes_code_and_options():
+    class Edited(Block):
+        def forward(self, x):
+            return x + self.norm(self.linear(x.exp())).relu()
+
+    before = profile(Block(), torch.randn(2, 8), name="before", trace=True)
+    profile(Edited(), torch.randn(2, 8), name="after", trace=True, end_to_end=False)
+    diff = wb.diff(before, "after", backends="eager")
+    assert diff.nodes[diff.nodes.change == "added"].nodes.tolist() == ["exp"]
+    assert "removed" not in set(diff.nodes.change)
+    assert by_name(diff.ops, "change")["aten::exp"] == "added"
+    (text,) = diff.code.text
+    assert any(line.startswith("+") and ".exp()" in line for line in text.splitlines())
+    assert diff.environment.values.tolist() == [["options.end_to_end", True, False]]
+    assert wb.diff("before", "after").b == "after (aot_eager)"
+
+
+def test_breaks_and_recompiles_that_appear_are_listed():
+    def captured(fn, sizes):
+        with wb.capture(backends=()) as recording:
+            compiled = torch.compile(fn, backend="eager", dynamic=False)
+            for size in sizes:
+                compiled(torch.ones(size))
+        return recording.run
+
+    diff = wb.diff(captured(lambda x: x.sin(), [2]), captured(broken, [2, 3]))
+    assert diff.breaks[["code", "hits_b", "change"]].values.tolist() == [
+        ["torch._dynamo.graph_break()", 2, "added"]
+    ]
+    assert set(diff.recompiles.function) == {"broken"}
+    assert diff.recompiles.guard.str.contains("expected 2, actual 3").all()
+    assert {"break-added", "recompiles-changed", "no-trace"} <= set(diff.findings.code)
+    assert diff.ops.empty and diff.calls.empty and diff.nodes.empty
+
+
+def test_a_subgraph_on_which_a_backend_failed_is_no_saving():
+    def picky(gm, inputs):
+        return raising(ValueError())(gm, inputs) if "layer_norm" in gm.code else gm.forward
+
+    run = profile(
+        Tower(), torch.randn(2, 4), backends={"eager": None, "picky": picky}, trace=True, end_to_end=False
+    )
+    diff = run.diff()
+    assert "g0.s1, g0.s2, g0.s3" in finding(diff, "left-out").message
+    assert diff.ops.set_index("name").loc["aten::addmm", ["calls_a", "calls_b"]].tolist() == [2, 2]
+    assert "aten::layer_norm" not in set(diff.ops.name)
+
+
+def test_wrong_sides_are_refused_with_the_nearest_name(tmp_path):
+    with pytest.raises(wb.WorkbenchError, match="Did you mean 'aot_eager'"):
+        profile(torch.sin, torch.ones(2)).diff("eager", "aot-eager")
+    with pytest.raises(wb.WorkbenchError, match="no two backends or ranks"):
+        imported(tmp_path, [span("f", 0, 1)]).diff()
+    with pytest.raises(wb.WorkbenchError, match="Did you mean 'trace'"):
+        wb.diff("trace", "trase")
