@@ -2,13 +2,14 @@
 TORCH ?= 2.13.0
 PYTHON ?= python3
 VENV ?= .venv
+NOTEBOOKS ?= $(filter-out %/checkpoint_memory.ipynb,$(wildcard notebooks/*.ipynb))
 
 BIN := $(VENV)/bin
 TORCH_REQUIREMENT := $(if $(filter 0% 1% 2% 3%,$(TORCH)),torch==$(TORCH),$(TORCH))
 # Named after TORCH, so that asking for another one installs again.
 INSTALLED := $(VENV)/.installed-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
 
-.PHONY: demo test lint lab install
+.PHONY: demo test lint notebooks lab install
 
 demo: $(INSTALLED)
 	$(BIN)/workbench demo
@@ -21,6 +22,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# In a scratch folder, which takes the runs and reports that they write.
+notebooks: $(INSTALLED)
+	scratch=$$(mktemp -d) && cp $(NOTEBOOKS) $$scratch && $(BIN)/jupyter execute $$scratch/*.ipynb && rm -r $$scratch
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab notebooks

@@ -4,6 +4,7 @@ import pytest
 
 import workbench as wb
 from tests.models import assert_all_ok
+from tests.traces import span, step, text_of
 from workbench import cli
 
 SCRIPT = """
@@ -81,3 +82,15 @@ def test_bad_input_is_one_clear_error(workbench, words, message):
 
 def test_an_empty_store_says_so(workbench):
     assert "No runs in" in workbench("list")
+
+
+def test_import_and_diff_take_trace_files(workbench, tmp_path):
+    for name, time_us in (("a b.json", 10), ("b.json", 40)):
+        (tmp_path / name).write_text(text_of([step(1, 0, 50), span("[red]</script><a href=x>", 1, time_us)]))
+    assert "A step takes 50.0 µs" in workbench("import", "a b.json", "--html", "run.html")
+    text = workbench("diff", "a b", "b.json", "--html", "diff.html")
+    assert "[red]</script><a href=x> (op) takes 30.0 µs more a step" in text
+    for page in ("run.html", "diff.html"):
+        html = (tmp_path / page).read_text()
+        assert "[red]&lt;/script&gt;&lt;a href=x&gt;" in html and "<a href=x>" not in html
+    assert "No such file" in workbench("import", "c.json", code=2)

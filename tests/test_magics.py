@@ -1,12 +1,21 @@
+import json
+import os
+import signal
+import time
+import urllib.request
+
 import nbformat
 import pytest
 import torch
+from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
 from nbclient import NotebookClient
+from tensorboard import manager
 
 import workbench as wb
 from tests.models import Tower, assert_all_ok, distorting
+from tests.traces import imported, span, step
 
 
 @pytest.fixture
@@ -120,6 +129,9 @@ def test_the_cells_own_exception_comes_through(shell):
 
 def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path):
     notebook = nbformat.read(request.config.rootpath / "notebooks" / "quick_start.ipynb", as_version=4)
+    for cell in notebook.cells:  # `make notebooks` runs it as it is, with Inductor.
+        cell.source = cell.source.replace("%workbench --name", "%workbench --backends eager,aot_eager --name")
+        cell.source = cell.source.replace("inductor", "aot_eager")
     updates = []
 
     class Client(NotebookClient):
@@ -133,8 +145,41 @@ def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert sum("application/vnd.plotly.v1+json" in output.get("data", ()) for output in outputs) == 2
     assert not [output for output in outputs if output.get("name") == "stderr"]
-    assert any("under inductor" in line for line in updates)
+    assert any("under aot_eager" in line for line in updates)
     assert updates[-1] == ""
     for run_id in wb.runs().id:
         assert_all_ok(wb.load(run_id))
     assert (tmp_path / "quick-start.html").exists()
+
+
+def test_the_diff_and_report_magics_take_variables_and_names(shell, tmp_path):
+    run_cell(shell, "%workbench --backends eager,aot_eager --no-end-to-end --name 'my run' --out r model(x)")
+    (shown,) = run_cell(shell, "%workbench_diff r --backends aot_eager,eager --out d  # backwards")
+    assert (shell.user_ns["d"].a, shell.user_ns["d"].b) == ("aot_eager", "eager")
+    assert "aten::addmm" in shown["text/html"]
+    run_cell(shell, f"%workbench_report 'my run' -o '{tmp_path}/a b.html' --no-source")
+    assert "models.py" not in (tmp_path / "a b.html").read_text()
+    with pytest.raises(UsageError, match="required: RUN"):
+        shell.run_line_magic("workbench_diff", "")
+
+
+def test_the_tensorboard_magic_starts_a_server_that_has_the_run(shell, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    imported(tmp_path, [step(1, 0, 100), span("aten::mm", 10, 30)])
+    run_cell(shell, "%workbench_tensorboard trace --port 0")
+    (server,) = manager.get_all()
+
+    def ask(path):
+        url = f"http://127.0.0.1:{server.port}/data/plugin/pytorch_profiler/{path}"
+        return json.load(urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url))
+
+    try:
+        for _ in range(300):
+            if runs := ask("runs")["runs"]:
+                break
+            time.sleep(0.2)
+        table = ask(f"operation/table?run={runs[0]}&worker=rank0&span=default&group_by=Operation")
+    finally:
+        os.kill(server.pid, signal.SIGTERM)
+    assert [(row["name"], row["host_self_duration"]) for row in table["data"]] == [("aten::mm", 30)]

@@ -10,7 +10,7 @@ import pandas as pd
 from workbench import units
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import PLACE, Column, Row, Sheet, count, words
+from workbench.views.sheets import PLACE, Column, Row, Sheet, count, place, words
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -95,9 +95,9 @@ def _changes(table: pd.DataFrame, leading: list[Column], time: str) -> Sheet:
     columns = [
         *leading,
         Column("Calls", lambda row: f"{row['calls_a']:,} → {row['calls_b']:,}"),
-        _time("Total before", f"{time}_a"),
-        _time("Total after", f"{time}_b"),
-        Column("Change per step" if per_step else "Change", lambda row: units.change(row[delta])),
+        _time("Before", f"{time}_a"),
+        _time("After", f"{time}_b"),
+        Column("Per step" if per_step else "Change", lambda row: units.change(row[delta])),
     ]
     return Sheet.of(columns, records(table))
 
@@ -109,11 +109,14 @@ def diff_ops(table: pd.DataFrame, most: int) -> Sheet:
 
 
 def diff_nodes(table: pd.DataFrame) -> Sheet:
+    def where(row: Row) -> str:
+        return "\n".join(filter(None, [f"{row['module'] or row['subgraph']}, {row['phase']}", place(row)]))
+
     nodes = Column(
-        "Nodes", lambda row: units.shortened((row["nodes"] or "(none)").replace(",", ", "), 80), False
+        "Nodes", lambda row: units.shortened(row["nodes"] or "(none)", 50).replace(",", ", "), False
     )
-    where = [words("Phase", "phase"), words("Module", "module"), nodes, PLACE]
-    return _changes(table, [*where, _name("Before", "ops_a"), _name("After", "ops_b")], "time_us")
+    columns = [Column("Where", where, numeric=False), nodes, _name("Was", "ops_a"), _name("Became", "ops_b")]
+    return _changes(table, columns, "time_us")
 
 
 def diff_modules(table: pd.DataFrame) -> Sheet:
