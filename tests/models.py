@@ -73,8 +73,8 @@ def raising(error):
     return backend
 
 
-def profile(fn, *args, kwargs=None, backends=CHEAP, trace=False, **options):
-    return wb.profile(fn, args, kwargs, backends=backends, trace=trace, **options)
+def profile(fn, *args, kwargs=None, backends=CHEAP, trace=False, memory=False, **options):
+    return wb.profile(fn, args, kwargs, backends=backends, trace=trace, memory=memory, **options)
 
 
 def statuses(run, backend):

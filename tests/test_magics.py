@@ -127,11 +127,12 @@ def test_the_cells_own_exception_comes_through(shell):
     assert shell.user_ns["before"] == 1
 
 
-def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path):
+def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path, monkeypatch):
     notebook = nbformat.read(request.config.rootpath / "notebooks" / "quick_start.ipynb", as_version=4)
     for cell in notebook.cells:  # `make notebooks` runs it as it is, with Inductor.
         cell.source = cell.source.replace("%workbench --name", "%workbench --backends eager,aot_eager --name")
-        cell.source = cell.source.replace("inductor", "aot_eager")
+        cell.source = cell.source.replace("inductor", "aot_eager").replace("(2, 8, 128)", "(2, 1, 16)")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     updates = []
 
     class Client(NotebookClient):

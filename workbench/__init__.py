@@ -9,7 +9,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.api import capture, load_thunder, mixed_backend, profile
+    from workbench.api import capture, estimate, load_thunder, mixed_backend, profile
     from workbench.diffing import diff
     from workbench.errors import WorkbenchError
     from workbench.importers.trace_run import import_trace
@@ -22,6 +22,7 @@ __all__ = [
     "WorkbenchError",
     "capture",
     "diff",
+    "estimate",
     "figures",
     "import_trace",
     "load",
@@ -36,6 +37,7 @@ _HOMES = {
     "WorkbenchError": "workbench.errors",
     "capture": "workbench.api",
     "diff": "workbench.diffing",
+    "estimate": "workbench.api",
     "import_trace": "workbench.importers.trace_run",
     "load": "workbench.record.store",
     "load_thunder": "workbench.api",

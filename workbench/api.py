@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from workbench import estimating
 from workbench.analysis.best import best_single
 from workbench.backends import registry
 from workbench.backends.mixed import MixedBackend
@@ -16,7 +17,9 @@ from workbench.compat import thunder_api
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import FLAGS, BackendChoice, Options
 from workbench.pipeline import Pipeline
+from workbench.prediction.estimator import OptimizerChoice
 from workbench.record.run import Run
+from workbench.record.store import StorePath
 from workbench.views.progress import choose_progress
 
 
@@ -35,9 +38,36 @@ def profile(
     >>> run.totals
     """
     pipeline = Pipeline(Options.from_keywords(options), choose_progress())
+    pipeline.profile(fn, *_call_of(fn, args, kwargs))
+    assert pipeline.journal.run is not None
+    return pipeline.journal.run
+
+
+def estimate(
+    fn: Callable[..., Any],
+    args: Sequence[Any] | Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    optimizer: OptimizerChoice = None,
+    *,
+    backward: bool | None = None,
+    loss: Callable[[Any], Any] | None = None,
+    name: str | None = None,
+    store: StorePath = None,
+) -> Run:
+    """Predicts the memory and FLOPs of an eager step on fake tensors, so the model need not fit.
+
+    It may be on the meta device. `optimizer` is an optimizer, its class or its name; its step follows.
+
+    >>> estimate(model, (tokens,), {"labels": tokens}, optimizer="adamw").totals
+    """
+    options = Options(name=name, backward=backward, loss=loss, store=store)
+    return estimating.estimate(fn, *_call_of(fn, args, kwargs), optimizer, options)
+
+
+def _call_of(fn: object, args: object, kwargs: object) -> tuple[Sequence[Any], Mapping[str, Any]]:
     if not callable(fn):
         raise OptionError(
-            f"profile needs a module or function, not {type(fn).__name__}. Pass model, not model(x)."
+            f"Expected a module or function, not {type(fn).__name__}. Pass model, not model(x)."
         )
     if isinstance(args, Tensor):
         args = (args,)
@@ -47,9 +77,7 @@ def profile(
         raise OptionError(
             f"kwargs must be a dict, not {type(kwargs).__name__}. Put all arguments in one tuple."
         )
-    pipeline.profile(fn, args, kwargs or {})
-    assert pipeline.journal.run is not None
-    return pipeline.journal.run
+    return args, kwargs or {}
 
 
 class Recording:

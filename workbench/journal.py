@@ -14,6 +14,7 @@ import torch
 from workbench import environment, tabulate
 from workbench.analysis import findings
 from workbench.analysis.headline import headline
+from workbench.analysis.memory import memory_findings
 from workbench.backends.backend import Backend
 from workbench.chatter import Chatter
 from workbench.compat.graph_meta import example_value
@@ -22,6 +23,7 @@ from workbench.errors import WorkbenchError, describe
 from workbench.keepsakes import Keepsakes
 from workbench.measure.correctness import default_rtol
 from workbench.measure.traced import why_not_recorded
+from workbench.memory_ledger import MemoryLedger
 from workbench.options import Options
 from workbench.record import schema, store
 from workbench.record.run import Run
@@ -40,13 +42,19 @@ class Progress(Protocol):
 
 class Journal:
     def __init__(
-        self, options: Options, backends: Mapping[str, Backend], progress: Progress, chatter: Chatter
+        self,
+        options: Options,
+        backends: Mapping[str, Backend],
+        progress: Progress,
+        chatter: Chatter,
+        memory: MemoryLedger,
     ) -> None:
         self._store = store.locate(options.store)
         store.require_writable(self._store)
         self.run: Run | None = None
         """Set once the work has ended, in whatever way, if there was anything to store."""
         self._options, self._backends, self._progress, self._chatter = options, backends, progress, chatter
+        self._memory = memory
         self._start_s = time.perf_counter()
         self._position = (0, 0)
         self._writer: RunWriter | None = None
@@ -145,10 +153,35 @@ class Journal:
             self._writer.write_table(name, table)
         self._writer.update(headline=headline(self.tables["totals"], len(self.tables["graphs"])))
 
+    def _record_traces_and_memory(self, ledger: tabulate.Ledger, writer: RunWriter) -> None:
+        memory, events = self._memory, store_traces(ledger, writer)
+        eager = (
+            events.get(label)
+            for label, backend in self._backends.items()
+            if backend.name in ("eager", "dynamo-eager")
+        )
+        histories = memory.histories()
+        tables = {
+            "nodes": memory.with_costs(self.tables["nodes"], ledger.partition, next(eager, None)),
+            "memory": tabulate.memory_table(histories, writer.meta["device"]),
+            "totals": memory.with_peaks(self.tables["totals"], histories),
+        }
+        for backend, snapshot in memory.snapshots.items():
+            writer.write_snapshot(backend, snapshot)
+        if self._options.snapshot and not memory.snapshots:
+            message = "No snapshot is stored: it needs a whole step on CUDA, and memory=True."
+            memory.findings.append(schema.Finding("no-snapshot", "warning", message))
+        known = (
+            schema.Finding(**row) for row in schema.records(self.tables["findings"].drop(columns="rank_id"))
+        )
+        found = schema.by_severity([*known, *memory.findings, *memory_findings(tables)])
+        writer.meta["limits"] = memory.limits
+        self._write({**tables, "findings": tabulate.findings_table(found)})
+
     def _finish(self, **meta: object) -> None:
         if self._writer is not None:
             if self._ledger is not None:
-                store_traces(self._ledger, self._writer)
+                self._record_traces_and_memory(self._ledger, self._writer)
             self._writer.write_log(self._chatter.text())
             self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
             self.run = self._writer.open()

@@ -53,6 +53,8 @@ class Options:
     post_graph: bool = _option(False, bool, "Also measure each backend's result as a CUDA graph.")
     mix: bool = _option(False, bool, "Also measure the best mix of backends against the best single one.")
     trace: bool = _option(True, bool, "Trace each subgraph, inside NVTX ranges. Default: on.")
+    memory: bool = _option(True, bool, "Store memory timelines and the costs of nodes. Default: on.")
+    snapshot: bool = _option(False, bool, "On CUDA, store the allocator's snapshot for each backend.")
     only: str | None = _option(None, str, "Measure only subgraphs whose label matches this pattern.")
     budget_s: float | None = _option(None, float, "Start no new measurement after this many seconds.")
     rtol: float | None = _option(None, float, "Relative tolerance of the check against eager.")
@@ -74,7 +76,7 @@ class Options:
             raise unknown_name("split", self.split, SPLITS)
         for name in ("name", "only"):
             self._require(name, "a text that isn't empty", lambda v: isinstance(v, str) and v.strip() != "")
-        for name in ("backward", "dynamic", "end_to_end", "post_graph", "mix", "trace"):
+        for name in ("backward", "dynamic", "end_to_end", "post_graph", "mix", "trace", "memory", "snapshot"):
             self._require(name, "True or False", lambda v: isinstance(v, bool))
         for name in ("budget_s", "rtol", "atol"):
             self._require(name, "a number, zero or more", lambda v: _is_number(v) and v >= 0)

@@ -20,8 +20,10 @@ from workbench.dynamo.step import Step
 from workbench.errors import OptionError, UnavailableError
 from workbench.journal import Journal, Progress
 from workbench.measure.comparison import OUT_OF_BUDGET, Bench, compare
+from workbench.measure.optimizers import OptimizerWatch
 from workbench.measure.replay import SubgraphWorkload, SymbolicCache
 from workbench.measure.whole_step import StepWorkload
+from workbench.memory_ledger import MemoryLedger, Optimizers
 from workbench.options import Options
 from workbench.record.schema import Finding
 from workbench.split.partition import partition
@@ -43,7 +45,9 @@ class Pipeline:
         self._chatter = Chatter()
         self._vault = Vault()
         self._symbolic: SymbolicCache = {}
-        self.journal = Journal(options, self._backends, progress, self._chatter)
+        self._wants_memory = options.memory and bool(self._backends)
+        self._memory = MemoryLedger(self._backends)
+        self.journal = Journal(options, self._backends, progress, self._chatter, self._memory)
 
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         deadline_s = self._deadline_s()
@@ -71,9 +75,13 @@ class Pipeline:
                 "capture takes no mix=True: a mix is measured on your function, so use profile."
             )
         watcher = Watcher(self._vault, self._chatter, self._options.dynamic)
+        optimizers = OptimizerWatch()
         with contextlib.closing(self._vault), self.journal.keeping():
             try:
-                with watcher.watching():
+                with (
+                    watcher.watching(),
+                    optimizers.watching() if self._wants_memory else contextlib.nullcontext(),
+                ):
                     yield
             except BaseException:
                 if (partial := watcher.result()).graphs:
@@ -85,6 +93,10 @@ class Pipeline:
             with _outside_any_capture(), self._chatter.diverted():
                 self.journal.begin(
                     capture, watcher.name, watcher.describe_step(self._options.backward), watcher.device
+                )
+                state = optimizers.state(watcher.modules.values(), watcher.device)
+                self._memory.optimizers = Optimizers(
+                    state, optimizers.steps(), optimizers.inputs(watcher.device)
                 )
                 self._measure(capture, None, deadline_s)
 
@@ -100,6 +112,7 @@ class Pipeline:
             options.rtol,
             options.atol,
             deadline_s,
+            snapshots=options.snapshot,
             announce=journal.announce,
             log=self._chatter.add,
         )
@@ -114,7 +127,7 @@ class Pipeline:
             whole.append(functools.partial(self._compare_step, step, headline, ledger))
         for replay in pieces.unsplit if options.end_to_end and step is None else ():
             headline = dataclasses.replace(bench, patience=max(_HEADLINE_PATIENCE / len(pieces.unsplit), 1))
-            whole.append(functools.partial(self._compare_replay, replay, headline, ledger))
+            whole.append(functools.partial(self._compare_replay, replay, headline, ledger, is_whole=True))
         # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
         # Under a budget it goes last, because it alone could use the budget up.
         jobs = whole + parts if options.budget_s is None else parts + whole
@@ -135,13 +148,25 @@ class Pipeline:
             with contextlib.suppress(UnavailableError):  # its rows will say so
                 yield from (finding for graph in capture.graphs for finding in remarks(graph.module))
 
-    def _compare_replay(self, replay: Replay, bench: Bench, ledger: tabulate.Ledger) -> None:
+    def _compare_replay(
+        self, replay: Replay, bench: Bench, ledger: tabulate.Ledger, *, is_whole: bool = False
+    ) -> None:
         key, pieces = replay.subgraph.fingerprint, ledger.partition
         if key not in ledger.by_fingerprint:
             to_trace = pieces.equals(key) if self._options.trace else ()
             with contextlib.closing(Vault()) as vault:
-                workload = SubgraphWorkload(pieces.replays.get(key, replay), vault, self._symbolic, to_trace)
-                ledger.by_fingerprint[key] = compare(workload, bench)
+                workload = SubgraphWorkload(
+                    pieces.replays.get(key, replay),
+                    vault,
+                    self._symbolic,
+                    to_trace,
+                    with_history=is_whole and self._wants_memory,
+                )
+                ledger.by_fingerprint[key] = outcomes = compare(workload, bench)
+                if workload.with_history:
+                    self._memory.add_whole(workload, outcomes)
+                if self._wants_memory and key in pieces.replays and _any_ran(outcomes):
+                    self._memory.add_piece(workload)
 
     def _compare_step(self, step: Step, bench: Bench, ledger: tabulate.Ledger) -> None:
         if not ledger.partition.subgraphs:
@@ -149,10 +174,17 @@ class Pipeline:
                 label: backend for label, backend in bench.backends.items() if backend.compile is None
             }
             bench = dataclasses.replace(bench, backends=uncompiled)
-        ledger.step = compare(StepWorkload(step), bench) if bench.backends else None
+        if bench.backends:
+            ledger.step = compare(workload := StepWorkload(step, with_history=self._wants_memory), bench)
+            if self._wants_memory:
+                self._memory.add_whole(workload, ledger.step)
 
     def _deadline_s(self) -> float:
         return math.inf if self._options.budget_s is None else time.perf_counter() + self._options.budget_s
+
+
+def _any_ran(outcomes: tabulate.Outcomes) -> bool:
+    return any(m.median_us is not None for outcome in outcomes.values() for m in outcome.phases.values())
 
 
 @contextlib.contextmanager

@@ -38,7 +38,7 @@ def as_usage_error() -> Iterator[None]:
 
 class _Parser(argparse.ArgumentParser):
     def __init__(self, magic: str, *options: str) -> None:
-        super().__init__(f"%{magic}", add_help=False)
+        super().__init__(magic, add_help=False)
         self.add_argument("run", metavar="RUN")
         for option in (*options, "--store"):
             self.add_argument(*option.split())

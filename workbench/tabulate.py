@@ -10,13 +10,14 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis import findings
+from workbench.analysis.history import History
 from workbench.analysis.statistics import ratio_columns
 from workbench.analysis.totals import add_up
 from workbench.compat import graph_meta
 from workbench.dynamo.captured import Capture
 from workbench.measure.comparison import OUT_OF_BUDGET, Measurement, Outcome
 from workbench.options import Options
-from workbench.record.schema import Finding, make_table
+from workbench.record.schema import Finding, conform, make_table
 from workbench.split.partition import Partition
 from workbench.split.pieces import operations
 from workbench.split.strategies import target_name
@@ -234,6 +235,13 @@ class Ledger:
                         f"{backend} failed in the traced pass, so it lacks ranges: {outcome.trace_error}"
                     )
                     yield Finding("trace-failed", "warning", message, "Its measurements are unaffected.")
+
+
+def memory_table(histories: Mapping[tuple[str, str], History], device: object) -> pd.DataFrame:
+    """`histories` is by backend and source."""
+    parts = [h.rows().assign(backend=backend, source=source) for (backend, source), h in histories.items()]
+    rows = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+    return conform("memory", rows.assign(device=str(device), rank_id=0))
 
 
 def findings_table(found: Iterable[Finding]) -> pd.DataFrame:

@@ -15,7 +15,8 @@ from workbench.record.writer import RunWriter
 from workbench.tabulate import Ledger
 
 
-def store_traces(ledger: Ledger, writer: RunWriter) -> None:
+def store_traces(ledger: Ledger, writer: RunWriter) -> dict[str, pd.DataFrame]:
+    """Gives each backend's events."""
     events: dict[str, pd.DataFrame] = {}
     for backend in ledger.backends:
         outcomes = (outcomes[backend] for outcomes in ledger.by_fingerprint.values())
@@ -32,3 +33,4 @@ def store_traces(ledger: Ledger, writer: RunWriter) -> None:
         for name, derive in (("ops", summarize), ("steps", step_table)):
             parts = [derive(rows).assign(backend=backend, rank_id=0) for backend, rows in events.items()]
             writer.write_table(name, schema.conform(name, pd.concat(parts, ignore_index=True)))
+    return events

@@ -54,3 +54,12 @@ def counted(count: int, noun: str) -> str:
 def shortened(text: str, longest: int) -> str:
     half = longest // 2
     return text if len(text) <= longest else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def flops(count: float | None) -> str:
+    if count is None:
+        return MISSING
+    for unit, power in (("P", 15), ("T", 12), ("G", 9), ("M", 6), ("k", 3)):
+        if count >= 10**power:
+            return f"{_three_digits(count / 10**power)} {unit}FLOP"
+    return f"{count:.0f} FLOP"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,30 @@ _ROOT_POSITION = 2**64
 def next_position() -> int:
     """The position that this thread's next autograd node will have. Positions only grow."""
     return int(torch._C._autograd._get_sequence_nr())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_position() -> int | None:
+    """The position of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def saved_tensors(node: Node) -> Iterator[Tensor]:
+    """What the node holds for its backward. Nothing that a checkpoint dropped is computed again."""
+    for name in _saved_names(type(node)):
+        held = getattr(node, name)
+        for saved in held if isinstance(held, tuple) else (held,):
+            if saved is not None and isinstance(tensor := saved.data, Tensor):
+                yield tensor
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def notes_of(node: Node) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._subclasses import FakeTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -19,7 +21,7 @@ map_leaves = pytree.tree_map
 
 
 class OperatorObserver(TorchDispatchMode):
-    """A context in which `before` and `after` see the tensors of every operator, backward ones too."""
+    """A context in which `before` and `ran` see the tensors of every operator, backward ones too."""
 
     supports_higher_order_operators = True
 
@@ -31,25 +33,29 @@ class OperatorObserver(TorchDispatchMode):
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
         pass
 
-    def after(self, read: list[Tensor], results: list[Tensor]) -> None:
+    def ran(
+        self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
+    ) -> None:
         pass
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        read = _tensors((args, kwargs))
+        if func is torch.ops.prim.device.default:  # A fake tensor's way to say where it is.
+            return func(*args, **kwargs)
+        read = tensors_in((args, kwargs))
         if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
             read = []  # torch.tensor(...) announces its new tensor as an argument
-        self.before(read, _written(func, args, kwargs), kwargs.get("generator"))
+        self.before(read, written_by(func, args, kwargs), kwargs.get("generator"))
         result = func(*args, **kwargs)
-        self.after(read, _tensors(result))
+        self.ran(func, args, kwargs, result, read, tensors_in(result))
         return result
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     schema = getattr(func, "_schema", None)
     if schema is None:
         return []
@@ -59,17 +65,19 @@ def _written(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
     updates_statistics = values.get("training", values.get("use_input_stats", True))
     if "running_mean" in values and updates_statistics and "backward" not in schema.name:
         names += ["running_mean", "running_var"]
-    return _tensors([values.get(name) for name in names])
+    return tensors_in([values.get(name) for name in names])
 
 
-def plain_parts(tensor: Tensor) -> list[Tensor]:
+def plain_parts(tensor: Tensor, *, fakes: bool = False) -> list[Tensor]:
     """The strided tensors that hold `tensor`'s data: itself, or those inside a subclass or sparse tensor."""
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-        return [part for value in inner if isinstance(value, Tensor) for part in plain_parts(value)]
+        return [
+            part for value in inner if isinstance(value, Tensor) for part in plain_parts(value, fakes=fakes)
+        ]
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
-    return [tensor] if has_strided_data(tensor) else []
+    return [tensor] if has_strided_data(tensor) or (fakes and is_fake(tensor)) else []
 
 
 def has_strided_data(tensor: Tensor) -> bool:
@@ -77,3 +85,25 @@ def has_strided_data(tensor: Tensor) -> bool:
     special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor()
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return tensor.layout == torch.strided and not special and not wrapper and torch._C._has_storage(tensor)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def operator_name(func: Any) -> str:
+    return str(getattr(func, "overloadpacket", func).__name__)
+
+
+def is_view(func: Any) -> bool:
+    return bool(getattr(func, "is_view", False)) or func is torch.ops.aten._unsafe_view.default
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is no view, and fills its memory without gaps."""
+    return not tensor._is_view() and is_non_overlapping_and_dense_or_false(tensor)
+
+
+def convolution_backend(source: Tensor, weight: Tensor, settings: Sequence[Any]) -> str:
+    """`settings` are the arguments of ``aten.convolution`` from the stride on."""
+    return str(torch._C._select_conv_backend(source, weight, None, *settings).name)

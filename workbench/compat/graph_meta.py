@@ -57,7 +57,7 @@ def source_stack(node: Node) -> list[SourceLine]:
 
 def module_stack(node: Node) -> list[ModuleCall]:
     """The modules that the node ran in, outermost first, with paths as ``named_modules`` gives them."""
-    stack = node.meta.get("nn_module_stack", {})
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     calls = [ModuleCall(key, _module_path(source), kind) for key, (source, kind) in stack.items()]
     return [call for call in calls if call.path]
 

@@ -19,13 +19,13 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest import mock
 
-import torch
 from torch._inductor import codecache, debug
 from torch._inductor.codegen import cpp, triton
 from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
 from workbench.compat import graph_meta
+from workbench.compat.dispatch import is_view
 
 Push = Callable[[str, Sequence[str], bool], None]
 """Takes what is called, its FX nodes, and whether it is a kernel that runs on the processor."""
@@ -37,13 +37,11 @@ _COMMENT = "# FX nodes: "
 _NOT_WORK = re.compile(
     r"get_\w*stream|empty_strided|reinterpret_tensor|alloc_from_pool|assert_|copy_\w*misaligned"
 )
-_RESHAPES = (operator.getitem, torch.ops.aten._unsafe_view.default)
 _HOOK = "set_kernel_post_grad_provenance_tracing"
 
 
-def annotated(module: GraphModule) -> GraphModule:
-    """A copy whose operations bear their own names. Those of a nested graph bear its caller's."""
-    module = graph_meta.copy_graph(module)
+def annotate(module: GraphModule) -> GraphModule:
+    """Gives each operation its own name, in place. Those of a nested graph get its caller's."""
     for node in module.graph.nodes:
         if node.op.startswith("call"):
             for member in (node, *_nested_nodes(node)):
@@ -124,7 +122,7 @@ def _comment(hook: Callable[..., Any], scheduled: Any, kernel_name: str, is_exte
 
 
 def _is_view(node: Node) -> bool:
-    return node.target in _RESHAPES or getattr(node.target, "is_view", False)
+    return node.target is operator.getitem or is_view(node.target)
 
 
 def _is_recomputed(node: Node, in_backward: bool) -> bool:
@@ -159,12 +157,22 @@ def _functions(module: ModuleType) -> set[FunctionType]:
     }
 
 
-def _ranged_code(file: str) -> dict[tuple[str, int], CodeType]:
+def commented_calls(file: str) -> dict[int, tuple[str, ...]]:
+    """By the line of each call in generated code, its FX nodes."""
+    return _with_ranges(file)[1]
+
+
+def _with_ranges(file: str) -> tuple[ast.Module, dict[int, tuple[str, ...]]]:
     lines = linecache.getlines(file)
-    comments = {n: line.strip() for n, line in enumerate(lines, 1) if line.lstrip().startswith(_COMMENT)}
-    if not comments:
-        return {}
-    pending, found = [compile(_AddRanges(comments).visit(ast.parse("".join(lines))), file, "exec")], {}
+    adder = _AddRanges(
+        {n: line.strip() for n, line in enumerate(lines, 1) if line.lstrip().startswith(_COMMENT)}
+    )
+    return adder.visit(ast.parse("".join(lines))), adder.calls
+
+
+def _ranged_code(file: str) -> dict[tuple[str, int], CodeType]:
+    tree, calls = _with_ranges(file)
+    pending, found = [compile(tree, file, "exec")] if calls else [], {}
     while pending:
         code = pending.pop()
         found[code.co_name, code.co_firstlineno] = code
@@ -177,6 +185,7 @@ class _AddRanges(ast.NodeTransformer):
 
     def __init__(self, comments: dict[int, str]) -> None:
         self._comments = sorted(comments.items(), reverse=True)
+        self.calls: dict[int, tuple[str, ...]] = {}
 
     def visit_Assign(self, statement: ast.Assign | ast.Expr) -> Any:
         if not isinstance(statement.value, ast.Call) or _NOT_WORK.match(
@@ -189,6 +198,7 @@ class _AddRanges(ast.NodeTransformer):
         if comment is None:
             return statement
         arguments = callee.removesuffix(".run"), tuple(comment.removeprefix(_COMMENT).split(", "))
+        self.calls[statement.lineno] = arguments[1]
         opening, closing = ast.parse(
             f"_workbench_push(*{arguments}, {callee.startswith('cpp_')})\n_workbench_pop()"
         ).body

@@ -18,13 +18,13 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._C._dynamo import eval_frame as frame_cache
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._dynamo.guards import DeletedGuardManagerWrapper
-from torch._dynamo.types import ConvertFrameReturn, FrameAction
+from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._higher_order_ops import utils as higher_order
 from torch.fx import GraphModule, _lazy_graph_module
 
@@ -34,6 +34,7 @@ Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 GraphHandler = Callable[[GraphModule, Sequence[Any], Compiler], Callable[..., Any]]
 """Takes a graph, its example inputs and the backend that the user had chosen for it."""
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _users_callback = eval_frame._callback_from_stance
 _HAS_REGIONS = hasattr(frame_cache, "set_eval_frame_isolate_recompiles_id")
 
@@ -106,6 +107,13 @@ def untraced(fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, and all that it calls, hidden from a Dynamo that is watching frames."""
     hidden: Callable[..., Any] = torch._dynamo.disable(fn)
     return hidden
+
+
+def never_traced(fn: _Function) -> _Function:
+    """As `untraced`, but with no wrapper, for a function that the interpreter itself calls."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    frame_cache.set_code_exec_strategy(fn.__code__, strategy)
+    return fn
 
 
 @contextlib.contextmanager

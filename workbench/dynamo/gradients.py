@@ -68,6 +68,8 @@ class GradientSeeds:
         if key not in self._seeds:
             # Allocated in view of a survey, which would otherwise count it among the user's tensors.
             seed = self._seeds[key] = torch.empty_like(output, requires_grad=False)
+            if dispatch.is_fake(seed):
+                return seed
             with dispatch.unobserved():
                 generator = torch.Generator().manual_seed(position)
                 seed.copy_(torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu"))

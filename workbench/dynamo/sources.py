@@ -46,12 +46,17 @@ class Watcher:
         self._vault = vault
         self._dynamic = dynamic
         self._recorder = Recorder(vault, chatter, self._may_borrow, users_backends=True)
-        self._first_module: str | None = None
+        self.modules: dict[int, torch.nn.Module] = {}
+        """The outermost plain modules by id, in the order of calling."""
 
     @property
     def name(self) -> str:
         graphs = self._recorder.graphs
-        return self._first_module or (graphs[0].source.function if graphs else "capture")
+        names = [
+            *(type(module).__name__ for module in self.modules.values()),
+            *(g.source.function for g in graphs),
+        ]
+        return names[0] if names else "capture"
 
     @property
     def device(self) -> torch.device:
@@ -72,7 +77,7 @@ class Watcher:
             yield
 
     def _under_dynamo(self, module: torch.nn.Module) -> Callable[..., Any]:
-        self._first_module = self._first_module or type(module).__name__
+        self.modules[id(module)] = module
         return routing.compile_as_traced(module, self._dynamic).forward  # type: ignore[attr-defined, no-any-return]
 
     def _may_borrow(self, tensor: Tensor, is_weight: bool) -> bool:

@@ -67,21 +67,47 @@ class Step:
         return UserState((self._args, self._kwargs, self._owner), self._vault)
 
     def _survey_once(self) -> None:
-        kept_graph: list[bool] = []
         with routing.all_eager(), self.state.surveying():
-            with self.ambient.applied():
-                with autograd.announcing_backward(lambda _, keeps: kept_graph.append(keeps)):
-                    output = self._call(routing.uncompiled(self.fn))
-                self.has_backward, self.description = self._plan(output, not all(kept_graph))
-                self.records_for_nothing = not (self.has_backward or kept_graph) and bool(
-                    _differentiable(output)
-                )
-                loss = self._loss(output)
+            output, loss = self.first_forward()
             if self.has_backward:
                 self._require_own_history()
                 self.drop_gradients()
-                with self.ambient.for_backward().applied():
-                    torch.autograd.backward(*self.backward_arguments(output, loss))
+                self.first_backward(output, loss)
+
+    def first_forward(self) -> tuple[Any, Tensor | None]:
+        """Calls the function eagerly, and decides from its output what the step is."""
+        kept_graph: list[bool] = []
+        with self.ambient.applied():
+            with autograd.announcing_backward(lambda _, keeps: kept_graph.append(keeps)):
+                output = self._call(routing.uncompiled(self.fn))
+            self.has_backward, self.description = self._plan(output, not all(kept_graph))
+            self.records_for_nothing = not (self.has_backward or kept_graph) and bool(_differentiable(output))
+            return output, self._loss(output)
+
+    def first_backward(self, output: Any, loss: Tensor | None) -> None:
+        arguments = self.backward_arguments(output, loss)
+        with self.ambient.for_backward().applied():
+            torch.autograd.backward(*arguments)
+
+    def tensors(self) -> list[Tensor]:
+        """Those among the arguments, and a module's parameters."""
+        own = self._owner.parameters() if isinstance(self._owner, torch.nn.Module) else ()
+        return [*dispatch.tensors_in((self._args, self._kwargs)), *own]
+
+    @contextlib.contextmanager
+    def on_stand_ins(
+        self, twin: Callable[[Any], Any], originals: Callable[[], list[Tensor]]
+    ) -> Iterator[None]:
+        """For one run with other tensors in place of the user's, of which nothing stays behind."""
+        self._args, self._kwargs = dispatch.map_leaves(twin, (self._args, self._kwargs))
+        try:
+            with self.state.watching_objects():
+                yield
+        finally:
+            for tensor in originals():
+                if tensor.is_leaf and tensor.requires_grad:
+                    tensor.grad = None
+            self.state.restore()
 
     @contextlib.contextmanager
     def from_the_start(self) -> Iterator[None]:

@@ -10,16 +10,19 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
+from workbench.analysis.history import History
 from workbench.analysis.statistics import Ratio
 from workbench.backends.backend import Backend
 from workbench.compat import compilers
+from workbench.compat.allocations import recording_snapshot
 from workbench.measure import clock, paired
 from workbench.measure.correctness import Check, Checker
 from workbench.measure.failures import classify
-from workbench.measure.memory import measure_peaks
+from workbench.measure.memory import measure_peaks, with_residents
 from workbench.measure.traced import Excerpts, Traced, run_traced
 from workbench.measure.workload import Runner, Workload, phases_of
 from workbench.record.schema import Status
@@ -52,6 +55,8 @@ class Outcome:
     code: str | None = None
     total_peak_bytes: int | None = None
     """Over all phases, with the parameters, buffers and inputs that are read."""
+    history: History | None = None
+    snapshot: dict[str, Any] | None = None
     without_cuda_graphs: bool = False
     """The backend was to use CUDA graphs, and didn't."""
     trace_error: str | None = None
@@ -71,6 +76,7 @@ class Bench:
     rtol: float | None = None
     atol: float | None = None
     deadline_s: float = math.inf
+    snapshots: bool = False
     patience: float = 1
     """How many times the usual time a close call gets."""
     announce: Callable[[str], None] = lambda activity: None
@@ -226,11 +232,16 @@ class _Entrant:
     def _weigh(self, run: Runner) -> None:
         if self._backend.cuda_graphs and self._device.type == "cuda":
             run()  # This call records the graph. Its pool is out of the allocator's sight, so no peak.
-        elif peaks := measure_peaks(run, self._device):
+        elif peaks := measure_peaks(run, self._device, with_history=self._workload.with_history):
             for phase, peak_bytes in peaks.by_phase.items():
                 self.outcome.phases[phase].peak_bytes = peak_bytes
             if run.with_backward == self._workload.has_backward:
                 self.outcome.total_peak_bytes = self._workload.footprint.resident_bytes() + peaks.overall
+                if peaks.history is not None:
+                    self.outcome.history = with_residents(peaks.history, self._workload)
+                if self._bench.snapshots and self._workload.with_history and self._device.type == "cuda":
+                    with recording_snapshot(self._device) as self.outcome.snapshot:
+                        run()
 
     def _check(self, run: Runner, checker: Checker, strayed: bool) -> None:
         standing = self._standing()
@@ -260,7 +271,7 @@ class _Entrant:
         )
         for phase in phases:
             self.outcome.phases[phase] = Measurement(*classify(error))
-        self.outcome.total_peak_bytes = None
+        self.outcome.total_peak_bytes = self.outcome.history = None
         # The traceback's frames hold the failed run's tensors, which the next backend may need room for.
         traceback.clear_frames(error.__traceback__)
 

@@ -1,16 +1,26 @@
-"""Peak memory of one execution, in requested bytes, from a pass of its own."""
+"""The memory of one execution, from the allocator's own events, in a pass of its own."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import itertools
+import math
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from types import FrameType
+from typing import Any
 
 import torch
 
-from workbench.compat import allocations, profiling
-from workbench.measure.workload import Runner
+from workbench.analysis.history import INPUTS, Block, History, Origin
+from workbench.compat import profiling, routing
+from workbench.compat.allocations import OWN, Allocation, AllocationLog, Span, logging_allocations
+from workbench.compat.frames import NOWHERE, Locator, Place
+from workbench.measure.workload import Runner, Workload
+
+_PHASE, _PLACE = f"{OWN}phase ", f"{OWN}at "
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,8 @@ class Peaks:
     """The most that each phase adds to what was alive as it began."""
     overall: int
     """The most that was added since the first phase began."""
+    history: History | None = None
+    """Of what the execution allocates."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +40,32 @@ class _Stretch:
     peak_bytes: int
 
 
-def measure_peaks(run: Runner, device: torch.device) -> Peaks | None:
+def measure_peaks(run: Runner, device: torch.device, *, with_history: bool = False) -> Peaks | None:
     """None where the peak can't be measured: on other devices, or while the user's own profiler runs."""
-    if device.type == "cuda":
-        stretches = _on_cuda(run, device)
-    elif device.type == "cpu" and not profiling.profiler_is_busy():
-        stretches = _on_cpu(run)
-    else:
+    stretches, history = _on_cuda(run, device) if device.type == "cuda" else None, None
+    is_wanted = device.type == "cpu" or (device.type == "cuda" and with_history)
+    if is_wanted and not profiling.profiler_is_busy():
+        log, places = _logged(run, device, Locator(run.compiled.graphs()) if with_history else None)
+        phases = [span for span in log.own if span.name.startswith(_PHASE)]
+        history = history_of(log, phases[0].start_ns, phases[-1].end_ns, places)
+        stretches = stretches or [_stretch(history, span, phases[0].start_ns) for span in phases]
+    if not stretches:
         return None
-    phases = itertools.groupby(stretches, lambda stretch: stretch.phase)
-    return Peaks({phase: _added(list(group)) for phase, group in phases}, _added(stretches))
+    by_phase = {
+        phase: _added(list(group)) for phase, group in itertools.groupby(stretches, lambda s: s.phase)
+    }
+    return Peaks(by_phase, _added(stretches), history if with_history else None)
+
+
+def with_residents(history: History, workload: Workload) -> History:
+    """With what the workload reads, and with categories."""
+    kinds, residents = workload.kinds(), []
+    for key, size_bytes in workload.footprint.residents().items():
+        category, module = kinds.get(key, (INPUTS, None))
+        residents += [Block(size_bytes, origin=Origin(module), category=category)] * bool(size_bytes)
+    history.blocks[:0] = residents
+    history.categorize()
+    return history
 
 
 def _added(stretches: Sequence[_Stretch]) -> int:
@@ -62,32 +90,124 @@ def _on_cuda(run: Runner, device: torch.device) -> list[_Stretch]:
     return stretches
 
 
-def _on_cpu(run: Runner) -> list[_Stretch]:
-    ranges: dict[str, str] = {}
+def _stretch(history: History, span: Span, origin_ns: int) -> _Stretch:
+    bounds = ((time_ns - origin_ns) / 1000 for time_ns in span[:2])
+    first, last = (
+        bisect.bisect_left(history.times_us, bound, hi=len(history.times_us) - 1) for bound in bounds
+    )
+    levels = [0, *history.levels()[2].cumsum()][first : last + 1]
+    return _Stretch(span.name.removeprefix(_PHASE), int(levels[0]), int(max(levels)))
 
-    def around(phase: str) -> contextlib.AbstractContextManager[object]:
-        ranges[name := f"workbench phase {len(ranges)}"] = phase
-        return torch.profiler.record_function(name)
 
-    with allocations.logging_cpu_allocations() as log:
+def _logged(run: Runner, device: torch.device, locator: Locator | None) -> tuple[AllocationLog, list[Place]]:
+    follower = _Follower(locator) if locator else None
+
+    @contextlib.contextmanager
+    def around(phase: str) -> Iterator[None]:
+        with torch.profiler.record_function(_PHASE + phase), follower or contextlib.nullcontext():
+            yield
+
+    # The follower sees one thread, and on a GPU the backward pass would run in another.
+    with logging_allocations(device) as log, torch.autograd.set_multithreading_enabled(False):
         run(around)
-    levels = list(_levels(log.allocations))
-    stretches = []
-    for name, phase in ranges.items():
-        start_ns, end_ns = log.spans_ns[name]
-        start_bytes = next((level for time_ns, level in reversed(levels) if time_ns < start_ns), 0)
-        during = [level for time_ns, level in levels if start_ns <= time_ns <= end_ns]
-        stretches.append(_Stretch(phase, start_bytes, max([start_bytes, *during])))
-    return stretches
+    return log, list(follower.places) if follower else []
 
 
-def _levels(events: Sequence[allocations.Allocation]) -> Iterator[tuple[int, int]]:
-    """The bytes alive after each event. A free of something from before the log began doesn't count."""
-    alive: dict[int, int] = {}
-    level = 0
-    for event in events:
-        level -= alive.pop(event.address, 0)
+class _Follower:
+    """Tells the profiler each change of line or module. A hook or a mode would alter what is allocated."""
+
+    def __init__(self, locator: Locator) -> None:
+        self.places: dict[Place, int] = {}
+        self._locator = locator
+        self._last: Place | None = None
+
+    def __enter__(self) -> None:
+        self._debugger = sys.gettrace()
+        sys.settrace(self._called)
+
+    def __exit__(self, *error: object) -> None:
+        sys.settrace(self._debugger)
+
+    @routing.never_traced
+    def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
+        is_followed = self._locator.has_lines(frame) or frame.f_code.co_name == "forward"
+        return self._moved if is_followed and not torch.compiler.is_compiling() else None
+
+    @routing.never_traced
+    def _moved(self, frame: FrameType, event: str, argument: Any) -> Any:
+        caller = frame.f_back
+        if event == "return" and frame.f_code.co_name == "forward" and caller is not None:
+            caller = caller.f_back if caller.f_code.co_name == "_call_impl" else caller
+        place = self._locator.place(caller if event == "return" else frame)
+        if place != self._last or event == "line":
+            self._last = place
+            name = f"{_PLACE}{self.places.setdefault(place, len(self.places))}"
+            with profiling.cheap_range(name + ("" if event == "line" else " again")):
+                pass
+        return self._moved
+
+
+def history_of(log: AllocationLog, start_ns: float, end_ns: float, places: Sequence[Place] = ()) -> History:
+    """Of the blocks that were allocated between two times."""
+    history, origins = History(), _Origins(log, places)
+    alive: dict[int, Block] = {}
+    events: list[Allocation] = []
+    for event in log.allocations:
+        if not start_ns <= event.time_ns <= end_ns:
+            continue
         if event.size_bytes > 0:
-            alive[event.address] = event.size_bytes
-            level += event.size_bytes
-        yield event.time_ns, level
+            alive[event.address] = Block(event.size_bytes, len(events), origins.at(event.time_ns))
+            history.blocks.append(alive[event.address])
+        elif event.address in alive:
+            alive.pop(event.address).died = len(events)
+        else:
+            continue
+        events.append(event)
+    times_ns = [event.time_ns for event in events]
+
+    def ticks(first_ns: int, last_ns: int) -> tuple[int, int]:
+        return bisect.bisect_left(times_ns, first_ns), bisect.bisect_right(times_ns, last_ns)
+
+    history.backward = [ticks(*bounds) for bounds in _backward_passes(log)]
+    history.optimizer = [ticks(*span[:2]) for span in log.optimizer]
+    history.times_us = [*((time_ns - start_ns) / 1000 for time_ns in times_ns), 0.0]
+    if any(event.reserved_bytes for event in events):
+        history.reserved_bytes = [*(event.reserved_bytes for event in events), events[0].reserved_bytes]
+    return history
+
+
+def _backward_passes(log: AllocationLog) -> Iterator[tuple[int, int]]:
+    """Runs of autograd's steps with no forward operator between them."""
+    others = sorted(span.start_ns for span in (*log.forward, *log.optimizer))
+    for _, group in itertools.groupby(log.backward, lambda span: bisect.bisect(others, span.start_ns)):
+        steps = list(group)
+        yield steps[0].start_ns, steps[-1].end_ns
+
+
+class _Origins:
+    """A step of autograd's belongs to the line of its forward operator, unless it runs lines of its own."""
+
+    def __init__(self, log: AllocationLog, places: Sequence[Place]) -> None:
+        marks = [span for span in log.own if span.name.startswith(_PLACE)]
+        self._times = [mark.start_ns for mark in marks]
+        self._places = [places[int(mark.name.split()[2])] for mark in marks]
+        self._is_return = [mark.name.endswith(" again") for mark in marks]
+        self._backward = log.backward
+        self._backward_times = [span.start_ns for span in log.backward]
+        self._by_sequence = {span.sequence: self._place(span.start_ns)[0] for span in log.forward}
+
+    def at(self, time_ns: int) -> Origin:
+        place, since_ns = self._place(time_ns)
+        if position := bisect.bisect(self._backward_times, time_ns):
+            step = self._backward[position - 1]
+            if since_ns < step.start_ns and time_ns <= step.end_ns:
+                place = self._by_sequence.get(step.sequence, NOWHERE)
+        return Origin(*place)
+
+    def _place(self, time_ns: int) -> tuple[Place, float]:
+        """And when its line began; never, if it was only returned to."""
+        if not (position := bisect.bisect(self._times, time_ns)):
+            return NOWHERE, -math.inf
+        return self._places[position - 1], -math.inf if self._is_return[position - 1] else self._times[
+            position - 1
+        ]

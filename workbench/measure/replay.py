@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.fx import GraphModule
 
+from workbench.analysis.history import PARAMETERS
 from workbench.backends import thunder_backends
 from workbench.backends.backend import Backend
 from workbench.compat import graph_meta, provenance
-from workbench.compat.dispatch import unobserved
+from workbench.compat.dispatch import plain_parts, unobserved
 from workbench.compat.routing import Compiler
 from workbench.compat.standalone import Standalone, compile_standalone
 from workbench.compat.trace_log import GeneratedCode
@@ -22,6 +24,7 @@ from workbench.measure.workload import Compiled, Results, Runner
 from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.footprint import Footprint
 from workbench.state.objects import leaves
+from workbench.state.residents import Kinds
 from workbench.state.vault import Vault
 from workbench.transforms import ranges
 
@@ -33,12 +36,20 @@ class SubgraphWorkload:
     as_one = False
 
     def __init__(
-        self, replay: Replay, vault: Vault, cache: SymbolicCache, to_trace: Sequence[Subgraph] = ()
+        self,
+        replay: Replay,
+        vault: Vault,
+        cache: SymbolicCache,
+        to_trace: Sequence[Subgraph] = (),
+        *,
+        with_history: bool = False,
     ) -> None:
         self.subgraph = subgraph = replay.subgraph
         self.title = subgraph.title
-        self.to_trace = to_trace
-        self._module = provenance.annotated(subgraph.piece.module) if to_trace else subgraph.piece.module
+        self.to_trace, self.with_history = to_trace, with_history
+        self.module = subgraph.piece.module
+        if to_trace or with_history:
+            self.module = provenance.annotate(graph_meta.copy_graph(self.module))
         self.ambient = subgraph.ambient
         self.has_backward = bool(subgraph.gradient_outputs)
         self.footprint = Footprint(vault)
@@ -68,6 +79,19 @@ class SubgraphWorkload:
         if self._surveyed:
             self.footprint.restore()
 
+    def kinds(self) -> Kinds:
+        named = zip(self.subgraph.piece.inputs, self.fresh_inputs(), strict=True)
+        return {
+            id(part.untyped_storage()): (PARAMETERS, graph_meta.input_name(node).rpartition(".")[0] or None)
+            for node, value in named
+            if graph_meta.is_weight(node)
+            for part in plain_parts(value)
+        }
+
+    def running(self, call: Callable[..., Any]) -> Runner:
+        """With `call` in place of the graph."""
+        return Runner(self, _CompiledSubgraph(self, call, GeneratedCode(), Backend(None)))
+
     def compile(self, backend: Backend) -> _CompiledSubgraph:
         if backend.compile is None:
             return _CompiledSubgraph(self, self.subgraph.piece.eager, GeneratedCode(), backend)
@@ -77,13 +101,13 @@ class SubgraphWorkload:
     def compile_with(self, compiler: Compiler, backend: Backend) -> Standalone:
         piece, inputs = self.subgraph.piece, self.fresh_inputs()
         is_symbolic = any(graph_meta.is_symbolic(node) for node in piece.inputs)
-        names = tuple(provenance.names_in(self._module))
+        names = tuple(provenance.names_in(self.module))
         key = self.subgraph.family, backend, id(compiler), names
         earlier = self._cache.setdefault(key, []) if is_symbolic else []
         standalone = next((candidate for candidate in earlier if candidate.accepts(inputs)), None)
         if standalone is None:
             with self.ambient.applied():
-                standalone = compile_standalone(self._module, inputs, compiler)
+                standalone = compile_standalone(self.module, inputs, compiler)
             earlier.append(standalone)
         return standalone
 
@@ -106,6 +130,9 @@ class _CompiledSubgraph(Compiled):
 
     def first_call(self) -> contextlib.AbstractContextManager[object]:
         return self._code.listening()
+
+    def graphs(self) -> list[GraphModule]:
+        return [self._workload.module]
 
     def code(self) -> str | None:
         traces = thunder_backends.traces_of(self._call)

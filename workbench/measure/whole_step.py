@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
-from workbench.compat import routing
+from workbench.compat import graph_meta, provenance, routing
 from workbench.dynamo.step import Step
 from workbench.measure.workload import Compiled, Results
 from workbench.state.objects import leaves
+from workbench.state.residents import Kinds
 
 
 class NotRunError(Exception):
@@ -26,7 +27,8 @@ class StepWorkload:
     as_one = True
     to_trace: Sequence[Any] = ()
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Step, *, with_history: bool = False) -> None:
+        self.with_history = with_history
         self.ambient = step.ambient
         self.footprint = step.state.footprint
         self.has_backward = step.has_backward
@@ -35,8 +37,13 @@ class StepWorkload:
     def survey(self) -> None:
         """Capture has done it."""
 
+    def kinds(self) -> Kinds:
+        return self._step.state.kinds()
+
     def compile(self, backend: Backend) -> Compiled:
-        return _PlainStep(self._step) if backend.compile is None else _RoutedStep(self._step, backend.compile)
+        if backend.compile is None:
+            return _PlainStep(self._step)
+        return _RoutedStep(self._step, backend.compile, annotates=self.with_history)
 
 
 class _PlainStep(Compiled):
@@ -52,7 +59,9 @@ class _PlainStep(Compiled):
 class _RoutedStep(Compiled):
     """Compiles at its first execution, as ``torch.compile`` does."""
 
-    def __init__(self, step: Step, compiler: routing.Compiler) -> None:
+    def __init__(self, step: Step, compiler: routing.Compiler, *, annotates: bool) -> None:
+        self._annotates = annotates
+        self._graphs: list[GraphModule] = []
         self._step = step
         self._fn = step.under_dynamo()
         self._compiler = compiler
@@ -63,6 +72,8 @@ class _RoutedStep(Compiled):
         self._settled_traces = 0
 
     def _compile(self, module: GraphModule, examples: Sequence[Any], users: routing.Compiler) -> Any:
+        if self._annotates:
+            self._graphs.append(graph_meta.copy_graph(provenance.annotate(module)))
         try:
             compiled = self._compiler(module, examples)
         except Exception as error:
@@ -78,12 +89,16 @@ class _RoutedStep(Compiled):
 
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
-        with self._route.active(), self._step.from_the_start():
+        commenting = provenance.commenting([]) if self._executions < 2 else contextlib.nullcontext()
+        with commenting, self._route.active(), self._step.from_the_start():
             yield _Execution(self._step, self._fn)
         self._executions += 1
         # The second call may still compile: that is when Dynamo learns which values vary.
         if self._executions <= 2:
             self._settled_traces = len(self._route.traces)
+
+    def graphs(self) -> list[GraphModule]:
+        return self._graphs
 
     def confirm(self) -> None:
         # Dynamo runs a frame eagerly after some errors of a backend, and after all under suppress_errors.

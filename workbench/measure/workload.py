@@ -9,11 +9,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
 from workbench.split.subgraphs import Subgraph
 from workbench.state.ambient import Ambient
 from workbench.state.footprint import Footprint
+from workbench.state.residents import Kinds
 
 Results = Iterable[tuple[str, Any]]
 """Tensors and numbers by name."""
@@ -51,6 +53,10 @@ class Compiled(abc.ABC):
         """Gives the same code with a range for each node, symbol or kernel, where it can have them."""
         return contextlib.nullcontext(self)
 
+    def graphs(self) -> list[GraphModule]:
+        """The graphs that its generated code names nodes of."""
+        return []
+
     def confirm(self) -> None:  # noqa: B027
         """Raises if anything other than the backend's code has run in its place."""
 
@@ -67,9 +73,14 @@ class Workload(Protocol):
     """Whether forward and backward are reported together, as the phase `step`."""
     to_trace: Sequence[Subgraph]
     """The subgraphs in whose place it runs in the traced pass."""
+    with_history: bool
+    """Whether the history of its memory is wanted, besides the peak."""
 
     def survey(self) -> None:
         """Fills `footprint`, if that is still to do."""
+
+    def kinds(self) -> Kinds:
+        """Of the tensors that it reads."""
 
     def compile(self, backend: Backend) -> Compiled: ...
 

@@ -28,6 +28,10 @@ def trace_path(folder: Path, file_name: str) -> Path:
     return folder / "traces" / Path(file_name).name
 
 
+def snapshot_path(folder: Path, file_name: str) -> Path:
+    return folder / "snapshots" / Path(file_name).name
+
+
 def damaged(path: Path, cause: object) -> WorkbenchError:
     return WorkbenchError(f"Can't read {path}: {cause}")
 

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import gzip
 import json
 import os
+import pickle
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.errors import WorkbenchError, unknown_name
+from workbench.record import files, schema
 from workbench.record import folder as layout
-from workbench.record import schema
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -51,6 +54,7 @@ class Run:
     ops = _Table()
     steps = _Table()
     memory = _Table()
+    segments = _Table()
     nodes = _Table()
     findings = _Table()
 
@@ -103,6 +107,35 @@ class Run:
         from workbench.views.tensorboard import write_logs
 
         return write_logs(self, self._manifest["traces"], Path(logdir))
+
+    def alive_at_peak(
+        self, backend: str | None = None, *, source: str | None = None, device: str | None = None
+    ) -> pd.DataFrame:
+        """What holds the memory at a timeline's peak, by category, module and source line, largest first."""
+        from workbench.analysis import memory
+
+        return memory.alive(memory.timeline(self.memory, backend, source, device))
+
+    def rollup(self, by: str = "module") -> pd.DataFrame:
+        """The costs in `nodes` over a step, by `module`, `subgraph` or `node`, with the rates achieved."""
+        from workbench.analysis.rollup import rollup
+
+        return rollup(self.nodes, self.subgraphs, self.meta.get("limits", {}), by)
+
+    def write_snapshot(self, backend: str, path: str | os.PathLike[str]) -> Path:
+        """Writes the snapshot that ``snapshot=True`` stored, as ``_dump_snapshot`` would have."""
+        self._require_backend(backend)
+        if (file_name := self._manifest.get("snapshots", {}).get(backend)) is None:
+            raise WorkbenchError(
+                f"Run {self.id} holds no snapshot for {backend}. Profile with snapshot=True, on CUDA."
+            )
+        stored = layout.snapshot_path(self.path, file_name)
+        try:
+            snapshot = json.loads(gzip.decompress(stored.read_bytes()))
+        except (OSError, EOFError, ValueError, zlib.error) as error:
+            raise layout.damaged(stored, error) from error
+        files.write(Path(path), pickle.dumps(snapshot))
+        return Path(path)
 
     def best_backends(self) -> pd.DataFrame:
         """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""

@@ -49,7 +49,7 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_TEXT, "backend status error basis"),
         **_columns(_NUMBER, "step_us parts_us"),
         **_COMPARISON,
-        **_columns(_NUMBER, "max_error predicted_peak_bytes items_per_s"),
+        **_columns(_NUMBER, "max_error predicted_peak_bytes prediction_error items_per_s"),
     },
     "contrasts": {
         **_columns(_TEXT, "kind graph backend against phase status error"),
@@ -87,12 +87,19 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "size_bytes allocated_bytes reserved_bytes"),
         **_columns(_TEXT, "category module"),
         **_SOURCE,
+        "stack": _TEXT,
+    },
+    "segments": {
+        **_columns(_TEXT, "device stream pool"),
+        **_columns(_NUMBER, "reserved_bytes allocated_bytes requested_bytes free_bytes largest_free_bytes"),
     },
     "nodes": {
         **_columns(_TEXT, "graph subgraph node target module"),
         **_SOURCE,
         **_columns(_NUMBER, "fwd_flops bwd_flops fwd_us bwd_us"),
         **_columns(_NUMBER, "fwd_in_bytes fwd_tmp_bytes fwd_out_bytes bwd_tmp_bytes bwd_out_bytes"),
+        **_columns(_NUMBER, "fwd_moved_bytes bwd_moved_bytes"),
+        "uncounted": _TEXT,
     },
     "findings": {**_columns(_TEXT, "code severity message fix"), **_SOURCE},
 }

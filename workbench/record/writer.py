@@ -34,6 +34,7 @@ class RunWriter:
         self._name = name
         self._tables: list[str] = []
         self._code: dict[str, dict[str, Any]] = {}
+        self._snapshots: dict[str, str] = {}
         self._traces: list[dict[str, Any]] = []
         self.update()
 
@@ -48,6 +49,7 @@ class RunWriter:
             "tables": self._tables,
             "code": self._code,
             "traces": self._traces,
+            "snapshots": self._snapshots,
         }
         files.write(self.folder / layout.MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
 
@@ -78,6 +80,13 @@ class RunWriter:
 
     def list_trace(self, file: files.Compressor, backend: str, rank_id: int = 0, **details: Any) -> None:
         self._traces.append({"file": file.path.name, "backend": backend, "rank_id": rank_id, **details})
+
+    def write_snapshot(self, backend: str, snapshot: Mapping[str, Any]) -> None:
+        """As JSON, because a run holds no pickles."""
+        path = layout.snapshot_path(self.folder, f"{len(self._snapshots)}.json.gz")
+        with files.compressing(path) as file:
+            file.write(json.dumps(snapshot, default=str).encode())
+        self._snapshots[backend] = path.name
 
     def write_code(self, subgraph: str, backend: str | None, text: str) -> None:
         """Stores a subgraph's FX text (`backend` None), or what a backend generated for it."""

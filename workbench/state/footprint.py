@@ -11,6 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -104,7 +105,9 @@ class Footprint(OperatorObserver):
                 memory.copy = memory.copy or self._vault.keep(bytes_of(memory.storage))
                 memory.written = True
 
-    def after(self, read: list[Tensor], results: list[Tensor]) -> None:
+    def ran(
+        self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
+    ) -> None:
         for part in (part for tensor in results for part in plain_parts(tensor)):
             self.dtypes.add(part.dtype)
             self._results_by_device[part.device] += 1
@@ -187,7 +190,13 @@ class Footprint(OperatorObserver):
         return next((device for device in busiest_first if device.type != "cpu"), torch.device("cpu"))
 
     def resident_bytes(self) -> int:
-        """The size of the existing tensors that the code reads on its device."""
+        return sum(self.residents().values())
+
+    def residents(self) -> dict[int, int]:
+        """By the id of each storage on its device that the code reads, the size of the part that is read."""
         device = self.device()
-        spans = (memory.span_bytes for memory in self._memory.values() if memory.storage.device == device)
-        return sum(end - start for start, end in spans)
+        return {
+            key: m.span_bytes[1] - m.span_bytes[0]
+            for key, m in self._memory.items()
+            if m.storage.device == device
+        }

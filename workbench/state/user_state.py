@@ -13,9 +13,11 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from workbench.compat.dispatch import plain_parts
 from workbench.errors import WorkbenchError
 from workbench.state.footprint import Footprint
 from workbench.state.objects import ObjectState
+from workbench.state.residents import Kinds, kinds_of
 from workbench.state.vault import Vault
 
 
@@ -28,16 +30,21 @@ class UserState:
         self._objects = ObjectState()
         self._objects.include(roots)
         self._optimizers = ObjectState()
+        self._stepped: dict[int, torch.optim.Optimizer] = {}
         self._unused_optimizers: list[torch.optim.Optimizer] = []
         # A step may drop a `.grad` before any operator has touched its tensor, so all are noted up front.
         self._grads = {id(t): (t, t.grad) for t in _live_leaves() if t.grad is not None}
 
     @contextlib.contextmanager
     def surveying(self) -> Iterator[None]:
+        with self.watching_objects(), self.footprint.surveying():
+            yield
+
+    @contextlib.contextmanager
+    def watching_objects(self) -> Iterator[None]:
         with (
             register_module_forward_pre_hook(self._include_module),
             register_optimizer_step_pre_hook(self._include_optimizer),
-            self.footprint.surveying(),
         ):
             try:
                 yield
@@ -47,6 +54,7 @@ class UserState:
 
     def _include_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         self._optimizers.include(optimizer)
+        self._stepped[id(optimizer)] = optimizer
         if not optimizer.state:
             self._unused_optimizers.append(optimizer)
 
@@ -73,6 +81,12 @@ class UserState:
                 outermost.append(module)
                 inner.update(map(id, module.modules()))
         return outermost
+
+    def kinds(self) -> Kinds:
+        tensors = self.footprint.existing_tensors()
+        loose = (part for t in tensors if isinstance(t, torch.nn.Parameter) for part in plain_parts(t))
+        known = kinds_of(self.outermost_modules(), self._stepped.values())
+        return {**{id(part.untyped_storage()): ("parameters", None) for part in loose}, **known}
 
     def leaves(self) -> list[Tensor]:
         """The existing tensors that the step reads and that can take a gradient."""

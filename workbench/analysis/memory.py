@@ -1,0 +1,64 @@
+"""Questions to the `memory` table: what is alive at a moment, and what follows from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import pandas as pd
+
+from workbench.analysis.history import ACTIVATIONS
+from workbench.errors import WorkbenchError, unknown_name
+from workbench.record.schema import Finding, records
+from workbench.units import size
+
+OWNER = ["category", "module", "file", "line", "stack"]
+_MOSTLY = 0.4
+_WORTH_SAYING_BYTES = 64 * 2**20
+_POOR_PREDICTION = 0.05
+
+
+def timeline(
+    memory: pd.DataFrame, backend: str | None = None, source: str | None = None, device: str | None = None
+) -> pd.DataFrame:
+    """The rows of one timeline. By default the first backend's, measured if it was, on the fullest device."""
+    if memory.empty:
+        raise WorkbenchError("This run has no memory timeline.")
+    for name, wanted in (("backend", backend), ("source", source), ("device", device)):
+        known = memory[name].unique().tolist()
+        if wanted is not None and wanted not in known:
+            raise unknown_name(name, wanted, known)
+        default = memory[name].iloc[int(memory["allocated_bytes"].argmax())] if name == "device" else known[0]
+        memory = memory[memory[name] == (wanted or default)]
+    return memory
+
+
+def alive(rows: pd.DataFrame, position: int | None = None) -> pd.DataFrame:
+    """By owner, the bytes alive after the event at `position` of a timeline; by default, at its peak."""
+    position = int(rows["allocated_bytes"].argmax()) if position is None else position
+    blocks = rows.iloc[: position + 1].drop_duplicates("allocation", keep="last")
+    groups = blocks[blocks["size_bytes"] > 0].groupby(OWNER, dropna=False, sort=False)["size_bytes"]
+    table = groups.agg(size_bytes="sum", blocks="count").reset_index()
+    return table.sort_values("size_bytes", ascending=False, kind="stable", ignore_index=True)
+
+
+def memory_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
+    for row in records(tables["totals"]):
+        if abs(row["prediction_error"] or 0) > _POOR_PREDICTION and row["peak_bytes"] > _WORTH_SAYING_BYTES:
+            message = (
+                f"The predicted peak, {size(row['predicted_peak_bytes'])}, is {row['prediction_error']:+.1%} "
+                f"from the measured one. An operator needs scratch space that wb.estimate doesn't know of."
+            )
+            yield Finding("prediction-off", "info", message)
+    if (memory := tables.get("memory")) is None or memory.empty:
+        return
+    owners = alive(rows := timeline(memory))
+    saved, peak_bytes = owners[owners["category"] == ACTIVATIONS], owners["size_bytes"].sum()
+    if peak_bytes > _WORTH_SAYING_BYTES and saved["size_bytes"].sum() > _MOSTLY * peak_bytes:
+        lines = saved.groupby(["file", "line"])["size_bytes"].sum().nlargest(1).reset_index()
+        top = next(iter(records(lines)), {})
+        message = (
+            f"Activations saved for backward are {saved['size_bytes'].sum() / peak_bytes:.0%} of "
+            f"{rows['backend'].iloc[0]}'s peak of {size(peak_bytes)}."
+        ) + (f" This line makes the most, {size(top['size_bytes'])}:" if top else "")
+        fix = "wb.plan_checkpoints finds the fastest way under a memory limit."
+        yield Finding("activation-memory", "info", message, fix, top.get("file"), top.get("line"))

@@ -1,0 +1,42 @@
+"""The costs of nodes, added up by module or subgraph, and as rates beside the machine's limits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import pandas as pd
+
+from workbench.errors import unknown_name
+
+_KEYS = {"node": ["subgraph", "node"], "subgraph": ["subgraph"], "module": ["module"]}
+_BY_CALL = ("flops", "us", "moved_bytes")
+_HELD = ["fwd_in_bytes", "fwd_tmp_bytes", "fwd_out_bytes", "bwd_out_bytes"]
+
+
+def rollup(
+    nodes: pd.DataFrame, subgraphs: pd.DataFrame, limits: Mapping[str, float], by: str
+) -> pd.DataFrame:
+    if by not in _KEYS:
+        raise unknown_name("grouping", by, _KEYS)
+    nodes, counts = nodes.copy(), subgraphs.set_index("subgraph")
+    for phase, column in (("fwd", "calls"), ("bwd", "backward_calls")):
+        for name in _BY_CALL:
+            nodes[f"{phase}_{name}"] *= nodes["subgraph"].map(counts[column]).astype("float64")
+    if by == "module":
+        nodes = nodes.assign(module=nodes["module"].fillna("").map(_enclosing)).explode("module")
+    groups = nodes.groupby(_KEYS[by], sort=False)
+    summed = [f"{phase}_{name}" for phase in ("fwd", "bwd") for name in _BY_CALL] + _HELD
+    table = groups[summed].sum(min_count=1)
+    table["bwd_tmp_bytes"] = groups["bwd_tmp_bytes"].max()
+    table["nodes"], table["uncounted_nodes"] = groups.size(), groups["uncounted"].count()
+    time_s = table[["fwd_us", "bwd_us"]].sum(axis=1, min_count=1).where(lambda time_us: time_us > 0) / 1e6
+    for name, measure in (("flops", "flops"), ("bytes", "moved_bytes")):
+        table[f"{name}_per_s"] = table[[f"fwd_{measure}", f"bwd_{measure}"]].sum(axis=1, min_count=1) / time_s
+        table[f"{name}_share"] = table[f"{name}_per_s"] / limits.get(f"{name}_per_s", float("nan"))
+    return table.reset_index()
+
+
+def _enclosing(module: str) -> list[str]:
+    """The module and all that hold it. The whole model is the empty path."""
+    parts = module.split(".") if module else []
+    return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]

@@ -1,0 +1,134 @@
+"""Runs the user's code on stand-ins for their tensors, which have shapes and take no memory.
+
+Small tensors that no weight or floating-point input has touched stay real: token ids, masks, positions,
+counters. Libraries branch on those, and some take another path altogether when they meet a fake one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from workbench.compat.dispatch import (
+    has_strided_data,
+    is_view,
+    map_leaves,
+    tensors_in,
+    unobserved,
+    written_by,
+)
+
+_LARGEST_REAL_BYTES = 16 * 2**20
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+
+
+class Fakes(TorchDispatchMode):
+    """What is on the meta device is taken to be on `device`. `guessed` is told when a number is made up."""
+
+    def __init__(self, device: torch.device, guessed: Callable[[], None]) -> None:
+        super().__init__()
+        self._device, self._guessed = device, guessed
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._storages: dict[int, UntypedStorage] = {}
+        self._real: weakref.WeakKeyDictionary[UntypedStorage, bool] = weakref.WeakKeyDictionary()
+        """Ours, each with whether it still holds the right values."""
+
+    def originals(self) -> list[Tensor]:
+        return [original for original, _ in self._twins.values()]
+
+    def twin(self, value: Any) -> Any:
+        """The stand-in for a tensor of the user's. Anything else is itself."""
+        if not isinstance(value, Tensor) or isinstance(value, FakeTensor):
+            return value
+        if id(value) not in self._twins:
+            with torch._C.DisableTorchFunction(), unobserved():
+                if has_strided_data(value) and value.untyped_storage() in self._real:
+                    return value
+                with torch.inference_mode(False), torch.no_grad():
+                    self._twins[id(value)] = value, self._stand_in(value)
+        return self._twins[id(value)][1]
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        is_plain = has_strided_data(tensor) or (
+            tensor.is_meta and type(tensor) in (Tensor, torch.nn.Parameter)
+        )
+        if not is_plain:
+            return self._mode.from_tensor(tensor, static_shapes=True)
+        is_countable = not (tensor.is_floating_point() or tensor.is_complex()) or tensor.dim() == 0
+        if (
+            is_countable
+            and not (tensor.is_meta or tensor.requires_grad)
+            and tensor.nbytes <= _LARGEST_REAL_BYTES
+        ):
+            copy = tensor.detach().clone()
+            self._real[copy.untyped_storage()] = True
+            return copy
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._storages:
+            self._storages[storage._cdata] = UntypedStorage(storage.nbytes(), device="meta")
+        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+        meta.set_(self._storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
+        fake = FakeTensor(self._mode, meta, self._device if tensor.is_meta else tensor.device)
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(fake, tensor.requires_grad)
+        return fake.requires_grad_(tensor.requires_grad)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        logger = fake_tensor.log  # It logs a traceback for each error, which is raised as well.
+        was_disabled, logger.disabled = logger.disabled, True
+        try:
+            with self:
+                yield
+        finally:
+            logger.disabled = was_disabled
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if func is torch.ops.aten.lift_fresh.default and has_strided_data(args[0]):
+            self._real[args[0].untyped_storage()] = True
+        args, kwargs = map_leaves(self.twin, (args, kwargs or {}))
+        if kwargs.get("device") is not None and kwargs["device"].type == "meta":
+            kwargs["device"] = self._device
+        inputs = tensors_in((args, kwargs))
+        are_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
+        if func.namespace == "profiler" or (are_real and inputs and is_view(func)):
+            return func(*args, **kwargs)
+        are_known = are_real and all(
+            self._real.get(t.untyped_storage(), False) for t in inputs if has_strided_data(t)
+        )
+        try:
+            with self._mode:
+                result = func(*args, **kwargs)
+        except NEEDS_VALUES:
+            if are_known:
+                return self._really(func, args, kwargs)
+            if func is not torch.ops.aten._local_scalar_dense.default or not args[0].is_floating_point():
+                raise
+            self._guessed()
+            return math.nan
+        if are_known and sum(t.numel() * t.element_size() for t in tensors_in(result)) <= _LARGEST_REAL_BYTES:
+            return self._really(func, args, kwargs)
+        for tensor in written_by(func, args, kwargs):
+            if not isinstance(tensor, FakeTensor):
+                self._real[tensor.untyped_storage()] = False
+                result = tensor if isinstance(result, Tensor) else result
+        return result
+
+    def _really(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        for tensor in filter(has_strided_data, tensors_in(result)):
+            self._real[tensor.untyped_storage()] = True
+        return result

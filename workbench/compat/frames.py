@@ -1,0 +1,123 @@
+"""From a Python frame to the module and the line of the user's that it works for."""
+
+from __future__ import annotations
+
+import bisect
+import sysconfig
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import torch
+from torch.fx import GraphModule, Node
+
+from workbench.compat import graph_meta, provenance
+
+_PACKAGE = str(Path(__file__).parents[1]) + "/"
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
+
+
+class Place(NamedTuple):
+    module: str | None = None
+    file: str | None = None
+    line: int | None = None
+
+
+NOWHERE = Place()
+_ByLine = Callable[[int], Place]
+
+
+def place_of(node: Node) -> Place:
+    stack = graph_meta.source_stack(node)
+    return Place(graph_meta.module_path(node), *((stack[-1].file, stack[-1].line) if stack else ()))
+
+
+class Locator:
+    """Generated code stands for the nodes that it came from. Inductor's is looked up in `graphs`."""
+
+    def __init__(self, graphs: Sequence[GraphModule] = ()) -> None:
+        self._graphs = graphs
+        self._generated: dict[CodeType, _ByLine | None] = {}
+        self._is_users: dict[CodeType, bool] = {}
+        self._paths: dict[int, str] = {}
+        self.roots: list[torch.nn.Module] = []
+        """The outermost modules that were met."""
+
+    def place(self, frame: FrameType | None) -> Place:
+        file, line, modules = None, None, []
+        while frame is not None:
+            code = frame.f_code
+            if code is _MODULE_CALL:
+                if id(module := frame.f_locals["self"]) in self._paths:
+                    break
+                modules.append(module)
+            elif file is None and self.has_lines(frame):
+                if (by_line := self._generated[code]) is not None:
+                    return by_line(frame.f_lineno)
+                file, line = code.co_filename, frame.f_lineno
+            frame = frame.f_back
+        else:
+            module = None
+        if modules:
+            self._name(modules[-1], self._paths.get(id(module)))
+        innermost = next((m for m in (*modules, module) if id(m) in self._paths), None)
+        # One of torch's own layers has no line of the user's inside it.
+        while file is None and frame is not None:
+            if self.has_lines(frame) and self._generated[frame.f_code] is None:
+                file, line = frame.f_code.co_filename, frame.f_lineno
+            frame = frame.f_back
+        return Place(self._paths.get(id(innermost)) or None, file, line)
+
+    def _name(self, module: torch.nn.Module, holder: str | None) -> None:
+        if holder is None:
+            self.roots.append(module)
+        for path, inner in module.named_modules():
+            self._paths.setdefault(id(inner), holder or path.removeprefix("_orig_mod").lstrip("."))
+
+    def has_lines(self, frame: FrameType) -> bool:
+        """Whether the frame's code is the user's, or generated from it."""
+        code = frame.f_code
+        if code not in self._is_users:
+            file = code.co_filename
+            is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in file
+            is_ours = file.startswith(_PACKAGE) and not file.endswith("/demo.py")
+            self._generated[code] = self._lines_of(frame)
+            self._is_users[code] = not (is_standard or is_ours or graph_meta.is_torchs(file))
+        return self._is_users[code]
+
+    def _lines_of(self, frame: FrameType) -> _ByLine | None:
+        file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if file.startswith(("<eval_with_key>", "fx_")) and isinstance(
+            graph := frame.f_locals.get("self"), GraphModule
+        ):
+            nodes = list(graph.graph.nodes)
+            first = frame.f_code.co_firstlineno
+            places = {
+                first + line: place_of(nodes[n])
+                for line, n in (graph._lineno_map or {}).items()
+                if n is not None
+            }
+            return lambda line: places.get(line, NOWHERE)
+        if package.startswith("torch._inductor.runtime.compile_tasks."):
+            return self._lines_of_inductor(provenance.commented_calls(file))
+        return (
+            (lambda line: NOWHERE) if file.startswith("thunder.") or package.startswith("thunder") else None
+        )
+
+    def _lines_of_inductor(self, calls: dict[int, tuple[str, ...]]) -> _ByLine:
+        """A buffer is allocated just before the call that fills it."""
+        named = {name for names in calls.values() for name in names}
+        fitting = [graph for graph in self._graphs if named <= {node.name for node in graph.graph.nodes}]
+        lines, places = sorted(calls), []
+        for line in lines:
+            found = {
+                _first_place(node for node in g.graph.nodes if node.name in calls[line]) for g in fitting
+            }
+            places.append(found.pop() if len(found) == 1 else NOWHERE)
+        return lambda line: [*places, NOWHERE][bisect.bisect_left(lines, line)]
+
+
+def _first_place(nodes: Iterable[Node]) -> Place:
+    return next(map(place_of, nodes), NOWHERE)

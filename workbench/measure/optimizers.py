@@ -1,0 +1,91 @@
+"""The memory of the optimizers that step inside a `capture` block, measured as they first do."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from workbench.analysis.history import GRADIENTS, OPTIMIZER, PARAMETERS, TEMPORARIES, Block, History, Origin
+from workbench.compat import profiling, routing
+from workbench.compat.allocations import logging_allocations
+from workbench.compat.dispatch import plain_parts, tensors_in
+from workbench.measure.memory import history_of
+from workbench.state.residents import kinds_of
+
+
+class OptimizerWatch:
+    def __init__(self) -> None:
+        self._steps: dict[torch.optim.Optimizer, History] = {}
+        self._gradient_bytes = 0
+        self._logging = contextlib.ExitStack()
+        self._open: tuple[torch.optim.Optimizer, Any] | None = None
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        before, after = routing.untraced(self._before), routing.untraced(self._after)
+
+        def hook(function: Any) -> Any:
+            # A compiled step is a graph like any other, which a hook with effects would break.
+            return lambda *arguments: None if torch.compiler.is_compiling() else function(*arguments)
+
+        with (
+            register_optimizer_step_pre_hook(hook(before)),
+            register_optimizer_step_post_hook(hook(after)),
+            self._logging,
+        ):
+            yield
+
+    def _before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if optimizer in self._steps or self._open is not None:
+            return
+        self._steps[optimizer] = History(times_us=[0.0])
+        weights = _weights(optimizer)
+        self._gradient_bytes += sum(_sizes(weight.grad for weight in weights).values())
+        # A closure runs the whole model, and with it Dynamo and our own copying of inputs.
+        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+        if weights and not has_closure and not profiling.profiler_is_busy():
+            self._open = optimizer, self._logging.enter_context(logging_allocations(weights[0].device))
+
+    def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        if self._open is not None and self._open[0] is optimizer:
+            self._logging.close()
+            log, self._open = self._open[1], None
+            step = history_of(log, log.allocations[0].time_ns if log.allocations else 0, math.inf)
+            # What outlives the step is its state, which is counted by its tensors.
+            step.blocks = [block for block in step.blocks if block.died != math.inf]
+            for block in step.blocks:
+                block.category = TEMPORARIES
+            self._steps[optimizer] = step
+
+    def state(self, modules: Iterable[torch.nn.Module], device: torch.device) -> list[Block]:
+        kinds = kinds_of(modules, self._steps)
+        sizes = _sizes([list(optimizer.state.values()) for optimizer in self._steps], device)
+        return [
+            Block(size, origin=Origin(kinds[key][1]), category=OPTIMIZER)
+            for key, size in sizes.items()
+            if key in kinds
+        ]
+
+    def steps(self) -> list[History]:
+        return list(self._steps.values())
+
+    def inputs(self, device: torch.device) -> list[Block]:
+        """What the steps read besides their state."""
+        weight_bytes = sum(_sizes(list(map(_weights, self._steps)), device).values())
+        return [Block(weight_bytes, category=PARAMETERS), Block(self._gradient_bytes, category=GRADIENTS)]
+
+
+def _weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _sizes(values: Iterable[Any], device: torch.device | None = None) -> dict[int, int]:
+    parts = (part for tensor in tensors_in(list(values)) for part in plain_parts(tensor))
+    return {
+        id(p.untyped_storage()): p.untyped_storage().nbytes() for p in parts if device in (None, p.device)
+    }

@@ -1,0 +1,151 @@
+"""A profiled run's memory timelines, its prediction, and the costs of its nodes."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import torch
+
+from workbench.analysis.history import BEFORE, Block, History, in_turn
+from workbench.backends.backend import Backend
+from workbench.errors import describe
+from workbench.measure.comparison import Outcome
+from workbench.measure.limits import machine_limits
+from workbench.measure.replay import SubgraphWorkload
+from workbench.measure.workload import Runner, Workload
+from workbench.prediction.node_costs import CostInterpreter, NodeTracker
+from workbench.prediction.tracker import Tracker
+from workbench.record import schema
+from workbench.split.partition import Partition
+
+
+@dataclass
+class Optimizers:
+    """Of a `capture` block."""
+
+    state: list[Block] = field(default_factory=list)
+    steps: list[History] = field(default_factory=list)
+    inputs: list[Block] = field(default_factory=list)
+
+
+class MemoryLedger:
+    def __init__(self, backends: Mapping[str, Backend]) -> None:
+        self.findings: list[schema.Finding] = []
+        self.limits: dict[str, Any] = {}
+        self.snapshots: dict[str, dict[str, Any]] = {}
+        self._eager = next((label for label, backend in backends.items() if backend.compile is None), None)
+        self.optimizers = Optimizers()
+        self._wholes: list[dict[tuple[str, str], History]] = []
+        self._costs: dict[str, list[dict[str, Any]]] = {}
+        self._flops_by_dtype: dict[torch.dtype, int] = {}
+
+    def add_whole(self, workload: Workload, outcomes: Mapping[str, Outcome]) -> None:
+        """The step, or one of the unsplit graphs that stand for it."""
+        found = {(label, "measured"): o.history for label, o in outcomes.items() if o.history is not None}
+        self.snapshots.update({label: o.snapshot for label, o in outcomes.items() if o.snapshot})
+        if self._eager is not None and outcomes[self._eager].total_peak_bytes is not None:
+            with self._contained(workload):
+                tracker = Tracker()
+                _run_tracked(Runner(workload, workload.compile(Backend(None))), tracker)
+                found[self._eager, "predicted"] = tracker.history(workload.kinds())
+        self._wholes.append(found)
+
+    def add_piece(self, workload: SubgraphWorkload) -> None:
+        subgraph, device = workload.subgraph, workload.footprint.device()
+        with self._contained(workload):
+            interpreter = CostInterpreter(subgraph.piece.module, tracker := NodeTracker())
+            _run_tracked(workload.running(interpreter.run), tracker)
+            costs = [
+                interpreter.costs[node.name].columns(workload.has_backward) for node in subgraph.piece.nodes
+            ]
+            self._costs[subgraph.fingerprint] = costs
+            for dtype, flops in tracker.flops_by_dtype.items():
+                self._flops_by_dtype[dtype] = self._flops_by_dtype.get(dtype, 0) + flops
+            if device.type in ("cpu", "cuda"):
+                dtype = max(self._flops_by_dtype, key=self._flops_by_dtype.__getitem__, default=torch.float32)
+                with subgraph.ambient.applied():
+                    limits = machine_limits(device, dtype, subgraph.ambient.settings)
+                self.limits = {**limits, "dtype": str(dtype).removeprefix("torch.")}
+
+    @contextlib.contextmanager
+    def _contained(self, workload: Workload) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = f"The costs of {workload.title} couldn't be counted: {describe(error)}"
+            self.findings.append(
+                schema.Finding("costs-failed", "warning", message, "Its measurements stand.")
+            )
+
+    def histories(self) -> dict[tuple[str, str], History]:
+        """By backend and source, for those that all of the wholes have."""
+        keys = [key for key in next(iter(self._wholes), ()) if all(key in whole for whole in self._wholes)]
+        return {key: self._joined([whole[key] for whole in self._wholes]) for key in keys}
+
+    def with_peaks(self, totals: pd.DataFrame, histories: Mapping[tuple[str, str], History]) -> pd.DataFrame:
+        """Graphs are replayed one at a time, so the peak of several together is unknown."""
+        rows = schema.records(totals)
+        if len(self._wholes) > 1:
+            message = (
+                f"The memory timeline shows {len(self._wholes)} graphs in turn, each replayed alone. "
+                "What they hold together, and so the step's peak, is unknown."
+            )
+            self.findings.append(
+                schema.Finding("memory-by-graph", "info", message, "wb.profile measures the whole step.")
+            )
+        for row in rows:
+            measured, predicted = (
+                histories.get((row["backend"], source)) for source in ("measured", "predicted")
+            )
+            if row["peak_bytes"] is None:
+                continue
+            if measured is not None and self.optimizers.steps:
+                row["peak_bytes"] = measured.peak_bytes()
+            if predicted is not None and row["peak_bytes"]:
+                row["predicted_peak_bytes"] = predicted.peak_bytes()
+                row["prediction_error"] = row["predicted_peak_bytes"] / row["peak_bytes"] - 1
+        return schema.make_table("totals", rows)
+
+    def _joined(self, parts: Sequence[History]) -> History:
+        optimizers = self.optimizers
+        if len(parts) == 1:
+            history = in_turn([*parts, *optimizers.steps], frees=False)
+        else:
+            last = in_turn([History(optimizers.inputs, times_us=[0.0]), *optimizers.steps], frees=False)
+            history = in_turn([*parts, last] if optimizers.steps else parts, frees=True)
+        history.blocks[:0] = [dataclasses.replace(block, born=BEFORE) for block in optimizers.state]
+        return history
+
+    def with_costs(
+        self, nodes: pd.DataFrame, partition: Partition, events: pd.DataFrame | None
+    ) -> pd.DataFrame:
+        """`events` are those of a backend that runs each node eagerly."""
+        costs = [
+            cost
+            for subgraph in partition.subgraphs
+            for cost in self._costs.get(subgraph.fingerprint) or [{}] * len(subgraph.piece.nodes)
+        ]
+        table = nodes.assign(**pd.DataFrame(costs, index=nodes.index))
+        if events is not None:
+            is_gpu = events["device"] != "cpu"
+            work = events[is_gpu if is_gpu.any() else events["kind"].isin(["op", "kernel"])]
+            for phase, column in (("forward", "fwd_us"), ("backward", "bwd_us")):
+                times = (
+                    work[work["phase"] == phase]
+                    .groupby(["subgraph", "nodes"], observed=True)["self_us"]
+                    .sum()
+                )
+                traced = set(events.loc[events["phase"] == phase, "subgraph"].dropna())
+                keys = zip(table["subgraph"], table["node"], strict=True)
+                known = times.to_dict()
+                table[column] = [known.get(key, 0.0) if key[0] in traced else None for key in keys]
+        return schema.conform("nodes", table)
+
+
+def _run_tracked(run: Runner, tracker: Tracker) -> None:
+    run(lambda phase: tracker.tracking())

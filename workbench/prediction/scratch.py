@@ -1,0 +1,91 @@
+"""Memory that an operator takes while it runs, beyond its results. No shape shows it.
+
+The formulas are read off the CPU allocator's events. Other operators and devices are taken to need none.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from workbench.compat.dispatch import convolution_backend, operator_name
+
+_FEW_CHANNELS = 4
+"""oneDNN reads an input with fewer as it lies."""
+
+
+def scratch_bytes(func: Any, args: Sequence[Any], results: Sequence[Tensor]) -> int:
+    name = operator_name(func)
+    if not results or results[0].device.type != "cpu":
+        return 0
+    if name == "convolution":
+        return max(_convolution(args[0], args[1], results[0], args[3:9]) - _bytes(results[0]), 0)
+    if name == "convolution_backward":
+        peak_bytes = _convolution_backward(args[1], args[2], args[0], args[4:10], args[10])
+        return max(peak_bytes - sum(map(_bytes, results)), 0)
+    if name in ("mm", "addmm"):
+        return sum(_bytes(matrix) for matrix in args[-2:] if not _blas_can_read(matrix))
+    if name in _MADE_CONTIGUOUS:
+        return sum(_bytes(args[n]) for n in _MADE_CONTIGUOUS[name] if not args[n].is_contiguous())
+    if name == "native_batch_norm_backward":
+        return _bytes(args[1]) * bool(args[-1][0])
+    return 0
+
+
+_MADE_CONTIGUOUS = {
+    **dict.fromkeys(("_softmax", "_log_softmax", "native_layer_norm"), (0,)),
+    **dict.fromkeys(
+        ("_softmax_backward_data", "_log_softmax_backward_data", "native_layer_norm_backward"), (0, 1)
+    ),
+}
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _blas_can_read(matrix: Tensor) -> bool:
+    (rows, columns), (down, across) = matrix.shape, matrix.stride()
+    return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+
+
+def _is_channels_last(*tensors: Tensor) -> bool:
+    formats = {4: torch.channels_last, 5: torch.channels_last_3d}
+    return any(
+        t.dim() in formats and not t.is_contiguous() and t.is_contiguous(memory_format=formats[t.dim()])
+        for t in tensors
+    )
+
+
+def _columns(source: Tensor, weight: Tensor, result: Tensor) -> int:
+    """The unfolded input of a convolution without oneDNN."""
+    if math.prod(weight.shape[2:]) == 1 and source.shape[2:] == result.shape[2:]:
+        return 0
+    return result.numel() // result.shape[1] * math.prod(weight.shape[1:]) * source.element_size()
+
+
+def _convolution(source: Tensor, weight: Tensor, result: Tensor, settings: Sequence[Any]) -> int:
+    """oneDNN works on copies in a layout of its own, and copies its result back."""
+    x, w, y = map(_bytes, (source, weight, result))
+    if not convolution_backend(source, weight, settings).startswith("Mkldnn"):
+        return y + _columns(source, weight, result)
+    if _is_channels_last(source, weight):
+        return y + w
+    return max(x * (source.shape[1] >= _FEW_CHANNELS) + w + y, 2 * y)
+
+
+def _convolution_backward(
+    source: Tensor, weight: Tensor, gradient: Tensor, settings: Sequence[Any], wanted: Sequence[bool]
+) -> int:
+    x, w, y = map(_bytes, (source, weight, gradient))
+    if not convolution_backend(source, weight, settings).startswith("Mkldnn"):
+        return x * wanted[0] + w + _columns(source, weight, gradient)
+    if _is_channels_last(source, weight):
+        return x * wanted[0] + 3 * w
+    for_input = max(y + w + x, (3 if max(settings[0]) > 1 else 2) * x)
+    for_weight = x * wanted[0] + max(y + x * (source.shape[1] >= _FEW_CHANNELS) + w, 2 * w)
+    return max(for_input * wanted[0], for_weight * wanted[1])

@@ -1,0 +1,175 @@
+"""Predicts the memory of eager code from the shapes of its operators, on fake tensors or real ones.
+
+A block is a storage, so views, in-place results and shared tensors count once, and for as long as any lives.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from workbench.analysis.history import (
+    BEFORE,
+    INPUTS,
+    OPTIMIZER,
+    PARAMETERS,
+    TEMPORARIES,
+    Block,
+    History,
+    Origin,
+)
+from workbench.compat import autograd
+from workbench.compat.dispatch import OperatorObserver, is_dense, plain_parts
+from workbench.compat.frames import NOWHERE, Locator, Place
+from workbench.prediction.scratch import scratch_bytes
+from workbench.state.layout import Layout
+from workbench.state.residents import Kinds
+
+
+class Tracker(OperatorObserver):
+    """
+    >>> with tracker.tracking():
+    ...     step()
+    >>> tracker.history(kinds)
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.locator = Locator()
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.tick = 0
+        self.blocks: list[Block] = []
+        self._history = History()
+        self._known: dict[int, tuple[weakref.ref[UntypedStorage], Block]] = {}
+        self._devices: dict[Block, torch.device] = {}
+        self._spans: dict[Block, tuple[int, int]] = {}
+        self._places: dict[int, Place] = {}
+        self._step: tuple[int | None, int] = (None, 0)
+        self._sum: tuple[Block, Block] | None = None
+        self._is_tracking = False
+
+    @contextlib.contextmanager
+    def tracking(self) -> Iterator[None]:
+        def opening(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+            self.optimizers.append(optimizer)
+            self._history.optimizer.append((self.tick, self.tick))
+
+        def closing(*_: Any) -> None:
+            self._history.optimizer[-1] = self._history.optimizer[-1][0], self.tick
+
+        with (
+            register_optimizer_step_pre_hook(opening),
+            register_optimizer_step_post_hook(closing),
+            torch.autograd.set_multithreading_enabled(False),
+            self,
+        ):
+            self._is_tracking = True
+            try:
+                yield
+            finally:
+                self._settle_sum()
+                self._is_tracking = False
+
+    def blocks_of(self, tensors: Sequence[Tensor]) -> list[Block]:
+        keys = (id(part.untyped_storage()) for t in tensors for part in plain_parts(t, fakes=True))
+        return list(dict.fromkeys(self._known[key][1] for key in keys if key in self._known))
+
+    def ran(
+        self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
+    ) -> None:
+        self._settle_sum()
+        for tensor in read:
+            self._note_existing(tensor)
+        place, first = self._place(), len(self.blocks)
+        for part in (part for tensor in results for part in plain_parts(tensor, fakes=True)):
+            if id(storage := part.untyped_storage()) not in self._known:
+                self._follow(storage, self._allocate(storage.nbytes(), place, part.device))
+        if len(self.blocks) > first and (size_bytes := scratch_bytes(func, args, results)):
+            self._allocate(size_bytes, place, results[0].device).died = self._next_tick()
+        if func is torch.ops.aten.add.Tensor and self._step[0] is not None and len(self.blocks) == first + 1:
+            self._note_sum(args[0], self.blocks[first])
+
+    def _place(self) -> Place:
+        place, position = self.locator.place(sys._getframe(1)), autograd.running_position()  # noqa: SLF001
+        if position != self._step[0]:
+            self._step = position, self.tick
+        if position is None:
+            self._places.setdefault(autograd.next_position() - 1, place)
+            return place
+        is_recomputing = torch.is_grad_enabled()
+        return place if is_recomputing else self._places.get(position, NOWHERE)
+
+    def _note_existing(self, tensor: Tensor) -> None:
+        """As when measuring, only the part of an existing storage that is read counts."""
+        for part in plain_parts(tensor, fakes=True):
+            storage, (start, end) = part.untyped_storage(), Layout.of(part).span_bytes()
+            if id(storage) not in self._known:
+                block = Block(0, category=PARAMETERS if isinstance(tensor, torch.nn.Parameter) else INPUTS)
+                self.blocks.append(block)
+                self._devices[block], self._spans[block] = part.device, (start, end)
+                self._follow(storage, block)
+            if (block := self._known[id(storage)][1]).born == BEFORE:
+                start, end = self._spans[block] = (
+                    min(start, self._spans[block][0]),
+                    max(end, self._spans[block][1]),
+                )
+                block.size_bytes = end - start
+
+    def _allocate(self, size_bytes: int, place: Place, device: torch.device) -> Block:
+        self.blocks.append(block := Block(size_bytes, self._next_tick(), Origin(*place)))
+        self._devices[block] = device
+        return block
+
+    def _follow(self, storage: UntypedStorage, block: Block) -> None:
+        def freed(_: object, key: int = id(storage)) -> None:
+            del self._known[key]
+            if self._is_tracking and block.born != BEFORE:
+                block.died = self._next_tick()
+
+        self._known[id(storage)] = weakref.ref(storage, freed), block
+
+    def _next_tick(self) -> int:
+        if autograd.is_in_backward():
+            passes = self._history.backward
+            start = passes.pop()[0] if passes and passes[-1][1] == self.tick else self.tick
+            passes.append((start, self.tick + 1))
+        self.tick += 1
+        return self.tick - 1
+
+    def _note_sum(self, first: Tensor, total: Block) -> None:
+        """Autograd adds in place to a gradient that nothing else holds, but not under a dispatch mode."""
+        for old in self.blocks_of([first]):
+            if old.born < self._step[1] and old.size_bytes == total.size_bytes and is_dense(first):
+                self._sum = old, total
+
+    def _settle_sum(self) -> None:
+        if self._sum is not None and self._sum[0].died != math.inf:
+            old, total = self._sum
+            total.born, total.origin, old.size_bytes = old.born, old.origin, 0
+        self._sum = None
+
+    def device(self) -> torch.device:
+        return next(
+            (device for device in self._devices.values() if device.type != "cpu"), torch.device("cpu")
+        )
+
+    def history(self, kinds: Kinds) -> History:
+        """Of a step like this one that isn't the first: its optimizer has its state already."""
+        history, device = self._history, self.device()
+        for key, (_, block) in self._known.items():
+            if key in kinds and (block.born == BEFORE or kinds[key][0] == OPTIMIZER):
+                block.born, block.category, block.origin = BEFORE, kinds[key][0], Origin(kinds[key][1])
+        history.blocks = [b for b in self.blocks if b.size_bytes and self._devices[b] == device]
+        history.categorize()
+        for block in history.blocks:
+            if block.category == OPTIMIZER and block.born != BEFORE:
+                block.category = TEMPORARIES
+        return history
