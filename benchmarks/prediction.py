@@ -30,7 +30,8 @@ def accuracy(store: str) -> None:
             measured = measured_peak_bytes(model, inputs)
             errors.append(abs(predicted / measured - 1))
             print(
-                f"{family:<7} {mode:<13} measured {measured / 2**20:6.1f} MiB, predicted {predicted / measured - 1:+.2%}"
+                f"{family:<7} {mode:<13} measured {measured / 2**20:6.1f} MiB, "
+                f"predicted {predicted / measured - 1:+.2%}"
             )
     print(f"mean error {statistics.mean(errors):.2%}, worst {max(errors):.2%}")
 

@@ -9,9 +9,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.api import capture, estimate, load_thunder, mixed_backend, profile
+    from workbench.api import capture, estimate, load_thunder, mixed_backend, plan_checkpoints, profile
     from workbench.diffing import diff
     from workbench.errors import WorkbenchError
+    from workbench.importers.snapshot import import_snapshot
     from workbench.importers.trace_run import import_trace
     from workbench.record.run import Run
     from workbench.record.store import load, runs
@@ -24,10 +25,12 @@ __all__ = [
     "diff",
     "estimate",
     "figures",
+    "import_snapshot",
     "import_trace",
     "load",
     "load_thunder",
     "mixed_backend",
+    "plan_checkpoints",
     "profile",
     "runs",
 ]
@@ -38,10 +41,12 @@ _HOMES = {
     "capture": "workbench.api",
     "diff": "workbench.diffing",
     "estimate": "workbench.api",
+    "import_snapshot": "workbench.importers.snapshot",
     "import_trace": "workbench.importers.trace_run",
     "load": "workbench.record.store",
     "load_thunder": "workbench.api",
     "mixed_backend": "workbench.api",
+    "plan_checkpoints": "workbench.api",
     "profile": "workbench.api",
     "runs": "workbench.record.store",
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType, TracebackType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench import estimating
@@ -15,8 +16,9 @@ from workbench.backends import registry
 from workbench.backends.mixed import MixedBackend
 from workbench.compat import thunder_api
 from workbench.errors import OptionError, WorkbenchError
-from workbench.options import FLAGS, BackendChoice, Options
+from workbench.options import FLAGS, BackendChoice, Options, bytes_in
 from workbench.pipeline import Pipeline
+from workbench.planning.plan import Plan, make_plan
 from workbench.prediction.estimator import OptimizerChoice
 from workbench.record.run import Run
 from workbench.record.store import StorePath
@@ -62,6 +64,31 @@ def estimate(
     """
     options = Options(name=name, backward=backward, loss=loss, store=store)
     return estimating.estimate(fn, *_call_of(fn, args, kwargs), optimizer, options)
+
+
+def plan_checkpoints(
+    model: torch.nn.Module,
+    args: Sequence[Any] | Tensor = (),
+    kwargs: Mapping[str, Any] | None = None,
+    memory_limit: int | float | str = "2GiB",
+    *,
+    slots: int = 500,
+    loss: Callable[[Any], Any] | None = None,
+) -> Plan:
+    """Finds the checkpoints that make an eager training step fastest within a memory limit.
+
+    The limit, in bytes or as text, covers parameters, inputs, gradients and activations. It is counted in
+    `slots`: more of them waste less, and take longer to solve.
+
+    >>> plan = plan_checkpoints(model, (tokens,), {"labels": tokens}, memory_limit="6GiB")
+    >>> plan.apply(model)(tokens, labels=tokens).loss.backward()
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise OptionError(f"plan_checkpoints needs a module, not {type(model).__name__}.")
+    if type(slots) is not int or not 1 <= slots <= 20_000:
+        raise OptionError(f"slots must be a whole number from 1 to 20,000, not {slots!r}.")
+    limit_bytes, options = bytes_in("memory_limit", memory_limit), Options(backward=True, loss=loss)
+    return make_plan(model, *_call_of(model, args, kwargs), limit_bytes, slots, options)
 
 
 def _call_of(fn: object, args: object, kwargs: object) -> tuple[Sequence[Any], Mapping[str, Any]]:

@@ -96,16 +96,16 @@ def run_script(
 
 
 @app.command("import")
-def import_file(
-    path: Annotated[Path, typer.Argument(help="A profiler trace, or a folder with one for each rank.")],
+def import_path(
+    path: Annotated[Path, typer.Argument(help="A trace, a folder with one for each rank, or a snapshot.")],
     name: Annotated[str | None, typer.Option(help=FLAGS["name"].help)] = None,
     html: Html = None,
     store: Store = None,
 ) -> None:
-    """Store a PyTorch profiler trace as a run."""
-    from workbench.importers.trace_run import import_trace
+    """Store a PyTorch profiler trace, or a CUDA memory snapshot, as a run."""
+    from workbench.diffing import import_file
 
-    _present(import_trace(path, name=name, store=store), html)
+    _present(import_file(path, name=name, store=store), html)
 
 
 @app.command("diff")

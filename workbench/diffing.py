@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from workbench.analysis.diff import Diff, between, within
 from workbench.errors import OptionError
+from workbench.importers.snapshot import import_snapshot, is_pickle
 from workbench.importers.trace_run import import_trace
 from workbench.record.run import Run
 from workbench.record.store import StorePath, load
@@ -17,7 +19,7 @@ RunLike = Run | str | os.PathLike[str]
 def diff(
     a: RunLike, b: RunLike | None = None, *, backends: str | Sequence[str] = (), store: StorePath = None
 ) -> Diff:
-    """What changed from `a` to `b`: each a run, a run's name or id, or a trace, which is then imported.
+    """What changed from `a` to `b`: each a run, a run's name or id, or a file, which is then imported.
 
     `backends` names one for both runs, or one for each; the default is the last that they share. Without
     `b`, it names two backends or ranks of `a`.
@@ -44,4 +46,9 @@ def find(run: RunLike, store: StorePath) -> Run:
     except OptionError:
         if not os.path.exists(run):  # noqa: PTH110
             raise
-    return import_trace(run, store=store)
+    return import_file(Path(run), store=store)
+
+
+def import_file(path: Path, *, name: str | None = None, store: StorePath = None) -> Run:
+    """A trace or a memory snapshot, told by content."""
+    return (import_snapshot if is_pickle(path) else import_trace)(path, name=name, store=store)

@@ -6,6 +6,7 @@ import dataclasses
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from workbench.errors import OptionError, unknown_name
 
 BackendChoice = str | Sequence[str] | Mapping[str, "str | Callable[..., Any] | None"]
+_AMOUNT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d+)(?:\.\d+)?(?:e\d+)?)\s*(?:([kmgt])(i)?)?(?:b|bytes)?")
 SPLITS = ("auto", "graph", "module", "checkpoint", "thunder")
 
 
@@ -99,6 +101,19 @@ FLAGS = {
     field.name: Flag(field.name, field.metadata["type"], field.metadata["help"])
     for field in dataclasses.fields(Options)
 }
+
+
+def bytes_in(name: str, amount: object) -> int:
+    """A number of bytes, or a text such as "1.5 GiB" or "800MB"."""
+    if isinstance(amount, str) and (parts := _AMOUNT.fullmatch(amount.strip().lower())):
+        amount = float(parts[1].replace(",", "")) * (1024 if parts[3] else 1000) ** " kmgt".index(
+            parts[2] or " "
+        )
+    if not _is_number(amount) or not 0 < amount < 2**62:  # type: ignore[operator]
+        raise OptionError(
+            f"{name} must be a number of bytes above zero, or a text such as '2GiB', not {amount!r}."
+        )
+    return int(amount)  # type: ignore[call-overload,no-any-return]
 
 
 def _is_number(value: object) -> bool:

@@ -34,7 +34,8 @@ def timeline(
 
 def alive(rows: pd.DataFrame, position: int | None = None) -> pd.DataFrame:
     """By owner, the bytes alive after the event at `position` of a timeline; by default, at its peak."""
-    position = int(rows["allocated_bytes"].argmax()) if position is None else position
+    if position is None:
+        position = int(rows["allocated_bytes"].argmax()) if len(rows) else 0
     blocks = rows.iloc[: position + 1].drop_duplicates("allocation", keep="last")
     groups = blocks[blocks["size_bytes"] > 0].groupby(OWNER, dropna=False, sort=False)["size_bytes"]
     table = groups.agg(size_bytes="sum", blocks="count").reset_index()

@@ -98,6 +98,12 @@ def is_retrace_request(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
+def is_dynamos(error: BaseException) -> bool:
+    return isinstance(
+        error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit
+    )
+
+
 def without_lazy_graphs() -> contextlib.AbstractContextManager[None]:
     """Thunder fails on the graph modules that put off generating their code."""
     return _lazy_graph_module._force_skip_lazy_graph_module()

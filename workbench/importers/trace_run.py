@@ -49,7 +49,7 @@ def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store
     path, root = Path(path).expanduser(), locate(store)
     files = _files_in(path) if os.path.isdir(path) else [path]  # noqa: PTH112
     require_writable(root)
-    default_name = _printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
+    default_name = printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
     with all_or_nothing(root, name or default_name, {"backends": [BACKEND], "imported": "trace"}) as writer:
         ranks = _Ranks(writer)
         with writer.table_in_parts("events") as add_events:
@@ -75,7 +75,7 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
 
 
-def _printable(file_name: str) -> str:
+def printable(file_name: str) -> str:
     """A file's name may hold bytes that are no UTF-8."""
     return file_name.encode(errors="replace").decode()
 
@@ -93,14 +93,14 @@ class _Ranks:
         self._partial = False
 
     def read(self, file: Path, *, is_alone: bool) -> pd.DataFrame | None:
-        file_name = _printable(file.name)
+        file_name = printable(file.name)
         try:
             with self._writer.new_trace() as copy:
                 trace = read_trace(file, copy.write)
         except NotATraceError as error:
             if is_alone:
                 raise
-            self.skipped[file_name] = _printable(str(error))
+            self.skipped[file_name] = printable(str(error))
             return None
         rank_id = self._rank_of(trace.metadata, file_name, is_alone)
         self.files[rank_id] = file_name

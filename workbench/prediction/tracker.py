@@ -93,7 +93,8 @@ class Tracker(OperatorObserver):
             if id(storage := part.untyped_storage()) not in self._known:
                 self._follow(storage, self._allocate(storage.nbytes(), place, part.device))
         if len(self.blocks) > first and (size_bytes := scratch_bytes(func, args, results)):
-            self._allocate(size_bytes, place, results[0].device).died = self._next_tick()
+            scratch = self._allocate(size_bytes, place, results[0].device)
+            scratch.died = self._next_tick()
         if func is torch.ops.aten.add.Tensor and self._step[0] is not None and len(self.blocks) == first + 1:
             self._note_sum(args[0], self.blocks[first])
 

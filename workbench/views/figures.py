@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import plotly.graph_objects as go
 
 from workbench import units
+from workbench.analysis.history import CATEGORIES
+from workbench.analysis.memory import timeline
 from workbench.record.run import Run
 from workbench.record.schema import records
 from workbench.views import sheets
@@ -17,13 +19,21 @@ from workbench.views import sheets
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
 
-__all__ = ["backends", "changes"]
+__all__ = ["backends", "changes", "frontier", "memory"]
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart. The greys read on light and dark.
 _INK, _GRID = "#7f858c", "rgba(127, 133, 140, 0.25)"
 _COLOURS = {"eager": "#8a8f98", "inductor": "#0072b2", "aot_eager": "#e69f00", "dynamo-eager": "#56b4e9"}
 _SPARE_COLOURS = ("#009e73", "#d55e00", "#cc79a7", "#b5a800", "#882255", "#6a5acd")
 _MOST_ROWS, _MOST_CHANGES = 24, 15
+_MOST_STRETCHES = 800
+_CATEGORY_COLOURS = dict(
+    zip(
+        (*CATEGORIES, "allocated"),
+        ("#8a8f98", "#cc79a7", "#b5a800", "#e69f00", "#0072b2", "#56b4e9", "#009e73", "#56b4e9"),
+        strict=True,
+    )
+)
 _LONGEST_LABEL = 44
 _WHOLE_TITLES = {"step": "whole step", "graphs": "unsplit graphs", "parts": "sum of parts (estimate)"}
 
@@ -83,6 +93,88 @@ def changes(diff: Diff) -> go.Figure:
             "showgrid": False,
             "zeroline": False,
         },
+    )
+    return _themed(figure)
+
+
+def memory(
+    run: Run, backend: str | None = None, *, source: str | None = None, device: str | None = None
+) -> go.Figure:
+    """One timeline, stacked by category, with what is reserved and the peaks of the run's other timelines."""
+    rows = timeline(run.memory, backend, source, device)
+    rows = rows.assign(category=rows["category"].fillna("allocated")).reset_index(drop=True)
+    has_times = rows["time_us"].notna().all()
+    # What was there from the start is one step up. Of each stretch of events, the highest and lowest stay.
+    start = (
+        max(int((rows["size_bytes"] > 0).cummin().mul(rows["time_us"].fillna(0) == 0).sum()) - 1, 0)
+        if has_times
+        else 0
+    )
+    stretches = rows["allocated_bytes"][start:].groupby(
+        lambda position: position * _MOST_STRETCHES // len(rows)
+    )
+    kept = sorted({start, len(rows) - 1, *stretches.idxmax(), *stretches.idxmin()})
+    x = (rows["time_us"][kept] / 1000).tolist() if has_times else kept
+    unit, scale = ("GiB", 2**30) if rows["allocated_bytes"].max() >= 2**31 else ("MiB", 2**20)
+    figure = go.Figure()
+    for category, colour in _CATEGORY_COLOURS.items():
+        if (is_member := rows["category"] == category).any():
+            level = rows["size_bytes"].where(is_member, 0).cumsum()[kept] / scale
+            line = {"width": 0, "shape": "hv", "color": colour}
+            figure.add_scatter(
+                x=x, y=level.tolist(), name=category, stackgroup="all", line=line, fillcolor=colour
+            )
+    if rows["reserved_bytes"].notna().any():
+        line = {"shape": "hv", "color": _INK, "width": 1.5}
+        figure.add_scatter(
+            x=x, y=(rows["reserved_bytes"][kept] / scale).tolist(), name="reserved", mode="lines", line=line
+        )
+    others = run.memory[run.memory["device"] == rows["device"][0]].groupby(["backend", "source"], sort=False)
+    colours = _colours(run.meta["backends"])
+    for (label, kind), events in others if others.ngroups > 1 else ():
+        line = {"color": colours[str(label)], "width": 1.5, "dash": "dash" if kind == "measured" else "dot"}
+        name, y = _escape(f"{label}'s {kind} peak"), events["allocated_bytes"].max() / scale
+        figure.add_scatter(x=[x[0], x[-1]], y=[y, y], name=name, mode="lines", line=line)
+    whose = rows["device"][0] if "imported" in run.meta else f"{rows['backend'][0]}, {rows['source'][0]}"
+    figure.update_layout(
+        height=380,
+        hovermode="x unified",
+        showlegend=True,
+        xaxis={
+            "title": _escape(f"{'ms' if has_times else 'allocations and frees'} ({whose})"),
+            "showgrid": False,
+        },
+        yaxis={
+            "title": unit,
+            "gridcolor": _GRID,
+            "automargin": True,
+            "hoverformat": ",.2f",
+            "rangemode": "tozero",
+        },
+    )
+    return _themed(figure)
+
+
+def frontier(plan: Any) -> go.Figure:
+    """A checkpoint plan's frontier: time against peak memory, predicted and, after `measure`, measured."""
+    figure = go.Figure()
+    for (strategy, rows), colour in zip(
+        plan.frontier.groupby("strategy", sort=False), _SPARE_COLOURS, strict=False
+    ):
+        for prefix, symbol in (("", "circle"), ("measured_", "x-thin-open")):
+            if rows[f"{prefix}peak_bytes"].notna().any():
+                figure.add_scatter(
+                    x=(rows[f"{prefix}peak_bytes"] / 2**20).tolist(),
+                    y=(rows[f"{prefix}time_us"] / 1000).tolist(),
+                    name=f"{strategy}, measured" if prefix else strategy,
+                    mode="lines+markers" if len(rows) > 1 and not prefix else "markers",
+                    marker={"color": colour, "symbol": symbol, "size": 7 if len(rows) > 1 else 12},
+                )
+    figure.add_vline(x=plan.memory_limit / 2**20, line={"color": _INK, "dash": "dash", "width": 1.2})
+    figure.update_layout(
+        height=380,
+        xaxis={"title": "peak memory in MiB (the line is the limit)", "gridcolor": _GRID},
+        yaxis={"title": "ms a step", "gridcolor": _GRID, "automargin": True},
     )
     return _themed(figure)
 

@@ -13,7 +13,9 @@ from workbench.views import figures, report, terminal
 def display_run(run: Run) -> None:
     """Two plain outputs, not a widget, so that a saved notebook shows them without a kernel."""
     display({"text/html": report.summary_html(run), "text/plain": terminal.summary_text(run)}, raw=True)
-    if len(run.meta["backends"]) > 1 and not run.graphs.empty:
+    compares = len(run.meta["backends"]) > 1 and not run.graphs.empty
+    if compares or len(run.memory):
+        figure = figures.backends(run) if compares else figures.memory(run)
         # As plotly's own type, which the front end draws with the one copy of plotly.js that it has.
-        chart = {**json.loads(figures.backends(run).to_json()), "config": report.PLOT_CONFIG}
+        chart = {**json.loads(figure.to_json()), "config": report.PLOT_CONFIG}
         display({"application/vnd.plotly.v1+json": chart}, raw=True)

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from workbench.errors import WorkbenchError
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views import sheets, trace_sheets
+from workbench.views import memory_sheets, sheets, trace_sheets
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -42,12 +42,13 @@ def _templates() -> jinja2.Environment:
 
 def _summary(run: Run) -> dict[str, Any]:
     status = "" if run.meta["status"] == "complete" else f" · {run.meta['status']}"
+    memory_peaks = [] if sheets.is_profiled(run) else [memory_sheets.peaks(run), memory_sheets.segments(run)]
     return {
         "title": run.name,
         "about": f"{run.name} · {run.id}{status}",
         "headline": run.meta.get("headline", ""),
         "context": sheets.context(run),
-        "tables": [sheets.totals(run), trace_sheets.steps(run)],
+        "tables": [sheets.totals(run), trace_sheets.steps(run), *memory_peaks],
         "findings": sheets.findings(run.findings),
     }
 
@@ -64,7 +65,8 @@ def _diff_summary(diff: Diff, findings: pd.DataFrame) -> dict[str, Any]:
 
 
 def summary_html(run: Run) -> str:
-    largest = trace_sheets.ops(run, _ROWS_IN_A_NOTEBOOK) if "imported" in run.meta else None
+    sheet = memory_sheets.owners if len(run.memory) else trace_sheets.ops
+    largest = None if sheets.is_profiled(run) else sheet(run, _ROWS_IN_A_NOTEBOOK)
     return _templates().get_template("notebook.html").render(_summary(run), shown=3, largest=largest)
 
 
@@ -86,7 +88,7 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
 
     if not source:
         run = Run(run.path)
-        for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "breaks", "findings"):
+        for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "breaks", "findings", "memory"):
             setattr(run, name, _without_source(getattr(run, name)))
     sections = {
         "Subgraphs by backend": sheets.timings(run),
@@ -94,12 +96,18 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
         "Costliest operators and kernels": trace_sheets.ops(
             run, _ROWS_IN_A_REPORT if "imported" in run.meta else 12
         ),
+        **({"Peak memory": memory_sheets.peaks(run)} if sheets.is_profiled(run) else {}),
+        "Alive at the peak": memory_sheets.owners(run, 20),
+        "Costliest modules, run eagerly": memory_sheets.modules(run, 30),
         "Graph breaks": sheets.breaks(run),
         "Graphs": sheets.graphs(run),
         "How the graphs were split": sheets.subgraphs(run),
     }
-    chart = None if "imported" in run.meta else ("Backends", figures.backends(run))
-    return _write_page(path, _summary(run), chart, sections, _listings(run) if source else [])
+    charts = {"Backends": figures.backends(run)} if sheets.is_profiled(run) else {}
+    charts.update({"Memory": figures.memory(run)} if len(run.memory) else {})
+    return _write_page(
+        path, _summary(run), charts, sections, _listings(run) if source and sheets.is_profiled(run) else []
+    )
 
 
 def write_diff_report(diff: Diff, path: Path, *, source: bool) -> Path:
@@ -113,6 +121,7 @@ def write_diff_report(diff: Diff, path: Path, *, source: bool) -> Path:
         "By module": trace_sheets.diff_modules(diff.modules.head(_ROWS_IN_A_REPORT)),
         "By operator and kernel": trace_sheets.diff_ops(table("ops"), _ROWS_IN_A_REPORT),
         "By call tree": trace_sheets.diff_calls(table("calls"), _ROWS_IN_A_REPORT),
+        "Alive at the peak": memory_sheets.diff_owners(table("memory").head(_ROWS_IN_A_REPORT)),
         "Graph breaks": trace_sheets.diff_breaks(table("breaks")),
         "Recompiles": trace_sheets.diff_recompiles(table("recompiles")),
         "Environment": trace_sheets.diff_environment(diff),
@@ -122,14 +131,14 @@ def write_diff_report(diff: Diff, path: Path, *, source: bool) -> Path:
         (f"{row['label']}: {titles[row['what']]}", {"": _highlighted(row["text"], "diff")})
         for row in (records(diff.code) if source else ())
     ]
-    chart = ("Largest changes", figures.changes(diff)) if len(diff.ops) else None
-    return _write_page(path, _diff_summary(diff, table("findings")), chart, sections, listings)
+    charts = {"Largest changes": figures.changes(diff)} if len(diff.ops) else {}
+    return _write_page(path, _diff_summary(diff, table("findings")), charts, sections, listings)
 
 
 def _write_page(
     path: Path,
     summary: Mapping[str, Any],
-    chart: tuple[str, Any] | None,
+    charts: Mapping[str, Any],
     sections: Mapping[str, sheets.Sheet],
     listings: Listings,
 ) -> Path:
@@ -147,9 +156,9 @@ def _write_page(
             shown=12,
             sections=sections,
             listings=listings,
-            chart=chart and {"title": chart[0], "figure": json.loads(chart[1].to_json())},
+            charts={title: json.loads(figure.to_json()) for title, figure in charts.items()},
             plot_config=PLOT_CONFIG,
-            plotly_js=Markup(get_plotlyjs() if chart else ""),
+            plotly_js=Markup(get_plotlyjs() if charts else ""),
             light_code_css=code_css("default"),
             dark_code_css=code_css("github-dark"),
         )
@@ -193,7 +202,7 @@ def _without_source(table: pd.DataFrame) -> pd.DataFrame:
     """With no files, code or Python frames, and no paths inside messages."""
     if "kind" in table:
         table = table[table["kind"] != "python"]
-    hidden = {"file", "line", "detail", "guard", *(["code"] if "reason" in table else [])}
+    hidden = {"file", "line", "detail", "guard", "stack", *(["code"] if "reason" in table else [])}
     table = table.assign(**dict.fromkeys(hidden & set(table.columns)))
     for column in {"error", "message", "fix", "reason", "name"} & set(table.columns):
         table[column] = table[column].map(lambda text: _PATH.sub("[path]", text), na_action="ignore")

@@ -69,9 +69,14 @@ def context(run: Run) -> list[str]:
     meta, subgraphs = run.meta, run.subgraphs
     if "imported" in meta:
         machine = meta["device"] + (f" ({meta['device_name']})" if meta["device_name"] else "")
-        ranks = ", ".join(map(str, meta["ranks"]))
+        ranks = ", ".join(map(str, meta.get("ranks", ())))
         world = f"; rank {units.shortened(ranks, 60)} of {meta['world_size']}" if meta["world_size"] else ""
-        return [f"Imported trace; {machine}{world}."]
+        return [f"Imported {meta['imported']}; {machine}{world}."]
+    if "estimated" in meta:
+        return [
+            f"Step: {meta['step']}.",
+            f"Estimated for {meta['device']}; torch {meta['versions']['torch']}.",
+        ]
     counts = [
         units.counted(len(run.graphs), "graph"),
         units.counted(len(run.breaks), "graph break"),
@@ -81,8 +86,17 @@ def context(run: Run) -> list[str]:
     return [f"Step: {meta['step']}.", f"{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}."]
 
 
+def is_profiled(run: Run) -> bool:
+    return not {"imported", "estimated"} & run.meta.keys()
+
+
+def _prediction(row: Row) -> str:
+    error = row["prediction_error"]
+    return "" if error is None else f"{units.size(row['predicted_peak_bytes'])} ({error:+.1%})"
+
+
 def totals(run: Run) -> Sheet:
-    rows = [] if "imported" in run.meta else records(run.totals)
+    rows = records(run.totals) if is_profiled(run) else []
     columns = [
         words("Backend", "backend"),
         Column(
@@ -92,6 +106,7 @@ def totals(run: Run) -> Sheet:
         _RESULT,
         Column("Sum of parts", lambda row: units.duration(row["parts_us"])),
         Column("Peak memory", lambda row: units.size(row["peak_bytes"])),
+        Column("Predicted", _prediction),
         _COMPILE,
         Column("Items/s", lambda row: units.rate(row["items_per_s"])),
     ]

@@ -14,7 +14,7 @@ from rich.text import Text
 
 from workbench.record.run import Run
 from workbench.record.store import listing
-from workbench.views import sheets, trace_sheets
+from workbench.views import sheets
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -24,7 +24,7 @@ _STYLES |= dict.fromkeys(("slower", "mismatch", "failed", "oom"), "red")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _PIPE_WIDTH = 160
 _MOST_ROWS = 10
-_TOO_WIDE = ("Why", "Nodes")
+_TOO_WIDE = ("Why", "Nodes", "Stack")
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -45,18 +45,26 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     for line in sheets.context(run):
         out.print(plain(line, "dim"))
     details = [sheets.timings(run), sheets.contrasts(run)] if subgraphs else []
-    if "imported" in run.meta:
-        details = [trace_sheets.steps(run), trace_sheets.ops(run, _MOST_ROWS)]
+    if not sheets.is_profiled(run):
+        from workbench.views import memory_sheets, trace_sheets
+
+        details = [trace_sheets.steps(run), trace_sheets.ops(run, _MOST_ROWS), memory_sheets.peaks(run)]
+        details += [memory_sheets.segments(run), memory_sheets.owners(run, _MOST_ROWS)]
     _print_sheets(out, [sheets.totals(run), *details])
     _print_findings(out, sheets.findings(run.findings))
 
 
 def print_diff(out: Console, diff: Diff) -> None:
+    from workbench.views import memory_sheets, trace_sheets
+
     out.print(plain(f"{diff.a} → {diff.b}", "bold"))
     _print_findings(out, sheets.findings(diff.findings))
     nodes = diff.nodes.head(_MOST_ROWS)
     changes = trace_sheets.diff_nodes(nodes) if len(nodes) else trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
-    _print_sheets(out, [trace_sheets.diff_summary(diff), changes, trace_sheets.diff_environment(diff)])
+    owners = memory_sheets.diff_owners(diff.memory.head(0 if changes.rows else _MOST_ROWS))
+    _print_sheets(
+        out, [trace_sheets.diff_summary(diff), changes, owners, trace_sheets.diff_environment(diff)]
+    )
 
 
 def _print_sheets(out: Console, shown: Sequence[sheets.Sheet]) -> None:

@@ -56,6 +56,11 @@ class Diff:
         return by_node.modules(self._a, self._b, self.nodes)
 
     @functools.cached_property
+    def memory(self) -> pd.DataFrame:
+        """What is alive at each side's peak, by category, module and line."""
+        return context.memory(self._a, self._b)
+
+    @functools.cached_property
     def code(self) -> pd.DataFrame:
         """Unified diffs of the FX graphs and the generated code that differ."""
         return context.code(self._a, self._b)

@@ -13,6 +13,7 @@ import pandas as pd
 
 from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
+from workbench.analysis.memory import alive, timeline
 from workbench.analysis.steps import means
 from workbench.errors import WorkbenchError
 from workbench.record.schema import records
@@ -54,11 +55,27 @@ def _measures(side: Side) -> dict[tuple[str, str], float | None]:
         ("GPU copies", "us"): mean["copy_us"],
         ("GPU idle", "us"): mean["idle_us"],
         ("peak memory", "bytes"): side.total["peak_bytes"],
+        ("reserved memory", "bytes"): side.run.segments["reserved_bytes"].sum() or None,
         ("steps", "count"): (side.step_count or None) if side.is_imported else None,
         ("graphs", "count"): count(side.run.graphs),
         ("graph breaks", "count"): count(side.run.breaks),
         ("recompiles", "count"): count(side.run.recompiles),
     }
+
+
+def memory(a: Side, b: Side) -> pd.DataFrame:
+    owner = ["category", "module", "file", "line"]
+    has_both = all((side.run.memory["backend"] == side.backend).any() for side in (a, b))
+    sizes = [
+        alive(timeline(side.run.memory, side.backend) if has_both else side.run.memory[:0]).assign(
+            side=f"size_bytes_{x}"
+        )
+        for x, side in (("a", a), ("b", b))
+    ]
+    sums = pd.concat(sizes).groupby([*owner, "side"], dropna=False)["size_bytes"].sum().unstack(fill_value=0)
+    table = sums.reindex(columns=["size_bytes_a", "size_bytes_b"]).rename_axis(columns=None).reset_index()
+    table["delta_bytes"] = table["size_bytes_b"] - table["size_bytes_a"]
+    return table.sort_values("delta_bytes", key=abs, ascending=False, kind="stable", ignore_index=True)
 
 
 def environment(a: Side, b: Side) -> pd.DataFrame:

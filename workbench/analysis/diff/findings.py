@@ -46,6 +46,7 @@ def derive(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
         elif name in measures:
             yield _measure(measures[name], code, unit)
     yield from ranked[1 : 2 * _MOST]
+    yield from _memory_changes(diff) if not ranked else ()
     yield from _compiler_changes(diff)
     yield from _caveats(diff, a, b)
 
@@ -118,6 +119,16 @@ def _calls(names: str | None, count: int) -> str:
     return shortened(names, 80) if count == 1 else f"{count} calls ({shortened(names, 110)})"
 
 
+def _memory_changes(diff: Diff) -> Iterator[Finding]:
+    for row in records(diff.memory[diff.memory["delta_bytes"] != 0].head(_MOST)):
+        owner = " of ".join(filter(None, [row["category"], row["module"]])) or (
+            "this line" if row["file"] else "no known line"
+        )
+        amount = _more_or_less(row["delta_bytes"], size(abs(row["delta_bytes"])))
+        message = f"At the peak, {amount} is held for {owner}."
+        yield Finding("memory-changed", "info", message, None, row["file"], row["line"])
+
+
 def _compiler_changes(diff: Diff) -> Iterator[Finding]:
     for row in records(diff.breaks[diff.breaks["change"] != "changed"]):
         is_new = row["change"] == "added"
@@ -134,9 +145,9 @@ def _caveats(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
     for label, side in ((diff.a, a), (diff.b, b)):
         if side.is_partial:
             yield Finding("partial", "warning", f"{label} is partial, so its totals are too low.")
-        if not side.has_trace:
+        if not side.has_trace and (a.has_trace or b.has_trace or not side.is_imported):
             yield Finding("no-trace", "warning", f"{label} has no trace, so no operators are compared.")
-        elif not side.step_count:
+        elif side.has_trace and not side.step_count:
             yield Finding("no-steps", "warning", f"{label} marks no steps, so changes per step are unknown.")
         if not side.is_imported and side.total["status"] == "mismatch":
             yield Finding(

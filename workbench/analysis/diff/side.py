@@ -57,7 +57,8 @@ class Side:
 
     @property
     def is_imported(self) -> bool:
-        return "imported" in self.run.meta
+        """Or estimated: it has no graphs of Dynamo's."""
+        return bool({"imported", "estimated"} & self.run.meta.keys())
 
     @property
     def is_partial(self) -> bool:

@@ -1,0 +1,174 @@
+"""Where a graph can be cut into a chain of stages."""
+
+from __future__ import annotations
+
+import collections
+import weakref
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.fx import GraphModule, Interpreter, Node
+
+from workbench.compat import checkpoints, graph_meta
+from workbench.compat.dispatch import OperatorObserver, plain_parts, tensors_in
+from workbench.split import blocks
+from workbench.split.pieces import Group, Piece, cut, operations
+from workbench.split.strategies import target_name
+
+_MOST_STAGES = 128
+
+
+def node_keys(module: GraphModule) -> dict[Node, Hashable]:
+    """Names for the operations on tensors that hold when the model is traced again, at other sizes."""
+    seen: collections.Counter[Hashable] = collections.Counter()
+    keys: dict[Node, Hashable] = {}
+    for node in operations(module):
+        if tensors_in(graph_meta.example_value(node)):
+            kind = graph_meta.module_path(node), target_name(node)
+            keys[node] = *kind, seen[kind]
+            seen[kind] += 1
+    return keys
+
+
+@dataclass(frozen=True)
+class Cuts:
+    starts: list[Hashable]
+    """The key of each stage's first node."""
+    written: frozenset[str]
+    """The inputs that the graph changes in place, such as BatchNorm's statistics."""
+
+    def pieces(self, module: GraphModule) -> list[Piece] | None:
+        """None for a graph that hasn't these stages."""
+        groups, count = {}, 0
+        for node, key in node_keys(module).items():
+            count += count < len(self.starts) and key == self.starts[count]
+            groups[node] = Group(count, "", "")
+        pieces = cut(module, groups, grad_enabled=True) if groups else []
+        return pieces if len(pieces) == len(self.starts) else None
+
+
+class _Writes(OperatorObserver):
+    """For each storage, the first and the last node that it is in the course of being written by."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.position = -1
+        self.fresh: set[int] = set()
+        """The nodes that make a new storage."""
+        self.spans: list[tuple[int, int]] = []
+        self.changed: set[int] = set()
+        self._born: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+    def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
+        for storage in _storages(read):
+            self._born.setdefault(storage, -1)
+        for storage in _storages(written):
+            if self._born[storage] < 0:
+                self.changed.add(id(storage))
+            else:
+                self.spans.append((self._born[storage], self.position))
+
+    def ran(
+        self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
+    ) -> None:
+        for storage in _storages(results):
+            if storage not in self._born:
+                self._born[storage] = self.position
+                self.fresh.add(self.position)
+
+
+def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    return [part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)]
+
+
+def saving_nothing() -> torch.autograd.graph.saved_tensors_hooks:
+    """As in a checkpoint's first pass: autograd records the operations, and keeps no tensor."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+
+
+def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequence[Any]]:
+    """Runs the graph once, in little memory, to see its writes. Also gives its outputs."""
+    nodes, writes = list(keys := node_keys(module)), _Writes()
+    positions = {node.name: position for position, node in enumerate(nodes)}
+
+    class Numbering(Interpreter):
+        def run_node(self, n: Node) -> Any:
+            writes.position = positions.get(n.name, writes.position)
+            return super().run_node(n)
+
+    with writes, saving_nothing():
+        outputs = Numbering(checkpoints.as_eager(module)).run(*inputs)
+    named = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+    written = frozenset(
+        graph_meta.input_name(node)
+        for node, value in named
+        if writes.changed & set(map(id, _storages(tensors_in(value))))
+    )
+    starts = [keys[nodes[position]] for position in _thinned(*_starts(nodes, writes))]
+    # A cut inside vmap or the like moves on, so the pieces have the last word.
+    groups = {node: Group(count, "", "") for count, node in _numbered(nodes, keys, set(starts))}
+    pieces = cut(module, groups, grad_enabled=True)
+    firsts = (next((keys[node] for node in piece.nodes if node in keys), None) for piece in pieces)
+    return Cuts([key for key in firsts if key is not None], written), outputs
+
+
+def _numbered(
+    nodes: Sequence[Node], keys: dict[Node, Hashable], starts: set[Hashable]
+) -> Iterable[tuple[int, Node]]:
+    count = 0
+    for node in nodes:
+        count += keys[node] in starts
+        yield count, node
+
+
+def _starts(nodes: Sequence[Node], writes: _Writes) -> tuple[list[int], list[int]]:
+    """At the edges of repeated blocks, whatever crosses them; and elsewhere, where one activation does.
+
+    So a residual connection keeps its branch in one stage, while masks and the like cross any cut.
+    """
+    position_of = {node: position for position, node in enumerate(nodes)}
+    block_of = blocks.repeated_blocks(nodes)
+    edges = [n for n in range(1, len(nodes)) if block_of.get(nodes[n]) != block_of.get(nodes[n - 1])]
+    crossing, forbidden = [0] * (len(nodes) + 1), set[int]()
+    for position, node in enumerate(nodes):
+        last_use = max((position_of.get(user, position) for user in node.users), default=position)
+        is_shared = sum(position < edge <= last_use for edge in edges) > 2
+        if (
+            any(tensor.requires_grad for tensor in tensors_in(graph_meta.example_value(node)))
+            and not is_shared
+        ):
+            crossing[position + 1] += 1
+            crossing[last_use + 1] -= 1
+    # A checkpoint keeps its input to start from again, so nothing may change that afterwards.
+    for born, changed in writes.spans:
+        forbidden.update(range(born + 1, changed + 1))
+    required, optional, count, has_work = [0], list[int](), 0, False
+    last_work = max(writes.fresh, default=0)
+    for position in range(1, last_work + 1):
+        count += crossing[position]
+        has_work |= position - 1 in writes.fresh
+        if (
+            position not in forbidden
+            and has_work
+            and (position in edges or (count == 1 and position in writes.fresh))
+        ):
+            (required if position in edges else optional).append(position)
+            has_work = False
+    return required, optional
+
+
+def _thinned(required: list[int], optional: list[int]) -> list[int]:
+    """The dynamic program's time is cubic in the stages."""
+
+    def evenly(positions: list[int], most: int) -> list[int]:
+        return (
+            positions
+            if len(positions) <= most
+            else [positions[n * len(positions) // most] for n in range(most)]
+        )
+
+    required = evenly(required, _MOST_STAGES)
+    return sorted(required + evenly(optional, _MOST_STAGES - len(required)))

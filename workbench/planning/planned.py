@@ -1,0 +1,80 @@
+"""A module that shares another's parameters, and trains under a schedule."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch.fx import GraphModule
+
+from workbench.compat import compilers, graph_meta, module_calls, routing
+from workbench.errors import WorkbenchError, describe
+from workbench.planning.chain import Schedule
+from workbench.planning.cuts import Cuts
+from workbench.planning.program import Program
+from workbench.split.pieces import uncut
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+
+def twin_of(model: Module) -> Module:
+    """Another module of its class, which holds the very same parameters, buffers and submodules."""
+    model = routing.uncompiled(model)
+    twin = object.__new__(type(model))
+    vars(twin).update(vars(model))
+    vars(twin).pop("_compiled_call_impl", None)
+    if isinstance(own := vars(twin).get("forward"), Routed):
+        twin.forward = own.original
+    if getattr(twin.forward, "__self__", None) is model:
+        twin.forward = types.MethodType(twin.forward.__func__, twin)
+    return twin
+
+
+class Routed:
+    """A `forward` whose one graph goes to `handler`. It has a Dynamo of its own, and so its own limits."""
+
+    def __init__(self, model: torch.nn.Module, handler: Callable[[GraphModule], Callable[..., Any]]) -> None:
+        self.original = self.__wrapped__ = model.forward
+        self._model, self._training = model, model.training
+        self._compiled = torch.compile(self.original, backend=routing.as_traced, fullgraph=True)
+        self._route = routing.Route(lambda graph, examples, users: handler(graph_meta.copy_graph(graph)))
+        weakref.finalize(self, self._route.close).atexit = False
+
+    @routing.untraced
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or (self._training and not self._model.training):
+            return self.original(*args, **kwargs)
+        try:
+            with module_calls.undiverted(), self._route.active():
+                return self._compiled(*args, **kwargs)
+        except Exception as error:
+            if isinstance(cause := compilers.underlying_error(error), WorkbenchError):
+                raise cause from None
+            if not routing.is_dynamos(error):
+                raise
+            frames = graph_meta.parse_stack(str(error).partition("from user code:")[2])
+            where = f" at {frames[-1].file}:{frames[-1].line}" if frames else ""
+            raise WorkbenchError(
+                f"A checkpoint plan needs one graph, and Dynamo stopped{where}: {describe(error)}"
+            ) from error
+
+    def __reduce__(self) -> NoReturn:
+        raise WorkbenchError(
+            "A planned module can't be copied or pickled. Use its state_dict, or the original."
+        )
+
+
+def planned(model: Module, cuts: Cuts, schedule: Schedule) -> Module:
+    def handler(graph: GraphModule) -> Callable[..., Any]:
+        if (pieces := cuts.pieces(graph)) is None:
+            raise WorkbenchError(
+                "This call runs other operations than the one that was planned. Plan for it."
+            )
+        return Program(uncut(graph, "", ""), pieces, schedule, cuts.written)
+
+    twin = twin_of(model)
+    twin.forward = Routed(twin, handler)
+    return twin

@@ -1,0 +1,141 @@
+"""A schedule as Python that calls ``torch.utils.checkpoint``. What a plan prints is what it runs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Node
+from torch.utils.checkpoint import checkpoint
+
+from workbench.compat import graph_meta
+from workbench.planning.chain import Checkpoint, Schedule, stages_in
+from workbench.planning.survey import shared_values
+from workbench.split.pieces import Piece
+
+_RESERVED = re.compile(r"x\d*|stages(_\d+(_to_\d+)?(_again)*)?|checkpoint|changing|forward")
+
+
+def label_of(piece: Piece) -> str:
+    """The module that holds the stage, or its first and last."""
+    paths = [path for node in piece.nodes if (path := graph_meta.module_path(node))] or [piece.nodes[0].name]
+    return " to ".join(dict.fromkeys([paths[0], paths[-1]]))
+
+
+class Program:
+    """`stages[n]` runs a stage with its weights. ``x`` is what a stage hands to the next alone."""
+
+    def __init__(
+        self, whole: Piece, pieces: Sequence[Piece], schedule: Schedule, written: Collection[str]
+    ) -> None:
+        self._whole, self._pieces = whole, pieces
+        self._bound = {node for node in whole.inputs if graph_meta.is_weight(node)}
+        self._written = {node for node in whole.inputs if graph_meta.input_name(node) in written}
+        shared = shared_values(whole, pieces)
+        self._names = {node: node.name + "_" * bool(_RESERVED.fullmatch(node.name)) for node in shared}
+        for piece in pieces:
+            handed = (node for node in piece.outputs if node not in shared)
+            self._names.update({node: f"x{n + 1 if n else ''}" for n, node in enumerate(handed)})
+        self._arguments = [node for node in whole.inputs if node not in self._bound and node in self._names]
+        made = {node for piece in pieces for node in piece.outputs if isinstance(node, Node)}
+        self._results = [node for node in whole.outputs if isinstance(node, Node) and node in made]
+        self._functions: dict[str, list[str]] = {}
+        self._define(
+            "forward",
+            tuple(entry for entry in schedule if entry != len(pieces)),
+            self._arguments,
+            self._results,
+        )
+        self.source = "\n\n\n".join("\n".join(lines) for lines in self._functions.values()) + "\n"
+        self._code = compile(self.source, "<checkpoint plan>", "exec")
+
+    def _define(self, name: str, schedule: Schedule, inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        lines = self._functions[name] = [f"def {name}({self._listed(inputs)}):"]
+        live = {self._names[node] for node in inputs}
+        for entry in schedule:
+            takes, gives = self._ends(stages_in(entry))
+            if isinstance(entry, Checkpoint):
+                call = self._checkpoint(entry, takes, gives)
+            else:
+                call = f"stages[{entry}]({self._listed(takes)})  # {label_of(self._pieces[entry])!r}".replace(
+                    "'", ""
+                )
+            lines.append(f"    [{self._listed(gives)}] = {call}")
+            spent = sorted(
+                name for name in live - set(map(self._names.get, gives)) if re.fullmatch(r"x\d*", name)
+            )
+            live = live.difference(spent).union(map(self._names.__getitem__, gives))
+            lines += [f"    del {', '.join(spent)}"] * bool(spent)
+        lines.append(f"    return [{self._listed(outputs)}]")
+
+    def _checkpoint(self, entry: Checkpoint, takes: Sequence[Node], gives: Sequence[Node]) -> str:
+        first, *_, last = 2 * stages_in(entry)
+        name = f"stages_{first}" + f"_to_{last}" * (last > first)
+        while name in self._functions:
+            name += "_again"
+        self._define(name, entry.inner, takes, gives)
+        changes = any(self._written.intersection(piece.inputs) for piece in self._pieces[first : last + 1])
+        options = "use_reentrant=False" + f", context_fn=changing({first}, {last})" * changes
+        return f"checkpoint({', '.join(filter(None, [name, self._listed(takes), options]))})"
+
+    def _ends(self, stages: Sequence[int]) -> tuple[list[Node], list[Node]]:
+        """What some consecutive stages take from earlier ones, and what they give to later ones."""
+        inside, later = self._pieces[stages[0] : stages[-1] + 1], self._pieces[stages[-1] + 1 :]
+        made = [node for piece in inside for node in piece.outputs]
+        takes = [n for piece in inside for n in piece.inputs if n not in self._bound and n not in made]
+        if len(inside) == 1:
+            return takes, made
+        needed = {*self._results, *(node for piece in later for node in piece.inputs)}
+        return list(dict.fromkeys(takes)), [node for node in made if node in needed]
+
+    def _listed(self, nodes: Sequence[Node]) -> str:
+        return ", ".join(self._names[node] for node in nodes)
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        values = dict(zip(self._whole.inputs, inputs, strict=True))
+
+        def changing(first: int, last: int) -> Callable[[], Any]:
+            read = {node for piece in self._pieces[first : last + 1] for node in piece.inputs}
+            return functools.partial(_changed_once, [values[node] for node in self._written & read])
+
+        stages = [functools.partial(self._run, piece, values) for piece in self._pieces]
+        namespace: dict[str, Any] = {"stages": stages, "checkpoint": checkpoint, "changing": changing}
+        exec(self._code, namespace)
+        # Taken out, or the function and its namespace would keep each other, and the inputs, alive.
+        results = namespace.pop("forward")(*(values[node] for node in self._arguments))
+        found = {**values, **dict(zip(self._results, results, strict=True))}
+        return [_output(node, found) for node in self._whole.outputs]
+
+    def _run(self, piece: Piece, values: dict[Node, Any], *given: Any) -> Sequence[Any]:
+        passed = iter(given)
+        return piece([values[node] if node in self._bound else next(passed) for node in piece.inputs])
+
+
+def _output(node: Any, found: dict[Node, Any]) -> Any:
+    if not isinstance(node, Node):
+        return node
+    return graph_meta.attribute_of(node) if node.op == "get_attr" else found[node]
+
+
+def _changed_once(tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+    """A recomputation sees the tensors as the first pass found them, and leaves them as it found them."""
+    before = [tensor.detach().clone() for tensor in tensors]
+
+    class Recomputing(contextlib.AbstractContextManager[None]):
+        def __enter__(self) -> None:
+            self._now = [tensor.detach().clone() for tensor in tensors]
+            _assign(tensors, before)
+
+        def __exit__(self, *error: object) -> None:
+            _assign(tensors, self._now)
+
+    return contextlib.nullcontext(), Recomputing()
+
+
+def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.data.copy_(value)  # Through `data`, so that autograd counts no write.

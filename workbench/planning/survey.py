@@ -1,0 +1,152 @@
+"""Measures each distinct stage of a chain on its real inputs, one at a time, so the whole need not fit."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+from torch.fx import Node
+
+from workbench.compat import profiling
+from workbench.compat.allocations import OWN, logging_allocations
+from workbench.compat.dispatch import plain_parts, tensors_in
+from workbench.errors import WorkbenchError
+from workbench.measure.clock import HostStopwatch
+from workbench.measure.memory import history_of
+from workbench.planning.chain import Stage
+from workbench.planning.cuts import saving_nothing
+from workbench.split import fingerprint
+from workbench.split.pieces import Piece, run_pieces
+from workbench.state.ambient import Ambient
+
+_TIMED_RUNS = 3
+_ENOUGH_US = 200_000
+
+
+def storage_bytes(values: Any) -> int:
+    parts = (part.untyped_storage() for tensor in tensors_in(values) for part in plain_parts(tensor))
+    return sum({id(storage): storage.nbytes() for storage in parts}.values())
+
+
+def _dense_bytes(values: Any) -> int:
+    return sum(t.numel() * t.element_size() for t in tensors_in(values) if t.requires_grad)
+
+
+def shared_values(whole: Piece, pieces: Sequence[Piece]) -> set[Node]:
+    """Those that outlive the stage after their own."""
+    shared = {node for node in whole.outputs if isinstance(node, Node)}
+    for position, piece in enumerate(pieces):
+        shared.update(set(piece.inputs) - set(pieces[position - 1].outputs if position else ()))
+    return shared
+
+
+def survey(
+    whole: Piece,
+    pieces: Sequence[Piece],
+    inputs: Sequence[Any],
+    roots: Collection[Node],
+    device: torch.device,
+) -> list[Stage]:
+    """`roots` are the graph's outputs that get a gradient from the loss."""
+    shared = shared_values(whole, pieces)
+    last_reader = {node: piece for piece in pieces for node in piece.inputs}
+    known: dict[str, Stage] = {}
+    stages: list[Stage] = []
+
+    def run(piece: Piece, values: list[Any]) -> Sequence[Any]:
+        wanted = [node in roots or node in last_reader for node in piece.outputs]
+        stays = [node in shared for node in piece.outputs]
+        shape = (
+            fingerprint.structure(piece.module),
+            fingerprint.kinds_of(values),
+            fingerprint.sizes_of(values),
+        )
+        if (key := fingerprint.digest(*shape, wanted, stays)) not in known:
+            known[key] = measure_stage(piece.eager, values, wanted, stays, device)
+        # The last reader leaves a gradient for good. An earlier one makes its own, and then their sum.
+        outside = [(node, value) for node, value in zip(piece.inputs, values, strict=True) if node in shared]
+        new_bytes = _dense_bytes([value for node, value in outside if last_reader[node] is piece])
+        sum_bytes = _dense_bytes([value for node, value in outside if last_reader[node] is not piece])
+        peak_bytes = known[key].backward_peak_bytes + sum_bytes
+        stages.append(
+            dataclasses.replace(known[key], gradient_bytes=new_bytes, backward_peak_bytes=peak_bytes)
+        )
+        with Ambient.current().applied(), saving_nothing():
+            return piece(values)
+
+    run_pieces(whole, pieces, inputs, run)
+    return stages
+
+
+def measure_stage(
+    forward: Callable[..., Sequence[Any]],
+    values: Sequence[Any],
+    wanted: Sequence[bool],
+    stays: Sequence[bool],
+    device: torch.device,
+) -> Stage:
+    """For each output, `wanted` says whether a gradient comes to it, and `stays` whether it is shared."""
+    if profiling.profiler_is_busy():
+        raise WorkbenchError("The planner measures memory with torch's profiler, and another one is running.")
+    ambient, sizes = Ambient.current(), dict[str, int]()
+
+    def step(around: Callable[[str], Any]) -> None:
+        edges = [get_gradient_edge(t) for t in dict.fromkeys(tensors_in(values)) if t.requires_grad]
+        with ambient.applied(), around("forward"):
+            outputs = list(forward(*values))
+        ends = [
+            o for o, w in zip(outputs, wanted, strict=True) if w and isinstance(o, Tensor) and o.requires_grad
+        ]
+        held = [output for output, stay in zip(outputs, stays, strict=True) if stay]
+        handed = [output for output, stay in zip(outputs, stays, strict=True) if not stay]
+        sizes.update(
+            output_bytes=storage_bytes(handed),
+            shared_bytes=storage_bytes([held, values]) - storage_bytes(values),
+            incoming_bytes=_dense_bytes(handed),
+        )
+        likes = [torch.empty_like(end, device="meta") for end in ends]
+        starts = list(map(get_gradient_edge, ends))
+        del outputs, ends, handed
+        with around("seeds"):
+            seeds = [torch.ones_like(like, device=device) for like in likes]
+        with ambient.for_backward().applied(), around("backward"):
+            if starts and edges:
+                torch.autograd.grad(starts, edges, seeds, allow_unused=True)
+
+    def marking(name: str) -> Any:
+        return torch.profiler.record_function(OWN + name)
+
+    with logging_allocations(device) as log, torch.autograd.set_multithreading_enabled(False):
+        with marking("bare"), ambient.applied(), saving_nothing():
+            forward(*values)
+        step(marking)
+    spans = {span.name.removeprefix(OWN): span for span in log.own}
+
+    def levels(start: str, phase: str) -> list[int]:
+        """Of what was allocated since `start` began: as `phase` begins, and after each of its events."""
+        history = history_of(log, spans[start].start_ns, spans[phase].end_ns)
+        begins_us = (spans[phase].start_ns - spans[start].start_ns) / 1000
+        first = bisect.bisect_left(history.times_us, begins_us, hi=len(history.times_us) - 1)
+        return [int(level) for level in [0, *history.levels()[2].cumsum()][first:]]
+
+    return Stage(
+        *_times_us(step, device),
+        kept_bytes=levels("forward", "forward")[-1],
+        forward_peak_bytes=max(levels("forward", "forward")),
+        bare_peak_bytes=max(levels("bare", "bare")),
+        backward_peak_bytes=max(levels("forward", "backward")),
+        **sizes,
+    )
+
+
+def _times_us(step: Callable[[Any], None], device: torch.device) -> tuple[float, float]:
+    runs: list[dict[str, float]] = []
+    while len(runs) < _TIMED_RUNS and sum(sum(run.values()) for run in runs) < _ENOUGH_US:
+        step(stopwatch := HostStopwatch(device))
+        runs.append(stopwatch.read_us())
+    return min(run["forward"] for run in runs), min(run["backward"] for run in runs)

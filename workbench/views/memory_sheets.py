@@ -1,0 +1,101 @@
+"""Memory and the costs of nodes as text, ready to read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import pandas as pd
+
+from workbench import units
+from workbench.analysis import memory
+from workbench.analysis.history import CATEGORIES
+from workbench.record.run import Run
+from workbench.record.schema import records
+from workbench.views.sheets import PLACE, Column, Row, Sheet, count, words
+
+
+def _size(title: str, name: str) -> Column:
+    return Column(title, lambda row: units.size(row.get(name)))
+
+
+def peaks(run: Run) -> Sheet:
+    """Each timeline's peak, by category."""
+    rows = []
+    for (backend, source, device), events in run.memory.groupby(["backend", "source", "device"], sort=False):
+        parts: dict[Any, Any] = memory.alive(events).groupby("category")["size_bytes"].sum().to_dict()
+        title = device if "imported" in run.meta else f"{backend}, {source}"
+        reserved = events["reserved_bytes"].dropna()
+        peak = {
+            "peak": events["allocated_bytes"].max(),
+            "reserved": reserved.max() if len(reserved) else None,
+        }
+        rows.append({"title": title, **peak, **parts})
+    columns = [words("Memory", "title"), _size("Peak", "peak"), _size("Most reserved", "reserved")]
+    return Sheet.of([*columns, *(_size(category.capitalize(), category) for category in CATEGORIES)], rows)
+
+
+def _owner_columns() -> list[Column]:
+    def callers(row: Row) -> str:
+        frames = (frame.rpartition("/")[2] for frame in (row.get("stack") or "").splitlines())
+        return units.shortened(
+            " ← ".join(frame for frame in frames if not frame.startswith("module.py:")), 200
+        )
+
+    return [words("Category", "category"), words("Module", "module"), PLACE, Column("Stack", callers, False)]
+
+
+def owners(run: Run, most: int) -> Sheet:
+    table = run.alive_at_peak().head(most) if len(run.memory) else pd.DataFrame()
+    return Sheet.of(
+        [_size("Size", "size_bytes"), count("Blocks", "blocks"), *_owner_columns()], records(table)
+    )
+
+
+def diff_owners(table: pd.DataFrame) -> Sheet:
+    change = Column("Change", lambda row: "+−"[row["delta_bytes"] < 0] + units.size(abs(row["delta_bytes"])))
+    columns = [*_owner_columns(), _size("Before", "size_bytes_a"), _size("After", "size_bytes_b"), change]
+    return Sheet.of(columns, records(table[table["delta_bytes"] != 0]))
+
+
+def segments(run: Run) -> Sheet:
+    sums = dict.fromkeys(("reserved_bytes", "allocated_bytes", "requested_bytes", "free_bytes"), "sum")
+    groups = run.segments.groupby(["device", "pool"], dropna=False)
+    table = groups.agg({**sums, "largest_free_bytes": "max", "stream": "count"}).reset_index()
+    sizes = (
+        _size(name.removesuffix("_bytes").replace("_", " ").capitalize(), name)
+        for name in (*sums, "largest_free_bytes")
+    )
+    return Sheet.of(
+        [words("Device", "device"), words("Pool", "pool"), count("Segments", "stream"), *sizes],
+        records(table),
+    )
+
+
+def modules(run: Run, most: int) -> Sheet:
+    """The costliest, in the order of the model."""
+    table = run.rollup() if run.nodes["fwd_out_bytes"].notna().any() else run.rollup()[:0]
+    weight = table[["fwd_us", "bwd_us"] if table["fwd_us"].notna().any() else ["fwd_flops", "bwd_flops"]].sum(
+        axis=1
+    )
+
+    def rate(title: str, name: str, show: Callable[[float], str]) -> Column:
+        def text(row: Row) -> str:
+            share = "" if row[f"{name}_share"] is None else f" ({row[f'{name}_share']:.0%})"
+            return units.MISSING if row[f"{name}_per_s"] is None else f"{show(row[f'{name}_per_s'])}/s{share}"
+
+        return Column(title, text)
+
+    columns = [
+        Column("Module", lambda row: row["module"] or "(all)", numeric=False),
+        Column("Forward", lambda row: units.duration(row["fwd_us"])),
+        Column("Backward", lambda row: units.duration(row["bwd_us"])),
+        Column(
+            "FLOPs", lambda row: units.flops(row["fwd_flops"] and row["fwd_flops"] + (row["bwd_flops"] or 0))
+        ),
+        rate("Compute (of limit)", "flops", units.flops),
+        rate("Traffic (of limit)", "bytes", units.size),
+        _size("Saved inputs", "fwd_in_bytes"),
+        _size("Saved inside", "fwd_tmp_bytes"),
+    ]
+    return Sheet.of(columns, records(table.loc[sorted(weight.nlargest(most).index)]))
