@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -132,3 +133,11 @@ class Checkpointed(nn.Module):
 needs_thunder = pytest.mark.skipif(
     not importlib.util.find_spec("thunder"), reason="lightning-thunder is missing"
 )
+
+
+def allocated_peak_bytes(step):
+    """The most that `step` adds, by the profiler's own events."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))

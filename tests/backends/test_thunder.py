@@ -242,3 +242,13 @@ def test_every_thunder_backend_on_a_gpu():
     run = profile(Checkpointed().cuda(), torch.randn(64, 16, device="cuda"), backends=backends)
     assert_all_ok(run)
     assert "CUDAGraph" in run.code("g0.s0", "thunder-cudagraph")
+
+
+@needs_thunder
+def test_a_cache_that_starts_empty_runs_and_an_error_in_the_interpreter_hangs_nothing():
+    def grow(x, dtype):
+        return torch.cat([torch.tensor([], dtype=dtype), x], dim=-2)
+
+    assert_all_ok(profile(grow, torch.ones(2, 2), torch.float32, backends=("eager", "thunder")))
+    run = profile(grow, torch.ones(2, 2), torch.float64, backends=("eager", "thunder"))
+    assert "IndexError" in finding(run, "backend-failed").message

@@ -64,9 +64,7 @@ def from_users_jit(jit: Callable[..., Any]) -> Backend | None:
 
 def _jit_backend(jit: Callable[..., Any], options_text: str | None, needs_cuda: bool) -> Backend:
     def compile(module: GraphModule, example_inputs: Sequence[Any]) -> Any:
-        module = graph_meta.copy_graph(module)
-        thunder_api.convert_checkpoints(module)
-        return jit(module)
+        return jit(thunder_api.for_jit(module))
 
     return Backend(
         _falling_back(compile, _unsupported_regions),
@@ -176,6 +174,7 @@ def _jit_script(options_text: str) -> Script:
     definition = (
         "def thunder_backend(gm, example_inputs):\n"
         "    thunder.dynamo.utils.checkpoint_converter(gm, gm)\n"
+        "    type(gm).__call__ = torch.nn.Module.__call__  # Thunder hangs in FX's error handler\n"
         f"    return thunder.jit({', '.join(filter(None, ['gm', options_text]))})\n"
     )
     return Script("thunder_backend", f"{_loader_source()}{imports}\n\n{definition}")

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import logging
 import os
 import sys
 import threading
@@ -35,6 +36,7 @@ GraphHandler = Callable[[GraphModule, Sequence[Any], Compiler], Callable[..., An
 """Takes a graph, its example inputs and the backend that the user had chosen for it."""
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_LOGGING = ("debug", "info", "warn", "error", "log")
 _users_callback = eval_frame._callback_from_stance
 _HAS_REGIONS = hasattr(frame_cache, "set_eval_frame_isolate_recompiles_id")
 
@@ -102,6 +104,14 @@ def is_dynamos(error: BaseException) -> bool:
     return isinstance(
         error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit
     )
+
+
+def for_one_graph() -> contextlib.AbstractContextManager[object]:
+    """Settings under which a call of a logger is no graph break, and many shapes reach no limit."""
+    config = torch._dynamo.config
+    methods = {value for name, value in vars(logging.Logger).items() if name.startswith(_LOGGING)}
+    ignored = config.ignore_logger_methods | methods
+    return config.patch(ignore_logger_methods=ignored, recompile_limit=config.accumulated_recompile_limit)  # type: ignore[no-any-return]
 
 
 def without_lazy_graphs() -> contextlib.AbstractContextManager[None]:

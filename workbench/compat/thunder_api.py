@@ -11,8 +11,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from workbench.compat import checkpoints, regions, thunder_import
-from workbench.compat.graph_meta import copy_graph
+from workbench.compat.graph_meta import copy_graph, example_value
 from workbench.errors import UnavailableError, describe
+
+_EMPTY = "torch.Size([0])"  # As text, because comparing an open size would add a guard.
 
 
 def load() -> ModuleType:
@@ -57,6 +59,24 @@ def cuda_graph_transform() -> Any:
 def convert_checkpoints(module: GraphModule) -> None:
     """Rewrites the torch calls in each region as Thunder's, in place: Thunder doesn't look inside itself."""
     load().dynamo.utils.checkpoint_converter(module, module)
+
+
+def for_jit(module: GraphModule) -> GraphModule:
+    """A copy without what ``thunder.jit`` trips over."""
+    module = copy_graph(module)
+    for node in module.graph.find_nodes(op="call_function", target=torch.cat):
+        # Torch skips an operand of shape [0], with which Hugging Face's caches start. Thunder refuses it.
+        operands, dtype = node.args[0] if node.args else (), example_value(node).dtype
+        kept = [
+            n for n in operands if (str(example_value(n).shape), example_value(n).dtype) != (_EMPTY, dtype)
+        ]
+        if kept:
+            node.update_arg(0, kept)
+    module.recompile()
+    convert_checkpoints(module)
+    # FX's own __call__ walks the traceback of an error, which under Thunder's interpreter never ends.
+    type(module).__call__ = torch.nn.Module.__call__  # Each graph has a class of its own.
+    return module
 
 
 def unsupported_nodes(module: GraphModule) -> dict[Node, tuple[Node, str]]:

@@ -108,7 +108,12 @@ def _logged(run: Runner, device: torch.device, locator: Locator | None) -> tuple
             yield
 
     # The follower sees one thread, and on a GPU the backward pass would run in another.
-    with logging_allocations(device) as log, torch.autograd.set_multithreading_enabled(False):
+    # The allocator complains on standard error of each older block that is freed.
+    with (
+        profiling.native_stderr_closed(),
+        logging_allocations(device) as log,
+        torch.autograd.set_multithreading_enabled(False),
+    ):
         run(around)
     return log, list(follower.places) if follower else []
 

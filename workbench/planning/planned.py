@@ -48,7 +48,7 @@ class Routed:
         if not torch.is_grad_enabled() or (self._training and not self._model.training):
             return self.original(*args, **kwargs)
         try:
-            with module_calls.undiverted(), self._route.active():
+            with module_calls.undiverted(), routing.for_one_graph(), self._route.active():
                 return self._compiled(*args, **kwargs)
         except Exception as error:
             if isinstance(cause := compilers.underlying_error(error), WorkbenchError):

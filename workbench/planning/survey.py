@@ -77,7 +77,8 @@ def survey(
             dataclasses.replace(known[key], gradient_bytes=new_bytes, backward_peak_bytes=peak_bytes)
         )
         with Ambient.current().applied(), saving_nothing():
-            return piece(values)
+            outputs = piece(values)
+        return [o.detach().requires_grad_(o.requires_grad) if isinstance(o, Tensor) else o for o in outputs]
 
     run_pieces(whole, pieces, inputs, run)
     return stages

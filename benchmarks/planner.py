@@ -1,0 +1,81 @@
+"""The checkpoint planner: the time to solve, and applied plans beside checkpointing every block.
+
+python benchmarks/planner.py
+"""
+
+from __future__ import annotations
+
+import copy
+import random
+import time
+from typing import Any
+
+import torch
+import transformers as hf
+from models import checkpoint_every_block, measured_peak_bytes
+from torch.utils.flop_counter import FlopCounterMode
+
+import workbench as wb
+from workbench.planning.chain import Chain, Stage
+from workbench.planning.rotor import Solution
+
+
+def solve() -> None:
+    draw = random.Random(0).randint
+    sizes = [(draw(1, 50), draw(50, 300)) for _ in range(100)]
+    chain = Chain([Stage(draw(1, 99), 1, out, kept, kept, 2 * out, kept + out) for out, kept in sizes])
+    start_s = time.perf_counter()
+    schedule = Solution(chain, chain.cost(chain.plain()).peak_bytes // 8, 500).schedule(500)
+    print(f"100 stages at 500 slots: {time.perf_counter() - start_s:.2f} s, {len(schedule or ())} entries")
+
+
+def outcome(model: Any, inputs: dict[str, Any]) -> tuple[list[torch.Tensor], int, int]:
+    """The gradients and buffers after one step, its peak, and the FLOPs of its matrix products."""
+    start = copy.deepcopy(model.state_dict())
+    with FlopCounterMode(display=False) as counter:
+        model(**inputs).loss.backward()
+    model.load_state_dict(start)
+    torch.manual_seed(0)
+    peak_bytes = measured_peak_bytes(model, inputs)
+    results = [tensor.clone() for tensor in (*(p.grad for p in model.parameters()), *model.buffers())]
+    model.load_state_dict(start)
+    model.zero_grad()
+    return results, peak_bytes, counter.get_total_flops()
+
+
+def compare(name: str, model: Any, inputs: dict[str, Any]) -> None:
+    expected, plain_bytes, plain_flops = outcome(model, inputs)
+    checkpoint_every_block(everything := copy.deepcopy(model))
+    _, least_bytes, most_flops = outcome(everything, inputs)
+    print(
+        f"{name}: plain {plain_bytes / 2**20:.0f} MiB; all checkpointed {least_bytes / 2**20:.0f} MiB, "
+        f"with {most_flops / plain_flops - 1:.1%} more FLOPs"
+    )
+    for share in (0.25, 0.75):
+        limit = int(least_bytes + share * (plain_bytes - least_bytes))
+        start_s = time.perf_counter()
+        plan = wb.plan_checkpoints(model, (), inputs, memory_limit=limit)
+        planning_s = time.perf_counter() - start_s
+        results, peak_bytes, flops = outcome(plan.apply(model), inputs)
+        error = max(float((a - b).abs().max()) for a, b in zip(results, expected, strict=True))
+        print(
+            f"  limit {limit / 2**20:.0f} MiB: predicted {plan.peak_bytes / 2**20:.0f}, measured "
+            f"{peak_bytes / 2**20:.0f}; {flops / plain_flops - 1:.1%} more FLOPs; gradients and buffers "
+            f"differ by {error:g}; {len(plan.stages)} stages, planned in {planning_s:.0f} s"
+        )
+
+
+def main() -> None:
+    hf.logging.set_verbosity_error()
+    solve()
+    tokens = torch.randint(50257, (2, 256))
+    gpt2 = hf.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")
+    compare("GPT-2", gpt2.train(), {"input_ids": tokens, "labels": tokens})
+    resnet = hf.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    compare(
+        "ResNet-50", resnet.train(), {"pixel_values": torch.randn(8, 3, 224, 224), "labels": torch.arange(8)}
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,120 @@
+import ast
+import copy
+import re
+
+import pytest
+import torch
+from torch import nn
+
+import workbench as wb
+from tests.models import Tower, allocated_peak_bytes, broken
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm, self.drop = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Dropout(0.2)
+
+    def forward(self, x, mask):
+        y = self.drop(self.norm(self.conv(x)).relu_()).tanh() * mask
+        y += x
+        return y.relu_()
+
+
+class Net(nn.Module):
+    """With a mask that every block reads, a skip over all of them, a tied weight and a second output."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Conv2d(8, 8, 1)
+        self.blocks = nn.ModuleList(Residual() for _ in range(6))
+
+    def forward(self, images, *, threshold):
+        mask = (images > threshold).float()
+        x = skip = self.stem(images)
+        for block in self.blocks:
+            x = block(x, mask)
+        return {"loss": self.stem(x + skip).square().mean(), "features": x}
+
+
+def train(model, images):
+    model.zero_grad()
+    torch.manual_seed(1)
+
+    def step():
+        output = model(images, threshold=0.1)
+        output["loss"].backward()
+        return output
+
+    peak_bytes = allocated_peak_bytes(step) + sum(t.nbytes for t in (images, *model.state_dict().values()))
+    return peak_bytes, [p.grad for p in model.parameters()] + list(model.buffers())
+
+
+@pytest.fixture(scope="module")
+def case():
+    torch.manual_seed(0)
+    model, images = Net(), torch.randn(8, 8, 32, 32)
+    with pytest.raises(wb.WorkbenchError, match="smallest limit") as refusal:
+        wb.plan_checkpoints(model, (images,), {"threshold": 0.1}, memory_limit="1 KiB")
+    return model, images, int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+
+
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_an_applied_plan_is_within_its_limit_and_trains_as_the_original(case, share):
+    model, images, least_bytes = copy.deepcopy(case)
+    plain_bytes, expected = train(copy.deepcopy(model), images)
+    limit = int(least_bytes + share * (plain_bytes - least_bytes))
+    state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    plan = wb.plan_checkpoints(model, (images,), {"threshold": 0.1}, memory_limit=limit)
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state) and model.stem.weight.grad is None
+
+    applied = plan.apply(model)
+    peak_bytes, results = train(applied, images)
+    assert 0.7 * plan.peak_bytes < peak_bytes <= plan.peak_bytes <= limit < plain_bytes
+    torch.testing.assert_close(results, expected, rtol=1e-5, atol=1e-7)
+    assert model.blocks[0].norm.num_batches_tracked == 1
+    assert applied.stem.weight is model.stem.weight and applied.state_dict().keys() == state.keys()
+    assert "checkpoint(" in ast.unparse(ast.parse(str(plan)))
+    assert plan.stages.recomputations.max() == 1 if share else plan.stages.recomputations.max() > 1
+
+    other = torch.randn(3, 8, 16, 16)
+    torch.testing.assert_close(train(applied, other)[1][:4], train(copy.deepcopy(model), other)[1][:4])
+
+
+def test_the_frontier_has_baselines_and_can_be_measured():
+    plan = wb.plan_checkpoints(
+        Tower(layers=4, width=64), torch.randn(512, 4), loss=lambda y: y.square().mean()
+    )
+    assert plan.recomputed_us == 0 and "checkpoint(" not in str(plan)
+    rows = plan.measure().set_index("strategy")
+    assert (
+        rows.peak_bytes["checkpoint everything"]
+        < rows.peak_bytes["no checkpoints"]
+        > rows.peak_bytes["square root"]
+    )
+    assert (rows.measured_peak_bytes <= rows.peak_bytes).all() and (rows.measured_time_us > 0).all()
+    assert (
+        rows.loc[["rotor"]].peak_bytes.is_monotonic_decreasing
+        and rows.loc[["rotor"]].time_us.is_monotonic_increasing
+    )
+    assert {trace.name for trace in wb.figures.frontier(plan).data} >= {"rotor", "square root, measured"}
+
+
+def test_an_applied_module_in_eval_mode_is_the_original():
+    model, x = Tower(), torch.randn(2, 4)
+    applied = wb.plan_checkpoints(model, x).apply(model).eval()
+    assert isinstance(applied, Tower) and torch.equal(applied(x), model(x))
+
+
+def test_what_cant_be_planned_is_refused_with_the_cause():
+    class Breaking(Tower):
+        def forward(self, x):
+            return broken(self.stem(x))
+
+    with pytest.raises(wb.WorkbenchError, match=r"one graph.*models\.py:\d+"):
+        wb.plan_checkpoints(Breaking(), torch.randn(2, 4))
+    with pytest.raises(wb.WorkbenchError, match="memory_limit must be"):
+        wb.plan_checkpoints(Tower(), torch.randn(2, 4), memory_limit="plenty")
+    with pytest.raises(wb.WorkbenchError, match="other operations"):
+        wb.plan_checkpoints(Tower(), torch.randn(2, 4)).apply(Tower(layers=1))(torch.randn(2, 4))
