@@ -91,7 +91,7 @@ def test_a_history_is_replayed_from_the_final_segments_on_each_device(tmp_path, 
     assert run.memory.reserved_bytes.iloc[[0, -1]].tolist() == [4632, 5632]
     top = run.alive_at_peak().iloc[0]
     assert (top.file, top.line, top.size_bytes, top.blocks) == ("model.py", 7, 3502, 2)
-    assert top["stack"].splitlines() == ["/env/torch/nn/linear.py:9 f", "model.py:7 f", "train.py:1 f"]
+    assert top.frames.splitlines() == ["/env/torch/nn/linear.py:9 f", "model.py:7 f", "train.py:1 f"]
     failure = finding(run, "out-of-memory")
     assert (
         failure.line == 8

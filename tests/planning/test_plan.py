@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests.models import Tower, allocated_peak_bytes, broken
@@ -99,6 +100,19 @@ def test_the_frontier_has_baselines_and_can_be_measured():
         and rows.loc[["rotor"]].time_us.is_monotonic_increasing
     )
     assert {trace.name for trace in wb.figures.frontier(plan).data} >= {"rotor", "square root, measured"}
+
+
+def test_recomputation_shows_in_a_flop_counter_and_the_saving_in_a_profile(case):
+    model, images, least_bytes = case
+    applied = wb.plan_checkpoints(model, images, {"threshold": 0.1}, memory_limit=least_bytes).apply(model)
+    flops = []
+    for each in (model, applied):
+        with FlopCounterMode(display=False) as counter:
+            train(each, images)
+        flops.append(counter.get_total_flops())
+    assert flops[1] > 1.2 * flops[0]
+    run = wb.profile(applied, images, {"threshold": 0.1}, backends=("eager",))
+    assert run.totals.peak_bytes[0] <= least_bytes
 
 
 def test_an_applied_module_in_eval_mode_is_the_original():

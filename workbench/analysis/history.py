@@ -22,7 +22,7 @@ class Origin(NamedTuple):
     module: str | None = None
     file: str | None = None
     line: int | None = None
-    stack: str | None = None
+    frames: str | None = None
 
 
 @dataclass(eq=False)

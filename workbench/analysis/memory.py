@@ -11,7 +11,7 @@ from workbench.errors import WorkbenchError, unknown_name
 from workbench.record.schema import Finding, records
 from workbench.units import size
 
-OWNER = ["category", "module", "file", "line", "stack"]
+OWNER = ["category", "module", "file", "line", "frames"]
 _MOSTLY = 0.4
 _WORTH_SAYING_BYTES = 64 * 2**20
 _POOR_PREDICTION = 0.05

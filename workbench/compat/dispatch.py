@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses import FakeTensor
+from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
@@ -49,6 +52,29 @@ class OperatorObserver(TorchDispatchMode):
         result = func(*args, **kwargs)
         self.ran(func, args, kwargs, result, read, tensors_in(result))
         return result
+
+
+@contextlib.contextmanager
+def modes_set_aside() -> Iterator[list[TorchDispatchMode]]:
+    """Gives the dispatch modes that were in force, for `under_modes`. Dynamo runs nothing under most."""
+    flag = "_is_in_any_mode_without_ignore_compile_internals"
+    with unobserved() as modes, mock.patch.object(_python_dispatch, flag, False, create=True):
+        _python_dispatch.set_is_in_mode_without_ignore_compile_internals(False)
+        try:
+            yield modes[::-1]
+        finally:
+            hides = any(not mode.ignore_compile_internals() for mode in modes)
+            _python_dispatch.set_is_in_mode_without_ignore_compile_internals(hides)
+
+
+@contextlib.contextmanager
+def under_modes(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
+    """Without entering them anew, which would reset a counter."""
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            _python_dispatch._push_mode(mode)
+            stack.callback(_python_dispatch._pop_mode)
+        yield
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

@@ -10,6 +10,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._dynamo.eval_frame import OptimizedModule, skip_code
@@ -34,6 +35,17 @@ def undiverted() -> contextlib.AbstractContextManager[None]:
     slot = vars(Module)[_SLOT]
     is_ours = isinstance(slot, _Slot) and slot._thread == threading.get_ident()
     return _slot_holding(None) if is_ours else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def without_global_hooks() -> Iterator[None]:
+    """Those are profilers' and counters', and Dynamo can seldom trace them."""
+    home = torch.nn.modules.module
+    with (
+        mock.patch.dict(home._global_forward_pre_hooks, clear=True),
+        mock.patch.dict(home._global_forward_hooks, clear=True),
+    ):
+        yield
 
 
 def diverted(divert: Diverter) -> contextlib.AbstractContextManager[None]:

@@ -66,16 +66,14 @@ def for_jit(module: GraphModule) -> GraphModule:
     module = copy_graph(module)
     for node in module.graph.find_nodes(op="call_function", target=torch.cat):
         # Torch skips an operand of shape [0], with which Hugging Face's caches start. Thunder refuses it.
-        operands, dtype = node.args[0] if node.args else (), example_value(node).dtype
-        kept = [
-            n for n in operands if (str(example_value(n).shape), example_value(n).dtype) != (_EMPTY, dtype)
-        ]
-        if kept:
+        kept = [n for n in (node.args[0] if node.args else ()) if str(example_value(n).shape) != _EMPTY]
+        if any(example_value(n).dtype == example_value(node).dtype for n in kept):
             node.update_arg(0, kept)
     module.recompile()
     convert_checkpoints(module)
     # FX's own __call__ walks the traceback of an error, which under Thunder's interpreter never ends.
-    type(module).__call__ = torch.nn.Module.__call__  # Each graph has a class of its own.
+    own_class: Any = type(module)
+    own_class.__call__ = torch.nn.Module.__call__
     return module
 
 

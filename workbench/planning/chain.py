@@ -25,7 +25,7 @@ class Stage:
     backward_peak_bytes: int
     """With what it kept, the gradient that comes in, and those that it makes."""
     gradient_bytes: int = 0
-    """The gradients that it leaves for the rest of the step: those of weights and shared values."""
+    """The gradients of weights and shared values that it leaves, less those that it uses up."""
     shared_bytes: int = 0
     """The outputs that stay for the rest of the step: the model's own, and those that skip a stage."""
     incoming_bytes: int = 0

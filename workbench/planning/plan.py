@@ -32,7 +32,7 @@ from workbench.planning.chain import Chain, Schedule, Stage, recomputed
 from workbench.planning.cuts import Cuts, find_cuts
 from workbench.planning.planned import Module, Routed, planned, twin_of
 from workbench.planning.program import Program, label_of
-from workbench.planning.survey import measure_stage, storage_bytes, survey
+from workbench.planning.survey import dense_bytes, measure_stage, storage_bytes, survey
 from workbench.split import blocks
 from workbench.split.pieces import Piece, uncut
 from workbench.state.vault import Vault
@@ -168,7 +168,7 @@ def _survey(call: _Call) -> _Surveyed:
             start = autograd.next_position()
             cuts, outputs = find_cuts(graph, inputs)
             gradients.mark_outputs(outputs, start, record)
-            seen.update(graph=graph, inputs=inputs, cuts=cuts)
+            seen.update(graph=graph, inputs=inputs, cuts=cuts, gradient_bytes=list(map(dense_bytes, outputs)))
             return outputs
 
         return run
@@ -188,7 +188,8 @@ def _survey(call: _Call) -> _Surveyed:
         roots, _ = step.backward_arguments(output, loss)
         gradients.trace_backward(roots)
         with step.ambient.applied():
-            last = _loss_stage(output, roots, call.options.loss, device)
+            gradient_bytes = sum(seen["gradient_bytes"][n] for n in record.outputs)
+            last = _loss_stage(output, call.options.loss, gradient_bytes, device)
             del output, loss, roots
             step.state.restore()
             whole, cuts = uncut(seen["graph"], "", ""), seen["cuts"]
@@ -210,14 +211,14 @@ def _survey(call: _Call) -> _Surveyed:
 
 
 def _loss_stage(
-    output: Any, roots: Sequence[Tensor], loss: Callable[[Any], Tensor] | None, device: torch.device
+    output: Any, loss: Callable[[Any], Tensor] | None, gradient_bytes: int, device: torch.device
 ) -> Stage:
-    """It leaves the gradients of the model's outputs. Without a loss, those are all that is known of it."""
+    """It leaves the gradients of the graph's outputs. Without a loss, those are all that is known of it."""
     if loss is None:
-        size_bytes = sum(root.numel() * root.element_size() for root in roots)
-        return Stage(0, 0, 0, 0, 0, 0, size_bytes, gradient_bytes=size_bytes)
+        return Stage(0, 0, 0, 0, 0, 0, gradient_bytes, gradient_bytes)
     outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-    return measure_stage(lambda *_: [loss(output)], outputs, [True], [True], device)
+    stage = measure_stage(lambda *_: [loss(output)], outputs, [True], [True], device)
+    return dataclasses.replace(stage, gradient_bytes=gradient_bytes)
 
 
 def _layer_starts(pieces: Sequence[Piece]) -> list[int]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.fx import GraphModule
 
-from workbench.compat import compilers, graph_meta, module_calls, routing
+from workbench.compat import compilers, dispatch, graph_meta, module_calls, routing
 from workbench.errors import WorkbenchError, describe
 from workbench.planning.chain import Schedule
 from workbench.planning.cuts import Cuts
@@ -18,6 +18,7 @@ from workbench.planning.program import Program
 from workbench.split.pieces import uncut
 
 Module = TypeVar("Module", bound=torch.nn.Module)
+_abandoned: list[routing.Route] = []
 
 
 def twin_of(model: Module) -> Module:
@@ -40,15 +41,36 @@ class Routed:
         self.original = self.__wrapped__ = model.forward
         self._model, self._training = model, model.training
         self._compiled = torch.compile(self.original, backend=routing.as_traced, fullgraph=True)
-        self._route = routing.Route(lambda graph, examples, users: handler(graph_meta.copy_graph(graph)))
-        weakref.finalize(self, self._route.close).atexit = False
+        self._modes = modes = list[Any]()
+
+        def compile(graph: GraphModule, examples: Any, users: Any) -> Callable[..., Any]:
+            handled = handler(graph_meta.copy_graph(graph))
+
+            def run(*inputs: Any) -> Any:
+                with dispatch.under_modes(modes):
+                    return handled(*inputs)
+
+            return run
+
+        self._route = routing.Route(compile)
+        # Not closed by the collector itself, which may run while Dynamo is at work on the same code.
+        weakref.finalize(self, _abandoned.append, self._route)
+        while _abandoned:
+            _abandoned.pop().close()
 
     @routing.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or (self._training and not self._model.training):
             return self.original(*args, **kwargs)
         try:
-            with module_calls.undiverted(), routing.for_one_graph(), self._route.active():
+            # A FLOP counter or the like sees the graph's operators, and Dynamo doesn't see it.
+            with (
+                dispatch.modes_set_aside() as self._modes[:],
+                module_calls.undiverted(),
+                module_calls.without_global_hooks(),
+                routing.for_one_graph(),
+                self._route.active(),
+            ):
                 return self._compiled(*args, **kwargs)
         except Exception as error:
             if isinstance(cause := compilers.underlying_error(error), WorkbenchError):

@@ -33,7 +33,7 @@ def storage_bytes(values: Any) -> int:
     return sum({id(storage): storage.nbytes() for storage in parts}.values())
 
 
-def _dense_bytes(values: Any) -> int:
+def dense_bytes(values: Any) -> int:
     return sum(t.numel() * t.element_size() for t in tensors_in(values) if t.requires_grad)
 
 
@@ -54,12 +54,13 @@ def survey(
 ) -> list[Stage]:
     """`roots` are the graph's outputs that get a gradient from the loss."""
     shared = shared_values(whole, pieces)
-    last_reader = {node: piece for piece in pieces for node in piece.inputs}
+    last_reader: dict[Node, Piece | None] = {node: piece for piece in pieces for node in piece.inputs}
+    last_reader.update(dict.fromkeys(roots))  # the loss
     known: dict[str, Stage] = {}
     stages: list[Stage] = []
 
     def run(piece: Piece, values: list[Any]) -> Sequence[Any]:
-        wanted = [node in roots or node in last_reader for node in piece.outputs]
+        wanted = [node in last_reader for node in piece.outputs]
         stays = [node in shared for node in piece.outputs]
         shape = (
             fingerprint.structure(piece.module),
@@ -68,16 +69,20 @@ def survey(
         )
         if (key := fingerprint.digest(*shape, wanted, stays)) not in known:
             known[key] = measure_stage(piece.eager, values, wanted, stays, device)
-        # The last reader leaves a gradient for good. An earlier one makes its own, and then their sum.
-        outside = [(node, value) for node, value in zip(piece.inputs, values, strict=True) if node in shared]
-        new_bytes = _dense_bytes([value for node, value in outside if last_reader[node] is piece])
-        sum_bytes = _dense_bytes([value for node, value in outside if last_reader[node] is not piece])
-        peak_bytes = known[key].backward_peak_bytes + sum_bytes
-        stages.append(
-            dataclasses.replace(known[key], gradient_bytes=new_bytes, backward_peak_bytes=peak_bytes)
-        )
         with Ambient.current().applied(), saving_nothing():
             outputs = piece(values)
+        # The last reader of a shared value leaves a gradient. An earlier one makes its own, and their sum.
+        # It stays until the stage that made the value uses it up, and that stage's peak already counts it.
+        outside = [(node, value) for node, value in zip(piece.inputs, values, strict=True) if node in shared]
+        new_bytes = dense_bytes([value for node, value in outside if last_reader[node] is piece])
+        sum_bytes = dense_bytes([value for node, value in outside if last_reader[node] is not piece])
+        used_bytes = dense_bytes([o for o, *flags in zip(outputs, wanted, stays, strict=True) if all(flags)])
+        peak_bytes = known[key].backward_peak_bytes + sum_bytes - used_bytes
+        stages.append(
+            dataclasses.replace(
+                known[key], gradient_bytes=new_bytes - used_bytes, backward_peak_bytes=peak_bytes
+            )
+        )
         return [o.detach().requires_grad_(o.requires_grad) if isinstance(o, Tensor) else o for o in outputs]
 
     run_pieces(whole, pieces, inputs, run)
@@ -108,7 +113,7 @@ def measure_stage(
         sizes.update(
             output_bytes=storage_bytes(handed),
             shared_bytes=storage_bytes([held, values]) - storage_bytes(values),
-            incoming_bytes=_dense_bytes(handed),
+            incoming_bytes=dense_bytes(handed),
         )
         likes = [torch.empty_like(end, device="meta") for end in ends]
         starts = list(map(get_gradient_edge, ends))

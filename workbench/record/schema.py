@@ -87,7 +87,7 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "size_bytes allocated_bytes reserved_bytes"),
         **_columns(_TEXT, "category module"),
         **_SOURCE,
-        "stack": _TEXT,
+        "frames": _TEXT,
     },
     "segments": {
         **_columns(_TEXT, "device stream pool"),

@@ -62,8 +62,7 @@ class UserState:
         return any(optimizer.state for optimizer in self._unused_optimizers)
 
     def _include_module(self, module: torch.nn.Module, args: Any) -> None:
-        # A planned module traces its forward even here.
-        if torch.compiler.is_compiling() or id(module) in self._modules:
+        if id(module) in self._modules:
             return
         if any(torch.nn.parameter.is_lazy(parameter) for parameter in module.parameters(recurse=False)):
             raise WorkbenchError(

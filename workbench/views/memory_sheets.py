@@ -37,7 +37,7 @@ def peaks(run: Run) -> Sheet:
 
 def _owner_columns() -> list[Column]:
     def callers(row: Row) -> str:
-        frames = (frame.rpartition("/")[2] for frame in (row.get("stack") or "").splitlines())
+        frames = (frame.rpartition("/")[2] for frame in (row.get("frames") or "").splitlines())
         return units.shortened(
             " ← ".join(frame for frame in frames if not frame.startswith("module.py:")), 200
         )

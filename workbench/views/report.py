@@ -202,7 +202,7 @@ def _without_source(table: pd.DataFrame) -> pd.DataFrame:
     """With no files, code or Python frames, and no paths inside messages."""
     if "kind" in table:
         table = table[table["kind"] != "python"]
-    hidden = {"file", "line", "detail", "guard", "stack", *(["code"] if "reason" in table else [])}
+    hidden = {"file", "line", "detail", "guard", "frames", *(["code"] if "reason" in table else [])}
     table = table.assign(**dict.fromkeys(hidden & set(table.columns)))
     for column in {"error", "message", "fix", "reason", "name"} & set(table.columns):
         table[column] = table[column].map(lambda text: _PATH.sub("[path]", text), na_action="ignore")
