@@ -52,7 +52,7 @@ class MemoryLedger:
             with self._contained(workload):
                 tracker = Tracker()
                 _run_tracked(Runner(workload, workload.compile(Backend(None))), tracker)
-                found[self._eager, "predicted"] = tracker.history(workload.kinds())
+                found[self._eager, "predicted"] = tracker.history(workload.kinds(), workload.seeds.tensors())
         self._wholes.append(found)
 
     def add_piece(self, workload: SubgraphWorkload) -> None:

@@ -98,7 +98,7 @@ def test_a_history_is_replayed_from_the_final_segments_on_each_device(tmp_path, 
         and "3.91 KiB, with 1.48 KiB allocated" in failure.message
         and "pieces" in failure.fix
     )
-    assert "4.00 KiB (73%" in finding(run, "fragmentation").message
+    assert "4.00 KiB (72.7%" in finding(run, "fragmentation").message
 
 
 def test_without_history_the_segments_are_shown_and_the_peak_is_unknown(tmp_path):

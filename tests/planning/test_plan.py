@@ -115,6 +115,12 @@ def test_recomputation_shows_in_a_flop_counter_and_the_saving_in_a_profile(case)
     assert run.totals.peak_bytes[0] <= least_bytes
 
 
+def test_a_loss_may_read_one_of_several_outputs_that_depend_on_each_other(case):
+    model, images, _ = case
+    plan = wb.plan_checkpoints(model, images, {"threshold": 0.1}, loss=lambda output: output["loss"] * 2)
+    assert plan.stages.gradient_bytes.iloc[-1] == 4
+
+
 def test_an_applied_module_in_eval_mode_is_the_original():
     model, x = Tower(), torch.randn(2, 4)
     applied = wb.plan_checkpoints(model, x).apply(model).eval()

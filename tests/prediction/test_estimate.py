@@ -155,12 +155,48 @@ def test_code_may_branch_on_integer_inputs_and_on_tensors_that_it_fills():
 @pytest.mark.parametrize("model", [Tower(width=64), Checkpointed(width=4)], ids=["plain", "checkpointed"])
 def test_a_profiled_run_holds_the_estimate_beside_its_measurement(model):
     x = torch.randn(4096, 4)
-    run = profile(model, x, backends=("eager",), memory=True, loss=torch.sum)
+    run = profile(model, x, backends=("eager",), memory=True)
     (total,) = run.totals.itertuples()
-    assert total.predicted_peak_bytes == wb.estimate(model, x, loss=torch.sum).totals.peak_bytes[0]
+    assert total.predicted_peak_bytes == wb.estimate(model, x).totals.peak_bytes[0]
     assert total.prediction_error == pytest.approx(total.predicted_peak_bytes / total.peak_bytes - 1)
     assert abs(total.prediction_error) < 0.05
     assert run.memory.groupby("source").allocated_bytes.max().tolist() == [
         total.peak_bytes,
         total.predicted_peak_bytes,
     ]
+
+
+def test_a_custom_functions_backward_counts_and_its_weight_gets_no_gradient():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, w):
+            context.save_for_backward(x)
+            return x @ w
+
+        @staticmethod
+        def backward(context, gradient):
+            return None, context.saved_tensors[0].t() @ gradient
+
+    w = weights(3, 5)
+    nodes = wb.estimate(lambda x: Product.apply(x, w), torch.randn(2, 3)).nodes
+    assert nodes[["fwd_flops", "bwd_flops"]].values.tolist() == [[60, 60]] and w.grad is None
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        torch.vmap(torch.func.grad(lambda v: v.sin().sum())),
+        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
+    ],
+    ids=["vmap", "cond"],
+)
+def test_transforms_and_conditions_are_estimated(fn):
+    x = torch.randn(64, 64)
+    fn(x)
+    assert wb.estimate(fn, x).totals.peak_bytes[0] == pytest.approx(
+        allocated_peak_bytes(lambda: fn(x)) + x.nbytes, rel=0.02
+    )
+
+
+def test_an_lstms_workspace_is_said_to_be_unknown():
+    assert "too low" in finding(wb.estimate(nn.LSTM(4, 4), torch.randn(3, 2, 4)), "workspace-unknown").message

@@ -35,6 +35,12 @@ NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, fake_tensor.Unsupport
 class Fakes(TorchDispatchMode):
     """What is on the meta device is taken to be on `device`. `guessed` is told when a number is made up."""
 
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
     def __init__(self, device: torch.device, guessed: Callable[[], None]) -> None:
         super().__init__()
         self._device, self._guessed = device, guessed
@@ -50,6 +56,8 @@ class Fakes(TorchDispatchMode):
     def twin(self, value: Any) -> Any:
         """The stand-in for a tensor of the user's. Anything else is itself."""
         if not isinstance(value, Tensor) or isinstance(value, FakeTensor):
+            return value
+        if torch._C._functorch.is_functorch_wrapped_tensor(value):
             return value
         if id(value) not in self._twins:
             with torch._C.DisableTorchFunction(), unobserved():

@@ -63,6 +63,9 @@ class GradientSeeds:
     def matching(self, outputs: Sequence[Tensor]) -> list[Tensor]:
         return [self._seed(position, output) for position, output in enumerate(outputs)]
 
+    def tensors(self) -> list[Tensor]:
+        return list(self._seeds.values())
+
     def _seed(self, position: int, output: Tensor) -> Tensor:
         key = (position, tuple(output.shape), output.dtype, output.device)
         if key not in self._seeds:

@@ -32,7 +32,7 @@ class Step:
         self.description = ""
         self._args, self._kwargs = _without_history((tuple(args), dict(kwargs)))
         self._options = options
-        self._seeds = GradientSeeds()
+        self.seeds = GradientSeeds()
         self._owner = getattr(fn, "__self__", fn)
         self._vault = vault
         self.state = self._users_state = self._present_state()
@@ -137,7 +137,7 @@ class Step:
         if loss is not None:
             return [loss], None
         roots = _differentiable(output)
-        return roots, self._seeds.matching(roots)
+        return roots, self.seeds.matching(roots)
 
     def drop_gradients(self) -> None:
         for leaf in self.state.leaves():

@@ -13,7 +13,7 @@ from workbench.analysis.history import Block, History, Origin
 
 Entry = Mapping[str, Any]
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-_TORCHS = re.compile(r"[/\\]torch[/\\]")
+_TORCHS = re.compile(r"[/\\]torch[/\\]|[/\\]c[a-z0-9]{51}\.py$")
 _DEEPEST_STACK = 16
 
 
@@ -124,7 +124,7 @@ def _replay(device: Device, segments: Sequence[Entry], entries: Sequence[Entry])
 
 
 def _origin(entry: Entry) -> Origin:
-    """Its Python frames, innermost first. Its line is the innermost outside torch."""
+    """Its Python frames, innermost first. Its line is the innermost outside torch and Inductor's code."""
     frames = entry.get("frames") or next((past["frames"] for past in entry.get("history") or ()), ())
     python = [f for f in frames if f["filename"].endswith(".py") or f["filename"].startswith("<")]
     if not python:

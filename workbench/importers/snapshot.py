@@ -145,12 +145,15 @@ def _findings(device: Device) -> Iterator[Finding]:
             "allocated, as the final segments show. An earlier peak would be unseen."
         )
         yield Finding("partial-history", "warning", message, "Start recording sooner, or raise max_entries.")
-    if (trapped := _trapped_bytes(device.segments)) > _FRAGMENTED * device.reserved_bytes:
+    if (trapped := _trapped_bytes(device.segments)) and device.reserved_bytes:
         message = (
-            f"On {device.name}, {size(trapped)} ({trapped / device.reserved_bytes:.0%} of what is reserved) "
+            f"On {device.name}, {size(trapped)} ({trapped / device.reserved_bytes:.1%} of what is reserved) "
             "is free in fragments of segments that are in use, and so can't be given back."
         )
-        yield Finding("fragmentation", "warning", message, _EXPANDABLE)
+        is_bad = trapped > _FRAGMENTED * device.reserved_bytes
+        yield Finding(
+            "fragmentation", "warning" if is_bad else "info", message, _EXPANDABLE if is_bad else None
+        )
 
 
 _EXPANDABLE = "The free memory is in pieces. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."

@@ -32,6 +32,7 @@ class StepWorkload:
         self.ambient = step.ambient
         self.footprint = step.state.footprint
         self.has_backward = step.has_backward
+        self.seeds = step.seeds
         self._step = step
 
     def survey(self) -> None:

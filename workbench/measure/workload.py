@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
+from workbench.dynamo.gradients import GradientSeeds
 from workbench.split.subgraphs import Subgraph
 from workbench.state.ambient import Ambient
 from workbench.state.footprint import Footprint
@@ -68,6 +69,7 @@ class Workload(Protocol):
     title: str
     ambient: Ambient
     footprint: Footprint
+    seeds: GradientSeeds
     has_backward: bool
     as_one: bool
     """Whether forward and backward are reported together, as the phase `step`."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.fx import GraphModule, Interpreter, Node
@@ -51,42 +53,53 @@ class Cuts:
 
 
 class _Writes(OperatorObserver):
-    """For each storage, the first and the last node that it is in the course of being written by."""
+    """Which node makes each storage, and which later ones change it. Nodes go by position."""
 
     def __init__(self) -> None:
         super().__init__()
         self.position = -1
         self.fresh: set[int] = set()
         """The nodes that make a new storage."""
+        self.saved: set[tuple[int, int]] = set()
         self.spans: list[tuple[int, int]] = []
         self.changed: set[int] = set()
-        self._born: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._born: weakref.WeakKeyDictionary[UntypedStorage, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._numbers = itertools.count()
 
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
         for storage in _storages(read):
-            self._born.setdefault(storage, -1)
+            self._born.setdefault(storage, (-1, next(self._numbers)))
         for storage in _storages(written):
-            if self._born[storage] < 0:
+            if self._born[storage][0] < 0:
                 self.changed.add(id(storage))
             else:
-                self.spans.append((self._born[storage], self.position))
+                self.spans.append((self._born[storage][0], self.position))
 
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
     ) -> None:
         for storage in _storages(results):
             if storage not in self._born:
-                self._born[storage] = self.position
+                self._born[storage] = self.position, next(self._numbers)
                 self.fresh.add(self.position)
+
+    def note_saved(self, tensor: Tensor) -> None:
+        self.saved.update(self.identify(tensor))
+
+    def identify(self, value: Any) -> set[tuple[int, int]]:
+        """Its storages, each as the node that made it and a number of its own."""
+        return {self._born.get(storage, (-1, -1)) for storage in _storages(tensors_in(value))}
 
 
 def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     return [part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)]
 
 
-def saving_nothing() -> torch.autograd.graph.saved_tensors_hooks:
+def saving_nothing(
+    note: Callable[[Tensor], None] = lambda tensor: None,
+) -> torch.autograd.graph.saved_tensors_hooks:
     """As in a checkpoint's first pass: autograd records the operations, and keeps no tensor."""
-    return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing)
+    return torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
 
 
 def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequence[Any]]:
@@ -94,12 +107,15 @@ def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequenc
     nodes, writes = list(keys := node_keys(module)), _Writes()
     positions = {node.name: position for position, node in enumerate(nodes)}
 
+    storages: dict[str, set[Any]] = {}
+
     class Numbering(Interpreter):
         def run_node(self, n: Node) -> Any:
             writes.position = positions.get(n.name, writes.position)
-            return super().run_node(n)
+            storages[n.name] = writes.identify(value := super().run_node(n))
+            return value
 
-    with writes, saving_nothing():
+    with writes, saving_nothing(writes.note_saved):
         outputs = Numbering(checkpoints.as_eager(module)).run(*inputs)
     named = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
     written = frozenset(
@@ -107,7 +123,7 @@ def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequenc
         for node, value in named
         if writes.changed & set(map(id, _storages(tensors_in(value))))
     )
-    starts = [keys[nodes[position]] for position in _thinned(*_starts(nodes, writes))]
+    starts = [keys[nodes[position]] for position in _thinned(*_starts(nodes, writes, storages))]
     # A cut inside vmap or the like moves on, so the pieces have the last word.
     groups = {node: Group(count, "", "") for count, node in _numbered(nodes, keys, set(starts))}
     pieces = cut(module, groups, grad_enabled=True)
@@ -124,36 +140,41 @@ def _numbered(
         yield count, node
 
 
-def _starts(nodes: Sequence[Node], writes: _Writes) -> tuple[list[int], list[int]]:
-    """At the edges of repeated blocks, whatever crosses them; and elsewhere, where one activation does.
+def _starts(
+    nodes: Sequence[Node], writes: _Writes, storages: Mapping[str, set[Any]]
+) -> tuple[list[int], list[int]]:
+    """At the edges of repeated blocks, whatever crosses them; and elsewhere, where one activation does
+    that is saved for backward anyway.
 
     So a residual connection keeps its branch in one stage, while masks and the like cross any cut.
     """
     position_of = {node: position for position, node in enumerate(nodes)}
     block_of = blocks.repeated_blocks(nodes)
     edges = [n for n in range(1, len(nodes)) if block_of.get(nodes[n]) != block_of.get(nodes[n - 1])]
-    crossing, forbidden = [0] * (len(nodes) + 1), set[int]()
+    crossing, unsaved = np.zeros((2, len(nodes) + 1), int)
     for position, node in enumerate(nodes):
         last_use = max((position_of.get(user, position) for user in node.users), default=position)
         is_shared = sum(position < edge <= last_use for edge in edges) > 2
-        if (
-            any(tensor.requires_grad for tensor in tensors_in(graph_meta.example_value(node)))
-            and not is_shared
-        ):
-            crossing[position + 1] += 1
-            crossing[last_use + 1] -= 1
+        if any(t.requires_grad for t in tensors_in(graph_meta.example_value(node))) and not is_shared:
+            crossing[position + 1 : last_use + 1] += 1
+            unsaved[position + 1 : last_use + 1] += not storages[node.name] & writes.saved
+    forbidden: set[int] = set()
     # A checkpoint keeps its input to start from again, so nothing may change that afterwards.
     for born, changed in writes.spans:
         forbidden.update(range(born + 1, changed + 1))
-    required, optional, count, has_work = [0], list[int](), 0, False
-    last_work = max(writes.fresh, default=0)
-    for position in range(1, last_work + 1):
-        count += crossing[position]
+    required, optional, has_work = [0], list[int](), False
+    first_saved = min((born for born, _ in writes.saved if born >= 0), default=0)
+    for position in range(1, max(writes.fresh, default=0) + 1):
         has_work |= position - 1 in writes.fresh
+        is_narrow = crossing[position] == 1 and not unsaved[position]
+        if position in edges and not has_work and optional and optional[-1] > required[-1]:
+            optional.pop()  # Only views lie between the two.
+            has_work = True
         if (
-            position not in forbidden
-            and has_work
-            and (position in edges or (count == 1 and position in writes.fresh))
+            has_work
+            and position > first_saved
+            and position not in forbidden
+            and (position in edges or is_narrow)
         ):
             (required if position in edges else optional).append(position)
             has_work = False

@@ -16,9 +16,8 @@ from torch.fx import GraphModule
 
 from workbench import units
 from workbench.backends.backend import Backend
-from workbench.compat import autograd, graph_meta
+from workbench.compat import graph_meta
 from workbench.compat.dispatch import tensors_in
-from workbench.dynamo import gradients
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError
 from workbench.measure import clock, paired
@@ -32,7 +31,7 @@ from workbench.planning.chain import Chain, Schedule, Stage, recomputed
 from workbench.planning.cuts import Cuts, find_cuts
 from workbench.planning.planned import Module, Routed, planned, twin_of
 from workbench.planning.program import Program, label_of
-from workbench.planning.survey import dense_bytes, measure_stage, storage_bytes, survey
+from workbench.planning.survey import dense_bytes, detached, measure_stage, storage_bytes, survey
 from workbench.split import blocks
 from workbench.split.pieces import Piece, uncut
 from workbench.state.vault import Vault
@@ -161,63 +160,67 @@ def make_plan(
 def _survey(call: _Call) -> _Surveyed:
     """Traces the model, and runs its graph with nothing saved, then stage by stage. No trace of it stays."""
     seen: dict[str, Any] = {}
-    record = gradients.GradientRecord()
 
     def handler(graph: GraphModule) -> Callable[..., Any]:
         def run(*inputs: Any) -> Sequence[Any]:
-            start = autograd.next_position()
             cuts, outputs = find_cuts(graph, inputs)
-            gradients.mark_outputs(outputs, start, record)
-            seen.update(graph=graph, inputs=inputs, cuts=cuts, gradient_bytes=list(map(dense_bytes, outputs)))
-            return outputs
+            seen.update(whole=uncut(graph, "", ""), inputs=inputs, cuts=cuts, outputs=detached(outputs))
+            return list(seen["outputs"])
 
         return run
 
     twin = twin_of(call.model)
     twin.forward = Routed(twin, handler)
-    with contextlib.closing(Vault()) as vault, contextlib.closing(step := call.step(twin, vault)):
+    with contextlib.ExitStack() as stack:
+        stack.callback(seen.clear)
+        step = call.step(twin, stack.enter_context(contextlib.closing(Vault())))
+        stack.callback(step.close)
         if any(tensor.is_meta for tensor in step.tensors()):
-            raise OptionError(
-                "The planner runs each stage, so the model and its inputs can't be on the meta device."
-            )
+            raise OptionError("The planner runs each stage, so nothing may be on the meta device.")
         with step.state.surveying():
             output, loss = step.first_forward()
-        if "graph" not in seen:
+        if not seen:
             raise WorkbenchError("There is nothing to plan: Dynamo gave no graph for this call.")
-        device = step.state.footprint.device()
-        roots, _ = step.backward_arguments(output, loss)
-        gradients.trace_backward(roots)
+        whole, cuts, inputs, device = (
+            seen["whole"],
+            seen["cuts"],
+            seen["inputs"],
+            step.state.footprint.device(),
+        )
+        roots = _roots(
+            dict(zip(whole.outputs, seen.pop("outputs"), strict=True)), *step.backward_arguments(output, loss)
+        )
         with step.ambient.applied():
-            gradient_bytes = sum(seen["gradient_bytes"][n] for n in record.outputs)
-            last = _loss_stage(output, call.options.loss, gradient_bytes, device)
+            last = _loss_stage(output, call.options.loss, list(roots.values()), device)
+            root_nodes = list(roots)
             del output, loss, roots
             step.state.restore()
-            whole, cuts = uncut(seen["graph"], "", ""), seen["cuts"]
             pieces = cuts.pieces(whole.module)
-            assert pieces is not None
-            stages = survey(whole, pieces, seen["inputs"], [whole.outputs[n] for n in record.outputs], device)
-        named = zip(whole.inputs, seen["inputs"], strict=True)
-        copied_bytes = storage_bytes(
-            [value for node, value in named if graph_meta.input_name(node) in cuts.written]
-        )
-        everything = [seen["inputs"], step.tensors(), list(call.model.buffers())]
-        resident_bytes = (
-            storage_bytes([t for t in tensors_in(everything) if t.device == device]) + 3 * copied_bytes
-        )
-    seen.clear()
-    return _Surveyed(
-        Chain([*stages, last], resident_bytes + _BOOKKEEPING_BYTES * len(stages)), cuts, whole, pieces
-    )
+            stages = survey(whole, pieces, inputs, root_nodes, device)
+        named = zip(whole.inputs, inputs, strict=True)
+        changed = [value for node, value in named if graph_meta.input_name(node) in cuts.written]
+        everything = tensors_in([inputs, step.tensors(), list(call.model.buffers())])
+        resident_bytes = storage_bytes([tensor for tensor in everything if tensor.device == device])
+        # A checkpoint copies what its stages change, and a recomputation copies it again.
+        resident_bytes += 3 * storage_bytes(changed) + _BOOKKEEPING_BYTES * len(stages)
+    return _Surveyed(Chain([*stages, last], resident_bytes), cuts, whole, pieces)
+
+
+def _roots(outputs: Mapping[Any, Any], starts: list[Tensor], seeds: list[Tensor] | None) -> dict[Any, Tensor]:
+    """The graph's outputs that a gradient reaches."""
+    leaves = {node: o for node, o in outputs.items() if isinstance(o, Tensor) and o.requires_grad}
+    found = torch.autograd.grad(starts, list(leaves.values()), seeds, allow_unused=True)
+    return {node: leaves[node] for node, gradient in zip(leaves, found, strict=True) if gradient is not None}
 
 
 def _loss_stage(
-    output: Any, loss: Callable[[Any], Tensor] | None, gradient_bytes: int, device: torch.device
+    output: Any, loss: Callable[[Any], Tensor] | None, roots: Sequence[Tensor], device: torch.device
 ) -> Stage:
-    """It leaves the gradients of the graph's outputs. Without a loss, those are all that is known of it."""
+    """It leaves the gradients of `roots`. Without a loss, those are all that is known of it."""
+    gradient_bytes = dense_bytes(roots)
     if loss is None:
         return Stage(0, 0, 0, 0, 0, 0, gradient_bytes, gradient_bytes)
-    outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-    stage = measure_stage(lambda *_: [loss(output)], outputs, [True], [True], device)
+    stage = measure_stage(lambda *_: [loss(output)], roots, [True], [True], device)
     return dataclasses.replace(stage, gradient_bytes=gradient_bytes)
 
 

@@ -37,6 +37,10 @@ def dense_bytes(values: Any) -> int:
     return sum(t.numel() * t.element_size() for t in tensors_in(values) if t.requires_grad)
 
 
+def detached(values: Sequence[Any]) -> list[Any]:
+    return [v.detach().requires_grad_(v.requires_grad) if isinstance(v, Tensor) else v for v in values]
+
+
 def shared_values(whole: Piece, pieces: Sequence[Piece]) -> set[Node]:
     """Those that outlive the stage after their own."""
     shared = {node for node in whole.outputs if isinstance(node, Node)}
@@ -83,7 +87,7 @@ def survey(
                 known[key], gradient_bytes=new_bytes - used_bytes, backward_peak_bytes=peak_bytes
             )
         )
-        return [o.detach().requires_grad_(o.requires_grad) if isinstance(o, Tensor) else o for o in outputs]
+        return detached(outputs)
 
     run_pieces(whole, pieces, inputs, run)
     return stages

@@ -75,9 +75,17 @@ def estimate_step(step: Step, optimizer: OptimizerChoice) -> Estimate:
                 )
             make_optimizer(trained, fakes).step()
         with unobserved():
-            history = tracker.history(kinds_of(tracker.locator.roots, tracker.optimizers))
+            history = tracker.history(
+                kinds_of(tracker.locator.roots, tracker.optimizers), step.seeds.tensors()
+            )
     has_backward = bool(history.backward)
     nodes = [{**row, **cost.columns(has_backward)} for row, cost in calls.nodes]
+    for row in nodes:
+        if "rnn" in (row["uncounted"] or ""):
+            message = (
+                f"{row['node']} keeps a workspace whose size no shape shows, so the estimate is too low."
+            )
+            findings.append(Finding("workspace-unknown", "warning", message, None, row["file"], row["line"]))
     name = type(tracker.optimizers[-1]).__name__ if make_optimizer else None
     return Estimate(nodes, history, tracker.device(), findings, name)
 
@@ -101,6 +109,8 @@ class _Calls(TorchFunctionMode):
         return self._tracker.locator.place(sys._getframe(1))  # noqa: SLF001
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # torch.cond and the like trace their branches.
+            return func(*args, **(kwargs or {}))
         args, kwargs = map_leaves(self._fakes.twin, (args, kwargs or {}))
         if func in _BACKWARD_CALLS:
             return func(*args, **kwargs)

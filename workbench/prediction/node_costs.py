@@ -85,6 +85,8 @@ class NodeTracker(Tracker):
         finally:
             self._running = outer
         self._by_position.update(dict.fromkeys(range(start, autograd.next_position()), cost))
+        if not torch.is_grad_enabled():  # In a custom autograd function, whose own node came just before.
+            self._by_position.setdefault(start - 1, cost)
         outputs = tensors_in(result)
         returned, made = self.blocks_of(outputs), cost.forward.blocks
         cost.out_bytes = sum(block.size_bytes for block in made if block in returned)

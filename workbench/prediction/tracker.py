@@ -38,7 +38,7 @@ class Tracker(OperatorObserver):
     """
     >>> with tracker.tracking():
     ...     step()
-    >>> tracker.history(kinds)
+    >>> tracker.history(kinds, seeds)
     """
 
     def __init__(self) -> None:
@@ -53,6 +53,7 @@ class Tracker(OperatorObserver):
         self._spans: dict[Block, tuple[int, int]] = {}
         self._places: dict[int, Place] = {}
         self._step: tuple[int | None, int] = (None, 0)
+        self._freed_meanwhile: list[Block] = []
         self._sum: tuple[Block, Block] | None = None
         self._is_tracking = False
 
@@ -72,6 +73,8 @@ class Tracker(OperatorObserver):
             self,
         ):
             self._is_tracking = True
+            while self._freed_meanwhile:
+                self._freed_meanwhile.pop().died = self._next_tick()
             try:
                 yield
             finally:
@@ -132,8 +135,10 @@ class Tracker(OperatorObserver):
     def _follow(self, storage: UntypedStorage, block: Block) -> None:
         def freed(_: object, key: int = id(storage)) -> None:
             del self._known[key]
-            if self._is_tracking and block.born != BEFORE:
+            if block.born != BEFORE and self._is_tracking:
                 block.died = self._next_tick()
+            elif block.born != BEFORE:
+                self._freed_meanwhile.append(block)
 
         self._known[id(storage)] = weakref.ref(storage, freed), block
 
@@ -162,8 +167,13 @@ class Tracker(OperatorObserver):
             (device for device in self._devices.values() if device.type != "cpu"), torch.device("cpu")
         )
 
-    def history(self, kinds: Kinds) -> History:
-        """Of a step like this one that isn't the first: its optimizer has its state already."""
+    def history(self, kinds: Kinds, seeds: Sequence[Tensor]) -> History:
+        """Of a step like this one that isn't the first: its optimizer has its state already.
+
+        `seeds` are the gradients that stand in for a loss, which no measurement counts either.
+        """
+        for seed in self.blocks_of(seeds):
+            seed.size_bytes = 0
         history, device = self._history, self.device()
         for key, (_, block) in self._known.items():
             if key in kinds and (block.born == BEFORE or kinds[key][0] == OPTIMIZER):

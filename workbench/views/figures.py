@@ -120,7 +120,7 @@ def memory(
     for category, colour in _CATEGORY_COLOURS.items():
         if (is_member := rows["category"] == category).any():
             level = rows["size_bytes"].where(is_member, 0).cumsum()[kept] / scale
-            line = {"width": 0, "shape": "hv", "color": colour}
+            line = {"width": 0.8, "shape": "hv", "color": colour}
             figure.add_scatter(
                 x=x, y=level.tolist(), name=category, stackgroup="all", line=line, fillcolor=colour
             )

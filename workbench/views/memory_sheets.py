@@ -12,7 +12,7 @@ from workbench.analysis import memory
 from workbench.analysis.history import CATEGORIES
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import PLACE, Column, Row, Sheet, count, words
+from workbench.views.sheets import Column, Row, Sheet, count, place, words
 
 
 def _size(title: str, name: str) -> Column:
@@ -42,7 +42,8 @@ def _owner_columns() -> list[Column]:
             " ← ".join(frame for frame in frames if not frame.startswith("module.py:")), 200
         )
 
-    return [words("Category", "category"), words("Module", "module"), PLACE, Column("Stack", callers, False)]
+    source = Column("Source", lambda row: place(row) or ("" if row["category"] else "not recorded"), False)
+    return [words("Category", "category"), words("Module", "module"), source, Column("Stack", callers, False)]
 
 
 def owners(run: Run, most: int) -> Sheet:
