@@ -126,7 +126,7 @@ def test_begin_and_end_events_are_spans(tmp_path):
 def write_rank(folder, name, rank, communication_us):
     events = [step(1, 0, 100), kernel("ncclKernel_AllReduce", 90 - communication_us, communication_us)]
     folder.mkdir(exist_ok=True)
-    (folder / name).write_text(text_of(events, distributedInfo={"rank": rank, "world_size": 4}))
+    (folder / name).write_text(text_of(events, distributedInfo={"rank": rank, "world_size": "4"}))
 
 
 def test_the_straggler_is_the_rank_that_the_others_wait_for(tmp_path):

@@ -8,8 +8,9 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+import msgspec
 import pandas as pd
 
 from workbench import units
@@ -162,7 +163,10 @@ class _Ranks:
 
 def _count_at(metadata: Mapping[str, Any], outer: str, key: str) -> int | None:
     value = section.get(key) if isinstance(section := metadata.get(outer), dict) else None
-    return value if type(value) is int and 0 <= value < 2**31 else None
+    try:
+        return msgspec.convert(value, Annotated[int, msgspec.Meta(ge=0, lt=2**31)], strict=False)  # type: ignore[no-any-return]
+    except msgspec.ValidationError:
+        return None
 
 
 def _environment(trace: Trace) -> dict[str, Any]:
