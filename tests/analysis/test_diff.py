@@ -31,6 +31,19 @@ def test_operators_are_added_removed_or_changed_and_compared_per_step(tmp_path):
     assert not diff.paired and finding(diff, "unpaired")
 
 
+def test_work_outside_the_steps_is_in_raw_totals_alone(tmp_path):
+    frame = span("nn.Module: A_0", 0, 30, "python_function")
+    steps = steps_of(2, frame, span("aten::mm", 1, 10))
+    saving = [{**frame, "ts": 300}, span("aten::mm", 301, 20), span("aten::copy_", 330, 400)]
+    diff = wb.diff(imported(tmp_path, steps), imported(tmp_path, [*steps, *saving]))
+    assert by_name(diff.ops, "delta_us")["aten::mm"] == 20
+    assert by_name(diff.ops, "change") == {"aten::mm": "same", "aten::copy_": "added", frame["name"]: "same"}
+    for table in (diff.ops, diff.calls, diff.modules):
+        assert table.delta_us.any() and not table.delta_per_step_us.any()
+    assert not diff.summary.delta.any() and "op-changed" not in set(diff.findings.code)
+    assert "420" in finding(diff, "outside-steps").message
+
+
 def test_without_steps_a_change_per_step_is_unknown(tmp_path):
     diff = wb.diff(imported(tmp_path, [span("f", 0, 3)]), imported(tmp_path, steps_of(2, span("f", 0, 3))))
     assert diff.ops.delta_us.tolist() == [3]
@@ -46,6 +59,7 @@ def test_without_steps_a_change_per_step_is_unknown(tmp_path):
         ("graph_0_cpp_fused_mul_1", "cpp_fused_mul_4", True),
         ("nvfuser_pointwise_f0_c1_r0_g2", "nvfuser_pointwise_f3_c1_r0_g0", True),
         ("## Call CompiledFxGraph fabc ##", "## Call CompiledFxGraph fxyz ##", True),
+        ("Torch-Compiled Region: 0/0", "Torch-Compiled Region: 2/1_1", True),
         ("model.py(12): forward", "model.py(14): forward", True),
         ("triton_poi_fused_add_0", "triton_poi_fused_mul_0", False),
         ("ampere_sgemm_128x64_nn", "ampere_sgemm_128x32_nn", False),
@@ -100,6 +114,37 @@ def test_two_runs_differ_in_nodes_code_and_options():
     assert any(line.startswith("+") and ".exp()" in line for line in text.splitlines())
     assert diff.environment.values.tolist() == [["options.end_to_end", True, False]]
     assert wb.diff("before", "after").b == "after (aot_eager)"
+
+
+def test_nodes_stay_matched_across_a_new_graph_break():
+    class Broken(Block):
+        def forward(self, x):
+            y = self.linear(x)
+            torch._dynamo.graph_break()
+            return x + self.norm(y).relu()
+
+    runs = (
+        profile(model, torch.randn(2, 8), backends=("eager",), trace=True) for model in (Block(), Broken())
+    )
+    nodes = wb.diff(*runs).nodes.dropna(subset="nodes").query("phase == 'forward'")
+    assert len(nodes) == 4 and nodes.ops_a.equals(nodes.ops_b)
+
+
+def test_a_backend_whose_work_has_no_nodes_saves_nothing_by_that():
+    def opaque(gm, inputs):
+        return torch.jit.trace(gm, inputs).forward
+
+    diff = profile(Block(), torch.randn(2, 8), backends={"eager": None, "own": opaque}, trace=True).diff()
+    assert "own" in finding(diff, "no-nodes").message
+    assert not diff.findings.code.str.startswith("nodes-").any()
+
+
+def test_a_line_that_an_edit_moved_holds_no_more_memory():
+    def before(x):
+        return x.exp()
+
+    moved = wb.diff(wb.estimate(before, torch.randn(64)), wb.estimate(lambda x: x.exp(), torch.randn(64)))
+    assert moved.memory.size_bytes_a.tolist() == moved.memory.size_bytes_b.tolist() == [256, 256]
 
 
 def test_breaks_and_recompiles_that_appear_are_listed():

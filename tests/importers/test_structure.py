@@ -101,6 +101,33 @@ def test_a_steps_window_lasts_until_its_work_is_done(tmp_path):
     assert steps[["duration_us", "window_us", "compute_us"]].values.tolist() == [[10, 25, 20], [10, 20, 20]]
 
 
+def test_work_that_was_queued_before_the_recording_is_in_no_step(tmp_path):
+    run = imported(
+        tmp_path, [step(1, 0, 50), kernel("old", 1, 39, 3), launch(2, 8), kernel("new", 40, 45, 8)]
+    )
+    assert run.steps[["window_us", "compute_us"]].values.tolist() == [[45, 45]]
+    assert wb.diff(run, run).summary.set_index("measure").a["kernel time"] == 45
+
+
+def test_the_empty_step_that_a_loops_end_opens_is_in_no_mean(tmp_path):
+    work = [
+        span("aten::mm", 10, 20),
+        span("aten::mm", 110, 20),
+        span("cudaDeviceSynchronize", 201, 1, "cuda_runtime"),
+    ]
+    run = imported(tmp_path, [step(1, 0, 100), step(2, 100, 100), step(3, 200, 4), *work])
+    assert run.steps.is_remnant.tolist() == [False, False, True]
+    assert run.totals.step_us[0] == 100 and "mean of 2 steps" in run.meta["headline"]
+    assert wb.diff(run, run).summary.set_index("measure").a["operator time on the CPU"] == 20
+
+
+def test_a_step_number_that_comes_again_is_another_step(tmp_path):
+    markers = [step(1, 0, 10), {**step(1, 1, 9), "tid": 2}, step(1, 10, 10), step(1, 500, 10)]
+    run = imported(tmp_path, [*markers, span("aten::mm", 501, 2)])
+    assert run.steps[["step", "duration_us"]].values.tolist() == [[1, 10], [2, 10], [3, 10]]
+    assert by_name(run.events, "step")["aten::mm"] == 3
+
+
 def test_what_a_trace_lacks_is_unknown_and_not_zero(tmp_path):
     cpu = imported(tmp_path, [span("aten::mm", 0, 5)])
     assert cpu.steps[["step", "compute_us", "idle_us", "data_loading_us"]].isna().all(axis=None)
@@ -154,3 +181,10 @@ def test_traces_without_a_rank_go_by_their_names(tmp_path):
     for name in ("rank_10.json", "rank_2.json"):
         (tmp_path / "job" / name).write_text(text_of([span(name, 0, 1)]))
     assert by_name(wb.import_trace(tmp_path / "job").ops, "rank_id") == {"rank_2.json": 2, "rank_10.json": 10}
+
+
+def test_files_that_may_be_of_one_process_have_no_straggler(tmp_path):
+    (tmp_path / "job").mkdir()
+    for number in (1, 2):
+        (tmp_path / "job" / f"host_7.{number}.json").write_text(text_of([step(number, 0, 100 * number)]))
+    assert set(wb.import_trace(tmp_path / "job").findings.code) == {"rank-unknown"}

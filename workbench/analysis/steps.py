@@ -53,12 +53,20 @@ def step_table(events: pd.DataFrame) -> pd.DataFrame:
     else:
         bounds = markers.groupby("step", sort=False).agg({"start_us": "min", "end_us": "max"})
         steps = bounds.reset_index()
+    steps["is_remnant"] = _remnant(events, steps["step"])
     start_us, end_us = steps["start_us"].to_numpy(), steps["end_us"].to_numpy()
     steps["duration_us"] = end_us - start_us
     if len(loading := spans[matching(spans["name"], DATA_LOADING)]):
         steps["data_loading_us"] = _busy(loading).within(start_us, end_us)
     rows = [steps.assign(**columns) for columns in _gpu_columns(spans[on_gpu(spans)], steps)]
     return pd.concat(rows or [steps.assign(device="cpu")], ignore_index=True).drop(columns="end_us").round(3)
+
+
+def _remnant(events: pd.DataFrame, numbers: pd.Series) -> NDArray[np.bool_]:
+    """A loop's last ``profiler.step()`` opens one more step, in which nothing runs."""
+    is_work = (events["kind"] == "op") | (on_gpu(events) & events["parent"].notna())
+    has_work = numbers.isin(events["step"][is_work].dropna().unique()).to_numpy(bool)
+    return np.asarray((np.arange(len(numbers)) == len(numbers) - 1) & ~has_work & has_work.any())
 
 
 def _busy(spans: pd.DataFrame) -> _Busy:
@@ -70,7 +78,9 @@ def _gpu_columns(work: pd.DataFrame, steps: pd.DataFrame) -> Iterator[dict[str, 
         # A GPU lags behind the host, so a step's window lasts until the work that it launched is done.
         done_us = spans.groupby("step")["end_us"].max().reindex(steps["step"]).to_numpy(np.float64)
         closes = np.maximum.accumulate(np.fmax(steps["end_us"].to_numpy(), done_us))
-        opens = np.maximum(steps["start_us"].to_numpy(), np.concatenate([[-np.inf], closes[:-1]]))
+        is_backlog = spans["step"].isna() & bool(steps["step"].notna().any()) & (spans["end_us"] < closes[0])
+        ready_us = np.max(spans.loc[is_backlog, "end_us"].to_numpy(), initial=-np.inf)
+        opens = np.maximum(steps["start_us"].to_numpy(), np.concatenate([[ready_us], closes[:-1]]))
         is_kernel = (spans["kind"] == "kernel").to_numpy()
         communicates = is_kernel & matching(spans["name"], _COMMUNICATION)
         chosen = (is_kernel & ~communicates, communicates, ~is_kernel, is_kernel, np.ones(len(spans), bool))
@@ -87,6 +97,11 @@ def _gpu_columns(work: pd.DataFrame, steps: pd.DataFrame) -> Iterator[dict[str, 
             "exposed_communication_us": np.maximum(kernels - compute, 0),
             "idle_us": np.maximum(closes - opens - anything, 0),
         }
+
+
+def whole_steps(steps: pd.DataFrame) -> pd.DataFrame:
+    """The rows that count. The functions below expect no others."""
+    return steps[~steps["is_remnant"].fillna(False)]
 
 
 def count_steps(steps: pd.DataFrame) -> int:

@@ -37,14 +37,16 @@ def gaps(events: pd.DataFrame, file_name: str) -> Iterator[Finding]:
         yield Finding("unlinked-kernels", "info", message)
 
 
-def derive(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
+def _unit(steps: pd.DataFrame) -> str:
+    return "a step" if count_steps(steps) else "the trace"
+
+
+def derive(steps: pd.DataFrame) -> Iterator[Finding]:
     mean = {name: time_us or 0.0 for name, time_us in means(steps).items()}
-    unit = "a step" if count_steps(steps) else "the trace"
 
     def share(name: str, of: str) -> str:
-        return f"{mean[name] / mean[of]:.0%} of the time ({duration(mean[name])} in {unit})"
+        return f"{mean[name] / mean[of]:.0%} of the time ({duration(mean[name])} in {_unit(steps)})"
 
-    yield from _straggler(steps, world_size, unit)
     if mean["data_loading_us"] > _LARGE_SHARE * mean["duration_us"]:
         message = f"Data loading takes {share('data_loading_us', 'duration_us')}."
         yield Finding("data-loading", "warning", message, "Raise the DataLoader's num_workers.")
@@ -63,8 +65,8 @@ def derive(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
         yield Finding("no-steps", "info", message, "Give torch.profiler a schedule, and call its step().")
 
 
-def _straggler(steps: pd.DataFrame, world_size: int | None, unit: str) -> Iterator[Finding]:
-    ranks = steps["rank_id"].nunique()
+def straggler(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
+    ranks, unit = steps["rank_id"].nunique(), _unit(steps)
     if ranks < 2:
         return
     shared = steps[steps.groupby("step", dropna=False)["rank_id"].transform("nunique") == ranks]

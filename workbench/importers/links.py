@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -79,9 +80,26 @@ def steps(spans: Spans, parent: Indices) -> NDArray[np.int32]:
         return np.full(len(parent), -1, np.int32)
     time_ns = np.where((spans.kind >= KERNEL) & (parent >= 0), spans.start_ns[parent], spans.start_ns)
     latest = pick(markers, np.searchsorted(spans.start_ns[markers], time_ns, side="right") - 1)
-    step = np.where((latest >= 0) & (time_ns <= spans.end_ns[latest]), numbers[spans.name[latest]], -1)
-    step[markers] = numbers[spans.name[markers]]
+    number = np.full(len(parent), -1, np.int32)
+    number[markers] = _distinct(numbers[spans.name[markers]], spans.start_ns[markers], spans.end_ns[markers])
+    step = np.where((latest >= 0) & (time_ns <= spans.end_ns[latest]), number[latest], -1)
+    step[markers] = number[markers]
+    # Launches are numbered in order, so this work was queued before the recording began.
+    if len(launches := spans.correlation[(spans.kind == RUNTIME) & (spans.correlation > 0)]):
+        is_earlier = (spans.correlation > 0) & (spans.correlation < launches.min())
+        step[(spans.kind >= KERNEL) & (parent < 0) & is_earlier] = -1
     return step.astype(np.int32)
+
+
+def _distinct(numbers: NDArray[Any], start_ns: NDArray[Any], end_ns: NDArray[Any]) -> list[int]:
+    """A marker that repeats the number of one that has ended is another step, and gets the next free one."""
+    latest: dict[int, tuple[int, int]] = {}
+    free, found = itertools.count(int(numbers.max()) + 1), []
+    for number, start, end in zip(numbers.tolist(), start_ns.tolist(), end_ns.tolist(), strict=True):
+        given, until = latest.get(number, (number, start + 1))
+        latest[number] = (given, max(until, end)) if start < until else (next(free), end)
+        found.append(latest[number][0])
+    return found
 
 
 def backward_roots(spans: Spans, parent: Indices) -> Indices:

@@ -16,7 +16,7 @@ import pandas as pd
 from workbench import units
 from workbench.analysis import trace_findings
 from workbench.analysis.operators import summarize
-from workbench.analysis.steps import step_table
+from workbench.analysis.steps import step_table, whole_steps
 from workbench.errors import OptionError, WorkbenchError
 from workbench.importers.trace import NotATraceError, Trace, read_trace
 from workbench.options import Options
@@ -92,6 +92,7 @@ class _Ranks:
         self._tables: dict[str, list[pd.DataFrame]] = collections.defaultdict(list)
         self._environment: dict[str, Any] = {}
         self._partial = False
+        self._are_ranks = True
 
     def read(self, file: Path, *, is_alone: bool) -> pd.DataFrame | None:
         file_name = printable(file.name)
@@ -125,14 +126,16 @@ class _Ranks:
             )
             for name, parts in self._tables.items()
         }
-        steps = tables["steps"]
+        steps = whole_steps(tables["steps"])
         if self.skipped:
             names = units.shortened(", ".join(self.skipped), 200)
             first = next(iter(self.skipped.values()))
             self.notes.append(
                 schema.Finding("trace-skipped", "warning", f"Files were left out: {names}.", first)
             )
-        found = [*self.notes, *trace_findings.derive(steps, self._environment.get("world_size"))]
+        found = [*self.notes, *trace_findings.derive(steps)]
+        if self._are_ranks:
+            found += trace_findings.straggler(steps, self._environment.get("world_size"))
         tables["findings"] = schema.make_table("findings", map(dataclasses.asdict, schema.by_severity(found)))
         tables["totals"] = schema.make_table("totals", _totals(steps, sorted(self.files)))
         for name, table in tables.items():
@@ -151,7 +154,9 @@ class _Ranks:
         if rank_id is None and not is_alone:
             named = _RANK_IN_NAME.search(file_name)
             rank_id = int(named[1]) if named else max(self.files, default=-1) + 1
-            message = f"{file_name} records no rank, so it is taken as rank {rank_id}, by its name or place."
+            self._are_ranks &= named is not None
+            how = "name" if named else "place. It may be another recording of the same process"
+            message = f"{file_name} records no rank, so it is taken as rank {rank_id}, by its {how}."
             self.notes.append(schema.Finding("rank-unknown", "info", message))
         if rank_id in self.files:
             raise WorkbenchError(

@@ -79,6 +79,7 @@ _TABLES: dict[str, dict[str, str]] = {
         "device": _TEXT,
         **_columns(_NUMBER, "start_us duration_us data_loading_us window_us compute_us communication_us"),
         **_columns(_NUMBER, "copy_us overlap_us exposed_communication_us idle_us"),
+        "is_remnant": _FLAG,
     },
     "memory": {
         **_columns(_TEXT, "backend source device"),

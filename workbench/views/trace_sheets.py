@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench import units
+from workbench.analysis.steps import whole_steps
 from workbench.record.run import Run
 from workbench.record.schema import records
 from workbench.views.sheets import PLACE, Column, Row, Sheet, count, place, words
@@ -37,7 +38,7 @@ def _rank(table: pd.DataFrame) -> list[Column]:
 
 def steps(run: Run) -> Sheet:
     """Of an imported trace: the means for each rank and GPU."""
-    table = run.steps if "imported" in run.meta else run.steps[:0]
+    table = whole_steps(run.steps) if "imported" in run.meta else run.steps[:0]
     times = {
         "Step" if table["step"].notna().any() else "Trace": "duration_us",
         "Data loading": "data_loading_us",

@@ -15,18 +15,21 @@ from workbench.analysis.diff.side import Side
 from workbench.analysis.operators import STEP_MARKER, parent_positions
 from workbench.analysis.steps import DATA_LOADING
 
-_MEASURES = ("calls", "total_us", "self_us")
+IN_STEPS = "in_steps_"
+"""Begins the name of a measure that leaves out the work outside the steps. No such column is public."""
+_MEASURES = tuple(part + name for part in ("", IN_STEPS) for name in ("calls", "total_us", "self_us"))
 _COLUMNS = [f"{measure}_{side}" for measure in _MEASURES for side in "ab"]
 _SMALLEST_CHANGE = 0.02
 _LONGEST_PATH = 32
 
 
 def ops(a: Side, b: Side) -> pd.DataFrame:
-    rows = pd.concat(
-        [_spread(a.ops, "a"), _spread(b.ops, "b")]
-        if a.has_trace and b.has_trace
-        else [_spread(a.ops[:0], "a")]
+    parts = (
+        _spread(table, part, letter)
+        for letter, side in (("a", a), ("b", b))
+        for part, table in (("", side.ops), (IN_STEPS, side.step_ops))
     )
+    rows = pd.concat(parts if a.has_trace and b.has_trace else [_spread(a.ops[:0], "", "a")])
     rows = rows[~rows["name"].str.startswith(STEP_MARKER).astype(bool)]
     groups = rows.groupby(["kind", rows["name"].map(canonical).rename("key")])
     table = groups[_COLUMNS].sum()
@@ -40,10 +43,14 @@ def ops(a: Side, b: Side) -> pd.DataFrame:
     return largest_first(table).reset_index(drop=True)
 
 
-def _spread(table: pd.DataFrame, side: str) -> pd.DataFrame:
-    """With the measures as those of `side`, and zeros for the other."""
+def public(table: pd.DataFrame) -> pd.DataFrame:
+    return table[[name for name in table if not str(name).startswith(IN_STEPS)]]
+
+
+def _spread(table: pd.DataFrame, part: str, side: str) -> pd.DataFrame:
+    """With the measures as those of `side`, and zeros for the others."""
     measures: dict[str, Any] = {
-        f"{measure}_{side}": table[measure].to_numpy(np.float64) for measure in _MEASURES
+        f"{part}{measure}_{side}": table[measure].to_numpy(np.float64) for measure in _MEASURES[:3]
     }
     return table[["kind", "name"]].assign(**{**dict.fromkeys(_COLUMNS, 0.0), **measures})
 
@@ -51,18 +58,24 @@ def _spread(table: pd.DataFrame, side: str) -> pd.DataFrame:
 def with_changes(table: pd.DataFrame, a: Side, b: Side, time: str) -> pd.DataFrame:
     calls_a, calls_b = (table[f"calls_{side}"].astype(np.int64) for side in "ab")
     time_a, time_b = table[f"{time}_a"], table[f"{time}_b"]
-    steps_a, steps_b = (a.step_count, b.step_count) if a.step_count and b.step_count else (1, 1)
-    is_same = (calls_a * steps_b == calls_b * steps_a) & (
-        (time_b / steps_b - time_a / steps_a).abs() <= _SMALLEST_CHANGE * time_a / steps_a
-    )
+    raw = [f"{measure}_{side}" for measure in ("calls", time) for side in "ab"]
+    inside = [table.get(IN_STEPS + name, table[name]) for name in raw]
+    is_same = _are_alike(calls_a, calls_b, time_a, time_b)
+    if a.step_count and b.step_count:
+        scaled = (values * other.step_count for values, other in zip(inside, (b, a, b, a), strict=True))
+        is_same = is_same.where(inside[0] + inside[1] + inside[2] + inside[3] == 0, _are_alike(*scaled))
     lacks_a, lacks_b = (calls_a == 0) & (time_a == 0), (calls_b == 0) & (time_b == 0)
     return table.assign(
         calls_a=calls_a,
         calls_b=calls_b,
         delta_us=(time_b - time_a).round(3),
-        delta_per_step_us=b.per_step(time_b) - a.per_step(time_a),
+        delta_per_step_us=b.per_step(inside[3]) - a.per_step(inside[2]),
         change=np.select([is_same, lacks_a, lacks_b], ["same", "added", "removed"], "changed"),
     )
+
+
+def _are_alike(calls_a: pd.Series, calls_b: pd.Series, time_a: pd.Series, time_b: pd.Series) -> pd.Series:
+    return (calls_a == calls_b) & ((time_b - time_a).abs() <= _SMALLEST_CHANGE * time_a)
 
 
 def largest_first(table: pd.DataFrame) -> pd.DataFrame:
@@ -83,7 +96,7 @@ def calls(a: Side, b: Side) -> pd.DataFrame:
     table = table.loc[[place for place, _, _ in walk]].drop(columns="caller").reset_index(drop=True)
     table.insert(0, "depth", [depth for _, depth, _ in walk])
     table.insert(0, "path", [" > ".join(path) for _, _, path in walk])
-    return table
+    return public(table)
 
 
 def _add_up(side: Side, places: dict[tuple[int, str, str], int]) -> dict[str, Any]:
@@ -100,7 +113,9 @@ def _add_up(side: Side, places: dict[tuple[int, str, str], int]) -> dict[str, An
     place, kept = np.concatenate(numbers), pd.concat(rows)
     count = kept["calls"].to_numpy(np.float64)
     weights = count, count * kept["duration_us"].to_numpy(), count * kept["self_us"].to_numpy()
-    return {measure: np.bincount(place, weight) for measure, weight in zip(_MEASURES, weights, strict=True)}
+    is_in_step = side.is_in_step[kept.index].to_numpy()
+    both = zip(_MEASURES, (*weights, *(weight * is_in_step for weight in weights)), strict=True)
+    return {measure: np.bincount(place, weight) for measure, weight in both}
 
 
 def _places_of(

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.analysis import nesting
-from workbench.analysis.diff.by_name import largest_first, with_changes
+from workbench.analysis.diff.by_name import IN_STEPS, largest_first, public, with_changes
 from workbench.analysis.diff.side import Side
 from workbench.analysis.operators import on_gpu, parent_positions
 from workbench.record.schema import records
@@ -75,9 +75,9 @@ def nodes(a: Side, b: Side) -> pd.DataFrame:
 
 
 def _shares(letter: str, side: Side, other: Side) -> Iterable[_Share]:
-    # An edit renumbers the nodes after it. Their place within their own module holds.
+    # An edit renumbers the nodes after it, and a break the graphs. A node's place within its module holds.
     known = side.run.nodes.drop_duplicates(["graph", "node"])
-    place = ["graph", "module", "target"]
+    place = ["module", "target"]
     known = known.assign(position=range(len(known)), nth=known.groupby(place, dropna=False).cumcount())
     by_name = {(n["graph"], n["node"]): {**n, "key": (*map(n.get, place), n["nth"])} for n in records(known)}
     graph_of = dict(zip(side.run.subgraphs["subgraph"], side.run.subgraphs["graph"], strict=True))
@@ -146,12 +146,12 @@ def modules(a: Side, b: Side, by_node: pd.DataFrame) -> pd.DataFrame:
     """A kernel that spans modules counts, with what it replaced, for the module that holds them all."""
     rows = by_node[["module", *_TIMES]]
     if a.is_imported and b.is_imported and all(side.events["module"].notna().any() for side in (a, b)):
-        parts = [
-            work_of(side, other)[["module", "call", "time_us"]].set_axis(
-                ["module", f"calls_{x}", f"time_us_{x}"], axis=1
-            )
-            for x, side, other in (("a", a, b), ("b", b, a))
-        ]
-        rows = pd.concat(parts)[["module", *_TIMES]].astype(dict.fromkeys(_TIMES, np.float64))
+        parts = []
+        for x, side, other in (("a", a, b), ("b", b, a)):
+            work = work_of(side, other)[["module", "call", "time_us"]]
+            for part, chosen in (("", work), (IN_STEPS, work[side.is_in_step[work.index]])):
+                parts.append(chosen.set_axis(["module", f"{part}calls_{x}", f"{part}time_us_{x}"], axis=1))
+        times = [part + name for part in ("", IN_STEPS) for name in _TIMES]
+        rows = pd.concat(parts)[["module", *times]].astype(dict.fromkeys(times, np.float64))
     table = rows.groupby("module", dropna=False).sum().round(3).reset_index()
-    return largest_first(with_changes(table, a, b, "time_us")).reset_index(drop=True)
+    return public(largest_first(with_changes(table, a, b, "time_us"))).reset_index(drop=True)

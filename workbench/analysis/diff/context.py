@@ -37,7 +37,7 @@ def summary(a: Side, b: Side) -> pd.DataFrame:
 def _measures(side: Side) -> dict[tuple[str, str], float | None]:
     # The pieces of a profiled run are traced once each, whatever their calls, so its split is no step's.
     mean = means(side.steps if side.is_imported else side.steps[:0])
-    self_us = side.ops.groupby("kind")["self_us"].sum() / (side.step_count or 1)
+    self_us = side.step_ops.groupby("kind")["self_us"].sum() / (side.step_count or 1)
 
     def count(table: pd.DataFrame) -> int | None:
         return None if side.is_imported else len(table)
@@ -74,8 +74,22 @@ def memory(a: Side, b: Side) -> pd.DataFrame:
     ]
     sums = pd.concat(sizes).groupby([*owner, "side"], dropna=False)["size_bytes"].sum().unstack(fill_value=0)
     table = sums.reindex(columns=["size_bytes_a", "size_bytes_b"]).rename_axis(columns=None).reset_index()
+    table = _with_moved_lines_matched(table) if a.run.id != b.run.id else table
     table["delta_bytes"] = table["size_bytes_b"] - table["size_bytes_a"]
     return table.sort_values("delta_bytes", key=abs, ascending=False, kind="stable", ignore_index=True)
+
+
+def _with_moved_lines_matched(table: pd.DataFrame) -> pd.DataFrame:
+    """A line that holds just what another line of its module no longer does is that line, after an edit."""
+    alike = ["category", "module", "file", "size_bytes"]
+    table = table.assign(size_bytes=table["size_bytes_a"] + table["size_bytes_b"])
+    gone, new = (
+        rows.assign(nth=rows.groupby(alike, dropna=False).cumcount()).reset_index()
+        for rows in (table[table["size_bytes_b"] == 0], table[table["size_bytes_a"] == 0])
+    )
+    pairs = gone.merge(new, on=[*alike, "nth"], suffixes=("_gone", "_new"))
+    table.loc[pairs["index_new"], "size_bytes_a"] = pairs["size_bytes"].to_numpy()
+    return table.drop(pairs["index_gone"]).drop(columns="size_bytes")
 
 
 def environment(a: Side, b: Side) -> pd.DataFrame:

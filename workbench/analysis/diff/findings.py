@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
+from workbench.analysis.diff.by_name import IN_STEPS
 from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
 from workbench.analysis.steps import DATA_LOADING
@@ -22,12 +25,12 @@ _CODES = {"step time": "step-time", "kernel time": "kernel-time", "peak memory":
 _CAUSES = {"data loading": "data-loading", "exposed communication": "communication"}
 
 
-def derive(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
+def derive(diff: Diff, ops: pd.DataFrame, a: Side, b: Side) -> Iterator[Finding]:
     measures = {row["measure"]: row for row in records(diff.summary) if row["delta"] is not None}
     unit = "a step" if a.step_count or b.step_count or not a.is_imported else "in the trace"
     scale_us = max((row["a"] for row in measures.values() if row["unit"] == "us"), default=0)
-    if not diff.nodes.empty:
-        changes = list(_node_changes(diff, "a step"))
+    if not diff.nodes.empty and not _without_nodes(diff):
+        changes = [*_node_changes(diff, "a step"), *_overhead_change(diff)]
     else:
         changes = [
             *(
@@ -35,7 +38,7 @@ def derive(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
                 for name, code in _CAUSES.items()
                 if (m := measures.get(name))
             ),
-            *_op_changes(diff, a, b, unit),
+            *_op_changes(ops, a, b, unit),
         ]
         changes = [change for change in changes if abs(change[0]) > _NOTABLE_SHARE * scale_us]
     ranked = [finding for _, finding in sorted(changes, key=lambda change: -abs(change[0]))]
@@ -77,13 +80,15 @@ def _paired_verdict(diff: Diff, a: Side, b: Side) -> Finding | None:
     return None
 
 
-def _op_changes(diff: Diff, a: Side, b: Side, unit: str) -> Iterator[tuple[float, Finding]]:
+def _op_changes(ops: pd.DataFrame, a: Side, b: Side, unit: str) -> Iterator[tuple[float, Finding]]:
     """By self time, so that a caller doesn't repeat its callee. The loader has a finding of its own."""
-    ops = diff.ops[diff.ops["kind"].isin(["op", "kernel", "memcpy", "runtime"])]
+    ops = ops[ops["kind"].isin(["op", "kernel", "memcpy", "runtime"])]
     ops = ops[~ops["name"].str.match(DATA_LOADING).astype(bool)]
     if bool(a.step_count) != bool(b.step_count):
         return
-    delta = ops["self_us_b"] / (b.step_count or 1) - ops["self_us_a"] / (a.step_count or 1)
+    delta = ops[f"{IN_STEPS}self_us_b"] / (b.step_count or 1) - ops[f"{IN_STEPS}self_us_a"] / (
+        a.step_count or 1
+    )
     for row in records(ops.assign(delta=delta).loc[delta.abs().nlargest(_MOST).index]):
         fate = {"added": ", and is new", "removed": ", and is gone"}.get(row["change"], "")
         amount = _more_or_less(row["delta"], duration(abs(row["delta"])))
@@ -111,6 +116,23 @@ def _node_changes(diff: Diff, unit: str) -> Iterator[tuple[float, Finding]]:
         message = f"{where}: {what} {effect} {unit}{places}."
         code = "nodes-rewritten" if is_rewritten else "nodes-changed"
         yield delta_us, Finding(code, "info", message, None, row["file"], row["line"])
+
+
+def _without_nodes(diff: Diff) -> list[str]:
+    """The sides that have work, and none of it tied to a node."""
+    tied = diff.nodes.dropna(subset="nodes")
+    sides = (("a", diff.a), ("b", diff.b))
+    return [
+        label for x, label in sides if diff.nodes[f"time_us_{x}"].any() and not tied[f"time_us_{x}"].any()
+    ]
+
+
+def _overhead_change(diff: Diff) -> Iterator[tuple[float, Finding]]:
+    delta_us = diff.nodes.loc[diff.nodes["nodes"].isna(), "delta_us"].sum()
+    if abs(delta_us) > _NOTABLE_SHARE * diff.nodes["time_us_a"].sum():
+        amount = _more_or_less(delta_us, duration(abs(delta_us)))
+        message = f"Work that belongs to no node, such as a backend's wrappers, takes {amount} a step."
+        yield delta_us, Finding("unattributed-changed", "info", message)
 
 
 def _calls(names: str | None, count: int) -> str:
@@ -141,6 +163,14 @@ def _compiler_changes(diff: Diff) -> Iterator[Finding]:
         yield Finding("recompiles-changed", "warning" if more > 0 else "info", message)
 
 
+def _outside_steps_us(side: Side) -> float:
+    """Of operators and kernels, if it is a notable share."""
+    whole_us, inside_us = (
+        ops.loc[ops["kind"].isin(["op", "kernel"]), "self_us"].sum() for ops in (side.ops, side.step_ops)
+    )
+    return float(whole_us - inside_us) if whole_us - inside_us > _NOTABLE_SHARE * whole_us else 0.0
+
+
 def _caveats(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
     for label, side in ((diff.a, a), (diff.b, b)):
         if side.is_partial:
@@ -153,6 +183,14 @@ def _caveats(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
             yield Finding(
                 "backend-mismatch", "error", f"{label} gives wrong values. Fast and wrong is not faster."
             )
+        if label in _without_nodes(diff):
+            message = f"No work of {label} is tied to nodes, so a node's row shows no real saving or cost."
+            yield Finding("no-nodes", "warning", message, "Go by the operators.")
+        if outside_us := _outside_steps_us(side):
+            message = (
+                f"{label} has {duration(outside_us)} of work outside its steps. Only raw totals hold it."
+            )
+            yield Finding("outside-steps", "info", message)
     if left_out := sorted({subgraph for subgraph, _ in a.left_out | b.left_out}):
         message = f"What only one side has a trace of is left out, in {shortened(', '.join(left_out), 100)}."
         yield Finding("left-out", "warning", message)

@@ -13,7 +13,7 @@ _GENERATED = [
         (r"\b(nvfuser_[a-z_]+?)_f\d+_c\d+_r\d+_g\d+", r"\1_*"),
         (r"\b(nvFusion|TorchCompile|CUDAGraph|CudaCodeGen::kernel)\d+\b", r"\1*"),
         (r"(## Call CompiledFxGraph) \w+", r"\1 *"),
-        (r"(Torch-Compiled Region): \d+/\d+", r"\1: *"),
+        (r"(Torch-Compiled Region): \d+/\d+(?:_\d+)?", r"\1: *"),
         (r"\b(__compiled_fn|_GLOBAL__N__)\w+", r"\1*"),
         (r"(?<=\.py)\(\d+\)(?=: )", "(*)"),
         (r"\bat 0x[0-9a-f]+", "at *"),

@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.operators import summarize
-from workbench.analysis.steps import count_steps
+from workbench.analysis.steps import count_steps, whole_steps
 from workbench.record import schema
 from workbench.record.run import Run
 
@@ -70,7 +70,7 @@ class Side:
 
     @functools.cached_property
     def steps(self) -> pd.DataFrame:
-        return self._own(self.run.steps)
+        return whole_steps(self._own(self.run.steps))
 
     @functools.cached_property
     def step_count(self) -> int:
@@ -92,6 +92,23 @@ class Side:
         if self.left_out:
             events = events[~pd.MultiIndex.from_frame(events[["subgraph", "phase"]]).isin(self.left_out)]
         return events
+
+    @functools.cached_property
+    def is_in_step(self) -> pd.Series:
+        """For each event, whether it counts toward the figures for a step. Without steps, all do."""
+        if not (self.is_imported and self.step_count):
+            return pd.Series(True, self.events.index)
+        found = pd.Series(False, self.events.index)
+        for rank_id, numbers in self.steps.groupby("rank_id")["step"]:
+            found |= ((self.events["rank_id"] == rank_id) & self.events["step"].isin(numbers)).astype(bool)
+        return found
+
+    @functools.cached_property
+    def step_ops(self) -> pd.DataFrame:
+        """As `ops`, without the work outside the steps."""
+        if self.is_in_step.all():
+            return self.ops
+        return pd.concat(summarize(rows) for _, rows in self.events[self.is_in_step].groupby("rank_id"))
 
     @functools.cached_property
     def ops(self) -> pd.DataFrame:
