@@ -19,7 +19,7 @@ from workbench.errors import OptionError, WorkbenchError
 from workbench.options import FLAGS, BackendChoice, Options, bytes_in
 from workbench.pipeline import Pipeline
 from workbench.planning.plan import Plan, make_plan
-from workbench.prediction.estimator import OptimizerChoice
+from workbench.prediction.optimizers import OptimizerChoice
 from workbench.record.run import Run
 from workbench.record.store import StorePath
 from workbench.views.progress import choose_progress

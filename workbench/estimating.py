@@ -10,7 +10,8 @@ from workbench import environment, tabulate, units
 from workbench.analysis.memory import memory_findings
 from workbench.dynamo.step import Step
 from workbench.options import Options
-from workbench.prediction.estimator import OptimizerChoice, estimate_step
+from workbench.prediction.estimator import estimate_step
+from workbench.prediction.optimizers import OptimizerChoice
 from workbench.record import schema, store
 from workbench.record.run import Run
 from workbench.record.writer import all_or_nothing

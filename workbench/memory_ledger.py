@@ -88,16 +88,7 @@ class MemoryLedger:
         return {key: self._joined([whole[key] for whole in self._wholes]) for key in keys}
 
     def with_peaks(self, totals: pd.DataFrame, histories: Mapping[tuple[str, str], History]) -> pd.DataFrame:
-        """Graphs are replayed one at a time, so the peak of several together is unknown."""
         rows = schema.records(totals)
-        if len(self._wholes) > 1:
-            message = (
-                f"The memory timeline shows {len(self._wholes)} graphs in turn, each replayed alone. "
-                "What they hold together, and so the step's peak, is unknown."
-            )
-            self.findings.append(
-                schema.Finding("memory-by-graph", "info", message, "wb.profile measures the whole step.")
-            )
         for row in rows:
             measured, predicted = (
                 histories.get((row["backend"], source)) for source in ("measured", "predicted")

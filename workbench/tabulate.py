@@ -213,14 +213,24 @@ class Ledger:
             "subgraphs", (_subgraph_row(graph, firsts[graph.fingerprint]) for graph in graphs)
         )
         wholes = add_up(self._timings(graphs), described, self.backends)
-        # Graphs are replayed one at a time, so what they hold together is known only if there is just one.
-        alone = self.by_fingerprint.get(graphs[0].fingerprint) if len(graphs) == 1 else None
+        alone = self.by_fingerprint.get(graphs[0].fingerprint) if graphs and not self._why_no_peak() else None
         return {
             backend: {**whole, "basis": "graphs", "peak_bytes": alone and alone[backend].total_peak_bytes}
             for backend, whole in wholes.items()
         }
 
+    def _why_no_peak(self) -> str | None:
+        graphs = [replay.subgraph for replay in self.partition.unsplit]
+        if len(graphs) > 1:
+            return f"There are {len(graphs)} graphs, and each is replayed alone"
+        if any(graph.calls_overlap for graph in graphs):
+            return "The graph runs several times before its backward pass, and is replayed once"
+        return None
+
     def _notes(self, tables: Mapping[str, pd.DataFrame]) -> Iterable[Finding]:
+        if self.replays_graphs and self.backends and self.options.memory and (why := self._why_no_peak()):
+            message = f"{why}. What the calls hold together, and so the step's peak, is unknown."
+            yield Finding("memory-by-graph", "info", message, "wb.profile measures the whole step.")
         if any(table["error"].fillna("").str.endswith(OUT_OF_BUDGET).any() for table in tables.values()):
             message = f"The budget of {self.options.budget_s:g} s was spent, and what remained was skipped."
             yield Finding("budget-spent", "warning", message, "Raise budget_s, or pick subgraphs with only=.")

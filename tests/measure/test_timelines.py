@@ -75,6 +75,17 @@ def test_capture_shows_the_optimizer_that_it_saw(criterion):
         assert run.totals.peak_bytes.isna().all() and finding(run, "memory-by-graph")
 
 
+@pytest.mark.parametrize("together", [False, True])
+def test_the_peak_of_calls_that_share_a_backward_pass_is_unknown(together):
+    model = Wide()
+    with wb.capture(backends=("eager",), trace=False) as recording:
+        losses = (model(torch.ones(2, 4)) for _ in range(3))
+        for loss in [sum(losses)] if together else losses:
+            loss.backward()
+    assert recording.run.totals.peak_bytes.isna().all() == together
+    assert ("memory-by-graph" in set(recording.run.findings.code)) == together
+
+
 def test_costs_roll_up_by_module_and_subgraph_with_rates():
     run = profile(Tower(width=16), torch.randn(32, 4), memory=True, trace=True, end_to_end=False)
     modules = run.rollup().set_index("module")

@@ -125,6 +125,33 @@ def test_an_applied_module_in_eval_mode_is_the_original():
     model, x = Tower(), torch.randn(2, 4)
     applied = wb.plan_checkpoints(model, x).apply(model).eval()
     assert isinstance(applied, Tower) and torch.equal(applied(x), model(x))
+    assert not model.training and not applied.training
+    model.train()
+    applied(x)
+    assert applied.training
+
+
+def test_a_hook_that_is_added_after_the_first_call_isnt_passed_over():
+    model, x = Tower(), torch.randn(2, 4)
+    applied = wb.plan_checkpoints(model, x).apply(model)
+    applied(x)
+    with model.stem.register_forward_hook(lambda module, args, output: output * 2):
+        assert torch.equal(applied(x), model(x))
+    assert torch.equal(applied(x), model(x))
+
+
+def test_a_losss_own_weights_and_targets_count():
+    model, head, x = Tower(), nn.Linear(2, 2**16), torch.randn(4, 4)
+    target = torch.randn(4, 2**16)
+
+    def loss(y):
+        return nn.functional.mse_loss(head(y), target)
+
+    plan = wb.plan_checkpoints(model, x, loss=loss)
+    assert head.weight.grad is None
+    resident_bytes = sum(t.nbytes for t in (x, target, *model.parameters(), *head.parameters()))
+    peak_bytes = resident_bytes + allocated_peak_bytes(lambda: loss(model(x)).backward())
+    assert peak_bytes <= plan.peak_bytes < 1.1 * peak_bytes
 
 
 def test_what_cant_be_planned_is_refused_with_the_cause():

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
 from tests.models import Checkpointed, Tower, allocated_peak_bytes, finding, line_of, profile
@@ -132,13 +133,21 @@ def test_the_users_model_optimizer_and_generator_are_left_alone():
     assert model[1].num_batches_tracked == 0 and torch.equal(torch.get_rng_state(), random_state)
 
 
-@pytest.mark.parametrize("target", ["nonzero", "getitem", "bool"])
+@pytest.mark.parametrize("target", ["nonzero", "getitem", "bool", "item"])
 def test_the_estimate_names_the_node_that_it_cant_see_past(target):
     def fn(x):
-        return x.nonzero() if target == "nonzero" else x[x > 0] if target == "getitem" else x.sum() > 0 and x
+        return ways[target](x)
+
+    ways = {
+        "nonzero": lambda x: x.nonzero(),
+        "getitem": lambda x: x[x > 0],
+        "bool": lambda x: x.sum() > 0 and x,
+        "item": lambda x: x[: int(x.sum().item())],
+    }
 
     with pytest.raises(
-        wb.WorkbenchError, match=rf"node {target}, at .*test_estimate\.py:{line_of(fn, 'return')}"
+        wb.WorkbenchError,
+        match=rf"node {target}, at .*test_estimate\.py:{ways[target].__code__.co_firstlineno}",
     ):
         wb.estimate(fn, torch.randn(4))
 
@@ -179,7 +188,11 @@ def test_a_custom_functions_backward_counts_and_its_weight_gets_no_gradient():
 
     w = weights(3, 5)
     nodes = wb.estimate(lambda x: Product.apply(x, w), torch.randn(2, 3)).nodes
-    assert nodes[["fwd_flops", "bwd_flops"]].values.tolist() == [[60, 60]] and w.grad is None
+    assert nodes[["target", "fwd_flops", "bwd_flops"]].values.tolist() == [
+        ["Product", 0, 60],
+        ["matmul", 60, 0],
+    ]
+    assert w.grad is None
 
 
 @pytest.mark.parametrize(
@@ -200,3 +213,42 @@ def test_transforms_and_conditions_are_estimated(fn):
 
 def test_an_lstms_workspace_is_said_to_be_unknown():
     assert "too low" in finding(wb.estimate(nn.LSTM(4, 4), torch.randn(3, 2, 4)), "workspace-unknown").message
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoints_backward_counts_its_recomputation(reentrant):
+    block = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Tanh())
+    nodes = wb.estimate(lambda x: checkpoint(block, x, use_reentrant=reentrant), weights(4, 8)).nodes
+    assert nodes.bwd_flops.sum() == 3 * nodes.fwd_flops.sum() == 3 * 2 * (2 * 4 * 8 * 8)
+
+
+def test_torchs_fused_inference_layers_have_flops_and_a_caveat():
+    layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(3, 5, 8)
+    attention = 2 * 15 * 4 * 8 * 8 + 4 * 3 * 5 * 5 * 8
+    for fn, flops in ((layer, attention + 4 * 15 * 8 * 16), (lambda x: layer.self_attn(x, x, x), attention)):
+        with torch.no_grad():
+            estimated, profiled = wb.estimate(fn, x), profile(fn, x, backends=("eager",), memory=True)
+        assert estimated.nodes.fwd_flops.sum() == profiled.nodes.fwd_flops.sum() == flops
+        assert "too low" in finding(estimated, "workspace-unknown").message
+    assert wb.estimate(layer.train(), x).findings.query("code == 'workspace-unknown'").empty
+
+
+def test_a_branch_on_a_random_number_is_pointed_out():
+    def fn(x):
+        return x.sin() if torch.rand([]) < 0.5 else x
+
+    assert finding(wb.estimate(fn, torch.randn(3)), "value-drawn").line == line_of(fn, "rand")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "cause"),
+    [
+        (torch.optim.Adam(Tower().parameters()), "none of the parameters"),
+        (lambda parameters: None, "gave NoneType"),
+        ("lbfgs", "closure"),
+        ("sparseadam", "dense gradients"),
+    ],
+)
+def test_an_optimizer_that_cant_step_the_model_is_refused(optimizer, cause):
+    with pytest.raises(wb.WorkbenchError, match=cause):
+        wb.estimate(Tower(), torch.randn(2, 4), optimizer=optimizer)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.autograd.graph import Node
 from workbench.compat.routing import untraced
 
 _ROOT_POSITION = 2**64
+_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 def next_position() -> int:
@@ -43,6 +45,14 @@ def saved_tensors(node: Node) -> Iterator[Tensor]:
 @functools.cache
 def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def applying_frame(frame: FrameType | None) -> FrameType | None:
+    """The outermost call of a custom autograd function around `frame`. Its `cls` is the function."""
+    found = None
+    while frame is not None:
+        found, frame = frame if frame.f_code is _APPLY else found, frame.f_back
+    return found
 
 
 def notes_of(node: Node) -> dict[str, Any]:

@@ -33,7 +33,10 @@ NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, fake_tensor.Unsupport
 
 
 class Fakes(TorchDispatchMode):
-    """What is on the meta device is taken to be on `device`. `guessed` is told when a number is made up."""
+    """What is on the meta device is taken to be on `device`.
+
+    `guessed` is told when the code reads a number that is made up (NaN), or that was drawn at random.
+    """
 
     supports_higher_order_operators = True
 
@@ -41,7 +44,7 @@ class Fakes(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(self, device: torch.device, guessed: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, guessed: Callable[[bool], None]) -> None:
         super().__init__()
         self._device, self._guessed = device, guessed
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
@@ -49,6 +52,7 @@ class Fakes(TorchDispatchMode):
         self._storages: dict[int, UntypedStorage] = {}
         self._real: weakref.WeakKeyDictionary[UntypedStorage, bool] = weakref.WeakKeyDictionary()
         """Ours, each with whether it still holds the right values."""
+        self._drawn: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def originals(self) -> list[Tensor]:
         return [original for original, _ in self._twins.values()]
@@ -125,7 +129,7 @@ class Fakes(TorchDispatchMode):
                 return self._really(func, args, kwargs)
             if func is not torch.ops.aten._local_scalar_dense.default or not args[0].is_floating_point():
                 raise
-            self._guessed()
+            self._guessed(False)
             return math.nan
         if are_known and sum(t.numel() * t.element_size() for t in tensors_in(result)) <= _LARGEST_REAL_BYTES:
             return self._really(func, args, kwargs)
@@ -137,6 +141,14 @@ class Fakes(TorchDispatchMode):
 
     def _really(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
+        read = (t.untyped_storage() for t in tensors_in((args, kwargs)) if has_strided_data(t))
+        is_drawn = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) or any(
+            storage in self._drawn for storage in read
+        )
         for tensor in filter(has_strided_data, tensors_in(result)):
             self._real[tensor.untyped_storage()] = True
+            if is_drawn:
+                self._drawn.add(tensor.untyped_storage())
+        if is_drawn and func is torch.ops.aten._local_scalar_dense.default:
+            self._guessed(True)
         return result

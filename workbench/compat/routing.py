@@ -107,11 +107,15 @@ def is_dynamos(error: BaseException) -> bool:
 
 
 def for_one_graph() -> contextlib.AbstractContextManager[object]:
-    """Settings under which a call of a logger is no graph break, and many shapes reach no limit."""
+    """Settings under which a logger is no graph break, many shapes reach no limit, and a new hook is seen."""
     config = torch._dynamo.config
     methods = {value for name, value in vars(logging.Logger).items() if name.startswith(_LOGGING)}
     ignored = config.ignore_logger_methods | methods
-    return config.patch(ignore_logger_methods=ignored, recompile_limit=config.accumulated_recompile_limit)  # type: ignore[no-any-return]
+    return config.patch(  # type: ignore[no-any-return]
+        ignore_logger_methods=ignored,
+        recompile_limit=config.accumulated_recompile_limit,
+        skip_nnmodule_hook_guards=False,
+    )
 
 
 def without_lazy_graphs() -> contextlib.AbstractContextManager[None]:

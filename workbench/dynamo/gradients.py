@@ -24,6 +24,9 @@ class GradientRecord:
     outputs: set[int] = field(default_factory=set)
     """Positions of the outputs that received a gradient from outside."""
     passes: int = 0
+    waiting: int = 0
+    """The calls since the last backward pass."""
+    most_waiting: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +38,7 @@ class _Invocation:
 def mark_outputs(outputs: Sequence[Any], start_position: int, record: GradientRecord) -> None:
     """Marks the outputs of a call that began at `start_position`, for `trace_backward` to find."""
     invocation = _Invocation(record, autograd.next_position())
+    record.waiting += 1
     for index, output in enumerate(outputs):
         if isinstance(output, Tensor) and output.requires_grad:
             for node, number in autograd.producers(output, start_position):
@@ -50,8 +54,9 @@ def trace_backward(roots: Iterable[Any]) -> None:
             if marked_number == number and consumer_position >= invocation.end_position:
                 invocation.record.outputs.add(index)
                 reached.add(invocation)
-    for invocation in reached:
-        invocation.record.passes += 1
+    for record in (invocation.record for invocation in reached):
+        record.passes += 1
+        record.most_waiting, record.waiting = max(record.most_waiting, record.waiting), 0
 
 
 class GradientSeeds:

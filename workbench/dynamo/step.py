@@ -167,7 +167,7 @@ class Step:
         if not _differentiable(output):
             if wanted:
                 raise OptionError(
-                    "backward=True, but no output needs gradients. "
+                    "A backward pass is asked for, but no output needs gradients. "
                     "Check for torch.no_grad(), and that a parameter or input has requires_grad=True."
                 )
             return False, "forward only (no output needs gradients)"

@@ -34,6 +34,7 @@ from workbench.planning.program import Program, label_of
 from workbench.planning.survey import dense_bytes, detached, measure_stage, storage_bytes, survey
 from workbench.split import blocks
 from workbench.split.pieces import Piece, uncut
+from workbench.state.footprint import Footprint
 from workbench.state.vault import Vault
 
 _FRONTIER_POINTS = 10
@@ -170,7 +171,7 @@ def _survey(call: _Call) -> _Surveyed:
         return run
 
     twin = twin_of(call.model)
-    twin.forward = Routed(twin, handler)
+    twin.forward = Routed(twin, handler, twin)
     with contextlib.ExitStack() as stack:
         stack.callback(seen.clear)
         step = call.step(twin, stack.enter_context(contextlib.closing(Vault())))
@@ -187,19 +188,21 @@ def _survey(call: _Call) -> _Surveyed:
             seen["inputs"],
             step.state.footprint.device(),
         )
+        graph_outputs = seen.pop("outputs")
         roots = _roots(
-            dict(zip(whole.outputs, seen.pop("outputs"), strict=True)), *step.backward_arguments(output, loss)
+            dict(zip(whole.outputs, graph_outputs, strict=True)), *step.backward_arguments(output, loss)
         )
         with step.ambient.applied():
-            last = _loss_stage(output, call.options.loss, list(roots.values()), device)
+            for_loss = _read_by_loss(output, call.options.loss, graph_outputs)
+            last = _loss_stage(output, call.options.loss, [*roots.values(), *for_loss], device)
             root_nodes = list(roots)
-            del output, loss, roots
+            del output, loss, roots, graph_outputs
             step.state.restore()
             pieces = cuts.pieces(whole.module)
             stages = survey(whole, pieces, inputs, root_nodes, device)
         named = zip(whole.inputs, inputs, strict=True)
         changed = [value for node, value in named if graph_meta.input_name(node) in cuts.written]
-        everything = tensors_in([inputs, step.tensors(), list(call.model.buffers())])
+        everything = tensors_in([inputs, for_loss, step.tensors(), list(call.model.buffers())])
         resident_bytes = storage_bytes([tensor for tensor in everything if tensor.device == device])
         # A checkpoint copies what its stages change, and a recomputation copies it again.
         resident_bytes += 3 * storage_bytes(changed) + _BOOKKEEPING_BYTES * len(stages)
@@ -211,6 +214,19 @@ def _roots(outputs: Mapping[Any, Any], starts: list[Tensor], seeds: list[Tensor]
     leaves = {node: o for node, o in outputs.items() if isinstance(o, Tensor) and o.requires_grad}
     found = torch.autograd.grad(starts, list(leaves.values()), seeds, allow_unused=True)
     return {node: leaves[node] for node, gradient in zip(leaves, found, strict=True) if gradient is not None}
+
+
+def _read_by_loss(output: Any, loss: Callable[[Any], Tensor] | None, outputs: Sequence[Any]) -> list[Tensor]:
+    """Besides the graph's `outputs`: its targets, and weights of its own."""
+    if loss is None:
+        return []
+    with contextlib.closing(Vault()) as vault:
+        footprint = Footprint(vault)
+        with footprint.surveying():
+            loss(output)
+        footprint.restore()
+    known_bytes = storage_bytes(outputs)
+    return [t for t in footprint.existing_tensors() if storage_bytes([outputs, t]) > known_bytes]
 
 
 def _loss_stage(

@@ -37,9 +37,14 @@ def twin_of(model: Module) -> Module:
 class Routed:
     """A `forward` whose one graph goes to `handler`. It has a Dynamo of its own, and so its own limits."""
 
-    def __init__(self, model: torch.nn.Module, handler: Callable[[GraphModule], Callable[..., Any]]) -> None:
-        self.original = self.__wrapped__ = model.forward
-        self._model, self._training = model, model.training
+    def __init__(
+        self,
+        twin: torch.nn.Module,
+        handler: Callable[[GraphModule], Callable[..., Any]],
+        model: torch.nn.Module,
+    ) -> None:
+        self.original = self.__wrapped__ = twin.forward
+        self._twin, self._model, self._training = twin, model, model.training
         self._compiled = torch.compile(self.original, backend=routing.as_traced, fullgraph=True)
         self._modes = modes = list[Any]()
 
@@ -60,6 +65,7 @@ class Routed:
 
     @routing.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._twin.training = self._model.training  # They share their submodules, and so their mode.
         if not torch.is_grad_enabled() or (self._training and not self._model.training):
             return self.original(*args, **kwargs)
         try:
@@ -97,6 +103,10 @@ def planned(model: Module, cuts: Cuts, schedule: Schedule) -> Module:
             )
         return Program(uncut(graph, "", ""), pieces, schedule, cuts.written)
 
+    def train(mode: bool = True) -> Module:
+        twin.training = routing.uncompiled(model.train(mode)).training
+        return twin
+
     twin = twin_of(model)
-    twin.forward = Routed(twin, handler)
+    vars(twin).update(forward=Routed(twin, handler, routing.uncompiled(model)), train=train)
     return twin

@@ -2,32 +2,34 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
-import re
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
-from torch.overrides import TorchFunctionMode
 
 from workbench.analysis.history import History
 from workbench.compat import routing
-from workbench.compat.dispatch import map_leaves, tensors_in, unobserved
-from workbench.compat.fakes import NEEDS_VALUES, NO_SHAPE_RULE, Fakes
+from workbench.compat.dispatch import unobserved
+from workbench.compat.fakes import Fakes
 from workbench.compat.frames import Place
 from workbench.dynamo.step import Step
-from workbench.errors import OptionError, WorkbenchError, describe, unknown_name
-from workbench.prediction.node_costs import NodeCost, NodeTracker
+from workbench.errors import OptionError, WorkbenchError, describe
+from workbench.prediction import optimizers
+from workbench.prediction.calls import Calls, obstacle
+from workbench.prediction.node_costs import NodeTracker
 from workbench.record.schema import Finding
 from workbench.state.residents import kinds_of
 
-OptimizerChoice = str | torch.optim.Optimizer | Callable[..., torch.optim.Optimizer] | None
-_BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_FUSED_ATTENTION = Finding(
+    "workspace-unknown",
+    "warning",
+    "In inference, torch may run MultiheadAttention as a fused operator that holds all attention scores at "
+    "once. The estimate is of the unfused layer, and may be several times too low.",
+    "Measure it with wb.profile, or switch it off: torch.backends.mha.set_fastpath_enabled(False).",
+)
 
 
 @dataclass(frozen=True)
@@ -39,142 +41,91 @@ class Estimate:
     optimizer: str | None
 
 
-def estimate_step(step: Step, optimizer: OptimizerChoice) -> Estimate:
-    make_optimizer = _optimizer_maker(optimizer)
-    tracker = NodeTracker()
+def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice) -> Estimate:
+    choice, tracker = optimizers.resolve(optimizer), NodeTracker()
     findings: list[Finding] = []
+    made_up: list[tuple[str, Place]] = []
 
-    def guessed() -> None:
-        place = calls.place()
-        message = "This line reads a number that an estimate can't know, and was given NaN."
-        fix = "If the code branches on that number, the estimate may follow the wrong branch."
-        findings.append(Finding("value-unknown", "warning", message, fix, place.file, place.line))
+    def guessed(is_drawn: bool) -> None:
+        findings.append(_guess(place := calls.place(), is_drawn))
+        if not is_drawn:
+            made_up.append((calls.running, place))
+
+    def entering(module: torch.nn.Module, _: Any) -> None:
+        _swap_weights(module, fakes)
+        if _may_be_fused(module):
+            findings.append(_FUSED_ATTENTION)
 
     devices = (tensor.device for tensor in step.tensors() if tensor.device.type not in ("cpu", "meta"))
     fakes = Fakes(next(devices, torch.device("cpu")), guessed)
-    calls = _Calls(tracker, fakes)
+    calls = Calls(tracker, fakes)
     with (
         routing.all_eager(),
         step.on_stand_ins(fakes.twin, fakes.originals),
-        register_module_forward_pre_hook(lambda module, _: _swap_weights(module, fakes)),
+        register_module_forward_pre_hook(entering),
         fakes.active(),
         tracker.tracking(),
     ):
-        with calls:
+        with calls, _blaming(made_up):
             output, loss = step.first_forward()
         if step.has_backward:
             step.first_backward(output, loss)
-        if make_optimizer is not None:
-            weights = [
-                twin for twin in map(fakes.twin, fakes.originals()) if isinstance(twin, torch.nn.Parameter)
-            ]
-            trained = [weight for weight in weights if weight.grad is not None]
-            if not trained:
+        if choice is not None:
+            weights = (w for w in map(fakes.twin, fakes.originals()) if isinstance(w, torch.nn.Parameter))
+            if not (trained := [weight for weight in weights if weight.grad is not None]):
                 raise OptionError(
                     f"optimizer= needs parameters with gradients, and the step is {step.description}."
                 )
-            make_optimizer(trained, fakes).step()
+            optimizers.take_step(choice, trained, fakes)
         with unobserved():
             history = tracker.history(
                 kinds_of(tracker.locator.roots, tracker.optimizers), step.seeds.tensors()
             )
-    has_backward = bool(history.backward)
-    nodes = [{**row, **cost.columns(has_backward)} for row, cost in calls.nodes]
+    nodes = calls.rows(has_backward=bool(history.backward))
     for row in nodes:
         if "rnn" in (row["uncounted"] or ""):
             message = (
                 f"{row['node']} keeps a workspace whose size no shape shows, so the estimate is too low."
             )
             findings.append(Finding("workspace-unknown", "warning", message, None, row["file"], row["line"]))
-    name = type(tracker.optimizers[-1]).__name__ if make_optimizer else None
+    name = type(tracker.optimizers[-1]).__name__ if choice is not None else None
     return Estimate(nodes, history, tracker.device(), findings, name)
 
 
 def _swap_weights(module: torch.nn.Module, fakes: Fakes) -> None:
-    """A custom autograd function, and a checkpoint that runs again, get their tensors past `_Calls`."""
+    """A custom autograd function, and a checkpoint that runs again, get their tensors past `Calls`."""
     for held in (vars(module)["_parameters"], vars(module)["_buffers"]):
         held.update({name: fakes.twin(tensor) for name, tensor in held.items()})
 
 
-class _Calls(TorchFunctionMode):
-    """Each outermost call of torch's is a node, as it would be in Dynamo's graph."""
-
-    def __init__(self, tracker: NodeTracker, fakes: Fakes) -> None:
-        super().__init__()
-        self.nodes: list[tuple[dict[str, Any], NodeCost]] = []
-        self._tracker, self._fakes = tracker, fakes
-        self._counts: collections.Counter[str] = collections.Counter()
-
-    def place(self) -> Place:
-        return self._tracker.locator.place(sys._getframe(1))  # noqa: SLF001
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():  # torch.cond and the like trace their branches.
-            return func(*args, **(kwargs or {}))
-        args, kwargs = map_leaves(self._fakes.twin, (args, kwargs or {}))
-        if func in _BACKWARD_CALLS:
-            return func(*args, **kwargs)
-        owner = getattr(func, "__self__", func) if getattr(func, "__name__", "") == "__get__" else func
-        target = getattr(owner, "__name__", type(owner).__name__).strip("_")
-        name = target + (f"_{count}" if (count := self._counts[target]) else "")
-        with self._naming_obstacles(name):
-            result, cost = self._tracker.run_node(lambda: func(*args, **kwargs))
-        if cost.forward.operators and (tensors_in(result) or target == "setitem"):
-            self._counts[target] += 1
-            self.nodes.append(({"node": name, "target": target, **self.place()._asdict()}, cost))
-        return result
-
-    @contextlib.contextmanager
-    def _naming_obstacles(self, node: str) -> Iterator[None]:
-        try:
-            yield
-        except (*NEEDS_VALUES, *NO_SHAPE_RULE, RuntimeError) as error:
-            if isinstance(error, NEEDS_VALUES):
-                why = f"it depends on a tensor's values ({error})"
-            elif isinstance(error, NO_SHAPE_RULE) or re.search(
-                "fake impl|FakeTensor|tensor subclass", str(error)
-            ):
-                why = f"it can't run on fake tensors ({describe(error, limit=200)})"
-            else:
-                raise
-            module, file, line = self.place()
-            where = f" in {module}" * bool(module) + f", at {file}:{line}" * bool(file)
-            raise WorkbenchError(
-                f"The estimate can't see past the node {node}{where}: {why}. "
-                "Measure it with wb.profile, or estimate the parts before and after it."
-            ) from error
+def _guess(place: Place, is_drawn: bool) -> Finding:
+    if is_drawn:
+        message = "This line reads a random number. If the code branches on it, the estimate is of one draw."
+        return Finding("value-drawn", "info", message, None, place.file, place.line)
+    message = "This line reads a number that an estimate can't know, and was given NaN."
+    fix = "If the code branches on that number, the estimate may follow the wrong branch."
+    return Finding("value-unknown", "warning", message, fix, place.file, place.line)
 
 
-def _optimizer_maker(choice: OptimizerChoice) -> Callable[[list[Any], Fakes], torch.optim.Optimizer] | None:
-    if choice is None:
-        return None
-    if isinstance(choice, str):
-        known = {
-            n.lower(): kind
-            for n, kind in vars(torch.optim).items()
-            if isinstance(kind, type) and n != "Optimizer"
-        }
-        if choice.lower() not in known:
-            raise unknown_name("optimizer", choice, known)
-        choice = known[choice.lower()]
-    if not isinstance(choice, torch.optim.Optimizer) and not callable(choice):
-        raise OptionError(f"optimizer must be an optimizer, its class or its name, not {choice!r}.")
-
-    def make(weights: list[Any], fakes: Fakes) -> torch.optim.Optimizer:
-        made = _like(choice, fakes) if isinstance(choice, torch.optim.Optimizer) else choice(weights)
-        for group in made.param_groups:
-            # The default on a GPU, which torch doesn't choose for fake tensors.
-            if weights[0].is_cuda and group.get("foreach", False) is None and not group.get("fused"):
-                group["foreach"] = True
-        return made
-
-    return make
+@contextlib.contextmanager
+def _blaming(made_up: list[tuple[str, Place]]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not made_up or isinstance(error, WorkbenchError):
+            raise
+        why = (
+            f"it reads a tensor's value, and given NaN for it, the code failed ({describe(error, limit=200)})"
+        )
+        raise obstacle(*made_up[-1], why) from error
 
 
-def _like(optimizer: torch.optim.Optimizer, fakes: Fakes) -> torch.optim.Optimizer:
-    """A new optimizer with the same settings, on the stand-ins."""
-    copy = object.__new__(type(optimizer))
-    vars(copy).update(vars(optimizer), state=collections.defaultdict(dict))
-    vars(copy).pop("step", None)  # A scheduler's wrapper, which would step the original.
-    copy.param_groups = [{**g, "params": list(map(fakes.twin, g["params"]))} for g in optimizer.param_groups]
-    return copy
+def _may_be_fused(module: torch.nn.Module) -> bool:
+    """torch fuses such a layer only where nothing watches its calls."""
+    return (
+        isinstance(module, torch.nn.MultiheadAttention)
+        and module.batch_first
+        and not module.training
+        and not (torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()))
+        and torch.backends.mha.get_fastpath_enabled()
+    )

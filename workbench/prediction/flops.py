@@ -67,6 +67,14 @@ def _attention_backward(query: Any, key: Any, value: Any) -> int:
     return 2 * _attention(query, key, value) + int(2 * query.numel() * key.shape[-2])
 
 
+def _attention_layer(query: Any, weights: Sequence[Any]) -> int:
+    """One of torch's fused layers for inference. Its inputs have one shape, and may be nested."""
+    sequences = query.unbind() if query.is_nested else [query]
+    rows, width = sum(math.prod(s.shape[:-1]) for s in sequences), query.size(-1)
+    pairs = sum(math.prod(s.shape[:-1]) * s.shape[-2] for s in sequences)
+    return int(2 * rows * sum(weight.numel() for weight in weights) + 4 * pairs * width)
+
+
 _FORMULAS: dict[str, Callable[[Sequence[Any], Any], int]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot", "_int_mm", "_scaled_mm"), _product(0)),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv", "_addmm_activation"), _product(1)),
@@ -74,4 +82,8 @@ _FORMULAS: dict[str, Callable[[Sequence[Any], Any], int]] = {
         ("convolution", "_convolution"), lambda args, y: _convolution(args[0], args[1], y, args[6])
     ),
     "convolution_backward": _convolution_backward,
+    "_native_multi_head_attention": lambda args, _: _attention_layer(args[0], [args[5], args[7]]),
+    "_transformer_encoder_layer_fwd": lambda args, _: _attention_layer(
+        args[0], [args[n] for n in (3, 5, 14, 16)]
+    ),
 }

@@ -74,7 +74,15 @@ class NodeTracker(Tracker):
         self._running: NodeCost | None = None
         self._last: _Work | None = None
         self._by_position: dict[int, NodeCost] = {}
+        self._unclaimed = autograd.next_position()
         self._saved: set[Block] = set()
+
+    def claim(self, cost: NodeCost) -> bool:
+        """Charges to `cost` the backward of autograd's newest nodes, and says whether there were any."""
+        positions = range(self._unclaimed, autograd.next_position())
+        self._by_position.update(dict.fromkeys(positions, cost))
+        self._unclaimed = positions.stop
+        return bool(positions)
 
     def run_node(self, call: Callable[[], Any], held: Sequence[Tensor] = ()) -> tuple[Any, NodeCost]:
         """`held` are inputs that the node keeps for backward in a way that autograd doesn't show."""
@@ -84,9 +92,7 @@ class NodeTracker(Tracker):
             result = call()
         finally:
             self._running = outer
-        self._by_position.update(dict.fromkeys(range(start, autograd.next_position()), cost))
-        if not torch.is_grad_enabled():  # In a custom autograd function, whose own node came just before.
-            self._by_position.setdefault(start - 1, cost)
+        self.claim(cost)
         outputs = tensors_in(result)
         returned, made = self.blocks_of(outputs), cost.forward.blocks
         cost.out_bytes = sum(block.size_bytes for block in made if block in returned)
@@ -106,6 +112,8 @@ class NodeTracker(Tracker):
         first, tick, position = len(self.blocks), self.tick, autograd.running_position()
         super().ran(func, args, kwargs, result, read, results)
         cost = self._running if position is None else self._by_position.get(position)
+        if position is not None and cost is not None:
+            self.claim(cost)  # A reentrant checkpoint builds its graph now, and runs a backward pass within.
         work = None if cost is None else cost.forward if position is None else cost.backward
         if work is not self._last and self._last is not None:
             self._last.last_tick = tick

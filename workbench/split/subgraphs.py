@@ -37,6 +37,8 @@ class Subgraph:
     shapes: str
     calls: int
     backward_calls: int
+    calls_overlap: bool
+    """Whether it ran again while an earlier call's activations were waiting for backward."""
     gradient_outputs: tuple[int, ...]
     """The outputs that the backward pass starts from; none if there is no such pass."""
     family: str
@@ -181,6 +183,7 @@ class Chain:
             shapes=seen.shapes,
             calls=use.calls,
             backward_calls=passes if outputs else 0,
+            calls_overlap=bool(outputs) and use.gradients.most_waiting > 1,
             gradient_outputs=outputs,
             family=family,
             recipes=seen.recipes,

@@ -1,0 +1,93 @@
+"""Each outermost call of torch's is a node, as it would be in Dynamo's graph."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from workbench.compat import autograd
+from workbench.compat.dispatch import map_leaves, tensors_in
+from workbench.compat.fakes import NEEDS_VALUES, NO_SHAPE_RULE, Fakes
+from workbench.compat.frames import Place
+from workbench.errors import WorkbenchError, describe
+from workbench.prediction.node_costs import NodeCost, NodeTracker
+
+_BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+
+
+def obstacle(node: str, place: Place, why: str) -> WorkbenchError:
+    where = f" in {place.module}" * bool(place.module) + f", at {place.file}:{place.line}" * bool(place.file)
+    return WorkbenchError(
+        f"The estimate can't see past the node {node}{where}: {why}. "
+        "Measure it with wb.profile, or estimate the parts before and after it."
+    )
+
+
+class Calls(TorchFunctionMode):
+    def __init__(self, tracker: NodeTracker, fakes: Fakes) -> None:
+        super().__init__()
+        self.running = "item"
+        self._nodes: list[tuple[dict[str, Any], NodeCost]] = []
+        self._tracker, self._fakes = tracker, fakes
+        self._counts: collections.Counter[str] = collections.Counter()
+
+    def rows(self, has_backward: bool) -> list[dict[str, Any]]:
+        return [
+            {**row, **cost.columns(has_backward)}
+            for row, cost in self._nodes
+            if cost.forward.operators or cost.backward.operators
+        ]
+
+    def place(self) -> Place:
+        return self._tracker.locator.place(sys._getframe(1))  # noqa: SLF001
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():  # torch.cond and the like trace their branches.
+            return func(*args, **(kwargs or {}))
+        args, kwargs = map_leaves(self._fakes.twin, (args, kwargs or {}))
+        if func in _BACKWARD_CALLS:
+            return func(*args, **kwargs)
+        self._note_custom_function()
+        owner = getattr(func, "__self__", func) if getattr(func, "__name__", "") == "__get__" else func
+        target = getattr(owner, "__name__", type(owner).__name__).strip("_")
+        self.running = self._name(target)
+        with self._naming_obstacles(self.running):
+            result, cost = self._tracker.run_node(lambda: func(*args, **kwargs))
+        if cost.forward.operators and (tensors_in(result) or target == "setitem"):
+            self._add(target, self.place(), cost)
+        return result
+
+    def _note_custom_function(self) -> None:
+        """Its backward belongs to none of the calls in its forward, so it is a node of its own."""
+        if self._tracker.claim(cost := NodeCost()) and (frame := autograd.applying_frame(sys._getframe(1))):  # noqa: SLF001
+            self._add(frame.f_locals["cls"].__name__, self._tracker.locator.place(frame), cost)
+
+    def _name(self, target: str) -> str:
+        return target + (f"_{count}" if (count := self._counts[target]) else "")
+
+    def _add(self, target: str, place: Place, cost: NodeCost) -> None:
+        self._nodes.append(({"node": self._name(target), "target": target, **place._asdict()}, cost))
+        self._counts[target] += 1
+
+    @contextlib.contextmanager
+    def _naming_obstacles(self, node: str) -> Iterator[None]:
+        try:
+            yield
+        except (*NEEDS_VALUES, *NO_SHAPE_RULE, RuntimeError) as error:
+            if isinstance(error, NEEDS_VALUES):
+                why = f"it depends on a tensor's values ({error})"
+            elif isinstance(error, NO_SHAPE_RULE) or re.search(
+                "fake impl|FakeTensor|tensor subclass", str(error)
+            ):
+                why = f"it can't run on fake tensors ({describe(error, limit=200)})"
+            else:
+                raise
+            raise obstacle(node, self.place(), why) from error
