@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -88,7 +89,9 @@ class _Jitter(OperatorObserver):
         super().__init__()
         self._generators: dict[torch.device, torch.Generator] = {}
 
-    def after(self, read: list[Tensor], results: list[Tensor]) -> None:
+    def ran(
+        self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
+    ) -> None:
         inputs = {id(tensor.untyped_storage()) for tensor in read if has_strided_data(tensor)}
         for result in results:
             if (
