@@ -15,7 +15,7 @@ from workbench.backends.backend import Backend
 from workbench.backends.composite import Composite
 from workbench.backends.mixed import MixedBackend
 from workbench.compat.checkpoints import regions_of
-from workbench.compat.routing import as_traced
+from workbench.compat.tracing import as_traced
 from workbench.dynamo.step import Step
 from workbench.measure.comparison import Bench, Measurement, Outcome, compare
 from workbench.measure.failures import classify

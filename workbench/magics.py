@@ -16,7 +16,7 @@ from IPython.display import display
 
 from workbench import api
 from workbench.backends import registry
-from workbench.compat.routing import is_compiled
+from workbench.compat.tracing import is_compiled
 from workbench.errors import OptionError, unknown_name
 from workbench.options import FLAGS, SPLITS, Flag, Options
 from workbench.run_magics import RunMagics, as_usage_error

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import GraphModule
 
-from workbench.compat.routing import Compiler
+from workbench.compat.tracing import Compiler
 from workbench.record.schema import Finding
 
 

@@ -11,8 +11,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from workbench.compat import graph_meta, provenance
-from workbench.compat.routing import Compiler, as_traced, without_lazy_graphs
 from workbench.compat.standalone import Standalone, compile_standalone
+from workbench.compat.tracing import Compiler, as_traced, without_lazy_graphs
 from workbench.split import fingerprint
 from workbench.split.pieces import Group, Piece, cut, operations, with_floats_fixed
 

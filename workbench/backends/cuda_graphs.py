@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
 from workbench.compat import autograd, compilers, graph_meta
-from workbench.compat.routing import as_traced
+from workbench.compat.tracing import as_traced
 from workbench.errors import UnavailableError
 from workbench.split import fingerprint
 from workbench.state.layout import Layout

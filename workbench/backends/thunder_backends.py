@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from workbench.backends.backend import Backend, Script
 from workbench.backends.composite import Choice, Composite, compose
 from workbench.compat import checkpoints, compilers, graph_meta, thunder_api, thunder_import, thunder_ranges
-from workbench.compat.routing import Compiler, without_lazy_graphs
+from workbench.compat.tracing import Compiler, without_lazy_graphs
 from workbench.record.schema import Finding
 from workbench.split.pieces import operations
 from workbench.split.strategies import target_name

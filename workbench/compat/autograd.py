@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from workbench.compat.routing import untraced
+from workbench.compat.tracing import untraced
 
 _ROOT_POSITION = 2**64
 _APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__

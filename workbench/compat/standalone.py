@@ -21,8 +21,8 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateful
 
 from workbench.compat import graph_meta
 from workbench.compat.dispatch import has_strided_data
-from workbench.compat.routing import Compiler
 from workbench.compat.trace_log import GeneratedCode
+from workbench.compat.tracing import Compiler
 
 
 @dataclass(frozen=True)

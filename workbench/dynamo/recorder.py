@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.chatter import Chatter
-from workbench.compat import autograd, graph_meta, module_calls, routing
+from workbench.compat import autograd, graph_meta, module_calls, routing, tracing
 from workbench.compat.dispatch import has_strided_data, unobserved
 from workbench.compat.graph_meta import SourceLine
 from workbench.dynamo import breaks, gradients
@@ -38,12 +38,12 @@ class Recorder:
         self.borrow = borrow
         self.graphs: list[CapturedGraph] = []
         self._users_backends = users_backends
-        self._dynamo_is_off = routing.why_dynamo_is_off()
+        self._dynamo_is_off = tracing.why_dynamo_is_off()
         self._route = routing.Route(
             self._compile,
             observe=True,
             # Code that the user didn't compile has to run whether or not Dynamo can cope with it.
-            forgiving=lambda backend: backend is routing.as_traced or not users_backends,
+            forgiving=lambda backend: backend is tracing.as_traced or not users_backends,
             # Nor are Dynamo's remarks on such code the user's business.
             around_trace=lambda is_ours: chatter.diverted() if is_ours else contextlib.nullcontext(),
             around_call=module_calls.undiverted,
@@ -55,11 +55,11 @@ class Recorder:
         with contextlib.closing(self._route), self._route.active(), announce:
             yield
 
-    def _compile(self, module: GraphModule, examples: Sequence[Any], users: routing.Compiler) -> Any:
+    def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
         assert self._route.tracing is not None
         # Copied first: a backend may rewrite the graph that it is given.
         copy = graph_meta.copy_graph(module)
-        run = (users if self._users_backends else routing.as_traced)(module, examples)
+        run = (users if self._users_backends else tracing.as_traced)(module, examples)
         return _RecordedGraph(self, copy, _source_of(copy, self._route.tracing), run)
 
     def result(self, when_nothing_ran: str) -> Capture:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.chatter import Chatter
-from workbench.compat import module_calls, routing
+from workbench.compat import module_calls, tracing
 from workbench.compat.dispatch import plain_parts
 from workbench.compat.graph_meta import example_value
 from workbench.dynamo.captured import Capture
@@ -78,7 +78,7 @@ class Watcher:
 
     def _under_dynamo(self, module: torch.nn.Module) -> Callable[..., Any]:
         self.modules[id(module)] = module
-        return routing.compile_as_traced(module, self._dynamic).forward  # type: ignore[attr-defined, no-any-return]
+        return tracing.compile_as_traced(module, self._dynamic).forward  # type: ignore[attr-defined, no-any-return]
 
     def _may_borrow(self, tensor: Tensor, is_weight: bool) -> bool:
         # An optimizer may yet change any weight, but a copy of them all would double the model.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat import autograd, dispatch, routing
+from workbench.compat import autograd, dispatch, routing, tracing
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
@@ -39,14 +39,14 @@ class Step:
 
     @property
     def name(self) -> str:
-        fn = routing.uncompiled(self._owner if isinstance(self._owner, torch.nn.Module) else self.fn)
+        fn = tracing.uncompiled(self._owner if isinstance(self._owner, torch.nn.Module) else self.fn)
         return getattr(fn, "__name__", type(fn).__name__).strip("<>")
 
     def under_dynamo(self) -> Callable[..., Any]:
         """The function as torch.compile sees it. One that is compiled already keeps its own settings."""
-        if routing.is_compiled(self.fn) and self._options.dynamic is None:
+        if tracing.is_compiled(self.fn) and self._options.dynamic is None:
             return self.fn  # type: ignore[no-any-return]
-        return routing.compile_as_traced(self.fn, self._options.dynamic)
+        return tracing.compile_as_traced(self.fn, self._options.dynamic)
 
     def survey(self) -> None:
         """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
@@ -79,7 +79,7 @@ class Step:
         kept_graph: list[bool] = []
         with self.ambient.applied():
             with autograd.announcing_backward(lambda _, keeps: kept_graph.append(keeps)):
-                output = self._call(routing.uncompiled(self.fn))
+                output = self._call(tracing.uncompiled(self.fn))
             self.has_backward, self.description = self._plan(output, not all(kept_graph))
             self.records_for_nothing = not (self.has_backward or kept_graph) and bool(_differentiable(output))
             return output, self._loss(output)
@@ -199,7 +199,7 @@ class Step:
 
 
 def _is_training(module: torch.nn.Module) -> bool:
-    return bool(routing.uncompiled(module).training)
+    return bool(tracing.uncompiled(module).training)
 
 
 def _is_loss(value: object) -> bool:

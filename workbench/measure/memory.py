@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from workbench.analysis.history import INPUTS, Block, History, Origin
-from workbench.compat import profiling, routing
+from workbench.compat import profiling, tracing
 from workbench.compat.allocations import OWN, Allocation, AllocationLog, Span, logging_allocations
 from workbench.compat.frames import NOWHERE, Locator, Place
 from workbench.measure.workload import Runner, Workload
@@ -133,12 +133,12 @@ class _Follower:
     def __exit__(self, *error: object) -> None:
         sys.settrace(self._debugger)
 
-    @routing.never_traced
+    @tracing.never_traced
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
         is_followed = self._locator.has_lines(frame) or frame.f_code.co_name == "forward"
         return self._moved if is_followed and not torch.compiler.is_compiling() else None
 
-    @routing.never_traced
+    @tracing.never_traced
     def _moved(self, frame: FrameType, event: str, argument: Any) -> Any:
         caller = frame.f_back
         if event == "return" and frame.f_code.co_name == "forward" and caller is not None:

@@ -11,7 +11,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from workbench.analysis.history import GRADIENTS, OPTIMIZER, PARAMETERS, TEMPORARIES, Block, History, Origin
-from workbench.compat import profiling, routing
+from workbench.compat import profiling, tracing
 from workbench.compat.allocations import logging_allocations
 from workbench.compat.dispatch import plain_parts, tensors_in
 from workbench.measure.memory import history_of
@@ -27,7 +27,7 @@ class OptimizerWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        before, after = routing.untraced(self._before), routing.untraced(self._after)
+        before, after = tracing.untraced(self._before), tracing.untraced(self._after)
 
         def hook(function: Any) -> Any:
             # A compiled step is a graph like any other, which a hook with effects would break.

@@ -16,9 +16,9 @@ from workbench.backends import thunder_backends
 from workbench.backends.backend import Backend
 from workbench.compat import graph_meta, provenance
 from workbench.compat.dispatch import plain_parts, unobserved
-from workbench.compat.routing import Compiler
 from workbench.compat.standalone import Standalone, compile_standalone
 from workbench.compat.trace_log import GeneratedCode
+from workbench.compat.tracing import Compiler
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.measure.workload import Compiled, Results, Runner
 from workbench.split.subgraphs import Replay, Subgraph

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
-from workbench.compat import graph_meta, provenance, routing
+from workbench.compat import graph_meta, provenance, routing, tracing
 from workbench.dynamo.step import Step
 from workbench.measure.workload import Compiled, Results
 from workbench.state.objects import leaves
@@ -54,13 +54,13 @@ class _PlainStep(Compiled):
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
         with routing.all_eager(), self._step.from_the_start():
-            yield _Execution(self._step, routing.uncompiled(self._step.fn))
+            yield _Execution(self._step, tracing.uncompiled(self._step.fn))
 
 
 class _RoutedStep(Compiled):
     """Compiles at its first execution, as ``torch.compile`` does."""
 
-    def __init__(self, step: Step, compiler: routing.Compiler, *, annotates: bool) -> None:
+    def __init__(self, step: Step, compiler: tracing.Compiler, *, annotates: bool) -> None:
         self._annotates = annotates
         self._graphs: list[GraphModule] = []
         self._step = step
@@ -72,13 +72,13 @@ class _RoutedStep(Compiled):
         self._executions = 0
         self._settled_traces = 0
 
-    def _compile(self, module: GraphModule, examples: Sequence[Any], users: routing.Compiler) -> Any:
+    def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
         if self._annotates:
             self._graphs.append(graph_meta.copy_graph(provenance.annotate(module)))
         try:
             compiled = self._compiler(module, examples)
         except Exception as error:
-            if not routing.is_retrace_request(error):
+            if not tracing.is_retrace_request(error):
                 self._backend_error = error
             raise
 

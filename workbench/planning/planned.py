@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch.fx import GraphModule
 
-from workbench.compat import compilers, dispatch, graph_meta, module_calls, routing
+from workbench.compat import compilers, dispatch, graph_meta, module_calls, routing, tracing
 from workbench.errors import WorkbenchError, describe
 from workbench.planning.chain import Schedule
 from workbench.planning.cuts import Cuts
@@ -23,7 +23,7 @@ _abandoned: list[routing.Route] = []
 
 def twin_of(model: Module) -> Module:
     """Another module of its class, which holds the very same parameters, buffers and submodules."""
-    model = routing.uncompiled(model)
+    model = tracing.uncompiled(model)
     twin = object.__new__(type(model))
     vars(twin).update(vars(model))
     vars(twin).pop("_compiled_call_impl", None)
@@ -45,7 +45,7 @@ class Routed:
     ) -> None:
         self.original = self.__wrapped__ = twin.forward
         self._twin, self._model, self._training = twin, model, model.training
-        self._compiled = torch.compile(self.original, backend=routing.as_traced, fullgraph=True)
+        self._compiled = torch.compile(self.original, backend=tracing.as_traced, fullgraph=True)
         self._modes = modes = list[Any]()
 
         def compile(graph: GraphModule, examples: Any, users: Any) -> Callable[..., Any]:
@@ -63,7 +63,7 @@ class Routed:
         while _abandoned:
             _abandoned.pop().close()
 
-    @routing.untraced
+    @tracing.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self._twin.training = self._model.training  # They share their submodules, and so their mode.
         if not torch.is_grad_enabled() or (self._training and not self._model.training):
@@ -74,14 +74,14 @@ class Routed:
                 dispatch.modes_set_aside() as self._modes[:],
                 module_calls.undiverted(),
                 module_calls.without_global_hooks(),
-                routing.for_one_graph(),
+                tracing.for_one_graph(),
                 self._route.active(),
             ):
                 return self._compiled(*args, **kwargs)
         except Exception as error:
             if isinstance(cause := compilers.underlying_error(error), WorkbenchError):
                 raise cause from None
-            if not routing.is_dynamos(error):
+            if not tracing.is_dynamos(error):
                 raise
             frames = graph_meta.parse_stack(str(error).partition("from user code:")[2])
             where = f" at {frames[-1].file}:{frames[-1].line}" if frames else ""
@@ -104,9 +104,9 @@ def planned(model: Module, cuts: Cuts, schedule: Schedule) -> Module:
         return Program(uncut(graph, "", ""), pieces, schedule, cuts.written)
 
     def train(mode: bool = True) -> Module:
-        twin.training = routing.uncompiled(model.train(mode)).training
+        twin.training = tracing.uncompiled(model.train(mode)).training
         return twin
 
     twin = twin_of(model)
-    vars(twin).update(forward=Routed(twin, handler, routing.uncompiled(model)), train=train)
+    vars(twin).update(forward=Routed(twin, handler, tracing.uncompiled(model)), train=train)
     return twin
