@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
+
 MISSING = "–"
 
 
@@ -54,6 +57,13 @@ def counted(count: int, noun: str) -> str:
 def shortened(text: str, longest: int) -> str:
     half = longest // 2
     return text if len(text) <= longest else f"{text[: half - 1]}…{text[-half:]}"
+
+
+def listed(names: Sequence[str], longest: int) -> str:
+    """As many of the names as fit, each whole unless it is too long alone."""
+    names = [shortened(name, longest // 2 if len(names) > 1 else longest) for name in names]
+    fitting = sum(end <= longest + 2 for end in itertools.accumulate(len(name) + 2 for name in names))
+    return ", ".join(names[:fitting] + ["…"] * (fitting < len(names)))
 
 
 def flops(count: float | None) -> str:

@@ -329,3 +329,18 @@ def test_no_graph_in_a_block_that_calls_nothing_compiled():
         torch.ones(3).sin()
     assert "no compiled function and no module" in finding(recording.run, "no-graphs").message
     assert recording.run.totals.step_us.isna().all()
+
+
+SHARED = nn.Sequential(nn.Linear(4, 4))
+
+
+class CallsShared(nn.Module):
+    def forward(self, x):
+        return SHARED(x).sin()
+
+
+def test_a_module_in_a_global_variable_goes_under_its_caller():
+    model = nn.Sequential(CallsShared(), CallsShared())
+    nodes = profile(model, torch.randn(3, 4), backends=()).nodes
+    assert nodes.module.tolist() == ["0.SHARED.0", "0", "1.SHARED.0", "1"]
+    assert profile(lambda x: SHARED(x), torch.randn(3, 4), backends=()).nodes.module.tolist() == ["SHARED.0"]

@@ -100,6 +100,24 @@ def test_costs_roll_up_by_module_and_subgraph_with_rates():
     assert modules.loc["", ["fwd_us", "bwd_us"]].sum() == pytest.approx(work.self_us.sum())
 
 
+def test_a_roll_up_of_views_and_uncounted_work_has_no_flops_rather_than_zero():
+    run = wb.estimate(
+        nn.Sequential(nn.Flatten(), nn.Sequential(nn.Flatten(), nn.Tanh())), (torch.ones(2, 3, 4),)
+    )
+    flops = run.rollup().set_index("module").fwd_flops
+    assert flops["0"] == 0
+    assert flops[["1", ""]].isna().all()
+
+
+def test_the_chart_of_an_estimate_starts_with_all_that_is_there_before_the_step():
+    model, x = Tower(), torch.randn(8, 4)
+    figure = wb.figures.memory(wb.estimate(model, (x,), optimizer="adamw"))
+    first = {trace.name: trace.y[0] * 2**20 for trace in figure.data}
+    assert first["parameters"] == sum(weight.nbytes for weight in model.parameters())
+    assert first["optimizer state"] >= 2 * first["parameters"]
+    assert (first["inputs"], first["activations"]) == (x.nbytes, 0)
+
+
 def test_a_snapshot_needs_cuda():
     run = profile(torch.sin, torch.ones(2), snapshot=True, memory=True)
     assert finding(run, "no-snapshot")

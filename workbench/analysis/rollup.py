@@ -29,6 +29,8 @@ def rollup(
     table = groups[summed].sum(min_count=1)
     table["bwd_tmp_bytes"] = groups["bwd_tmp_bytes"].max()
     table["nodes"], table["uncounted_nodes"] = groups.size(), groups["uncounted"].count()
+    flops = ["fwd_flops", "bwd_flops"]  # The zeros of views say nothing of the operators without a formula.
+    table.loc[(table[flops].sum(axis=1) == 0) & (table["uncounted_nodes"] > 0), flops] = float("nan")
     time_s = table[["fwd_us", "bwd_us"]].sum(axis=1, min_count=1).where(lambda time_us: time_us > 0) / 1e6
     for name, measure in (("flops", "flops"), ("bytes", "moved_bytes")):
         table[f"{name}_per_s"] = table[[f"fwd_{measure}", f"bwd_{measure}"]].sum(axis=1, min_count=1) / time_s

@@ -15,6 +15,8 @@ from torch.fx import Graph, GraphModule, Node
 _TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 _OWN_FOLDER = str(Path(__file__).parent) + "/"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_OTHER_FILE = re.compile(r"^G\['__import_\w+'\]")
+_GLOBAL = re.compile(r"(?:G\['__import_\w+'\]\.\w+|G\['\w+'\])")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 
 
@@ -56,10 +58,20 @@ def source_stack(node: Node) -> list[SourceLine]:
 
 
 def module_stack(node: Node) -> list[ModuleCall]:
-    """The modules that the node ran in, outermost first, with paths as ``named_modules`` gives them."""
+    """The modules that the node ran in, outermost first, with paths as ``named_modules`` gives them.
+
+    A module in a global variable has no such path. It goes under its caller, whose cost it is part of.
+    """
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    calls = [ModuleCall(key, _module_path(source), kind) for key, (source, kind) in stack.items()]
-    return [call for call in calls if call.path]
+    calls: list[ModuleCall] = []
+    callers: dict[str, str] = {}
+    for key, (source, kind) in stack.items():
+        path = _module_path(_OTHER_FILE.sub("", source))
+        if variable := _GLOBAL.search(source):
+            path = callers.setdefault(variable[0], f"{calls[-1].path}." if calls else "") + path
+        if path:
+            calls.append(ModuleCall(key, path, kind))
+    return calls
 
 
 def module_path(node: Node) -> str | None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import plotly.graph_objects as go
 
 from workbench import units
-from workbench.analysis.history import CATEGORIES
+from workbench.analysis.history import CATEGORIES, INPUTS, OPTIMIZER, PARAMETERS
 from workbench.analysis.memory import timeline
 from workbench.record.run import Run
 from workbench.record.schema import records
@@ -105,11 +105,8 @@ def memory(
     rows = rows.assign(category=rows["category"].fillna("allocated")).reset_index(drop=True)
     has_times = rows["time_us"].notna().all()
     # What was there from the start is one step up. Of each stretch of events, the highest and lowest stay.
-    start = (
-        max(int((rows["size_bytes"] > 0).cummin().mul(rows["time_us"].fillna(0) == 0).sum()) - 1, 0)
-        if has_times
-        else 0
-    )
+    is_early = rows["time_us"] == 0 if has_times else rows["category"].isin([PARAMETERS, OPTIMIZER, INPUTS])
+    start = max(int((is_early & (rows["size_bytes"] > 0)).cummin().sum()) - 1, 0)
     stretches = rows["allocated_bytes"][start:].groupby(
         lambda position: position * _MOST_STRETCHES // len(rows)
     )

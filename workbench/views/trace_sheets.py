@@ -113,10 +113,11 @@ def diff_nodes(table: pd.DataFrame) -> Sheet:
     def where(row: Row) -> str:
         return "\n".join(filter(None, [f"{row['module'] or row['subgraph']}, {row['phase']}", place(row)]))
 
-    nodes = Column(
-        "Nodes", lambda row: units.shortened(row["nodes"] or "(none)", 50).replace(",", ", "), False
-    )
-    columns = [Column("Where", where, numeric=False), nodes, _name("Was", "ops_a"), _name("Became", "ops_b")]
+    def calls(title: str, name: str) -> Column:
+        return Column(title, lambda row: units.listed((row[name] or "").split(", "), _LONGEST_NAME), False)
+
+    nodes = Column("Nodes", lambda row: units.listed((row["nodes"] or "(none)").split(","), 50), False)
+    columns = [Column("Where", where, numeric=False), nodes, calls("Was", "ops_a"), calls("Became", "ops_b")]
     return _changes(table, columns, "time_us")
 
 

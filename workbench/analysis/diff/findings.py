@@ -13,7 +13,7 @@ from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
 from workbench.analysis.steps import DATA_LOADING
 from workbench.record.schema import Finding, records
-from workbench.units import duration, ratio, shortened, size
+from workbench.units import duration, listed, ratio, shortened, size
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -30,8 +30,9 @@ def derive(diff: Diff, ops: pd.DataFrame, a: Side, b: Side) -> Iterator[Finding]
     unit = "a step" if a.step_count or b.step_count or not a.is_imported else "in the trace"
     scale_us = max((row["a"] for row in measures.values() if row["unit"] == "us"), default=0)
     if not diff.nodes.empty and not _without_nodes(diff):
-        changes = [*_node_changes(diff, "a step"), *_overhead_change(diff)]
+        changes, overhead = list(_node_changes(diff, "a step")), list(_overhead_change(diff))
     else:
+        overhead = []
         changes = [
             *(
                 (m["delta"], _measure(m, code, unit))
@@ -49,6 +50,7 @@ def derive(diff: Diff, ops: pd.DataFrame, a: Side, b: Side) -> Iterator[Finding]
         elif name in measures:
             yield _measure(measures[name], code, unit)
     yield from ranked[1 : 2 * _MOST]
+    yield from overhead
     yield from _memory_changes(diff) if not ranked else ()
     yield from _compiler_changes(diff)
     yield from _caveats(diff, a, b)
@@ -127,18 +129,20 @@ def _without_nodes(diff: Diff) -> list[str]:
     ]
 
 
-def _overhead_change(diff: Diff) -> Iterator[tuple[float, Finding]]:
+def _overhead_change(diff: Diff) -> Iterator[Finding]:
+    """Never ranked as a cause: it holds the profiler's own cost, and a wrapper for each piece of a graph."""
     delta_us = diff.nodes.loc[diff.nodes["nodes"].isna(), "delta_us"].sum()
     if abs(delta_us) > _NOTABLE_SHARE * diff.nodes["time_us_a"].sum():
         amount = _more_or_less(delta_us, duration(abs(delta_us)))
         message = f"Work that belongs to no node, such as a backend's wrappers, takes {amount} a step."
-        yield delta_us, Finding("unattributed-changed", "info", message)
+        hint = "Tracing inflates this, and an unsplit graph pays for its wrappers only once."
+        yield Finding("unattributed-changed", "info", message, hint)
 
 
 def _calls(names: str | None, count: int) -> str:
     if names is None:
         return "nothing"
-    return shortened(names, 80) if count == 1 else f"{count} calls ({shortened(names, 110)})"
+    return shortened(names, 80) if count == 1 else f"{count} calls ({listed(names.split(', '), 110)})"
 
 
 def _memory_changes(diff: Diff) -> Iterator[Finding]:
