@@ -103,7 +103,9 @@ def _node_changes(diff: Diff, unit: str) -> Iterator[tuple[float, Finding]]:
     alike = defaultdict(list)
     for row in records(diff.nodes.dropna(subset="nodes")):
         names = tuple(canonical(row[f"ops_{x}"] or "") for x in "ab")
-        alike[row["phase"], row["file"], row["line"], names].append(row)
+        # Of several nodes, the row has the line of the costliest, which noise can change.
+        place = None if "," in row["nodes"] else (row["file"], row["line"])
+        alike[row["phase"], place, names].append(row)
     whole_us = diff.nodes["time_us_a"].sum()
     for (*_, names), rows in alike.items():
         row, delta_us = rows[0], sum(row["delta_us"] for row in rows)
