@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from torch.autograd.graph import Node
 from workbench.compat.tracing import untraced
 
 _ROOT_POSITION = 2**64
-_APPLY = vars(torch.autograd.Function)["apply"].__func__.__code__
 
 
 def next_position() -> int:
@@ -47,12 +47,25 @@ def _saved_names(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def applying_frame(frame: FrameType | None) -> FrameType | None:
-    """The outermost call of a custom autograd function around `frame`. Its `cls` is the function."""
-    found = None
+def custom_function_around(frame: FrameType | None) -> tuple[str, FrameType | None] | None:
+    """The name and the caller of the outermost custom autograd function whose forward is running.
+
+    From torch 2.14 on, ``apply`` is written in C++ and has no frame.
+    """
+    names, found = dict(_forwards(torch.autograd.Function)), None
     while frame is not None:
-        found, frame = frame if frame.f_code is _APPLY else found, frame.f_back
+        if frame.f_code in names:
+            found = names[frame.f_code], frame.f_back
+        frame = frame.f_back
     return found
+
+
+def _forwards(base: type) -> Iterator[tuple[CodeType, str]]:
+    kind: type
+    for kind in base.__subclasses__():
+        if "forward" in vars(kind) and inspect.isfunction(forward := inspect.unwrap(vars(kind)["forward"])):
+            yield forward.__code__, kind.__name__
+        yield from _forwards(kind)
 
 
 def notes_of(node: Node) -> dict[str, Any]:

@@ -67,8 +67,11 @@ class Calls(TorchFunctionMode):
 
     def _note_custom_function(self) -> None:
         """Its backward belongs to none of the calls in its forward, so it is a node of its own."""
-        if self._tracker.claim(cost := NodeCost()) and (frame := autograd.applying_frame(sys._getframe(1))):  # noqa: SLF001
-            self._add(frame.f_locals["cls"].__name__, self._tracker.locator.place(frame), cost)
+        if not self._tracker.claim(cost := NodeCost()):
+            return
+        if found := autograd.custom_function_around(sys._getframe(1)):  # noqa: SLF001
+            name, caller = found
+            self._add(name, self._tracker.locator.place(caller), cost)
 
     def _name(self, target: str) -> str:
         return target + (f"_{count}" if (count := self._counts[target]) else "")
