@@ -39,9 +39,9 @@ def test_each_thunder_backend_runs_and_stores_its_four_traces():
 
 @needs_thunder
 def test_no_compile_leaves_out_just_the_executors_that_use_torch_compile():
+    defaults = wb.load_thunder().get_default_executors()
     from thunder.executors.torch_compile import TorchCompileExecutor
 
-    defaults = wb.load_thunder().get_default_executors()
     expected = [executor for executor in defaults if not isinstance(executor, TorchCompileExecutor)]
     assert thunder_api.executors_without_torch_compile() == expected
     assert len(expected) < len(defaults)
@@ -49,9 +49,10 @@ def test_no_compile_leaves_out_just_the_executors_that_use_torch_compile():
 
 @needs_thunder
 def test_thunders_own_use_of_torch_compile_is_not_taken_for_the_users():
+    thunder = wb.load_thunder()
     from thunder.executors.torch_compile import torch_compile_ex
 
-    mine = functools.partial(wb.load_thunder().jit, executors=[torch_compile_ex])
+    mine = functools.partial(thunder.jit, executors=[torch_compile_ex])
     run = profile(lambda x: x.sin() * x, torch.ones(4, requires_grad=True), backends={"mine": mine})
     assert_all_ok(run)
     assert "TorchCompile0" in run.code("g0.s0", "mine")
