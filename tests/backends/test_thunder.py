@@ -133,7 +133,8 @@ def test_a_region_stays_whole_under_thunder_and_other_backends_get_the_original(
     assert_all_ok(run)
     assert "checkpoint-fallback" not in set(run.findings.code)
     # ThunderFX moves every recomputation to the start of the backward pass, so that all are alive at once.
-    no_saving = finding(run, "checkpoint-no-saving")
+    found = run.findings[run.findings.code == "checkpoint-no-saving"]
+    (no_saving,) = found[found.message.str.contains("under thunder")].itertuples()
     assert ("under thunderfx:" in no_saving.message, "fusion_type" in no_saving.fix) == (True, True)
     for label in ("thunder", "thunderfx"):
         assert "linear(" in run.code("g0.s0", label).partition(TRACES[-1])[2], (
