@@ -54,6 +54,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def printable(value: object) -> str:
+    """A file's name, or a text from a file, may hold bytes that are no UTF-8."""
+    return str(value).encode(errors="replace").decode()
+
+
 def shortened(text: str, longest: int) -> str:
     half = longest // 2
     return text if len(text) <= longest else f"{text[: half - 1]}…{text[-half:]}"

@@ -8,7 +8,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch._subclasses import FakeTensor
 from torch.utils import _python_dispatch
@@ -104,6 +104,10 @@ def plain_parts(tensor: Tensor, *, fakes: bool = False) -> list[Tensor]:
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
     return [tensor] if has_strided_data(tensor) or (fakes and is_fake(tensor)) else []
+
+
+def storages_in(tree: Any) -> list[UntypedStorage]:
+    return [part.untyped_storage() for tensor in tensors_in(tree) for part in plain_parts(tensor)]
 
 
 def has_strided_data(tensor: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from workbench.chatter import Chatter
 from workbench.compat import module_calls, tracing
-from workbench.compat.dispatch import plain_parts
+from workbench.compat.dispatch import storages_in
 from workbench.compat.graph_meta import example_value
 from workbench.dynamo.captured import Capture
 from workbench.dynamo.recorder import Recorder
@@ -25,7 +25,7 @@ def capture_step(step: Step, vault: Vault, chatter: Chatter) -> Capture:
     footprint = step.state.footprint
 
     def is_left_alone(tensor: Tensor, is_weight: bool) -> bool:
-        storages = [part.untyped_storage() for part in plain_parts(tensor)]
+        storages = storages_in(tensor)
         return all(footprint.has_read(storage) and not footprint.writes_to(storage) for storage in storages)
 
     recorder = Recorder(vault, chatter, is_left_alone, users_backends=False)

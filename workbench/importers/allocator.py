@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from workbench.analysis.history import Block, History, Origin
+from workbench.units import printable
 
 Entry = Mapping[str, Any]
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
@@ -67,7 +68,7 @@ def _segment_row(device: str, segment: Entry) -> dict[str, Any]:
     return {
         "device": device,
         "stream": str(segment.get("stream", 0)),
-        "pool": _text(segment.get("segment_type", "")) or None,
+        "pool": printable(segment.get("segment_type", "")) or None,
         "reserved_bytes": _size(segment, "total_size"),
         "allocated_bytes": sum(_size(block, "size") for block in used),
         "requested_bytes": sum(map(_requested, used)),
@@ -132,8 +133,6 @@ def _origin(entry: Entry) -> Origin:
     own = next((position for position, f in enumerate(python) if not _TORCHS.search(f["filename"])), 0)
     shown = python[max(own - _DEEPEST_STACK // 2, 0) :][:_DEEPEST_STACK]
     stack = "\n".join(f"{frame['filename']}:{frame['line']} {frame['name']}" for frame in shown)
-    return Origin(None, _text(python[own]["filename"]), int(python[own]["line"]) % 2**31, _text(stack))
-
-
-def _text(value: object) -> str:
-    return str(value).encode(errors="replace").decode()
+    return Origin(
+        None, printable(python[own]["filename"]), int(python[own]["line"]) % 2**31, printable(stack)
+    )

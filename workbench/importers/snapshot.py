@@ -15,14 +15,14 @@ import pandas as pd
 
 from workbench.errors import OptionError, WorkbenchError
 from workbench.importers.allocator import Device, devices_of
-from workbench.importers.trace_run import BACKEND, printable
+from workbench.importers.trace_run import BACKEND
 from workbench.options import Options
 from workbench.record import schema
 from workbench.record.run import Run
 from workbench.record.schema import Finding
 from workbench.record.store import StorePath, locate, require_writable
 from workbench.record.writer import all_or_nothing
-from workbench.units import counted, size
+from workbench.units import counted, printable, size
 
 _FRAGMENTED = 0.1
 _MOST_FAILURES = 5

@@ -50,7 +50,7 @@ def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store
     path, root = Path(path).expanduser(), locate(store)
     files = _files_in(path) if os.path.isdir(path) else [path]  # noqa: PTH112
     require_writable(root)
-    default_name = printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
+    default_name = units.printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
     with all_or_nothing(root, name or default_name, {"backends": [BACKEND], "imported": "trace"}) as writer:
         ranks = _Ranks(writer)
         with writer.table_in_parts("events") as add_events:
@@ -76,11 +76,6 @@ def _files_in(folder: Path) -> list[Path]:
     return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
 
 
-def printable(file_name: str) -> str:
-    """A file's name may hold bytes that are no UTF-8."""
-    return file_name.encode(errors="replace").decode()
-
-
 class _Ranks:
     """Reads one file at a time, and keeps only its summaries."""
 
@@ -95,14 +90,14 @@ class _Ranks:
         self._are_ranks = True
 
     def read(self, file: Path, *, is_alone: bool) -> pd.DataFrame | None:
-        file_name = printable(file.name)
+        file_name = units.printable(file.name)
         try:
             with self._writer.new_trace() as copy:
                 trace = read_trace(file, copy.write)
         except NotATraceError as error:
             if is_alone:
                 raise
-            self.skipped[file_name] = printable(str(error))
+            self.skipped[file_name] = units.printable(str(error))
             return None
         rank_id = self._rank_of(trace.metadata, file_name, is_alone)
         self.files[rank_id] = file_name

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 from torch.fx import GraphModule, Interpreter, Node
 
 from workbench.compat import checkpoints, graph_meta
-from workbench.compat.dispatch import OperatorObserver, plain_parts, tensors_in
+from workbench.compat.dispatch import OperatorObserver, storages_in, tensors_in
 from workbench.split import blocks
 from workbench.split.pieces import Group, Piece, cut, operations
 from workbench.split.strategies import target_name
@@ -44,12 +44,16 @@ class Cuts:
 
     def pieces(self, module: GraphModule) -> list[Piece] | None:
         """None for a graph that hasn't these stages."""
-        groups, count = {}, 0
-        for node, key in node_keys(module).items():
-            count += count < len(self.starts) and key == self.starts[count]
-            groups[node] = Group(count, "", "")
-        pieces = cut(module, groups, grad_enabled=True) if groups else []
+        pieces = _cut_at(module, node_keys(module), self.starts)
         return pieces if len(pieces) == len(self.starts) else None
+
+
+def _cut_at(module: GraphModule, keys: Mapping[Node, Hashable], starts: Sequence[Hashable]) -> list[Piece]:
+    groups, count = {}, 0
+    for node, key in keys.items():
+        count += count < len(starts) and key == starts[count]
+        groups[node] = Group(count, "", "")
+    return cut(module, groups, grad_enabled=True) if groups else []
 
 
 class _Writes(OperatorObserver):
@@ -67,9 +71,9 @@ class _Writes(OperatorObserver):
         self._numbers = itertools.count()
 
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
-        for storage in _storages(read):
+        for storage in storages_in(read):
             self._born.setdefault(storage, (-1, next(self._numbers)))
-        for storage in _storages(written):
+        for storage in storages_in(written):
             if self._born[storage][0] < 0:
                 self.changed.add(id(storage))
             else:
@@ -78,7 +82,7 @@ class _Writes(OperatorObserver):
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
     ) -> None:
-        for storage in _storages(results):
+        for storage in storages_in(results):
             if storage not in self._born:
                 self._born[storage] = self.position, next(self._numbers)
                 self.fresh.add(self.position)
@@ -88,11 +92,7 @@ class _Writes(OperatorObserver):
 
     def identify(self, value: Any) -> set[tuple[int, int]]:
         """Its storages, each as the node that made it and a number of its own."""
-        return {self._born.get(storage, (-1, -1)) for storage in _storages(tensors_in(value))}
-
-
-def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
-    return [part.untyped_storage() for tensor in tensors for part in plain_parts(tensor)]
+        return {self._born.get(storage, (-1, -1)) for storage in storages_in(value)}
 
 
 def saving_nothing(
@@ -121,23 +121,13 @@ def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequenc
     written = frozenset(
         graph_meta.input_name(node)
         for node, value in named
-        if writes.changed & set(map(id, _storages(tensors_in(value))))
+        if writes.changed & set(map(id, storages_in(value)))
     )
     starts = [keys[nodes[position]] for position in _thinned(*_starts(nodes, writes, storages))]
     # A cut inside vmap or the like moves on, so the pieces have the last word.
-    groups = {node: Group(count, "", "") for count, node in _numbered(nodes, keys, set(starts))}
-    pieces = cut(module, groups, grad_enabled=True)
+    pieces = _cut_at(module, keys, starts)
     firsts = (next((keys[node] for node in piece.nodes if node in keys), None) for piece in pieces)
     return Cuts([key for key in firsts if key is not None], written), outputs
-
-
-def _numbered(
-    nodes: Sequence[Node], keys: dict[Node, Hashable], starts: set[Hashable]
-) -> Iterable[tuple[int, Node]]:
-    count = 0
-    for node in nodes:
-        count += keys[node] in starts
-        yield count, node
 
 
 def _starts(

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from workbench.compat import profiling
 from workbench.compat.allocations import OWN, logging_allocations
-from workbench.compat.dispatch import plain_parts, tensors_in
+from workbench.compat.dispatch import storages_in, tensors_in
 from workbench.errors import WorkbenchError
 from workbench.measure.clock import HostStopwatch
 from workbench.measure.memory import history_of
@@ -29,8 +29,7 @@ _ENOUGH_US = 200_000
 
 
 def storage_bytes(values: Any) -> int:
-    parts = (part.untyped_storage() for tensor in tensors_in(values) for part in plain_parts(tensor))
-    return sum({id(storage): storage.nbytes() for storage in parts}.values())
+    return sum({id(storage): storage.nbytes() for storage in storages_in(values)}.values())
 
 
 def dense_bytes(values: Any) -> int:

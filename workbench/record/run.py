@@ -242,3 +242,8 @@ class Run:
             f"This run is incomplete: {cause}. It was {activity}.",
             "What it had measured is kept. If a backend ends the process, run again without it.",
         )
+
+
+def is_profiled(run: Run) -> bool:
+    """As against imported or estimated."""
+    return not {"imported", "estimated"} & run.meta.keys()

@@ -14,7 +14,7 @@ import pandas as pd
 from markupsafe import Markup
 
 from workbench.errors import WorkbenchError
-from workbench.record.run import Run
+from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
 from workbench.views import memory_sheets, sheets, trace_sheets
 
@@ -42,7 +42,7 @@ def _templates() -> jinja2.Environment:
 
 def _summary(run: Run) -> dict[str, Any]:
     status = "" if run.meta["status"] == "complete" else f" · {run.meta['status']}"
-    memory_peaks = [] if sheets.is_profiled(run) else [memory_sheets.peaks(run), memory_sheets.segments(run)]
+    memory_peaks = [] if is_profiled(run) else [memory_sheets.peaks(run), memory_sheets.segments(run)]
     return {
         "title": run.name,
         "about": f"{run.name} · {run.id}{status}",
@@ -66,7 +66,7 @@ def _diff_summary(diff: Diff, findings: pd.DataFrame) -> dict[str, Any]:
 
 def summary_html(run: Run) -> str:
     sheet = memory_sheets.owners if len(run.memory) else trace_sheets.ops
-    largest = None if sheets.is_profiled(run) else sheet(run, _ROWS_IN_A_NOTEBOOK)
+    largest = None if is_profiled(run) else sheet(run, _ROWS_IN_A_NOTEBOOK)
     return _templates().get_template("notebook.html").render(_summary(run), shown=3, largest=largest)
 
 
@@ -96,17 +96,17 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
         "Costliest operators and kernels": trace_sheets.ops(
             run, _ROWS_IN_A_REPORT if "imported" in run.meta else 12
         ),
-        **({"Peak memory": memory_sheets.peaks(run)} if sheets.is_profiled(run) else {}),
+        **({"Peak memory": memory_sheets.peaks(run)} if is_profiled(run) else {}),
         "Alive at the peak": memory_sheets.owners(run, 20),
         "Costliest modules, run eagerly": memory_sheets.modules(run, 30),
         "Graph breaks": sheets.breaks(run),
         "Graphs": sheets.graphs(run),
         "How the graphs were split": sheets.subgraphs(run),
     }
-    charts = {"Backends": figures.backends(run)} if sheets.is_profiled(run) else {}
+    charts = {"Backends": figures.backends(run)} if is_profiled(run) else {}
     charts.update({"Memory": figures.memory(run)} if len(run.memory) else {})
     return _write_page(
-        path, _summary(run), charts, sections, _listings(run) if source and sheets.is_profiled(run) else []
+        path, _summary(run), charts, sections, _listings(run) if source and is_profiled(run) else []
     )
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from workbench import units
 from workbench.analysis.totals import weighted_timings
-from workbench.record.run import Run
+from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
 
 if TYPE_CHECKING:
@@ -84,10 +84,6 @@ def context(run: Run) -> list[str]:
     ]
     machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
     return [f"Step: {meta['step']}.", f"{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}."]
-
-
-def is_profiled(run: Run) -> bool:
-    return not {"imported", "estimated"} & run.meta.keys()
 
 
 def _prediction(row: Row) -> str:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from workbench.record.run import Run
+from workbench.record.run import Run, is_profiled
 from workbench.record.store import listing
 from workbench.views import sheets
 
@@ -45,7 +45,7 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     for line in sheets.context(run):
         out.print(plain(line, "dim"))
     details = [sheets.timings(run), sheets.contrasts(run)] if subgraphs else []
-    if not sheets.is_profiled(run):
+    if not is_profiled(run):
         from workbench.views import memory_sheets, trace_sheets
 
         details = [trace_sheets.steps(run), trace_sheets.ops(run, _MOST_ROWS), memory_sheets.peaks(run)]

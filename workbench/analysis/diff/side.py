@@ -12,7 +12,7 @@ import pandas as pd
 from workbench.analysis.operators import summarize
 from workbench.analysis.steps import count_steps, whole_steps
 from workbench.record import schema
-from workbench.record.run import Run
+from workbench.record.run import Run, is_profiled
 
 _OWN_RANGES = ("graph ", "subgraph ", "backend ", "phase ", "node ", "symbol ", "kernel ")
 Phases = frozenset[tuple[str, str]]
@@ -58,7 +58,7 @@ class Side:
     @property
     def is_imported(self) -> bool:
         """Or estimated: it has no graphs of Dynamo's."""
-        return bool({"imported", "estimated"} & self.run.meta.keys())
+        return not is_profiled(self.run)
 
     @property
     def is_partial(self) -> bool:
