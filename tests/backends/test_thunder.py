@@ -134,7 +134,9 @@ def test_a_region_stays_whole_under_thunder_and_other_backends_get_the_original(
     assert "checkpoint-fallback" not in set(run.findings.code)
     # ThunderFX moves every recomputation to the start of the backward pass, so that all are alive at once.
     found = run.findings[run.findings.code == "checkpoint-no-saving"]
-    (no_saving,) = found[found.message.str.contains("under thunder")].itertuples()
+    if torch.__version__ < "2.13":  # There, a region that is run as it is may have no checkpoint.
+        found = found[~found.message.str.contains("under spy:")]
+    (no_saving,) = found.itertuples()
     assert ("under thunderfx:" in no_saving.message, "fusion_type" in no_saving.fix) == (True, True)
     for label in ("thunder", "thunderfx"):
         assert "linear(" in run.code("g0.s0", label).partition(TRACES[-1])[2], (
