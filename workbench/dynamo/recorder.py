@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.chatter import Chatter
-from workbench.compat import autograd, graph_meta, module_calls, routing, tracing
+from workbench.compat import autograd, ddp, graph_meta, module_calls, routing, tracing
 from workbench.compat.dispatch import has_strided_data, unobserved
 from workbench.compat.graph_meta import SourceLine
 from workbench.dynamo import breaks, gradients
@@ -52,14 +52,15 @@ class Recorder:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         announce = autograd.announcing_backward(lambda roots, _: gradients.trace_backward(roots))
-        with contextlib.closing(self._route), self._route.active(), announce:
+        with contextlib.closing(self._route), self._route.active(), announce, ddp.cutting_later():
             yield
 
     def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
         assert self._route.tracing is not None
         # Copied first: a backend may rewrite the graph that it is given.
         copy = graph_meta.copy_graph(module)
-        run = (users if self._users_backends else tracing.as_traced)(module, examples)
+        backend = users if self._users_backends else tracing.as_traced
+        run = ddp.compile_by_bucket(backend, module, examples, copy)
         return _RecordedGraph(self, copy, _source_of(copy, self._route.tracing), run)
 
     def result(self, when_nothing_ran: str) -> Capture:

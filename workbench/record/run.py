@@ -50,12 +50,15 @@ class Run:
     contrasts = _Table()
     breaks = _Table()
     recompiles = _Table()
+    compiles = _Table()
     events = _Table()
     ops = _Table()
     steps = _Table()
     memory = _Table()
     segments = _Table()
     nodes = _Table()
+    optimizers = _Table()
+    ranks = _Table()
     findings = _Table()
 
     def __init__(self, path: str | os.PathLike[str]) -> None:

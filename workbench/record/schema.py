@@ -102,6 +102,18 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "fwd_moved_bytes bwd_moved_bytes"),
         "uncounted": _TEXT,
     },
+    "optimizers": {
+        "optimizer": _TEXT,
+        **_columns(_COUNT, "parameters elements"),
+        **_columns(_NUMBER, "parameter_bytes state_bytes adamw_state_bytes"),
+    },
+    "ranks": {
+        **_columns(_TEXT, "host device status activity"),
+        **_columns(_COUNT, "graphs subgraphs"),
+        **_columns(_TEXT, "program backend"),
+        **_columns(_NUMBER, "step_us communication_us own_us own_low_us own_high_us peak_bytes"),
+    },
+    "compiles": {**_columns(_TEXT, "graph function phase"), "compile_s": _NUMBER},
     "findings": {**_columns(_TEXT, "code severity message fix"), **_SOURCE},
 }
 TABLES = {name: {**columns, "rank_id": _COUNT} for name, columns in _TABLES.items()}

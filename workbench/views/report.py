@@ -16,7 +16,7 @@ from markupsafe import Markup
 from workbench.errors import WorkbenchError
 from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
-from workbench.views import memory_sheets, sheets, trace_sheets
+from workbench.views import compile_sheets, memory_sheets, sheets, trace_sheets
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -88,8 +88,9 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
 
     if not source:
         run = Run(run.path)
-        for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "breaks", "findings", "memory"):
+        for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "findings", "memory"):
             setattr(run, name, _without_source(getattr(run, name)))
+        compile_sheets.hide_source(run, _without_source)
     sections = {
         "Subgraphs by backend": sheets.timings(run),
         "Cuts, checkpoints and the best mix": sheets.contrasts(run),
@@ -99,7 +100,7 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
         **({"Peak memory": memory_sheets.peaks(run)} if is_profiled(run) else {}),
         "Alive at the peak": memory_sheets.owners(run, 20),
         "Costliest modules, run eagerly": memory_sheets.modules(run, 30),
-        "Graph breaks": sheets.breaks(run),
+        **compile_sheets.sections(run),
         "Graphs": sheets.graphs(run),
         "How the graphs were split": sheets.subgraphs(run),
     }

@@ -188,10 +188,5 @@ def subgraphs(run: Run) -> Sheet:
     return Sheet.of(columns, records(run.subgraphs))
 
 
-def breaks(run: Run) -> Sheet:
-    columns = [PLACE, words("Code", "code"), words("Reason", "reason"), words("Explanation", "detail")]
-    return Sheet.of([*columns, count("Hits", "hits")], records(run.breaks))
-
-
 def findings(table: pd.DataFrame) -> list[dict[str, Any]]:
     return [{**row, "place": place(row)} for row in records(table)]
