@@ -44,7 +44,7 @@ def compile_by_bucket(
     if not _waiting:
         return backend(graph, examples)
     cutter, copies = _waiting.pop(), dict(zip(graph.graph.nodes, copy.graph.nodes, strict=True))
-    routed, cutter.backend_compile_fn = cutter.backend_compile_fn, backend  # type: ignore[assignment]
+    routed, cutter.backend_compile_fn = cutter.backend_compile_fn, backend
     try:
         compiled: Callable[..., Any] = _cut_and_compile(cutter, graph, list(examples))
     finally:
