@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from workbench.compat import checkpoints, graph_meta
-from workbench.compat.dispatch import has_strided_data
+from workbench.compat import checkpoints, graph_meta, subclasses
+from workbench.compat.dispatch import has_strided_data, plain_parts
 
 _ALIGNMENT_BYTES = 16
 
@@ -41,9 +41,8 @@ def kinds_of(values: Sequence[Any]) -> list[Any]:
             continue
         memory = value.untyped_storage() if has_strided_data(value) else value
         sharing = first_use.setdefault(id(value), index), first_use.setdefault(id(memory), index)
-        kinds.append(
-            (type(value).__name__, value.dtype, value.device, value.layout, value.requires_grad, sharing)
-        )
+        kind = type(value).__name__, value.dtype, value.device, value.layout, value.requires_grad, sharing
+        kinds.append((*kind, subclasses.settings_of(value)) if subclasses.is_wrapper(value) else kind)
     return kinds
 
 
@@ -54,6 +53,8 @@ def sizes_of(values: Sequence[Any]) -> list[Any]:
 def _size(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value if isinstance(value, int | float | None) else type(value).__name__
+    if subclasses.is_wrapper(value):
+        return str(value.shape), sizes_of(plain_parts(value))
     if not has_strided_data(value):
         return str(value.shape) if not value.is_nested else id(value)
     # The offset itself differs between the blocks of a flat parameter; only its alignment decides a kernel.

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat import autograd, graph_meta
+from workbench.compat import autograd, graph_meta, subclasses
 from workbench.compat.dispatch import plain_parts, unobserved
 from workbench.dynamo import gradients
 from workbench.dynamo.captured import GraphUse
@@ -201,4 +201,6 @@ def _shape_text(value: Any) -> str:
     if not isinstance(value, Tensor):
         return str(value) if isinstance(value, int | float) else type(value).__name__
     sizes = "nested" if value.is_nested else ", ".join(map(str, value.shape))
-    return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
+    text = f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
+    shards = subclasses.shards_of(value)
+    return f"{text} {shards.placement} (local {list(shards.local_shape)})" if shards else text

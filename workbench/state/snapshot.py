@@ -6,14 +6,14 @@ Copies are of whole storages, so strides, offsets and the sharing of memory betw
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
-from workbench.compat import autograd
+from workbench.compat import autograd, subclasses
 from workbench.compat.dispatch import has_strided_data
 from workbench.errors import WorkbenchError
 from workbench.state.layout import Layout
@@ -31,8 +31,18 @@ class _Slot:
 
 
 @dataclass(frozen=True, eq=False)
+class _Wrapper:
+    """A subclass that wraps other tensors, as a DTensor does."""
+
+    inner: list[_Slot | _Wrapper | _Opaque]
+    wrap: Callable[[Sequence[Tensor]], Tensor]
+    requires_grad: bool
+    is_leaf: bool
+
+
+@dataclass(frozen=True, eq=False)
 class _Opaque:
-    """A sparse tensor or a subclass that wraps others, which is replayed as a clone."""
+    """A sparse or nested tensor, which is replayed as a clone."""
 
     tensor: Tensor
     requires_grad: bool
@@ -45,29 +55,39 @@ class Snapshot:
         self._storages: list[Kept | UntypedStorage | weakref.ref[UntypedStorage]] = []
         self._borrowed_versions: list[tuple[Tensor, int | None]] = []
         positions: dict[int, int] = {}
-        slots: dict[int, _Slot | _Opaque] = {}
+        slots: dict[int, _Slot | _Wrapper | _Opaque] = {}
         for tensor in (value for value in values if isinstance(value, Tensor) and id(value) not in slots):
-            if not has_strided_data(tensor):
-                held = tensor.detach() if borrow(tensor) else tensor.detach().clone()
-                slots[id(tensor)] = _Opaque(held, tensor.requires_grad)
-                continue
-            storage = tensor.untyped_storage()
-            if id(storage) not in positions:
-                positions[id(storage)] = len(self._storages)
-                if borrow(tensor) or _is_small_part(tensor, vault):
-                    self._storages.append(storage)
-                    self._borrowed_versions.append((tensor.detach(), autograd.version_of(tensor)))
-                else:
-                    self._storages.append(vault.keep(bytes_of(storage)))
-            slots[id(tensor)] = _Slot(
-                positions[id(storage)],
-                Layout.of(tensor),
-                tensor.requires_grad,
-                tensor.is_leaf,
-                type(tensor),
-                tensor.is_conj(),
-            )
+            slots[id(tensor)] = self._slot(tensor, tensor, vault, borrow, positions)
         self._slots = [slots[id(value)] if isinstance(value, Tensor) else value for value in values]
+
+    def _slot(
+        self,
+        tensor: Tensor,
+        outer: Tensor,
+        vault: Vault,
+        borrow: Callable[[Tensor], bool],
+        positions: dict[int, int],
+    ) -> _Slot | _Wrapper | _Opaque:
+        """`outer` is the input that `tensor` is, or is inside of."""
+        requires_grad = tensor is outer and tensor.requires_grad
+        is_leaf = tensor.is_leaf or tensor is not outer
+        if subclasses.is_wrapper(tensor):
+            parts, wrap = subclasses.unwrap(tensor)
+            inner = [self._slot(part, outer, vault, borrow, positions) for part in parts]
+            return _Wrapper(inner, wrap, requires_grad, is_leaf)
+        if not has_strided_data(tensor):
+            return _Opaque(tensor.detach() if borrow(outer) else tensor.detach().clone(), requires_grad)
+        storage = tensor.untyped_storage()
+        if id(storage) not in positions:
+            positions[id(storage)] = len(self._storages)
+            if borrow(outer) or _is_small_part(tensor, vault):
+                self._storages.append(storage)
+                watched = tensor.detach() if tensor is outer else outer
+                self._borrowed_versions.append((watched, autograd.version_of(outer)))
+            else:
+                self._storages.append(vault.keep(bytes_of(storage)))
+        position = positions[id(storage)]
+        return _Slot(position, Layout.of(tensor), requires_grad, is_leaf, type(tensor), tensor.is_conj())
 
     def has_drifted(self) -> bool:
         """Whether a borrowed tensor has been written to since."""
@@ -91,10 +111,17 @@ class Snapshot:
 
     def load(self) -> Inputs:
         storages = [_in_memory(held) for held in self._storages]
-        for slot in self._slots:
+        for slot in _innermost_first(self._slots):
             if isinstance(slot, _Slot) and storages[slot.storage].nbytes() < slot.layout.span_bytes()[1]:
                 raise WorkbenchError("an input's memory was freed after the call, so it can't be replayed")
         return Inputs(self._slots, storages)
+
+
+def _innermost_first(slots: Iterable[Any]) -> Iterator[Any]:
+    for slot in slots:
+        if isinstance(slot, _Wrapper):
+            yield from _innermost_first(slot.inner)
+        yield slot
 
 
 def _in_memory(held: Kept | UntypedStorage | weakref.ref[UntypedStorage]) -> UntypedStorage:
@@ -121,7 +148,8 @@ class Inputs:
     def fresh(self, is_written: Callable[[UntypedStorage], bool] = lambda storage: True) -> list[Any]:
         """New tensors over the same memory, with no autograd history from an earlier replay."""
         sharing: dict[int, list[_Slot]] = {}
-        for slot in {id(slot): slot for slot in self._slots if isinstance(slot, _Slot)}.values():
+        distinct = {id(slot): slot for slot in _innermost_first(self._slots)}.values()
+        for slot in (slot for slot in distinct if isinstance(slot, _Slot)):
             sharing.setdefault(slot.storage, []).append(slot)
         made: dict[int, Tensor] = {}
         with torch.inference_mode(False), torch.enable_grad():
@@ -130,9 +158,13 @@ class Inputs:
                 as_views = len(slots) > 1 and is_written(storage) and _can_share_base(slots)
                 tensors = _views(slots, storage) if as_views else [_tensor(slot, storage) for slot in slots]
                 made.update(zip(map(id, slots), tensors, strict=True))
-            for slot in self._slots:
+            for slot in distinct:
                 if isinstance(slot, _Opaque):
                     made[id(slot)] = slot.tensor.detach().clone().requires_grad_(slot.requires_grad)
+                elif isinstance(slot, _Wrapper):
+                    wrapper = slot.wrap([made[id(part)] for part in slot.inner])
+                    wrapper.requires_grad_(slot.requires_grad)
+                    made[id(slot)] = wrapper if slot.is_leaf else _Intermediate.apply(wrapper)
         return [made.get(id(slot), slot) for slot in self._slots]
 
 
@@ -141,11 +173,18 @@ class _Intermediate(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        return Layout.of(leaf).over(leaf.untyped_storage())
+        return _alias(leaf)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    if not subclasses.is_wrapper(tensor):
+        return Layout.of(tensor).over(tensor.untyped_storage())
+    parts, wrap = subclasses.unwrap(tensor)
+    return wrap(parts).requires_grad_(False)
 
 
 def _tensor(slot: _Slot, storage: UntypedStorage) -> Tensor:

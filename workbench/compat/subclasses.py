@@ -1,0 +1,71 @@
+"""Tensors that wrap others, such as DTensors and quantised optimizer states."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+
+def _is_instance(value: object, module: str, name: str) -> bool:
+    """Imports nothing: there is no instance of a class whose module isn't loaded."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def arrived(value: Any) -> Any:
+    """The result of an asynchronous collective, once it is there. Anything else is itself."""
+    if _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+        value.trigger_wait()
+    elif is_distributed(value):
+        arrived(value._local_tensor)
+    return value
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    return is_traceable_wrapper_subclass(tensor) and not tensor.is_nested
+
+
+def unwrap(tensor: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Tensor]]:
+    """The tensors inside, and a function that wraps others like them. It holds none of the originals."""
+    names, context = arrived(tensor).__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names}
+    held = [name for name in names if isinstance(inner[name], Tensor)]
+    others = {name: value for name, value in inner.items() if name not in held}
+    unflatten, size, strides = type(tensor).__tensor_unflatten__, tensor.shape, tensor.stride()
+    is_parameter = getattr(tensor, "_is_param", False)
+
+    def wrap(tensors: Sequence[Tensor]) -> Tensor:
+        made: Any = unflatten({**others, **dict(zip(held, tensors, strict=True))}, context, size, strides)
+        if is_parameter:
+            made._is_param = True
+        return made  # type: ignore[no-any-return]
+
+    return [inner[name] for name in held], wrap
+
+
+def settings_of(tensor: Any) -> object:
+    """What tells two wrappers of one type apart, besides their sizes."""
+    if (shards := shards_of(tensor)) is not None:
+        return shards.placement, tensor.device_mesh.mesh.tolist(), tensor.device_mesh.mesh_dim_names
+    return repr(tensor.__tensor_flatten__()) if is_wrapper(tensor) else None
+
+
+def is_distributed(value: object) -> bool:
+    return _is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+@dataclass(frozen=True)
+class Shards:
+    placement: str
+    local_shape: tuple[int, ...]
+
+
+def shards_of(tensor: Any) -> Shards | None:
+    if not is_distributed(tensor):
+        return None
+    placement = ", ".join(repr(place).replace("dim=", "") for place in tensor.placements)
+    return Shards(placement, tuple(tensor._local_tensor.shape))
