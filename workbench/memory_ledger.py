@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from workbench.backends.backend import Backend
 from workbench.errors import describe
 from workbench.measure.comparison import Outcome
 from workbench.measure.limits import machine_limits
+from workbench.measure.optimizers import state_findings, state_sizes
 from workbench.measure.replay import SubgraphWorkload
 from workbench.measure.workload import Runner, Workload
 from workbench.prediction.node_costs import CostInterpreter, NodeTracker
@@ -40,9 +41,20 @@ class MemoryLedger:
         self.snapshots: dict[str, dict[str, Any]] = {}
         self._eager = next((label for label, backend in backends.items() if backend.compile is None), None)
         self.optimizers = Optimizers()
+        self._state_sizes: list[dict[str, Any]] = []
         self._wholes: list[dict[tuple[str, str], History]] = []
         self._costs: dict[str, list[dict[str, Any]]] = {}
         self._flops_by_dtype: dict[torch.dtype, int] = {}
+
+    def add_optimizers(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """They are weighed now, so they must have stepped, and not have been reset."""
+        rows = list(map(state_sizes, optimizers))
+        self._state_sizes += rows
+        self.findings += state_findings(rows)
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        """Those that are stored as they are."""
+        return {"optimizers": schema.make_table("optimizers", self._state_sizes)}
 
     def add_whole(self, workload: Workload, outcomes: Mapping[str, Outcome]) -> None:
         """The step, or one of the unsplit graphs that stand for it."""

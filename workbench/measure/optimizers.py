@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,8 +14,13 @@ from workbench.analysis.history import GRADIENTS, OPTIMIZER, PARAMETERS, TEMPORA
 from workbench.compat import profiling, tracing
 from workbench.compat.allocations import logging_allocations
 from workbench.compat.dispatch import plain_parts, tensors_in
+from workbench.compat.wrappers import local_part
 from workbench.measure.memory import history_of
+from workbench.record.schema import Finding
 from workbench.state.residents import kinds_of
+from workbench.units import size
+
+_STEP_COUNT_BYTES = 4
 
 
 class OptimizerWatch:
@@ -71,6 +76,10 @@ class OptimizerWatch:
             if key in kinds
         ]
 
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        """Those that have stepped."""
+        return list(self._steps)
+
     def steps(self) -> list[History]:
         return list(self._steps.values())
 
@@ -80,12 +89,43 @@ class OptimizerWatch:
         return [Block(weight_bytes, category=PARAMETERS), Block(self._gradient_bytes, category=GRADIENTS)]
 
 
+def state_sizes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its row in the table `optimizers`, once it has stepped. Of DTensors, this rank's part counts."""
+    has_state = any(optimizer.state.values())
+    weights = [
+        local_part(weight)
+        for weight in _weights(optimizer)
+        if (optimizer.state.get(weight) or weight.grad is not None if has_state else weight.requires_grad)
+    ]
+    weight_bytes = sum(weight.numel() * weight.element_size() for weight in weights)
+    return {
+        "optimizer": type(optimizer).__name__,
+        "parameters": len(weights),
+        "elements": sum(weight.numel() for weight in weights),
+        "parameter_bytes": weight_bytes,
+        "state_bytes": sum(_sizes(optimizer.state.values()).values()),
+        "adamw_state_bytes": 2 * weight_bytes + _STEP_COUNT_BYTES * len(weights),
+    }
+
+
+def state_findings(rows: Iterable[Mapping[str, Any]]) -> Iterator[Finding]:
+    for row in rows:
+        own, plain = row["state_bytes"], row["adamw_state_bytes"]
+        # Counters aside: some of Adam's relatives keep one more for each parameter.
+        if row["elements"] and abs(own - plain) > 2 * _STEP_COUNT_BYTES * row["parameters"]:
+            held = f"{size(own)} of state, {own / plain:.0%} of" if own else "no state, against"
+            message = (
+                f"{row['optimizer']} holds {held} the {size(plain)} that AdamW would for the same parameters."
+            )
+            yield Finding("optimizer-state", "info", message)
+
+
 def _weights(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _sizes(values: Iterable[Any], device: torch.device | None = None) -> dict[int, int]:
-    parts = (part for tensor in tensors_in(list(values)) for part in plain_parts(tensor))
+    parts = (part for tensor in tensors_in(list(values)) for part in plain_parts(tensor, fakes=True))
     return {
         id(p.untyped_storage()): p.untyped_storage().nbytes() for p in parts if device in (None, p.device)
     }

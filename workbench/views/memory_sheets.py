@@ -35,6 +35,30 @@ def peaks(run: Run) -> Sheet:
     return Sheet.of([*columns, *(_size(category.capitalize(), category) for category in CATEGORIES)], rows)
 
 
+def optimizers(run: Run) -> Sheet:
+    """Each optimizer's state beside AdamW's for the same parameters."""
+
+    def share(row: Row) -> str:
+        return (
+            f"{row['state_bytes'] / row['adamw_state_bytes']:.0%}"
+            if row["adamw_state_bytes"]
+            else units.MISSING
+        )
+
+    rows = records(run.optimizers)
+    columns = [
+        *[count("Rank", "rank_id")] * any(row["rank_id"] for row in rows),
+        words("Optimizer", "optimizer"),
+        count("Tensors", "parameters"),
+        count("Elements", "elements"),
+        _size("Parameters", "parameter_bytes"),
+        _size("State", "state_bytes"),
+        _size("AdamW's state", "adamw_state_bytes"),
+        Column("Of AdamW's", share),
+    ]
+    return Sheet.of(columns, rows)
+
+
 def _owner_columns() -> list[Column]:
     def callers(row: Row) -> str:
         frames = (frame.rpartition("/")[2] for frame in (row.get("frames") or "").splitlines())
@@ -42,8 +66,12 @@ def _owner_columns() -> list[Column]:
             " ← ".join(frame for frame in frames if not frame.startswith("module.py:")), 200
         )
 
-    source = Column("Source", lambda row: place(row) or ("" if row["category"] else "not recorded"), False)
-    return [words("Category", "category"), words("Module", "module"), source, Column("Stack", callers, False)]
+    # A snapshot has stacks and no categories. Elsewhere, `frames` names what DDP or FSDP allocates.
+    source = Column(
+        "Source", lambda row: place(row) or (callers(row) if row["category"] else "not recorded"), False
+    )
+    stack = Column("Stack", lambda row: "" if row["category"] else callers(row), False)
+    return [words("Category", "category"), words("Module", "module"), source, stack]
 
 
 def owners(run: Run, most: int) -> Sheet:
