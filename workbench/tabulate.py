@@ -17,7 +17,7 @@ from workbench.compat import graph_meta
 from workbench.dynamo.captured import Capture
 from workbench.measure.comparison import OUT_OF_BUDGET, Measurement, Outcome
 from workbench.options import Options
-from workbench.record.schema import Finding, conform, make_table
+from workbench.record.schema import Finding, conform, make_table, records
 from workbench.split.partition import Partition
 from workbench.split.pieces import operations
 from workbench.split.strategies import target_name
@@ -37,10 +37,23 @@ def capture_tables(capture: Capture) -> dict[str, pd.DataFrame]:
         }
         for graph in capture.graphs
     ]
+    compiles = (
+        {
+            "scope": "capture",
+            "backend": frame.backend,
+            "graph": frame.graph,
+            **dataclasses.asdict(frame.source),
+            "phase": phase,
+            "compile_s": time_s,
+        }
+        for frame in capture.compiles
+        for phase, time_s in frame.phases_s.items()
+    )
     return {
         "graphs": make_table("graphs", graphs),
         "breaks": make_table("breaks", map(dataclasses.asdict, capture.breaks)),
         "recompiles": make_table("recompiles", map(dataclasses.asdict, capture.recompiles)),
+        "compiles": make_table("compiles", compiles),
     }
 
 
@@ -138,7 +151,9 @@ class Ledger:
         }
         tables["contrasts"] = make_table("contrasts", (contrast.row() for contrast in self.contrasts))
         found = findings.derive({**earlier, **tables}, [*noted, *self._notes(tables)])
-        return {**tables, "findings": findings_table(found)}
+        captured = (row for row in records(earlier["compiles"]) if row["scope"] == "capture")
+        compiles = make_table("compiles", [*captured, *self._compiles()])
+        return {**tables, "compiles": compiles, "findings": findings_table(found)}
 
     def has_worked(self, graph: str, backend: str) -> bool:
         """Whether the backend was right on the whole step, or on any piece of the graph."""
@@ -146,6 +161,17 @@ class Ledger:
         measured = [self.step, *(self.by_fingerprint.get(piece.fingerprint) for piece in pieces)]
         outcomes = (outcomes[backend] for outcomes in measured if outcomes and backend in outcomes)
         return any(all(m.status == "ok" for m in outcome.phases.values()) for outcome in outcomes)
+
+    def _compiles(self) -> Iterable[dict[str, Any]]:
+        """Each compile that was measured, once: equal subgraphs share theirs."""
+        yield from _compile_rows(self.step or {}, scope="step")
+        replays = [("graph", replay) for replay in self.partition.unsplit if self.replays_graphs]
+        replays += [("subgraph", replay) for replay in self.partition.replays.values()]
+        left = dict(self.by_fingerprint)
+        for scope, replay in replays:
+            subgraph = replay.subgraph
+            keys = {"graph": subgraph.graph, "subgraph": subgraph.id if scope == "subgraph" else None}
+            yield from _compile_rows(left.pop(subgraph.fingerprint, {}), scope=scope, **keys)
 
     def _timings(self, subgraphs: Sequence[Subgraph], only: set[Subgraph] | None = None) -> pd.DataFrame:
         rows = []
@@ -245,6 +271,16 @@ class Ledger:
                         f"{backend} failed in the traced pass, so it lacks ranges: {outcome.trace_error}"
                     )
                     yield Finding("trace-failed", "warning", message, "Its measurements are unaffected.")
+
+
+def _compile_rows(outcomes: Outcomes, **keys: str | None) -> Iterable[dict[str, Any]]:
+    for backend, outcome in outcomes.items():
+        phases_s = dict(getattr(outcome, "compile_phases", {}))
+        rest_s = sum(m.compile_s or 0 for m in outcome.phases.values()) - sum(phases_s.values())
+        if rest_s > 0:
+            phases_s["other"] = rest_s
+        for phase, time_s in phases_s.items():
+            yield {**keys, "backend": backend, "phase": phase, "compile_s": time_s}
 
 
 def memory_table(histories: Mapping[tuple[str, str], History], device: object) -> pd.DataFrame:

@@ -12,7 +12,8 @@ from tests.models import CHEAP, Block, Spy, Tower, assert_all_ok, broken, findin
 
 
 def described(run):
-    return [table.to_csv() for table in (run.graphs, run.subgraphs, run.breaks, run.nodes)]
+    breaks = run.breaks.drop(columns="cost_us")
+    return [table.to_csv() for table in (run.graphs, run.subgraphs, breaks, run.nodes)]
 
 
 def test_graphs_and_breaks_carry_the_users_lines():

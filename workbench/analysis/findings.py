@@ -63,14 +63,6 @@ def _failures(tables: Tables) -> Iterator[Finding]:
         yield Finding(f"backend-{status}", severity, message, fix, *where)
 
 
-def _breaks(tables: Tables) -> Iterator[Finding]:
-    for row in records(tables["breaks"]):
-        times = "once" if row["hits"] == 1 else f"{row['hits']} times"
-        fix = "Nothing is fused across a break. Move this line out of the compiled code, or rewrite it."
-        message = f"Graph break, reached {times}: {row['reason'].rstrip('.')}."
-        yield Finding("graph-break", "warning", message, fix, row["file"], row["line"])
-
-
 def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
     for row in records(tables["totals"]):
         if row["step_us"] is None or row["parts_us"] is None:
@@ -120,4 +112,4 @@ def _backends_with(rows: Iterable[Mapping[str, Any]], **wanted: object) -> str:
     return " and ".join(dict.fromkeys(row["backend"] for row in matching))
 
 
-_RULES = (_failures, _breaks, _parts_against_whole, contrast_findings, _weaker_checks, _cached_compiles)
+_RULES = (_failures, _parts_against_whole, contrast_findings, _weaker_checks, _cached_compiles)

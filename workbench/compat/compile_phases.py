@@ -83,7 +83,7 @@ def timing() -> Iterator[dict[str, float]]:
 
 
 def exclusive_seconds(spans: Iterable[Span]) -> dict[str, float]:
-    """By phase, in the order in which a graph passes through them."""
+    """By phase, in the order in which a graph passes through them. A span of any other name is left out."""
     waiting = sorted(spans, key=lambda span: (-span.start_ns, span.end_ns))
     edges = sorted({edge for span in waiting for edge in (span.start_ns, span.end_ns)})
     begun: list[Span] = []

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch._C._dynamo import eval_frame as frame_cache
@@ -27,8 +27,14 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction
 from torch._higher_order_ops import utils as higher_order
 from torch.fx import GraphModule
 
-from workbench.compat import trace_log
-from workbench.compat.tracing import Compiler, is_compile_wrapper, without_lazy_graphs
+from workbench.compat.frame_trace import Failure, FrameTrace
+from workbench.compat.tracing import (
+    Compiler,
+    as_traced,
+    is_compile_wrapper,
+    never_traced,
+    without_lazy_graphs,
+)
 
 GraphHandler = Callable[[GraphModule, Sequence[Any], Compiler], Callable[..., Any]]
 """Takes a graph, its example inputs and the backend that the user had chosen for it."""
@@ -42,17 +48,26 @@ _UNCOUNTED = "<workbench>"
 _ALWAYS_ALIVE: weakref.ref[object] = weakref.ref(torch)
 
 
-@dataclass
-class FrameTrace:
-    """One attempt of Dynamo's to compile a frame."""
+class Observer(Protocol):
+    """Follows the compiled code of a route as it runs."""
 
-    code: CodeType
-    runs: int = 1
-    break_reports: list[str] = field(default_factory=list)
-    failed_guards: list[str] = field(default_factory=list)
-    compile_s: float = 0.0
-    error: Exception | None = None
-    limit_hit: bool = False
+    def forgives(self, backend: object) -> bool:
+        """Whether a frame of this backend's runs eagerly if Dynamo fails on it."""
+
+    def calling(self) -> contextlib.AbstractContextManager[object]:
+        """Around each call of a compiled callable."""
+
+    def aside(self) -> contextlib.AbstractContextManager[object]:
+        """Around all that the route does about a frame."""
+
+    def tracing(self, trace: FrameTrace, forgiving: bool) -> contextlib.AbstractContextManager[object]:
+        """Around Dynamo's work on a frame."""
+
+    def enter(self, trace: FrameTrace, caller: CodeType) -> None:
+        """The frame is about to run."""
+
+    def leave(self, trace: FrameTrace) -> None:
+        """The frame has ended. Told only of those that run eagerly."""
 
 
 class _Nesting(threading.local):
@@ -94,36 +109,24 @@ def _is_in_backward() -> bool:
 class Route:
     """While `active`, every compiled callable is traced afresh and its graphs go to `handler`.
 
-    With `observe`, graph breaks and the runs of each frame are recorded in `traces`, at some cost in speed.
-    A frame that Dynamo fails on runs eagerly, with the error in its trace, if `forgiving` says so of the
-    frame's backend. `around_trace` is told whether it did, and gives a context for observed tracing.
-    `around_call` gives one for each call of a compiled callable.
+    With an `observer`, breaks, guards and the runs of each frame are recorded in `traces`, at some cost
+    in speed.
     """
 
-    def __init__(
-        self,
-        handler: GraphHandler,
-        *,
-        observe: bool = False,
-        forgiving: Callable[[object], bool] = lambda backend: False,
-        around_trace: Callable[[bool], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
-        around_call: Callable[[], contextlib.AbstractContextManager[object]] | None = None,
-    ) -> None:
-        self._around_call = around_call
+    def __init__(self, handler: GraphHandler, observer: Observer | None = None) -> None:
         self.traces: list[FrameTrace] = []
-        self.tracing: CodeType | None = None
+        self.tracing: FrameTrace | None = None
         self.is_open = True
         self._handler = handler
-        self._observe = observe
-        self._forgiving = forgiving
-        self._around_trace = around_trace
+        self._observer = observer
+        self._observe = observer is not None
         self._callbacks: dict[object, _Callback] = {}
         self._regions: dict[int, int] = {}
         self._shape_history: Any = None
         # Equal code objects compare equal, so these go by id, and `_codes` keeps the ids in use.
         self._codes: dict[int, CodeType] = {}
         self._frame_states: dict[int, dict[str, Any]] = {}
-        self._given_up: dict[int, tuple[ConvertFrameReturn, FrameTrace]] = {}
+        self._given_up: dict[object, tuple[ConvertFrameReturn, FrameTrace]] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -153,12 +156,15 @@ class Route:
     def _owns(self, entry: Any) -> bool:
         return isinstance(entry.backend, _RoutedBackend) and entry.backend.route is self
 
+    def _shares_limit(self, entry: Any, trace: FrameTrace) -> bool:
+        return self._owns(entry) and entry.backend.is_users == trace.is_users
+
     def _callback_for(self, original: Any) -> Any:
         callback = _users_callback(original)
         if not isinstance(callback, convert_frame.CatchErrorsWrapper):
             return callback
-        if self._around_call is not None:
-            _until_return(sys._getframe(1), self._around_call())
+        if self._observer is not None:
+            _until_return(sys._getframe(1), self._observer.calling())
         # What is first met in the backward pass of a measured step is a backend's own: Thunder's, for one.
         is_backends = not self._observe and original not in self._callbacks and _is_in_backward()
         if is_backends or _needs_dynamo():
@@ -173,56 +179,93 @@ class Route:
             self._callbacks[original] = _Callback(self, callback)
         return self._callbacks[original]
 
-    def _convert(self, callback: _Callback, frame: Any, cache_entry: Any) -> ConvertFrameReturn:
-        code = frame.f_code
-        if id(code) in self._given_up:
-            result, trace = self._given_up[id(code)]
-            trace.runs += 1
-            return result
-        self._codes[id(code)] = code
-        trace = FrameTrace(code)
-        start_s = time.perf_counter()
-        result = self._trace(callback, frame, cache_entry, trace)
-        trace.compile_s = time.perf_counter() - start_s
-        trace.limit_hit = result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
-        eventful = bool(trace.break_reports or trace.error or trace.limit_hit)
-        if eventful or result.guarded_code is not None:
-            self.traces.append(trace)
-        if result.guarded_code is not None:
-            if trace.break_reports:
-                _count_matches(result.guarded_code.guard_manager, trace)
-        elif result.apply_to_code and (eventful or _has_users_entries(code)):
-            # A mark on the code would stop the user's own compiles, and hide later runs from us.
-            result = dataclasses.replace(result, apply_to_code=False)
-            self._given_up[id(code)] = result, trace
+    def _convert(self, callback: _Callback, frame: Any, entry: Any, caller: CodeType) -> ConvertFrameReturn:
+        if (observer := self._observer) is None:
+            return self._decide(callback, frame, entry)[0]
+        with observer.aside():
+            result, trace = self._decide(callback, frame, entry)
+            if trace.limit_hit:
+                trace.note_eager_call(frame)
+            if result.guarded_code is not None:
+                self._report_matches(result.guarded_code.guard_manager, trace, observer)
+            elif result.apply_to_code or not (_is_eventful(trace) or trace.is_resumed):
+                return result
+            else:
+                result = _UntilExit(result, functools.partial(observer.leave, trace))  # type: ignore[assignment]
+        observer.enter(trace, caller)
         return result
 
+    def _decide(self, callback: _Callback, frame: Any, entry: Any) -> tuple[ConvertFrameReturn, FrameTrace]:
+        code = frame.f_code
+        wrapped_id = id(frame.f_locals.get("fn")) if _is_torchs_wrapper(code) else None
+        # What we compile only to see its graphs shares no fate with the user's code, or with other layers.
+        key = (id(code), None) if callback.is_users else (id(code), "ours", wrapped_id)
+        if key in self._given_up:
+            self._given_up[key][1].runs += 1
+            return self._given_up[key]
+        self._codes[id(code)] = code
+        trace = FrameTrace(code, is_users=callback.is_users, backend=callback.name, wrapped_id=wrapped_id)
+        result = self._trace(callback, frame, entry, trace)
+        trace.limit_hit |= result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
+        if _is_eventful(trace) or result.guarded_code is not None:
+            self.traces.append(trace)
+        if (guarded := result.guarded_code) is not None:
+            trace.compiled_code, trace.compile_id = guarded.code, str(guarded.compile_id)
+            trace.matched_by_id = list(guarded.guard_manager.id_matched_objs)  # type: ignore[attr-defined]
+        elif result.apply_to_code and (
+            _is_eventful(trace) or (self._observe and trace.is_resumed) or _has_users_entries(code)
+        ):
+            # A mark on the code would stop the user's own compiles, and hide later runs from us.
+            result = dataclasses.replace(result, apply_to_code=False)
+            self._given_up[key] = result, trace
+        return result, trace
+
     def _trace(self, callback: _Callback, frame: Any, entry: Any, trace: FrameTrace) -> ConvertFrameReturn:
-        forgiving = callback.allows_breaks and self._forgiving(callback.users_backend)
+        observer = self._observer
+        forgiving = bool(observer and callback.allows_breaks and observer.forgives(callback.users_backend))
         frame_state = self._frame_states.setdefault(id(trace.code), {})
         with contextlib.ExitStack() as stack:
-            stack.enter_context(self._counting_only_own_entries(trace.code))
+            stack.enter_context(self._counting_only_own_entries(trace))
             stack.enter_context(without_lazy_graphs())
-            if self._observe and not torch._dynamo.trace_rules.check(trace.code):
-                stack.enter_context(trace_log.listening_to_dynamo(trace.break_reports, trace.failed_guards))
-                stack.enter_context(self._around_trace(forgiving))
+            if observer and (
+                _is_torchs_wrapper(trace.code) or not torch._dynamo.trace_rules.check(trace.code)
+            ):
+                stack.enter_context(trace.observing(frame))
+                stack.enter_context(observer.tracing(trace, forgiving))
             stack.callback(setattr, self, "tracing", self.tracing)
-            self.tracing = trace.code
+            self.tracing, trace.start_ns = trace, time.time_ns()
             try:
                 return callback.convert(frame, entry, frame_state)
             except Exception as error:
-                if not forgiving:
-                    raise
-                trace.error = error.with_traceback(None)
-                return ConvertFrameReturn()
+                trace.failure = Failure.of(error)
+                trace.limit_hit, trace.raised = trace.failure.is_limit, not forgiving
+                if forgiving:
+                    return ConvertFrameReturn()
+                if observer:
+                    self.traces.append(trace)
+                raise
+            finally:
+                trace.end_ns = time.time_ns()
+
+    def _report_matches(self, guards: Any, trace: FrameTrace, observer: Observer) -> None:
+        def report(frame_locals: object) -> bool:
+            if self.tracing is None:  # Dynamo also runs guards to explain a recompile.
+                trace.runs += 1
+                observer.enter(trace, sys._getframe(1).f_code)
+            return True
+
+        # An epilogue guard runs last, and only if all the others passed.
+        guards.root.add_epilogue_lambda_guard(report, ["workbench counts runs"], None)
 
     @contextlib.contextmanager
-    def _counting_only_own_entries(self, code: CodeType) -> Iterator[None]:
-        others = [e.guard_manager for e in frame_cache._debug_get_cache_entry_list(code) if not self._owns(e)]
+    def _counting_only_own_entries(self, trace: FrameTrace) -> Iterator[None]:
+        entries = frame_cache._debug_get_cache_entry_list(trace.code)
+        others = [e.guard_manager for e in entries if not self._shares_limit(e, trace)]
+        del entries
         hidden = [guards for guards in others if _UNCOUNTED not in guards.id_matched_objs]
         config = torch._dynamo.config
         limits = {"accumulated_recompile_limit": config.accumulated_recompile_limit + len(others)}
-        if code.co_filename == torch._dynamo.external_utils.__file__:
+        if _is_torchs_wrapper(trace.code) and not trace.is_users:
             # All of torch's own layers enter Dynamo through one wrapper, and so would share one limit.
             limits["recompile_limit"] = config.accumulated_recompile_limit
         for guards in hidden:
@@ -244,6 +287,8 @@ class _RoutedBackend:
         self.route = route
         self.users_compiler = users_compiler
         self.identity = eval_frame.innermost_backend(users_compiler)
+        self.users_backend = getattr(self.identity, "compiler_fn", self.identity)
+        self.is_users = self.users_backend is not as_traced
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _RoutedBackend) and (self.route, self.identity) == (
@@ -280,14 +325,37 @@ class _Callback:
         backend = _RoutedBackend(route, converter._torchdynamo_orig_backend)
         self._route = route
         self._torchdynamo_orig_backend = backend
-        self.users_backend = getattr(backend.identity, "compiler_fn", backend.identity)
+        self.users_backend, self.is_users = backend.users_backend, backend.is_users
+        self.name = getattr(backend.identity, "compiler_name", None) or getattr(
+            self.users_backend, "__name__", type(self.users_backend).__name__
+        )
         self.allows_breaks = isinstance(converter, convert_frame.ConvertFrame)
         self.convert = convert_frame.CatchErrorsWrapper(
             converter._clone_with_backend(backend), original.hooks
         )
 
     def __call__(self, frame: Any, cache_entry: Any, users_frame_state: Any) -> ConvertFrameReturn:
-        return self._route._convert(self, frame, cache_entry)
+        return self._route._convert(self, frame, cache_entry, sys._getframe(1).f_code)
+
+
+class _UntilExit:
+    """A callback's answer. Dynamo holds it while the frame runs, so its end is the end of the frame."""
+
+    def __init__(self, answer: ConvertFrameReturn, on_exit: Callable[[], None]) -> None:
+        vars(self).update(vars(answer))
+        self._on_exit = on_exit
+
+    @never_traced
+    def __del__(self) -> None:
+        self._on_exit()
+
+
+def _is_eventful(trace: FrameTrace) -> bool:
+    return bool(trace.break_reports or trace.failure or trace.limit_hit)
+
+
+def _is_torchs_wrapper(code: CodeType) -> bool:
+    return code.co_filename == torch._dynamo.external_utils.__file__
 
 
 def _until_return(wrapper: FrameType, context: contextlib.AbstractContextManager[object]) -> None:
@@ -295,15 +363,6 @@ def _until_return(wrapper: FrameType, context: contextlib.AbstractContextManager
     if is_compile_wrapper(wrapper.f_code):
         context.__enter__()
         wrapper.f_locals["cleanups"].append(lambda: context.__exit__(None, None, None))
-
-
-def _count_matches(guards: Any, trace: FrameTrace) -> None:
-    def count(frame_locals: object) -> bool:
-        trace.runs += 1
-        return True
-
-    # An epilogue guard runs last, and only if all the others passed.
-    guards.root.add_epilogue_lambda_guard(count, ["workbench counts runs"], None)
 
 
 def _is_users(entry: Any) -> bool:

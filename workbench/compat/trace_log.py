@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import logging
+import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType
+from typing import Any
+
+import torch
 
 from workbench.compat import provenance
+from workbench.compat.taps import Tap
 
 _AOT_GRAPHS = {
     "aot_inference_graph": "forward",
     "aot_forward_graph": "forward",
     "aot_backward_graph": "backward",
 }
+_records = Tap(torch._logging, "trace_structured")
 
 
 class _Listener(logging.Handler):
@@ -40,16 +45,30 @@ def _listening(hear: Callable[[str, str], None]) -> Iterator[None]:
         logger.removeHandler(listener)
 
 
-def listening_to_dynamo(breaks: list[str], guards: list[str]) -> contextlib.AbstractContextManager[None]:
-    """Appends the text of each graph break to `breaks`, and of each guard that failed to `guards`."""
+class DynamoLog:
+    """The text of each graph break and of each guard that failed, and the error that ended the tracing.
 
-    def hear(kind: str, payload: str) -> None:
-        if kind == "dynamo_graph_break_reason":
-            breaks.append(payload)
-        elif kind == "recompile_reasons":
-            guards.extend(json.loads(payload) if payload.startswith("[") else [payload])
+    Heard before they are logged: with any handler on the log, Dynamo prints all its graphs and guards.
+    """
 
-    return _listening(hear)
+    def __init__(self) -> None:
+        self.breaks: list[str] = []
+        self.guards: list[str] = []
+        self.error: BaseException | None = None
+
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        return _records.listening(self._hear)
+
+    def _hear(
+        self, name: str, metadata_fn: Any = dict, *others: Any, payload_fn: Any = None, **settings: Any
+    ) -> None:
+        artifact = metadata_fn().get("name") if name == "artifact" else None
+        if artifact == "dynamo_graph_break_reason":
+            self.breaks.append(payload_fn())
+        elif artifact == "recompile_reasons":
+            self.guards += [reasons] if isinstance(reasons := payload_fn(), str) else reasons
+        elif artifact == "dynamo_error":
+            self.error = sys.exc_info()[1]
 
 
 class GeneratedCode:

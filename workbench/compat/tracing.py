@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-from collections.abc import Callable, Sequence
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch._C._dynamo import eval_frame as frame_cache
@@ -36,6 +39,13 @@ def is_compiled(fn: object) -> bool:
 
 def is_compile_wrapper(code: CodeType | None) -> bool:
     return code is not None and code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
+
+
+def caller_of_compiled() -> str | None:
+    """The file that called the innermost compiled callable that is running."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    wrapper = next((frame for frame in frames if is_compile_wrapper(frame.f_code)), None)
+    return wrapper.f_back.f_code.co_filename if wrapper and wrapper.f_back else None
 
 
 def uncompiled(fn: Any) -> Any:
@@ -90,6 +100,24 @@ def never_traced(fn: _Function) -> _Function:
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     frame_cache.set_code_exec_strategy(fn.__code__, strategy)
     return fn
+
+
+@contextlib.contextmanager
+def around_backward(before: Callable[[], None], after: Callable[[], None]) -> Iterator[None]:
+    """Calls the two, unseen by Dynamo, around each ``backward`` and ``autograd.grad``."""
+    engine = torch.autograd._engine_run_backward
+    before, after = untraced(before), untraced(after)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        before()
+        try:
+            return engine(*args, **kwargs)
+        finally:
+            after()
+
+    eval_frame.skip_code(run.__code__)
+    with mock.patch.object(torch.autograd, "_engine_run_backward", run):
+        yield
 
 
 def why_dynamo_is_off() -> str | None:

@@ -1,85 +1,152 @@
-"""Dynamo's reports of breaks and failures, as one row for each place in the user's code."""
+"""Dynamo's reports of breaks, as one row and one finding for each place in the user's code."""
 
 from __future__ import annotations
 
 import linecache
 import re
+import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from workbench.compat.graph_meta import SourceLine, function_name, parse_stack
-from workbench.compat.routing import FrameTrace
+from workbench import units
+from workbench.compat.frame_trace import FrameTrace
+from workbench.compat.graph_meta import SourceLine, function_name
+from workbench.dynamo import places
+from workbench.dynamo.break_causes import CAUSES, OTHER, cause_of
+from workbench.dynamo.break_clock import Charges
 from workbench.dynamo.captured import GraphBreak
-from workbench.errors import describe
 from workbench.record.schema import Finding
 
 # The cause's own title is the line before its explanation; lines before that say how Dynamo carries on.
 _CAUSE = re.compile(r"^(?:Graph Break Reason: )?(?P<title>.+)\n\s+Explanation: (?P<detail>.*)", re.MULTILINE)
 _FIRST_LINE = re.compile(r"Graph Break Reason: (?P<title>.*)")
 _USER_STACK = re.compile(r"(?:User code traceback|following user code):\n(.*?)\n\n", re.DOTALL)
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
-_Place = tuple[str | None, int | None, str]
+@dataclass(frozen=True)
+class Report:
+    """Equal to another by its line and explanation: a cause gets a new title in a higher-order operator."""
+
+    file: str | None
+    line: int | None
+    detail: str
+    title: str = field(compare=False)
+    cause: str = field(compare=False)
+    distance: int = field(compare=False)
+    """How many calls lie between the compiled frame and the break."""
 
 
-def distinct_breaks(traces: Sequence[FrameTrace]) -> list[GraphBreak]:
+def read_report(text: str, trace: FrameTrace) -> Report:
+    section = _USER_STACK.search(text)
+    frames = _FRAME.findall(section[1]) if section else []
+    stack = [SourceLine(file, int(line), function_name(name)) for file, line, name in frames]
+    stack = stack or [*trace.callers, trace.source]
+    found = _CAUSE.search(text) or _FIRST_LINE.search(text)
+    title = found["title"].strip() if found else text.strip().splitlines()[0]
+    detail = _ADDRESS.sub("", (found and found.groupdict().get("detail")) or title)
+    where = places.innermost(stack) or places.innermost(trace.callers) or stack[-1]
+    beneath = stack[len(stack) - stack[::-1].index(where) :] if where in stack else stack
+    inward = [(frame.file, frame.function) for frame in reversed(stack)]
+    compiled = (trace.source.file, trace.source.function)
+    distance = inward.index(compiled) if compiled in inward else len(stack)
+    return Report(where.file, where.line, detail, title, cause_of(f"{title}\n{detail}", beneath), distance)
+
+
+def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]) -> dict[Report, int]:
+    """Each break, and how often it was reached."""
+    reports = {t: [read_report(text, t) for text in t.break_reports] for t in traces if not t.limit_hit}
+    # Dynamo may start a frame again and stop earlier. The break that it gave up is then a later frame's.
+    last = {found[-1] for found in reports.values() if found}
     # A break in a nested call is reported by each frame on the way down. The frames that are equally far
     # from it add up to the number of times that it was reached; the innermost may be reached most often.
-    hits: dict[_Place, Counter[int]] = defaultdict(Counter)
-    titles: dict[_Place, str] = {}
-    for trace in traces:
-        distances = {}
-        for report in trace.break_reports:
-            stack = _user_stack(report)
-            cause = _CAUSE.search(report) or _FIRST_LINE.search(report)
-            title = cause["title"].strip() if cause else report.strip().splitlines()[0]
-            # Told apart by explanation: one cause gets another title inside a higher-order operator.
-            detail = (cause and cause.groupdict().get("detail")) or title
-            place = (stack[-1].file, stack[-1].line, detail) if stack else (None, None, detail)
-            titles.setdefault(place, title)
-            distances[place] = _distance(trace, stack)
-        for place, distance in distances.items():
-            hits[place][distance] += trace.runs
-    return [
-        GraphBreak(
-            file, line, title, detail, _source_text(file, line), max(hits[file, line, detail].values())
+    hits: dict[Report, Counter[int]] = defaultdict(Counter)
+    for trace, found in reports.items():
+        for report in dict.fromkeys(found):
+            if report == found[-1] or report not in last:
+                hits[report][report.distance] += runs[trace]
+    return {report: max(counts.values()) for report, counts in hits.items()}
+
+
+def rows(
+    traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int], charges: Sequence[Charges]
+) -> list[GraphBreak]:
+    """With several `charges`, each of one run of the step, a break's cost is their median."""
+    payers = {payer for charged in charges for payer in charged.time_ns}
+    ended_by = {
+        trace: read_report(trace.break_reports[-1], trace)
+        for trace in (*traces, *payers)
+        if trace.break_reports and not (trace.limit_hit or trace.raised)
+    }
+    costs_us = [_costs_us(charged, ended_by) for charged in charges]
+    found = []
+    for report, hits in distinct_breaks(traces, runs).items():
+        measured = [costs[report] for costs in costs_us if report in costs]
+        skipped = dict.fromkeys(
+            trace.naming.function
+            for trace in traces
+            if ended_by.get(trace) == report and trace.compiled_code is None and not _is_machinerys(trace)
         )
-        for (file, line, detail), title in titles.items()
-    ]
-
-
-def _user_stack(report: str) -> list[SourceLine]:
-    section = _USER_STACK.search(report)
-    return parse_stack(section[1]) if section else []
-
-
-def _distance(trace: FrameTrace, stack: Sequence[SourceLine]) -> int:
-    """How many calls lie between the compiled frame and the break."""
-    compiled = (trace.code.co_filename, function_name(trace.code.co_name))
-    inward = [(frame.file, frame.function) for frame in reversed(stack)]
-    return inward.index(compiled) if compiled in inward else len(stack)
-
-
-def _source_text(file: str | None, line: int | None) -> str | None:
-    return (linecache.getline(file, line).strip() or None) if file and line else None
-
-
-def tracing_findings(traces: Sequence[FrameTrace]) -> list[Finding]:
-    """The frames that ran eagerly because Dynamo failed on them or gave up."""
-    findings = {}
-    for trace in traces:
-        name = function_name(trace.code.co_name)
-        where = SourceLine(trace.code.co_filename, trace.code.co_firstlineno, name)
-        if trace.error is not None:
-            where = (parse_stack(str(trace.error).partition("from user code:")[2]) or [where])[-1]
-            message = f"Dynamo failed in {where.function}, which ran eagerly: {describe(trace.error)}"
-            fix = "Rewrite this line, or keep it out of Dynamo's way with torch.compiler.disable."
-            findings[where] = Finding("dynamo-error", "error", message, fix, where.file, where.line)
-        elif trace.limit_hit:
-            message = (
-                f"{name} reached Dynamo's recompile limit. "
-                f"{trace.runs} of its calls ran eagerly and are in no graph."
+        found.append(
+            GraphBreak(
+                report.file,
+                report.line,
+                report.title,
+                report.detail,
+                (linecache.getline(report.file or "", report.line or 0).strip() or None),
+                hits,
+                statistics.median(measured) if measured else None,
+                report.cause,
+                CAUSES.get(report.cause, OTHER).summary,
+                ", ".join(skipped) or None,
+                places.library_of(report.file or ""),
             )
-            fix = "Call it with fewer distinct arguments, or raise torch._dynamo.config.recompile_limit."
-            findings[where] = Finding("recompile-limit", "warning", message, fix, where.file, where.line)
-    return list(findings.values())
+        )
+    return found
+
+
+def _is_machinerys(trace: FrameTrace) -> bool:
+    return trace.wrapped_id is None and places.is_machinery(trace.code.co_filename)
+
+
+def _costs_us(charged: Charges, ended_by: Mapping[FrameTrace, Report]) -> dict[Report, float]:
+    costs_us: dict[Report, float] = defaultdict(float)
+    for payer, time_ns in charged.time_ns.items():
+        if payer in ended_by:
+            costs_us[ended_by[payer]] += time_ns / 1000
+    for pair in charged.mingled:
+        if len(reports := {payer and ended_by.get(payer) for payer in pair}) > 1:
+            costs_us = {report: cost for report, cost in costs_us.items() if report not in reports}
+    return costs_us
+
+
+def findings(breaks: Sequence[GraphBreak]) -> Iterator[Finding]:
+    """The costliest first. A line that breaks twice for one cause has one finding."""
+    groups: dict[object, list[GraphBreak]] = defaultdict(list)
+    for row in sorted(breaks, key=lambda row: -(row.cost_us or 0)):
+        groups[row.file, row.line, row.reason if row.cause == "other" else row.cause].append(row)
+    for group in groups.values():
+        row, cause = group[0], CAUSES.get(group[0].cause, OTHER)
+        hits = max(each.hits for each in group)
+        message = "Expected graph break" if cause.is_expected else "Graph break"
+        message += f" in {row.library}" if row.library else ""
+        message += f", reached {'once' if hits == 1 else f'{hits:,} times'}: {cause.summary}"
+        message += f" ({row.reason.rstrip('.')})." if cause is OTHER else "."
+        if skipped := ", ".join(dict.fromkeys(each.skipped for each in group if each.skipped)):
+            message += (
+                f" Dynamo can't resume there, as in a loop or a with or try block, so it skips {skipped} "
+                "and compiles only the functions called from it."
+            )
+        if costs_us := [each.cost_us for each in group if each.cost_us is not None]:
+            message += f" Time outside graphs: {units.duration(sum(costs_us))}."
+        fix = cause.cure
+        if row.library and not cause.is_expected:
+            fix = (
+                f"The line is {row.library}'s: look for an option or input that avoids it, or compile only "
+                f"the modules around it. In code that you can change: {fix[0].lower()}{fix[1:]}"
+            )
+        yield Finding(
+            "graph-break", "info" if cause.is_expected else "warning", message, fix, row.file, row.line
+        )

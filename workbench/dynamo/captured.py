@@ -35,20 +35,49 @@ class CapturedGraph:
 
 @dataclass(frozen=True)
 class GraphBreak:
+    """A row of `breaks`."""
+
     file: str | None
     line: int | None
     reason: str
     detail: str | None
     code: str | None
     hits: int
+    cost_us: float | None
+    cause: str
+    summary: str
+    skipped: str | None
+    """The functions that run eagerly from start to end, because Dynamo can't resume after the break."""
+    library: str | None
 
 
 @dataclass(frozen=True)
 class Recompile:
+    """A row of `recompiles`."""
+
     function: str
     guard: str | None
     limit_hit: bool
     compile_s: float | None
+    file: str | None
+    line: int | None
+    cause: str
+    summary: str
+    argument: str | None
+    old: str | None
+    new: str | None
+    eager_calls: int | None
+    library: str | None
+
+
+@dataclass(frozen=True)
+class FrameCompile:
+    """The time that one frame took to compile. `backend` is the user's; with none, it was only traced."""
+
+    source: SourceLine
+    graph: str | None
+    backend: str | None
+    phases_s: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -57,3 +86,4 @@ class Capture:
     breaks: list[GraphBreak]
     recompiles: list[Recompile]
     findings: list[Finding]
+    compiles: list[FrameCompile] = field(default_factory=list)

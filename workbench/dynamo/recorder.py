@@ -14,12 +14,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.chatter import Chatter
-from workbench.compat import autograd, ddp, graph_meta, module_calls, routing, tracing
+from workbench.compat import autograd, ddp, graph_meta, routing, tracing
 from workbench.compat.dispatch import has_strided_data, unobserved
+from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.graph_meta import SourceLine
-from workbench.dynamo import breaks, gradients
+from workbench.dynamo import gradients
 from workbench.dynamo.captured import Capture, CapturedGraph, GraphUse
-from workbench.dynamo.recompiles import recompiles
+from workbench.dynamo.diagnosis import Diagnosis
 from workbench.record.schema import Finding
 from workbench.state.ambient import Ambient
 from workbench.state.layout import Layout
@@ -37,53 +38,59 @@ class Recorder:
         self.vault = vault
         self.borrow = borrow
         self.graphs: list[CapturedGraph] = []
+        self.diagnosis = Diagnosis(chatter, users_backends=users_backends)
         self._users_backends = users_backends
         self._dynamo_is_off = tracing.why_dynamo_is_off()
-        self._route = routing.Route(
-            self._compile,
-            observe=True,
-            # Code that the user didn't compile has to run whether or not Dynamo can cope with it.
-            forgiving=lambda backend: backend is tracing.as_traced or not users_backends,
-            # Nor are Dynamo's remarks on such code the user's business.
-            around_trace=lambda is_ours: chatter.diverted() if is_ours else contextlib.nullcontext(),
-            around_call=module_calls.undiverted,
-        )
+        self._route = routing.Route(self._compile, self.diagnosis)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         announce = autograd.announcing_backward(lambda roots, _: gradients.trace_backward(roots))
-        with contextlib.closing(self._route), self._route.active(), announce, ddp.cutting_later():
+        with (
+            contextlib.closing(self._route),
+            self._route.active(),
+            announce,
+            ddp.cutting_later(),
+            self.diagnosis.following(self._route.traces),
+        ):
             yield
 
     def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
-        assert self._route.tracing is not None
-        # Copied first: a backend may rewrite the graph that it is given.
-        copy = graph_meta.copy_graph(module)
+        trace = self._route.tracing
+        assert trace is not None
+        with self.diagnosis.taking_in(trace, module):
+            # Copied first: a backend may rewrite the graph that it is given.
+            copy = graph_meta.copy_graph(module)
+            source = _source_of(copy, trace.code)
         backend = users if self._users_backends else tracing.as_traced
-        run = ddp.compile_by_bucket(backend, module, examples, copy)
-        return _RecordedGraph(self, copy, _source_of(copy, self._route.tracing), run)
+        return _RecordedGraph(
+            self, trace, copy, source, ddp.compile_by_bucket(backend, module, examples, copy)
+        )
 
     def result(self, when_nothing_ran: str) -> Capture:
-        found_breaks = breaks.distinct_breaks(self._route.traces)
-        findings = breaks.tracing_findings(self._route.traces)
+        capture = self.diagnosis.result(self.graphs)
         if not self.graphs:
             cause = when_nothing_ran
-            if self._dynamo_is_off:
-                cause = f"Dynamo is switched off: {self._dynamo_is_off}"
-            elif findings:
-                cause = "Dynamo failed before it had one"
-            elif found_breaks:
-                cause = "graph breaks left no tensor operation for Dynamo to compile"
             fix = "Profile code that runs tensor operations which torch.compile can trace."
-            findings.append(Finding("no-graphs", "error", f"No graph was captured: {cause}.", fix))
-        return Capture(self.graphs, found_breaks, list(recompiles(self._route.traces)), findings)
+            if self._dynamo_is_off:
+                cause, fix = f"Dynamo is switched off: {self._dynamo_is_off}", "Switch it on."
+            elif any(finding.code == "dynamo-error" for finding in capture.findings):
+                cause, fix = "compiling failed before there was one", "Mend that failure first."
+            elif capture.breaks:
+                cause = "graph breaks left no tensor operation for Dynamo to compile"
+                fix = "Mend the breaks, starting with any that makes Dynamo skip a function."
+            capture.findings.append(Finding("no-graphs", "error", f"No graph was captured: {cause}.", fix))
+        return capture
 
 
 class _RecordedGraph:
     """Stands in for a compiled graph. It joins the capture at its first call: Dynamo discards some."""
 
-    def __init__(self, recorder: Recorder, module: GraphModule, source: SourceLine, run: Any) -> None:
+    def __init__(
+        self, recorder: Recorder, trace: FrameTrace, module: GraphModule, source: SourceLine, run: Any
+    ) -> None:
         self._recorder = recorder
+        self._trace = trace
         self._module = module
         self._source = source
         self._run = run
@@ -93,6 +100,14 @@ class _RecordedGraph:
         self._graph: CapturedGraph | None = None
 
     def __call__(self, *inputs: Any) -> Any:
+        diagnosis = self._recorder.diagnosis
+        diagnosis.clock.start_graph()
+        try:
+            return self._run(*inputs) if diagnosis.is_repeating else self._record(inputs)
+        finally:
+            diagnosis.clock.go_on()
+
+    def _record(self, inputs: Sequence[Any]) -> Any:
         shapes = tuple(_shape_of(inputs[position]) for position in self._varying)
         if shapes not in self._uses:
             with unobserved():
@@ -116,6 +131,7 @@ class _RecordedGraph:
         if self._graph is None:
             self._graph = CapturedGraph(f"g{len(recorder.graphs)}", self._module, self._source, [])
             recorder.graphs.append(self._graph)
+            recorder.diagnosis.graph_ids[self._trace] = self._graph.id
         self._uses[shapes] = GraphUse(snapshot, Ambient.current(), floats)
         self._graph.uses.append(self._uses[shapes])
 

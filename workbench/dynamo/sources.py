@@ -19,9 +19,23 @@ from workbench.dynamo.step import Step
 from workbench.record.schema import Finding
 from workbench.state.vault import Vault
 
+_WARM_RUNS = 3
 
-def capture_step(step: Step, vault: Vault, chatter: Chatter) -> Capture:
-    """Runs a surveyed step once under Dynamo."""
+
+def capture_step(
+    step: Step,
+    vault: Vault,
+    chatter: Chatter,
+    *,
+    warm_runs: int = _WARM_RUNS,
+    decide: Callable[[bool], bool] = bool,
+    keep: Callable[[Capture], None] = lambda partial: None,
+) -> Capture:
+    """Runs a surveyed step once under Dynamo, and `warm_runs` times more to time its breaks, if it has any.
+
+    `decide` is asked once whether it has, so that ranks can agree. If Dynamo's failure ends the step, `keep`
+    gets what came before.
+    """
     footprint = step.state.footprint
 
     def is_left_alone(tensor: Tensor, is_weight: bool) -> bool:
@@ -29,9 +43,18 @@ def capture_step(step: Step, vault: Vault, chatter: Chatter) -> Capture:
         return all(footprint.has_read(storage) and not footprint.writes_to(storage) for storage in storages)
 
     recorder = Recorder(vault, chatter, is_left_alone, users_backends=False)
-    with recorder.recording():
-        step.run(step.under_dynamo())
-    capture = recorder.result("Dynamo found no tensor operation in the function, or was told to skip it")
+    when_nothing_ran = "Dynamo found no tensor operation in the function, or was told to skip it"
+    try:
+        with recorder.recording():
+            step.run(compiled := step.under_dynamo())
+            for _ in range(warm_runs if decide(recorder.diagnosis.has_breaks()) else 0):
+                with recorder.diagnosis.repeating():
+                    step.run(compiled)
+    except Exception:
+        if recorder.diagnosis.has_raised():
+            keep(recorder.result(when_nothing_ran))
+        raise
+    capture = recorder.result(when_nothing_ran)
     if step.records_for_nothing:
         message = "The step has no backward pass, but autograd recorded one, at a cost in time and memory."
         fix = "To measure inference, profile inside torch.no_grad() or torch.inference_mode()."

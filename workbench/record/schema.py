@@ -57,8 +57,22 @@ _TABLES: dict[str, dict[str, str]] = {
         "verdict": _TEXT,
         **_columns(_NUMBER, "peak_bytes against_peak_bytes"),
     },
-    "breaks": {**_SOURCE, **_columns(_TEXT, "reason detail code"), "hits": _COUNT, "cost_us": _NUMBER},
-    "recompiles": {**_columns(_TEXT, "function guard"), "limit_hit": _FLAG, "compile_s": _NUMBER},
+    "breaks": {
+        **_SOURCE,
+        **_columns(_TEXT, "reason detail code"),
+        "hits": _COUNT,
+        "cost_us": _NUMBER,
+        **_columns(_TEXT, "cause summary skipped library"),
+    },
+    "recompiles": {
+        **_columns(_TEXT, "function guard"),
+        "limit_hit": _FLAG,
+        "compile_s": _NUMBER,
+        **_SOURCE,
+        **_columns(_TEXT, "cause summary argument old new"),
+        "eager_calls": _COUNT,
+        "library": _TEXT,
+    },
     "events": {
         "backend": _TEXT,
         **_columns(_COUNT, "event parent"),
@@ -113,7 +127,12 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_TEXT, "program backend"),
         **_columns(_NUMBER, "step_us communication_us own_us own_low_us own_high_us peak_bytes"),
     },
-    "compiles": {**_columns(_TEXT, "graph function phase"), "compile_s": _NUMBER},
+    "compiles": {
+        **_columns(_TEXT, "scope backend graph subgraph function"),
+        **_SOURCE,
+        "phase": _TEXT,
+        "compile_s": _NUMBER,
+    },
     "findings": {**_columns(_TEXT, "code severity message fix"), **_SOURCE},
 }
 TABLES = {name: {**columns, "rank_id": _COUNT} for name, columns in _TABLES.items()}

@@ -2,23 +2,102 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 import pandas as pd
 
+from workbench import units
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import PLACE, Sheet, count, words
+from workbench.views.sheets import PLACE, Column, Sheet, count, words
+
+_MOST_RECOMPILES = 50
+_SCOPES = {"capture": "as captured", "step": "whole step", "graph": "whole graphs", "subgraph": "subgraphs"}
+_PHASES = {
+    "tracing": "Tracing",
+    "guards": "Guards",
+    "backend": "Backend",
+    "aot_autograd": "AOTAutograd",
+    "graph_passes": "Graph passes",
+    "inductor": "Inductor",
+    "lowering": "Lowering",
+    "scheduling": "Scheduling",
+    "codegen": "Codegen",
+    "kernel_build": "Kernel build",
+    "autotuning": "Autotuning",
+    "other": "Other",
+}
+# These findings put the names and values of the user's variables in backticks.
+_QUOTING = ("recompile", "recompile-limit")
+_QUOTED = re.compile(r"`[^`]*`")
 
 
 def sections(run: Run) -> dict[str, Sheet]:
-    return {"Graph breaks": breaks(run)}
+    return {"Graph breaks": breaks(run), "Recompiles": recompiles(run), "Compile time by phase": phases(run)}
 
 
 def hide_source(run: Run, hidden: Callable[[pd.DataFrame], pd.DataFrame]) -> None:
-    run.breaks = hidden(run.breaks)
+    def unquoted(texts: pd.Series) -> pd.Series:
+        return texts.map(lambda text: _QUOTED.sub("[hidden]", text), na_action="ignore")
+
+    run.breaks, run.compiles = hidden(run.breaks), hidden(run.compiles)
+    run.recompiles = hidden(run.recompiles).assign(
+        argument=None, old=None, new=None, summary=unquoted(run.recompiles["summary"])
+    )
+    found = run.findings
+    quotes = found["code"].isin(_QUOTING)
+    run.findings = found.assign(
+        **{column: found[column].mask(quotes, unquoted(found[column])) for column in ("message", "fix")}
+    )
 
 
 def breaks(run: Run) -> Sheet:
-    columns = [PLACE, words("Code", "code"), words("Reason", "reason"), words("Explanation", "detail")]
-    return Sheet.of([*columns, count("Hits", "hits")], records(run.breaks))
+    columns = [
+        PLACE,
+        words("Code", "code"),
+        Column("Reason", lambda row: row["summary"] or row["reason"], numeric=False),
+        count("Hits", "hits"),
+        Column("Outside graphs", lambda row: units.duration(row["cost_us"])),
+        words("Runs eagerly", "skipped"),
+        Column("Dynamo's words", lambda row: row["detail"] or row["reason"], numeric=False),
+    ]
+    return Sheet.of(columns, sorted(records(run.breaks), key=lambda row: -(row["cost_us"] or 0)))
+
+
+def recompiles(run: Run) -> Sheet:
+    """By cause, the most frequent first. Of very many, the limit hits and the earliest are shown."""
+    rows = records(run.recompiles)
+    times = Counter(row["cause"] for row in rows)
+    rows = [row for position, row in enumerate(rows) if row["limit_hit"] or position < _MOST_RECOMPILES]
+    columns = [
+        Column("Cause", lambda row: f"{row['cause']} ×{times[row['cause']]}" if row["cause"] else "", False),
+        words("Function", "function"),
+        PLACE,
+        words("What changed", "summary"),
+        words("From", "old"),
+        words("To", "new"),
+        Column("Compile", lambda row: "limit hit" if row["limit_hit"] else units.seconds(row["compile_s"])),
+        count("Eager calls", "eager_calls"),
+        words("Guard", "guard"),
+    ]
+    return Sheet.of(columns, sorted(rows, key=lambda row: (-times[row["cause"]], row["cause"] or "")))
+
+
+def phases(run: Run) -> Sheet:
+    sums: dict[tuple[str, str | None], dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for row in records(run.compiles):
+        sums[row["scope"], row["backend"]][row["phase"]] += row["compile_s"]
+    rows = [
+        {"what": _SCOPES[scope], "backend": backend or "Dynamo alone", "times": times}
+        for (scope, backend), times in sums.items()
+    ]
+    total = Column("Total", lambda row: units.seconds(sum(row["times"].values())))
+    return Sheet.of(
+        [words("Compiled", "what"), words("Backend", "backend"), total, *map(_phase, _PHASES)], rows
+    )
+
+
+def _phase(name: str) -> Column:
+    return Column(_PHASES[name], lambda row: units.seconds(row["times"].get(name)))
