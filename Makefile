@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/workbench demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

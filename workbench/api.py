@@ -155,6 +155,7 @@ def mixed_backend(run: Run, backends: BackendChoice = ()) -> Callable[..., Any]:
 
     >>> compiled = torch.compile(model, backend=mixed_backend(run))
     """
+    run = run.rank()
     best = run.best_backends()
     default = best_single(run.totals) or next(iter(best["backend"].dropna()), None)
     if default is None:

@@ -30,6 +30,7 @@ app = typer.Typer(
 
 Store = Annotated[Path | None, typer.Option(help=FLAGS["store"].help)]
 Html = Annotated[Path | None, typer.Option(help="Also write a report here.")]
+Rank = Annotated[int | None, typer.Option(help="Only this rank of a distributed run.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, name or folder.")]
 
 
@@ -66,7 +67,7 @@ def demo(
     """Profile a training step of a small GPT, print the comparison and write a report."""
     from workbench.demo import profile_demo
 
-    _present(profile_demo(**options), html)
+    _present_once(profile_demo(**options), html)
 
 
 @app.command("run")
@@ -92,7 +93,7 @@ def run_script(
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise
-    _present(recording.run, html)
+    _present_once(recording.run, html)
 
 
 @app.command("import")
@@ -139,9 +140,9 @@ def list_runs(store: Store = None) -> None:
 
 
 @app.command()
-def show(run: RunName, store: Store = None) -> None:
+def show(run: RunName, store: Store = None, rank: Rank = None) -> None:
     """Print a run's summary, comparison and findings."""
-    _present(run_store.load(run, store), None)
+    _present(_load(run, store, rank), None)
 
 
 @app.command()
@@ -152,12 +153,24 @@ def report(
     ] = None,
     source: Annotated[bool, typer.Option(help="Include code and paths.")] = True,
     store: Store = None,
+    rank: Rank = None,
 ) -> None:
     """Write a run as one HTML file that works offline."""
     from workbench.views.report import default_file_name
 
-    loaded = run_store.load(run, store)
+    loaded = _load(run, store, rank)
     _say(f"Report: {loaded.to_html(output or default_file_name(loaded), source=source)}")
+
+
+def _load(name: str, store: Path | None, rank_id: int | None) -> Run:
+    run = run_store.load(name, store)
+    return run if rank_id is None else run.rank(rank_id)
+
+
+def _present_once(run: Run, html: Path | None) -> None:
+    """Under torchrun, the lowest rank speaks for all."""
+    if run.rank().meta.get("rank_id", 0) == min(run.meta.get("ranks", [0])):
+        _present(run, html)
 
 
 def _present(run: Run, html: Path | None) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from workbench.units import ranks_named
 
 
 class WorkbenchError(Exception):
@@ -16,6 +18,21 @@ class OptionError(WorkbenchError, ValueError):
 
 class UnavailableError(WorkbenchError):
     """This machine lacks something that a backend needs. The message says what, and the cure."""
+
+
+class OtherRankError(WorkbenchError):
+    """Something can't be measured on this rank, because of what another one did."""
+
+
+class RankLostError(WorkbenchError):
+    """A rank has died or left, which ends the run on all."""
+
+    def __init__(self, ranks: Sequence[int], why: str) -> None:
+        super().__init__(ranks, why)
+        self.ranks, self.why = list(ranks), why
+
+    def __str__(self) -> str:
+        return f"The run can't go on: {ranks_named(self.ranks)} {self.why.rstrip('.')}."
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> OptionError:

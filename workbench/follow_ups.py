@@ -23,6 +23,7 @@ from workbench.measure.memory import measure_peaks
 from workbench.measure.replay import SubgraphWorkload
 from workbench.measure.whole_step import StepWorkload
 from workbench.measure.workload import Runner
+from workbench.ranks import lockstep
 from workbench.split.subgraphs import Replay
 from workbench.state.vault import Vault
 from workbench.tabulate import Contrast, Ledger
@@ -33,18 +34,19 @@ Job = Callable[[], None]
 
 def jobs(
     ledger: Ledger, bench: Bench, step: Step | None, tables: Mapping[str, pd.DataFrame]
-) -> Iterator[Job]:
-    """The follow-ups that this run calls for. Each adds its rows to `ledger.contrasts`."""
+) -> Iterator[tuple[str, Job]]:
+    """The follow-ups that this run calls for, by name. Each adds its rows to `ledger.contrasts`."""
     options = ledger.options
     for whole in ledger.partition.unsplit:
+        key = ledger.partition.key_of(whole.subgraph)
         pieces = ledger.partition.pieces_of[whole.subgraph]
         if options.split == "thunder" and len(pieces) > 1:
-            yield functools.partial(_cost_of_cuts, whole, ledger, bench)
+            yield f"cuts {key}", functools.partial(_cost_of_cuts, whole, ledger, bench)
         may_compile_whole = options.end_to_end or len(pieces) == 1
         if may_compile_whole and whole.subgraph.gradient_outputs and regions_of(whole.subgraph.piece.module):
-            yield functools.partial(_saving_of_checkpoints, whole, ledger, bench)
+            yield f"checkpoints {key}", functools.partial(_saving_of_checkpoints, whole, ledger, bench)
     if options.mix and step is not None and ledger.partition.subgraphs:
-        yield functools.partial(_gain_of_mix, step, ledger, bench, tables)
+        yield "mix", functools.partial(_gain_of_mix, step, ledger, bench, tables)
 
 
 def _cost_of_cuts(whole: Replay, ledger: Ledger, bench: Bench) -> None:
@@ -61,9 +63,10 @@ def _cost_of_cuts(whole: Replay, ledger: Ledger, bench: Bench) -> None:
 
 
 def _gain_of_mix(step: Step, ledger: Ledger, bench: Bench, tables: Mapping[str, pd.DataFrame]) -> None:
-    single = best_single(tables["totals"])
+    singles = lockstep.gather("the best backend", best_single(tables["totals"]))
+    single = None if None in singles else singles[0]
     best = best_backends(tables["timings"], tables["subgraphs"])
-    if single is None or set(best["backend"].dropna()) <= {single}:
+    if single is None or lockstep.everyone("a mix", set(best["backend"].dropna()) <= {single}):
         why = (
             f"{single} is the fastest for every subgraph"
             if single
@@ -94,11 +97,13 @@ def _saving_of_checkpoints(whole: Replay, ledger: Ledger, bench: Bench) -> None:
     with contextlib.closing(Vault()) as vault:
         workload = SubgraphWorkload(whole, vault, {})
         for label, backend in bench.backends.items():
-            if backend.cuda_graphs or not ledger.has_worked(subgraph.graph, label) or bench.is_out_of_time():
+            has_worked = lockstep.everyone("the backend's standing", ledger.has_worked(subgraph.graph, label))
+            if backend.cuda_graphs or not has_worked or bench.is_out_of_time():
                 continue
             bench.announce(f"weighing the checkpoints of {subgraph.graph} under {label}")
             known = measured[label].total_peak_bytes if label in measured else None
-            kept = _weigh(workload, backend) if known is None else Measurement(peak_bytes=known)
+            is_unknown = lockstep.anyone("the peak with checkpoints", known is None)
+            kept = _weigh(workload, backend) if is_unknown else Measurement(peak_bytes=known)
             dropped = _weigh(workload, Backend(functools.partial(_compile_inlined, backend)))
             ledger.contrasts.append(
                 Contrast("checkpoint", subgraph.graph, label, "no checkpoints", "step", kept, dropped)
@@ -111,10 +116,11 @@ def _compile_inlined(backend: Backend, module: Any, example_inputs: Any) -> Call
 
 def _weigh(workload: SubgraphWorkload, backend: Backend) -> Measurement:
     try:
-        workload.survey()
-        run = Runner(workload, workload.compile(backend))
-        run()
-        peaks = measure_peaks(run, workload.footprint.device())
+        with lockstep.attempt("the weighing"):
+            workload.survey()
+            run = Runner(workload, workload.compile(backend))
+            run()
+            peaks = measure_peaks(run, workload.footprint.device())
     except Exception as error:
         return Measurement(*classify(error))
     return Measurement(peak_bytes=workload.footprint.resident_bytes() + peaks.overall if peaks else None)

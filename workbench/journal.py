@@ -11,20 +11,22 @@ from typing import Protocol
 import pandas as pd
 import torch
 
-from workbench import environment, tabulate
+from workbench import environment, tabulate, units
 from workbench.analysis import findings
 from workbench.analysis.headline import headline
 from workbench.analysis.memory import memory_findings
 from workbench.backends.backend import Backend
 from workbench.chatter import Chatter
+from workbench.company import Company
 from workbench.compat.graph_meta import example_value
 from workbench.dynamo.captured import Capture
-from workbench.errors import WorkbenchError, describe
+from workbench.errors import RankLostError, WorkbenchError, describe
 from workbench.keepsakes import Keepsakes
 from workbench.measure.correctness import default_rtol
 from workbench.measure.traced import why_not_recorded
 from workbench.memory_ledger import MemoryLedger
 from workbench.options import Options
+from workbench.rank_ledger import rank_table
 from workbench.record import schema, store
 from workbench.record.run import Run
 from workbench.record.writer import RunWriter
@@ -48,13 +50,14 @@ class Journal:
         progress: Progress,
         chatter: Chatter,
         memory: MemoryLedger,
+        company: Company,
     ) -> None:
         self._store = store.locate(options.store)
         store.require_writable(self._store)
         self.run: Run | None = None
         """Set once the work has ended, in whatever way, if there was anything to store."""
         self._options, self._backends, self._progress, self._chatter = options, backends, progress, chatter
-        self._memory = memory
+        self._memory, self._company = memory, company
         self._start_s = time.perf_counter()
         self._position = (0, 0)
         self._writer: RunWriter | None = None
@@ -67,24 +70,37 @@ class Journal:
         """Marks the run `complete` if the work inside ends well, and else says what stopped it."""
         farewell = None
         try:
-            yield
-        except BaseException as error:
-            cause = (
-                "it was interrupted"
-                if isinstance(error, KeyboardInterrupt)
-                else f"it ended on {describe(error)}"
-            )
-            with contextlib.suppress(WorkbenchError):
-                self._finish(stopped_by=cause)
-            if self.run is not None:
-                farewell = f"What was measured is stored as the incomplete run {self.run.id}."
-            raise
-        else:
-            self._finish(status="complete", activity=None)
+            with self._company.kept(self._note_stop):
+                try:
+                    with self._company.explaining_losses():
+                        yield
+                except BaseException as error:
+                    with contextlib.suppress(WorkbenchError):
+                        self._note_stop(error)
+                        self._finish()
+                    if self.run is not None:
+                        farewell = f"What was measured is stored as the incomplete run {self.run.id}."
+                    raise
+                self._finish(status="complete", activity=None)
         finally:
             self._progress.close(farewell)
 
-    def begin(self, capture: Capture, default_name: str, step: str, device: torch.device) -> None:
+    def _note_stop(self, error: BaseException) -> None:
+        is_interrupt = isinstance(error, KeyboardInterrupt)
+        meta: dict[str, object] = {
+            "stopped_by": "it was interrupted" if is_interrupt else f"it ended on {describe(error)}"
+        }
+        if isinstance(error, RankLostError):
+            meta = {
+                "stopped_by": f"{units.ranks_named(error.ranks)} {error.why}",
+                "lost": {"ranks": error.ranks, "why": error.why},
+            }
+            if self._writer is None:  # Even so, a run must say which rank was lost.
+                self._open("distributed", "unknown", torch.device("cpu"))
+        if self._writer is not None:
+            self._writer.update(**meta)
+
+    def _open(self, default_name: str, step: str, device: torch.device) -> None:
         meta = {
             "step": step,
             "activity": "running the code",
@@ -98,8 +114,11 @@ class Journal:
             **environment.describe_device(device),
             **environment.describe_software(),
         }
-        self._writer = RunWriter(self._store, self._options.name or default_name, meta)
-        self._noted += capture.findings
+        self._writer = self._company.new_writer(self._store, self._options.name or default_name, meta)
+
+    def begin(self, capture: Capture, default_name: str, step: str, device: torch.device) -> None:
+        self._open(default_name, step, device)
+        self._noted += [*capture.findings, *self._company.findings()]
         if self._options.trace and self._backends and (cause := why_not_recorded(device)):
             message = f"No trace is stored, because {cause}. It receives the ranges."
             self._noted.append(schema.Finding("no-trace", "info", message))
@@ -165,6 +184,7 @@ class Journal:
             "nodes": memory.with_costs(self.tables["nodes"], ledger.partition, next(eager, None)),
             "memory": tabulate.memory_table(histories, writer.meta["device"]),
             "totals": memory.with_peaks(self.tables["totals"], histories),
+            **memory.tables(),
         }
         for backend, snapshot in memory.snapshots.items():
             writer.write_snapshot(backend, snapshot)
@@ -177,6 +197,8 @@ class Journal:
         found = schema.by_severity([*known, *memory.findings, *memory_findings(tables)])
         writer.meta["limits"] = memory.limits
         self._write({**tables, "findings": tabulate.findings_table(found)})
+        if self._company.is_distributed:
+            self._write({"ranks": rank_table(ledger, self.tables)})
 
     def _finish(self, **meta: object) -> None:
         if self._writer is not None:
@@ -185,6 +207,9 @@ class Journal:
             self._writer.write_log(self._chatter.text())
             self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
             self.run = self._writer.open()
+            if meta.get("status") == "complete":
+                self._company.join_parts(self._store, self._writer)
+                self.run = self._writer.open()
             with contextlib.suppress(WorkbenchError):  # without room for them, the run is still whole
                 self.run = self._writer.open(self._ledger and Keepsakes(self._ledger, self._backends))
             self._ledger = None

@@ -62,6 +62,7 @@ class Options:
     rtol: float | None = _option(None, float, "Relative tolerance of the check against eager.")
     atol: float | None = _option(None, float, "Absolute tolerance of the check against eager.")
     items_per_step: float | None = _option(None, float, "Tokens or images in a step, for throughput.")
+    all_ranks: bool = _option(True, bool, "Under torchrun, make one run with the other ranks. Default: on.")
     store: str | os.PathLike[str] | None = _option(
         None, str, "Folder of runs. Default: $WORKBENCH_STORE, else ./workbench-runs."
     )
@@ -78,7 +79,7 @@ class Options:
             raise unknown_name("split", self.split, SPLITS)
         for name in ("name", "only"):
             self._require(name, "a text that isn't empty", lambda v: isinstance(v, str) and v.strip() != "")
-        for name in ("backward", "dynamic", "end_to_end", "post_graph", "mix", "trace", "memory", "snapshot"):
+        for name in (name for name, flag in FLAGS.items() if flag.type is bool):
             self._require(name, "True or False", lambda v: isinstance(v, bool))
         for name in ("budget_s", "rtol", "atol"):
             self._require(name, "a number, zero or more", lambda v: _is_number(v) and v >= 0)
@@ -93,7 +94,7 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """The options that shape a result, as JSON can hold them. A function stands by its name."""
-        shaping = (name for name in FLAGS if name not in ("name", "store", "backends"))
+        shaping = (name for name in FLAGS if name not in ("name", "store", "backends", "all_ranks"))
         return {name: _recordable(getattr(self, name)) for name in shaping}
 
 

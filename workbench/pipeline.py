@@ -5,19 +5,23 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from workbench import follow_ups, tabulate
 from workbench.backends import registry
 from workbench.chatter import Chatter
-from workbench.compat import module_calls, routing
+from workbench.company import Company
+from workbench.compat import collectives, module_calls, routing
 from workbench.dynamo.captured import Capture
+from workbench.dynamo.fsdp_check import FsdpCheck
 from workbench.dynamo.sources import Watcher, capture_step
 from workbench.dynamo.step import Step
-from workbench.errors import OptionError, UnavailableError
+from workbench.errors import OptionError, OtherRankError, UnavailableError
 from workbench.journal import Journal, Progress
 from workbench.measure.comparison import OUT_OF_BUDGET, Bench, compare
 from workbench.measure.optimizers import OptimizerWatch
@@ -25,6 +29,7 @@ from workbench.measure.replay import SubgraphWorkload, SymbolicCache
 from workbench.measure.whole_step import StepWorkload
 from workbench.memory_ledger import MemoryLedger, Optimizers
 from workbench.options import Options
+from workbench.ranks import lockstep
 from workbench.record.schema import Finding
 from workbench.split.partition import partition
 from workbench.split.subgraphs import Replay
@@ -34,6 +39,12 @@ from workbench.state.vault import Vault
 
 # The verdict on the whole is the one that people act on, so a close call there gets more rounds.
 _HEADLINE_PATIENCE = 10
+_GRAPHS_ALONE = Finding(
+    "graphs-alone",
+    "info",
+    "Times and peaks are those of the graphs alone, without the collectives and buffers of DDP or FSDP.",
+    "wb.profile measures each rank's whole step.",
+)
 
 
 class Pipeline:
@@ -47,7 +58,12 @@ class Pipeline:
         self._symbolic: SymbolicCache = {}
         self._wants_memory = options.memory and bool(self._backends)
         self._memory = MemoryLedger(self._backends)
-        self.journal = Journal(options, self._backends, progress, self._chatter, self._memory)
+        self._fsdp = FsdpCheck()
+        terms = {
+            name: getattr(options, name) for name in ("end_to_end", "mix", "trace", "memory", "snapshot")
+        }
+        self._company = Company(options.all_ranks, {"backends": list(self._backends), **terms})
+        self.journal = Journal(options, self._backends, progress, self._chatter, self._memory, self._company)
 
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         deadline_s = self._deadline_s()
@@ -55,11 +71,14 @@ class Pipeline:
             step = Step(fn, args, kwargs, self._options, self._vault)
             try:
                 # The user's code is seen and heard once. After that it repeats, among the libraries' chatter.
-                step.survey()
-                with self._chatter.diverted():
+                with self._company.early(), self._fsdp.watching():
+                    step.survey()
+                with self._company.together(), self._chatter.diverted():
                     self.journal.announce("capturing graphs")
-                    capture = capture_step(step, self._vault, self._chatter)
+                    capture = self._explained(capture_step(step, self._vault, self._chatter))
                     self.journal.begin(capture, step.name, step.description, step.state.footprint.device())
+                    if self._wants_memory:
+                        self._memory.add_optimizers(step.state.optimizers())
                     self._measure(capture, step, deadline_s)
             finally:
                 step.close()
@@ -76,29 +95,42 @@ class Pipeline:
             )
         watcher = Watcher(self._vault, self._chatter, self._options.dynamic)
         optimizers = OptimizerWatch()
-        with contextlib.closing(self._vault), self.journal.keeping():
+
+        def begin(capture: Capture) -> None:
+            description = watcher.describe_step(self._options.backward)
+            self.journal.begin(self._explained(capture), watcher.name, description, watcher.device)
+
+        with (
+            collectives.outliving_the_block() as keeping_the_group,
+            contextlib.closing(self._vault),
+            self.journal.keeping(),
+        ):
             try:
                 with (
+                    keeping_the_group,
+                    self._fsdp.watching(),
                     watcher.watching(),
                     optimizers.watching() if self._wants_memory else contextlib.nullcontext(),
                 ):
                     yield
             except BaseException:
-                if (partial := watcher.result()).graphs:
-                    self.journal.begin(
-                        partial, watcher.name, watcher.describe_step(self._options.backward), watcher.device
-                    )
+                partial = watcher.result()
+                if partial.graphs or any(finding.code == "dynamo-error" for finding in partial.findings):
+                    begin(partial)
                 raise
-            deadline_s, capture = self._deadline_s(), watcher.result()
-            with _outside_any_capture(), self._chatter.diverted():
-                self.journal.begin(
-                    capture, watcher.name, watcher.describe_step(self._options.backward), watcher.device
-                )
+            capture = watcher.result()
+            with _outside_any_capture(), self._company.together(), self._chatter.diverted():
+                deadline_s = self._deadline_s()
+                begin(capture)
                 state = optimizers.state(watcher.modules.values(), watcher.device)
                 self._memory.optimizers = Optimizers(
                     state, optimizers.steps(), optimizers.inputs(watcher.device)
                 )
+                self._memory.add_optimizers(optimizers.optimizers())
                 self._measure(capture, None, deadline_s)
+
+    def _explained(self, capture: Capture) -> Capture:
+        return dataclasses.replace(capture, findings=self._fsdp.explaining(capture.findings))
 
     def _measure(self, capture: Capture, step: Step | None, deadline_s: float) -> None:
         options, journal = self._options, self.journal
@@ -106,7 +138,7 @@ class Pipeline:
         pieces = partition(capture, options, self._vault, backward=options.backward if step is None else None)
         ledger = tabulate.Ledger(pieces, list(self._backends), options, replays_graphs=step is None)
         journal.record_split(ledger)
-        journal.note(self._remarks(capture))
+        journal.note(self._remarks(capture, step))
         bench = Bench(
             self._backends,
             options.rtol,
@@ -118,30 +150,42 @@ class Pipeline:
         )
 
         parts = [
-            functools.partial(self._compare_replay, replay, bench, ledger)
+            (pieces.key_of(replay.subgraph), functools.partial(self._compare_replay, replay, bench, ledger))
             for replay in pieces.costliest_first()
         ]
-        whole: list[Callable[[], None]] = []
+        whole: list[tuple[str, follow_ups.Job]] = []
         if options.end_to_end and step is not None:
             headline = dataclasses.replace(bench, patience=_HEADLINE_PATIENCE)
-            whole.append(functools.partial(self._compare_step, step, headline, ledger))
+            whole.append(("step", functools.partial(self._compare_step, step, headline, ledger)))
         for replay in pieces.unsplit if options.end_to_end and step is None else ():
             headline = dataclasses.replace(bench, patience=max(_HEADLINE_PATIENCE / len(pieces.unsplit), 1))
-            whole.append(functools.partial(self._compare_replay, replay, headline, ledger, is_whole=True))
+            job = functools.partial(self._compare_replay, replay, headline, ledger, is_whole=True)
+            whole.append((f"whole {pieces.key_of(replay.subgraph)}", job))
         # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
         # Under a budget it goes last, because it alone could use the budget up.
         jobs = whole + parts if options.budget_s is None else parts + whole
         jobs += follow_ups.jobs(ledger, bench, step, journal.tables)
-        for done, job in enumerate(jobs if self._backends else ()):
-            if bench.is_out_of_time():
-                ledger.pending_reason = OUT_OF_BUDGET
-                break
-            journal.count(done, len(jobs))
-            job()
-            journal.record_measurements(ledger, bench.startup_s)
+        self._work_through(jobs if self._backends else [], bench, ledger)
         journal.record_measurements(ledger, bench.startup_s)
 
-    def _remarks(self, capture: Capture) -> Iterator[Finding]:
+    def _work_through(
+        self, jobs: list[tuple[str, follow_ups.Job]], bench: Bench, ledger: tabulate.Ledger
+    ) -> None:
+        for done, (position, company) in enumerate(lockstep.schedule("the jobs", _numbered(jobs))):
+            try:
+                with company, lockstep.attempt("a job"):
+                    if bench.is_out_of_time():
+                        ledger.pending_reason = OUT_OF_BUDGET
+                        break
+                    self.journal.count(done, len(jobs))
+                    jobs[position][1]()
+            except OtherRankError as error:
+                ledger.pending_reason = str(error)
+            self.journal.record_measurements(ledger, bench.startup_s)
+
+    def _remarks(self, capture: Capture, step: Step | None) -> Iterator[Finding]:
+        if self._company.is_distributed and self._wants_memory and step is None:
+            yield _GRAPHS_ALONE
         for remarks in dict.fromkeys(
             backend.remarks for backend in self._backends.values() if backend.remarks
         ):
@@ -152,7 +196,7 @@ class Pipeline:
         self, replay: Replay, bench: Bench, ledger: tabulate.Ledger, *, is_whole: bool = False
     ) -> None:
         key, pieces = replay.subgraph.fingerprint, ledger.partition
-        if key not in ledger.by_fingerprint:
+        if lockstep.anyone("a comparison", key not in ledger.by_fingerprint):
             to_trace = pieces.equals(key) if self._options.trace else ()
             with contextlib.closing(Vault()) as vault:
                 workload = SubgraphWorkload(
@@ -165,11 +209,13 @@ class Pipeline:
                 ledger.by_fingerprint[key] = outcomes = compare(workload, bench)
                 if workload.with_history:
                     self._memory.add_whole(workload, outcomes)
-                if self._wants_memory and key in pieces.replays and _any_ran(outcomes):
+                if self._wants_memory and lockstep.anyone(
+                    "costs", key in pieces.replays and _any_ran(outcomes)
+                ):
                     self._memory.add_piece(workload)
 
     def _compare_step(self, step: Step, bench: Bench, ledger: tabulate.Ledger) -> None:
-        if not ledger.partition.subgraphs:
+        if not lockstep.anyone("the whole step", ledger.partition.subgraphs):
             uncompiled = {
                 label: backend for label, backend in bench.backends.items() if backend.compile is None
             }
@@ -181,6 +227,12 @@ class Pipeline:
 
     def _deadline_s(self) -> float:
         return math.inf if self._options.budget_s is None else time.perf_counter() + self._options.budget_s
+
+
+def _numbered(jobs: Sequence[tuple[str, object]]) -> list[str]:
+    """Their names, told apart where a graph ran at several shapes."""
+    counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    return [f"{name} {next(counts[name])}" for name, _ in jobs]
 
 
 def _any_ran(outcomes: tabulate.Outcomes) -> bool:

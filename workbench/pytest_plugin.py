@@ -21,7 +21,8 @@ def workbench_benchmark(request: pytest.FixtureRequest, tmp_path: Path) -> Calla
         from workbench.compat.pytest_benchmark import add_result
         from workbench.record.schema import records
 
-        run = profile(*arguments, **{"store": tmp_path / "workbench-runs", "end_to_end": False, **options})
+        whole = profile(*arguments, **{"store": tmp_path / "workbench-runs", "end_to_end": False, **options})
+        run = whole.rank()
         labels = dict(zip(run.subgraphs["subgraph"], run.subgraphs["label"], strict=True))
         rounds_us = run._keepsakes.rounds_us  # noqa: SLF001
         for row in records(run.timings):
@@ -32,6 +33,6 @@ def workbench_benchmark(request: pytest.FixtureRequest, tmp_path: Path) -> Calla
                 add_result(benchmark, names, group, [time_us / 1e6 for time_us in times_us])
         if wrong := run.findings[run.findings["severity"] == "error"]["message"].tolist():
             pytest.fail("\n".join(wrong), pytrace=False)
-        return run
+        return whole
 
     return profile

@@ -78,3 +78,9 @@ def flops(count: float | None) -> str:
         if count >= 10**power:
             return f"{_three_digits(count / 10**power)} {unit}FLOP"
     return f"{count:.0f} FLOP"
+
+
+def ranks_named(ranks: Sequence[int]) -> str:
+    """`rank 3`, or `ranks 0, 2 and 5`."""
+    names = [*map(str, ranks[:7]), *[f"{len(ranks) - 7} more"] * (len(ranks) > 7)]
+    return f"rank {names[0]}" if len(names) == 1 else f"ranks {', '.join(names[:-1])} and {names[-1]}"

@@ -87,6 +87,9 @@ def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
         return []
     values = {**dict(zip((argument.name for argument in schema.arguments), args, strict=False)), **kwargs}
     names = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    # Collectives write to their first argument without declaring it.
+    if schema.name.startswith("c10d::") and schema.name != "c10d::send":
+        names.append(schema.arguments[0].name)
     # The normalisation operators update their statistics without declaring it.
     updates_statistics = values.get("training", values.get("use_input_stats", True))
     if "running_mean" in values and updates_statistics and "backward" not in schema.name:

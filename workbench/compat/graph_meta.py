@@ -98,6 +98,8 @@ def example_value(node: Node) -> Any:
 def is_weight(node: Node) -> bool:
     """Whether the input is a parameter, a buffer or other state that stays at one address."""
     marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    # FSDP1 puts plain views in the place of parameters.
+    marked = marked or node.meta.get("workbench_is_sharded")
     return bool(marked) or isinstance(example_value(node), torch.nn.Parameter)
 
 
@@ -134,6 +136,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
         if (argument := copy.meta.pop("grapharg", None)) is not None:
             copy.meta["workbench_wrapped_float"] = is_wrapped_float(node)
             source = argument.source.name if argument.source is not None else ""
+            copy.meta["workbench_is_sharded"] = bool(source) and argument.source.guard_source.is_fsdp_module()
             copy.meta["workbench_input_name"] = _module_path(re.sub(r"\._(parameters|buffers)\b", "", source))
     copied = GraphModule(module, graph)
     for name, child in list(copied.named_children()):

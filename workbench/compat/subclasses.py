@@ -16,9 +16,18 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _is_promise(value: object) -> bool:
+    return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
+
+
+def without_promise(value: Any) -> Any:
+    """The plain tensor, without autograd history, that an asynchronous collective has filled."""
+    return arrived(value).elem if _is_promise(value) else value
+
+
 def arrived(value: Any) -> Any:
     """The result of an asynchronous collective, once it is there. Anything else is itself."""
-    if _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor"):
+    if _is_promise(value):
         value.trigger_wait()
     elif is_distributed(value):
         arrived(value._local_tensor)
@@ -56,6 +65,10 @@ def settings_of(tensor: Any) -> object:
 
 def is_distributed(value: object) -> bool:
     return _is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_mesh(value: object) -> bool:
+    return _is_instance(value, "torch.distributed.device_mesh", "DeviceMesh")
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat import autograd, dispatch, routing, tracing
+from workbench.compat import autograd, dispatch, routing, subclasses, tracing
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
+from workbench.ranks import lockstep, track
 from workbench.state.ambient import Ambient
 from workbench.state.objects import leaves
 from workbench.state.user_state import UserState
@@ -51,7 +52,7 @@ class Step:
     def survey(self) -> None:
         """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
         self._survey_once()
-        if self.state.has_started_an_optimizer():
+        if lockstep.anyone("a second survey", self.state.has_started_an_optimizer()):
             # Only an optimizer's first step creates its state. The step to measure is any later one.
             self.state.restore(optimizers=False)
             self.state = self._present_state()
@@ -67,12 +68,21 @@ class Step:
         return UserState((self._args, self._kwargs, self._owner), self._vault)
 
     def _survey_once(self) -> None:
-        with routing.all_eager(), self.state.surveying():
+        with self._in_lockstep(), routing.all_eager(), self.state.surveying():
             output, loss = self.first_forward()
             if self.has_backward:
                 self._require_own_history()
                 self.drop_gradients()
                 self.first_backward(output, loss)
+
+    @contextlib.contextmanager
+    def _in_lockstep(self) -> Iterator[None]:
+        try:
+            with track.once():
+                yield
+        except Exception:
+            self.state.recover()
+            raise
 
     def first_forward(self) -> tuple[Any, Tensor | None]:
         """Calls the function eagerly, and decides from its output what the step is."""
@@ -120,7 +130,7 @@ class Step:
             self.state.restore()
 
     def run(self, fn: Callable[..., Any]) -> None:
-        with self.from_the_start():
+        with self._in_lockstep(), self.from_the_start():
             with self.ambient.applied():
                 output, loss = self.forward(fn)
             if self.has_backward:
@@ -153,7 +163,10 @@ class Step:
         return names
 
     def _call(self, fn: Callable[..., Any]) -> Any:
-        return fn(*self._args, **self._kwargs)
+        output = fn(*self._args, **self._kwargs)
+        for tensor in dispatch.tensors_in(output) if lockstep.team() else ():
+            subclasses.arrived(tensor)
+        return output
 
     def _plan(self, output: Any, ran_its_own: bool) -> tuple[bool, str]:
         """Whether we run a backward pass, and the step in words."""

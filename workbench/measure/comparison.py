@@ -17,14 +17,17 @@ import torch
 from workbench.analysis.history import History
 from workbench.analysis.statistics import Ratio
 from workbench.backends.backend import Backend
-from workbench.compat import compilers
+from workbench.compat import compile_phases, compilers
 from workbench.compat.allocations import recording_snapshot
+from workbench.errors import OtherRankError
 from workbench.measure import clock, paired
 from workbench.measure.correctness import Check, Checker
 from workbench.measure.failures import classify
 from workbench.measure.memory import measure_peaks, with_residents
+from workbench.measure.own_work import OwnWork, measure_own_work
 from workbench.measure.traced import Excerpts, Traced, run_traced
 from workbench.measure.workload import Runner, Workload, phases_of
+from workbench.ranks import lockstep
 from workbench.record.schema import Status
 from workbench.state.vault import Vault
 
@@ -62,6 +65,9 @@ class Outcome:
     trace_error: str | None = None
     excerpts: Excerpts = field(default_factory=dict)
     rounds_us: Mapping[str, list[float]] = field(default_factory=dict)
+    own_work: OwnWork | None = None
+    compile_phases: Mapping[str, float] = field(default_factory=dict)
+    communicates: bool = False
 
     @classmethod
     def unmeasured(cls, phases: tuple[str, ...], status: Status, error: str) -> Outcome:
@@ -84,7 +90,7 @@ class Bench:
     startup_s: dict[str, float] = field(default_factory=dict)
 
     def is_out_of_time(self) -> bool:
-        return time.perf_counter() >= self.deadline_s
+        return lockstep.anyone("the budget", time.perf_counter() >= self.deadline_s)
 
 
 def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
@@ -94,9 +100,11 @@ def compare(workload: Workload, bench: Bench) -> dict[str, Outcome]:
     with contextlib.ExitStack() as stack:
         bench.announce(f"running {workload.title} eagerly")
         try:
-            workload.survey()
-            eager = Runner(workload, workload.compile(Backend(None)))
-            checker = Checker(eager, stack.enter_context(contextlib.closing(Vault())), bench.rtol, bench.atol)
+            with lockstep.attempt("the eager run"):
+                workload.survey()
+                eager = Runner(workload, workload.compile(Backend(None)))
+                vault = stack.enter_context(contextlib.closing(Vault()))
+                checker = Checker(eager, vault, bench.rtol, bench.atol)
         except Exception as error:
             bench.log("".join(traceback.format_exception(error)))
             status, text = classify(error)
@@ -115,7 +123,8 @@ def _trace(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) -
     runs = {label: entrant.run for label, entrant in entrants.items() if entrant.run is not None}
     time_us = sum(m.median_us or 0 for e in entrants.values() for m in e.outcome.phases.values())
     try:
-        results = run_traced(workload, runs, time_us) if runs else {}
+        with lockstep.attempt("the traced pass"):
+            results = run_traced(workload, runs, time_us) if runs else {}
     except Exception as error:  # The profiler's own failure costs no measurement.
         results = dict.fromkeys(runs, Traced(error=error))
     for label, traced in results.items():
@@ -141,6 +150,8 @@ def _time(entrants: Mapping[str, _Entrant], workload: Workload, bench: Bench) ->
     )
     for label, entrant in ready.items():
         entrant.finish(rounds.times_us.get(label, {}), rounds.errors.get(label))
+    if lockstep.team() is not None:
+        entrants[baseline].tell_own_work_from_waiting()
     for label, entrant in ready.items():
         for phase, measurement in entrant.outcome.phases.items():
             # Fast and wrong is not faster: a ratio needs both sides to be right.
@@ -167,7 +178,8 @@ class _Entrant:
             return
         with self._failures_contained():
             self._start_backend()
-            self._compile()
+            with compile_phases.timing() as self.outcome.compile_phases:
+                self._compile()
         with self._failures_contained():
             if self.run is not None:
                 strayed = self._workload.footprint.undo_stray_writes()
@@ -176,6 +188,8 @@ class _Entrant:
 
     def timed(self) -> dict[str, float]:
         assert self.run is not None
+        while not self.run.track.is_free:  # A guarded execution waits before each collective.
+            self.run()
         stopwatch = clock.stopwatch(self._device)
         self.run(stopwatch)
         return stopwatch.read_us()
@@ -186,13 +200,18 @@ class _Entrant:
             if error is not None:
                 raise error
             self.run.compiled.confirm()
-            self.outcome.rounds_us = times_us
+            self.outcome.rounds_us, self.outcome.communicates = times_us, self.run.track.communicates
             for phase, times in times_us.items():
                 measurement = self.outcome.phases[phase]
                 measurement.median_us, measurement.rounds = statistics.median(times), len(times)
                 # Backends put off part of their work, the whole backward pass for one, until the first call.
                 extra_s = max(self._first_call_s[phase] - measurement.median_us / 1e6, 0)
                 measurement.compile_s = 0.0 if self._backend.compile is None else extra_s
+
+    def tell_own_work_from_waiting(self) -> None:
+        with self._failures_contained():
+            if self.run is not None:
+                self.outcome.own_work = measure_own_work(self.run, self.outcome.rounds_us)
 
     def close(self) -> None:
         if self.run is not None:
@@ -211,13 +230,13 @@ class _Entrant:
             self._bench.announce(f"compiling and checking {self._workload.title} under {self._label}")
         hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
         stopwatch = clock.HostStopwatch(self._device)
-        with stopwatch(next(iter(self.outcome.phases))):
+        with lockstep.attempt("the compile"), stopwatch(next(iter(self.outcome.phases))):
             self.run = run = Runner(self._workload, self._workload.compile(self._backend))
         try:
             with run.compiled.first_call():
                 run(stopwatch)
         except Exception as error:
-            if run.phase != "backward":
+            if lockstep.anyone("where it failed", run.phase != "backward"):
                 raise
             self._mark(["backward"], error)
             run.with_backward = False
@@ -247,7 +266,11 @@ class _Entrant:
         standing = self._standing()
         if self._backend.compile is None:
             checks = dict.fromkeys(standing, Check("reference", 0.0))
-        elif self._workload.footprint.undo_stray_writes() or strayed:
+        elif lockstep.anyone(
+            "stray writes", (strayed := self._workload.footprint.undo_stray_writes() or strayed)
+        ):
+            if not strayed:
+                raise OtherRankError("on another rank, it changed an input that eager leaves alone")
             checks = dict.fromkeys(
                 standing, Check("elementwise", None, "it changed an input that eager leaves alone.")
             )
@@ -278,7 +301,8 @@ class _Entrant:
     @contextlib.contextmanager
     def _failures_contained(self) -> Iterator[None]:
         try:
-            yield
+            with lockstep.attempt(f"a turn of {self._label}"):
+                yield
         except Exception as error:
             self._mark(list(self.outcome.phases), error)
             self.close()

@@ -12,6 +12,7 @@ import torch
 from workbench.measure import noise
 from workbench.measure.reference import Difference, Key, Reference, Tolerance
 from workbench.measure.workload import Runner, phases_of
+from workbench.ranks import lockstep
 from workbench.state.ambient import Ambient
 from workbench.state.vault import Vault
 
@@ -55,7 +56,8 @@ class Checker:
             ("statistical", self._random),
             ("rounding", self._rounding),
         ):
-            if remaining := {key: differences[key] for key in failing if key not in excused}:
+            remaining = {key: differences[key] for key in failing if key not in excused}
+            if lockstep.anyone("a closer check", remaining):
                 excused.update(dict.fromkeys(excuse(run, remaining), method))
         return {
             phase: self._verdict({k: d for k, d in differences.items() if k[0] == phase}, excused)
@@ -71,14 +73,15 @@ class Checker:
         return {key for key, again in self._reference.differences(self._eager).items() if not again.passes}
 
     def _random(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
-        if not run.workload.footprint.is_random:
+        if not lockstep.anyone("a check in distribution", run.workload.footprint.is_random):
             return set()
         return noise.equal_in_distribution(self._reference, self._eager, run, failing)
 
     def _rounding(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
         if not self._excuses_rounding:
             return set()
-        return {key for key, difference in failing.items() if difference.rms <= self._noise.get(key, -1)}
+        explained = self._noise
+        return {key for key, difference in failing.items() if difference.rms <= explained.get(key, -1)}
 
     @functools.cached_property
     def _noise(self) -> dict[Key, float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from workbench.compat.compilers import underlying_error
-from workbench.errors import UnavailableError, describe
+from workbench.errors import OtherRankError, RankLostError, UnavailableError, describe
 from workbench.measure.whole_step import NotRunError
 from workbench.record.schema import Status
 
@@ -17,6 +17,10 @@ def classify(error: BaseException) -> tuple[Status, str]:
     error = underlying_error(error)
     if isinstance(interrupt := error.__cause__ or error.__context__, KeyboardInterrupt):
         raise interrupt  # Thunder's interpreter turns an interrupt into an error of its own
+    if isinstance(error, RankLostError):
+        raise error
+    if isinstance(error, OtherRankError):
+        return "skipped", str(error)
     if isinstance(error, UnavailableError):
         return "unavailable", str(error)
     if isinstance(error, NotRunError):

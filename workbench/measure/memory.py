@@ -21,6 +21,8 @@ from workbench.compat.frames import NOWHERE, Locator, Place
 from workbench.measure.workload import Runner, Workload
 
 _PHASE, _PLACE = f"{OWN}phase ", f"{OWN}at "
+# The profiler misses what gloo's own threads free. Given a moment, they let go of a collective before we do.
+_GLOO_LINGER_S = 0.005
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def _logged(run: Runner, device: torch.device, locator: Locator | None) -> tuple
         profiling.native_stderr_closed(),
         logging_allocations(device) as log,
         torch.autograd.set_multithreading_enabled(False),
+        run.track.waiting(_GLOO_LINGER_S) if device.type == "cpu" else contextlib.nullcontext(),
     ):
         run(around)
     return log, list(follower.places) if follower else []

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat.dispatch import OperatorObserver, has_strided_data
+from workbench.compat.dispatch import OperatorObserver, plain_parts, storages_in
 from workbench.measure.reference import Key, Reference, each_result, sample_of
 from workbench.measure.workload import Runner
+from workbench.ranks import lockstep
 
 # Seeds, and the t statistic that rejects. Hundreds of tensors are tested, so the second stage must agree.
 _STAGES = ((range(1, 9), 6.0), (range(9, 25), 5.0))
@@ -46,7 +47,7 @@ def equal_in_distribution(
             elif bool((gap.mean(0).abs() <= allowed).all()):
                 suspects.remove(key)
                 cleared.add(key)
-        if not suspects:
+        if not lockstep.anyone("more seeds", suspects):
             break
     return cleared
 
@@ -92,13 +93,11 @@ class _Jitter(OperatorObserver):
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
     ) -> None:
-        inputs = {id(tensor.untyped_storage()) for tensor in read if has_strided_data(tensor)}
-        for result in results:
-            if (
-                has_strided_data(result)
-                and result.dtype in _JITTER
-                and id(result.untyped_storage()) not in inputs
-            ):
+        if "c10d" in func.namespace:  # Its result is still on the way.
+            return
+        inputs = set(map(id, storages_in(read)))
+        for result in (part for tensor in results if not tensor.is_sparse for part in plain_parts(tensor)):
+            if result.dtype in _JITTER and id(result.untyped_storage()) not in inputs:
                 if result.device not in self._generators:
                     self._generators[result.device] = torch.Generator(result.device).manual_seed(0)
                 size = _JITTER[result.dtype]

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from workbench.analysis.statistics import FEWEST_ROUNDS, SMALLEST_DIFFERENCE, Ratio, paired_ratio
+from workbench.ranks import lockstep
 
 Contestant = Callable[[], Mapping[str, float]]
 """Runs once, and gives the microseconds of each phase."""
@@ -71,6 +72,7 @@ def run_rounds(
         _play(contestants, rounds, order, calls=1)
         warm_up_s = (now_s() - start_s) / max(len(contestants), 1)
         calls = min(max(round(_SAMPLE_S / max(warm_up_s, 1e-9)), 1), _MOST_CALLS_IN_SAMPLE)
+        calls = min(lockstep.gather("the calls in a round", calls))
         rounds.times_us = {label: {} for label in rounds.times_us}
         next_look = FEWEST_ROUNDS
         for count in range(1, _MOST_ROUNDS + 1):
@@ -80,21 +82,23 @@ def run_rounds(
                 continue
             each_s = (now_s() - start_s) / len(contestants)
             has_had_its_time = each_s >= patience_s and _is_enough(rounds, baseline, count)
-            if has_had_its_time or each_s >= _LONGEST_S_FOR_EACH or now_s() >= deadline_s:
-                break
+            may_stop = has_had_its_time
+            if count >= next_look and not may_stop and count >= _ENOUGH_ROUNDS:
+                may_stop = all(map(_is_clear, rounds.ratios(baseline, _EARLY_CONFIDENCE)))
             if count >= next_look:
                 next_look = math.ceil(count * 1.25)
-                if count >= _ENOUGH_ROUNDS and all(
-                    map(_is_clear, rounds.ratios(baseline, _EARLY_CONFIDENCE))
-                ):
-                    break
+            must_stop = each_s >= _LONGEST_S_FOR_EACH or now_s() >= deadline_s
+            votes = lockstep.gather("another round", [may_stop, must_stop])
+            if all(may for may, _ in votes) or any(must for _, must in votes):
+                break
     return rounds
 
 
 def _play(contestants: Mapping[str, Contestant], rounds: Rounds, order: random.Random, calls: int) -> None:
     for label in order.sample(list(rounds.times_us), len(rounds.times_us)):
         try:
-            samples = [contestants[label]() for _ in range(calls)]
+            with lockstep.attempt(f"a round of {label}"):
+                samples = [contestants[label]() for _ in range(calls)]
         except Exception as error:
             rounds.errors[label] = error
             del rounds.times_us[label]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.compat import subclasses
 from workbench.compat.dispatch import has_strided_data, plain_parts
 from workbench.measure.workload import Results, Runner
 from workbench.state.vault import Kept, Vault
@@ -67,7 +68,7 @@ def each_result(run: Runner, visit: Callable[[Key, Tensor], None], **options: An
 def _comparable(value: Any) -> Iterator[Tensor]:
     if not isinstance(value, Tensor):
         value = torch.tensor(complex(value) if isinstance(value, complex) else float(value), device="cpu")
-    value = value.detach()
+    value = subclasses.arrived(value).detach()
     if value.layout not in (torch.strided, torch.jagged):
         value = value.to_dense()
     for part in [value] if has_strided_data(value) else plain_parts(value):

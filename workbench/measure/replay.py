@@ -14,13 +14,14 @@ from torch.fx import GraphModule
 from workbench.analysis.history import PARAMETERS
 from workbench.backends import thunder_backends
 from workbench.backends.backend import Backend
-from workbench.compat import graph_meta, provenance
+from workbench.compat import graph_meta, provenance, subclasses
 from workbench.compat.dispatch import plain_parts, unobserved
 from workbench.compat.standalone import Standalone, compile_standalone
 from workbench.compat.trace_log import GeneratedCode
 from workbench.compat.tracing import Compiler
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.measure.workload import Compiled, Results, Runner
+from workbench.ranks import lockstep
 from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.footprint import Footprint
 from workbench.state.objects import leaves
@@ -57,6 +58,7 @@ class SubgraphWorkload:
         self._snapshot = replay.inputs
         self._cache = cache
         self._surveyed = False
+        self.may_wait = lockstep.team() is not None
 
     def survey(self) -> None:
         if self._surveyed:
@@ -166,6 +168,9 @@ class _Execution:
 
     def forward(self) -> None:
         self._outputs = self._call(*self._inputs)
+        if self._workload.may_wait:
+            for output in self._outputs:
+                subclasses.arrived(output)
 
     def outputs(self) -> Results:
         return leaves(self._outputs, "output", into_objects=False)

@@ -17,6 +17,7 @@ from workbench.compat import profiling
 from workbench.importers.trace import read_json
 from workbench.measure.excerpts import Excerpt, Recording
 from workbench.measure.workload import Runner, Workload
+from workbench.ranks import lockstep
 from workbench.split.subgraphs import Subgraph
 from workbench.transforms import ranges
 
@@ -57,7 +58,7 @@ def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -
                 tracer.run(subgraph)
             return tracer.results
         # One execution may meet a stall. Where more are cheap, the middle one is kept.
-        is_quick = len(equals) < _ROUNDS and time_us < _QUICK_US
+        is_quick = lockstep.everyone("more traces", len(equals) < _ROUNDS and time_us < _QUICK_US)
         options = {"use_device": "cuda"} if device.type == "cuda" else {}
         with profiling.profiling(**options) as profiler, ranges.noting() as notes:
             torch.empty(0, device=device)  # The first event pays for the profiler's buffers.
@@ -89,7 +90,7 @@ class _Tracer:
                 variant = self._runs[label] = Runner(
                     workload, self._stack.enter_context(run.compiled.with_ranges())
                 )
-                variant.with_backward = run.with_backward
+                variant.with_backward, variant.track = run.with_backward, run.track
                 if variant.compiled is not run.compiled:
                     variant()  # whatever it still compiles stays out of the ranges
 
@@ -137,7 +138,8 @@ class _Tracer:
     @contextlib.contextmanager
     def _contained(self, label: str) -> Iterator[None]:
         try:
-            yield
+            with lockstep.attempt(f"a trace of {label}"):
+                yield
         except Exception as error:
             self.results[label].error = error
             del self._runs[label]

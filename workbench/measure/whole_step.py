@@ -47,23 +47,28 @@ class StepWorkload:
         return _RoutedStep(self._step, backend.compile, annotates=self.with_history)
 
 
-class _PlainStep(Compiled):
+class _CompiledStep(Compiled):
     def __init__(self, step: Step) -> None:
         self._step = step
 
+    def recover(self) -> None:
+        self._step.state.recover()
+
+
+class _PlainStep(_CompiledStep):
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
         with routing.all_eager(), self._step.from_the_start():
             yield _Execution(self._step, tracing.uncompiled(self._step.fn))
 
 
-class _RoutedStep(Compiled):
+class _RoutedStep(_CompiledStep):
     """Compiles at its first execution, as ``torch.compile`` does."""
 
     def __init__(self, step: Step, compiler: tracing.Compiler, *, annotates: bool) -> None:
         self._annotates = annotates
         self._graphs: list[GraphModule] = []
-        self._step = step
+        super().__init__(step)
         self._fn = step.under_dynamo()
         self._compiler = compiler
         self._route = routing.Route(self._compile)

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
 from workbench.dynamo.gradients import GradientSeeds
+from workbench.ranks.track import Track
 from workbench.split.subgraphs import Subgraph
 from workbench.state.ambient import Ambient
 from workbench.state.footprint import Footprint
@@ -61,6 +62,9 @@ class Compiled(abc.ABC):
     def confirm(self) -> None:  # noqa: B027
         """Raises if anything other than the backend's code has run in its place."""
 
+    def recover(self) -> None:  # noqa: B027
+        """Called on all ranks after an execution that failed on any."""
+
     def close(self) -> None:  # noqa: B027
         """Takes whatever it left in Dynamo's caches out again."""
 
@@ -103,6 +107,7 @@ class Runner:
         self._names = ("step", "step") if workload.as_one else ("forward", "backward")
         self._backward_ambient = workload.ambient.for_backward()
         self.phase = self._names[0]
+        self.track = Track()
 
     def __call__(
         self,
@@ -114,9 +119,19 @@ class Runner:
         """One forward, and a backward from that very forward. `around` encloses each, and nothing else."""
         self.phase = self._names[0]
         torch.compiler.cudagraph_mark_step_begin()
-        with self.compiled.execution() as execution:
+        try:
+            self._execute(around, inspect, seed)
+        except Exception:
+            self.compiled.recover()
+            raise
+
+    def _execute(
+        self, around: Around, inspect: Callable[[str, Results], None] | None, seed: int | None
+    ) -> None:
+        with self.track.execution() as start, self.compiled.execution() as execution:
             if seed is not None:
                 self.workload.footprint.random_state.reseed(seed)
+            start()
             with self.workload.ambient.applied(), around(self.phase):
                 execution.forward()
             if inspect is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gzip
+import secrets
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -25,7 +26,7 @@ def reporting(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[BinaryIO]:
-    partial = path.with_name(f".{path.name}.partial")
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with reporting(path):
             path.parent.mkdir(parents=True, exist_ok=True)

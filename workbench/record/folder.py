@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.errors import WorkbenchError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LOG = "log.txt"
 
@@ -30,6 +30,10 @@ def trace_path(folder: Path, file_name: str) -> Path:
 
 def snapshot_path(folder: Path, file_name: str) -> Path:
     return folder / "snapshots" / Path(file_name).name
+
+
+def part_path(folder: Path, rank_id: int) -> Path:
+    return folder / "ranks" / str(rank_id)
 
 
 def damaged(path: Path, cause: object) -> WorkbenchError:
@@ -59,6 +63,9 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     traces = manifest.setdefault("traces", [])
     if not isinstance(traces, list) or not all(map(_is_trace_entry, traces)):
         raise damaged(path, "its 'traces' is malformed")
+    parts = manifest.get("parts", [])
+    if not isinstance(parts, list) or not all(type(rank_id) is int for rank_id in parts):
+        raise damaged(path, "its 'parts' is malformed")
     return manifest
 
 

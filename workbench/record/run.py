@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import gzip
 import json
 import os
 import pickle
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
 
-from workbench.errors import WorkbenchError, unknown_name
-from workbench.record import files, schema
+from workbench.errors import OptionError, WorkbenchError, unknown_name
+from workbench.record import files, parts, schema
 from workbench.record import folder as layout
 
 if TYPE_CHECKING:
@@ -33,6 +34,17 @@ class _Table:
             return self  # type: ignore[return-value]
         table = vars(run)[self._name] = run._read_table(self._name)  # noqa: SLF001
         return table
+
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _of_one_rank(method: _Method) -> _Method:
+    @functools.wraps(method)
+    def call(run: Run, *args: Any, **kwargs: Any) -> Any:
+        return method(run.rank(), *args, **kwargs)
+
+    return cast(_Method, call)
 
 
 class Run:
@@ -68,7 +80,33 @@ class Run:
         self.name: str = self._manifest["name"]
         self.meta: Mapping[str, Any] = self._manifest["meta"]
         self._keepsakes: Any = None
+        self._home: int | None = None
+        folders = {
+            rank_id: layout.part_path(self.path, rank_id) for rank_id in self._manifest.get("parts", ())
+        }
+        self._parts = {n: Run(part) for n, part in folders.items() if (part / layout.MANIFEST).exists()}
+        if folders and not self._parts:
+            raise layout.damaged(self.path / "ranks", "it holds the part of no rank")
+        if self._parts:
+            self.meta = parts.joined_meta(self._manifest, self._metas())
 
+    def rank(self, rank_id: int | None = None) -> Run:
+        """One rank of a distributed run, as a run: by default this process's, else the lowest.
+
+        That default is also the rank that `code` and the other methods about one process speak of.
+        """
+        if not self._parts:
+            if rank_id is None or [rank_id] == self.meta.get("ranks", [self.meta.get("rank_id", 0)]):
+                return self
+            raise OptionError(f"Run {self.id} has no part of its own for rank {rank_id!r}.")
+        rank_id = next(n for n in (rank_id, self._home, min(self._parts)) if n is not None)
+        if rank_id in self._manifest["parts"] and rank_id not in self._parts:
+            raise WorkbenchError(f"Rank {rank_id} of run {self.id} ended before it had stored anything.")
+        if rank_id not in self._parts:
+            raise unknown_name("rank", rank_id, map(str, self._parts))
+        return self._parts[rank_id]
+
+    @_of_one_rank
     def code(self, subgraph: str, backend: str | None = None) -> str:
         """A subgraph's FX text, or the code that `backend` generated for it.
 
@@ -88,6 +126,8 @@ class Run:
 
     def trace_path(self, backend: str | None = None, rank_id: int | None = None) -> Path:
         """A stored trace, which Perfetto opens. By default the first backend's, of the lowest rank."""
+        if self._parts:
+            return self.rank(min(self._parts) if rank_id is None else rank_id).trace_path(backend)
         if backend is not None:
             self._require_backend(backend)
         for trace in sorted(self._manifest["traces"], key=lambda trace: trace["rank_id"]):
@@ -109,8 +149,12 @@ class Run:
         """Writes the traces as torch-tb-profiler reads them, for ``tensorboard --logdir``."""
         from workbench.views.tensorboard import write_logs
 
-        return write_logs(self, self._manifest["traces"], Path(logdir))
+        for run in self._parts.values() or [self]:
+            if run._manifest["traces"] or run is self.rank():  # noqa: SLF001
+                written = write_logs(run, run._manifest["traces"], Path(logdir))  # noqa: SLF001
+        return written
 
+    @_of_one_rank
     def alive_at_peak(
         self, backend: str | None = None, *, source: str | None = None, device: str | None = None
     ) -> pd.DataFrame:
@@ -119,12 +163,14 @@ class Run:
 
         return memory.alive(memory.timeline(self.memory, backend, source, device))
 
+    @_of_one_rank
     def rollup(self, by: str = "module") -> pd.DataFrame:
         """The costs in `nodes` over a step, by `module`, `subgraph` or `node`, with the rates achieved."""
         from workbench.analysis.rollup import rollup
 
         return rollup(self.nodes, self.subgraphs, self.meta.get("limits", {}), by)
 
+    @_of_one_rank
     def write_snapshot(self, backend: str, path: str | os.PathLike[str]) -> Path:
         """Writes the snapshot that ``snapshot=True`` stored, as ``_dump_snapshot`` would have."""
         self._require_backend(backend)
@@ -142,10 +188,14 @@ class Run:
 
     def best_backends(self) -> pd.DataFrame:
         """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""
+        import pandas as pd
+
         from workbench.analysis.best import best_backends
 
-        return best_backends(self.timings, self.subgraphs)
+        runs = self._parts.values() or [self]
+        return pd.concat([best_backends(run.timings, run.subgraphs) for run in runs], ignore_index=True)
 
+    @_of_one_rank
     def write_repro(
         self, subgraph: str, backend: str, path: str | os.PathLike[str], *, inputs: bool = False
     ) -> Path:
@@ -224,6 +274,8 @@ class Run:
         import pandas as pd
         import pyarrow
 
+        if self._parts:
+            return self._joined(name)
         table = schema.make_table(name)
         if name in self._manifest["tables"]:
             path = layout.table_path(self.path, name)
@@ -233,8 +285,36 @@ class Run:
                 raise layout.damaged(path, error) from error
         if name == "findings" and self.meta["status"] != "complete" and not self.meta.get("partial"):
             # Added on reading, because a killed process can't write its own last words.
-            return schema.make_table(name, [dataclasses.asdict(self._unfinished()), *schema.records(table)])
-        return table
+            table = schema.make_table(name, [dataclasses.asdict(self._unfinished()), *schema.records(table)])
+        return (
+            schema.conform(name, table.assign(rank_id=self.meta["rank_id"]))
+            if "rank_id" in self.meta
+            else table
+        )
+
+    def _metas(self) -> dict[int, Mapping[str, Any]]:
+        return {rank_id: part.meta for rank_id, part in self._parts.items()}
+
+    def _joined(self, name: str) -> pd.DataFrame:
+        import pandas as pd
+
+        from workbench.analysis import ranks
+
+        table = pd.concat([getattr(part, name) for part in self._parts.values()], ignore_index=True)
+        if name == "ranks":
+            letters = ranks.programs(self.nodes, table["rank_id"].tolist())
+            stored = schema.records(table.assign(program=table["rank_id"].map(letters)))
+            return schema.make_table(name, parts.rank_rows(self._manifest["parts"], self._metas(), stored))
+        if name == "findings":
+            joint = [
+                *parts.unfinished(self._manifest["parts"], self._metas()),
+                *ranks.rank_findings({key: getattr(self, key) for key in ("ranks", "subgraphs", "nodes")}),
+            ]
+            rows = [{**dataclasses.asdict(finding), "rank_id": rank_id} for rank_id, finding in joint]
+            rows += schema.records(table[table["code"] != "incomplete"])
+            order = get_args(schema.Severity)
+            return schema.make_table(name, sorted(rows, key=lambda row: order.index(row["severity"])))
+        return schema.conform(name, table)
 
     def _unfinished(self) -> schema.Finding:
         cause = self.meta.get("stopped_by", "its process was killed, or is still running")
@@ -245,6 +325,11 @@ class Run:
             f"This run is incomplete: {cause}. It was {activity}.",
             "What it had measured is kept. If a backend ends the process, run again without it.",
         )
+
+
+def is_distributed(run: Run) -> bool:
+    """Whether it is made of a part for each rank."""
+    return bool(run._parts)  # noqa: SLF001
 
 
 def is_profiled(run: Run) -> bool:

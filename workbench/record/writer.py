@@ -23,15 +23,24 @@ _ROWS_IN_A_GROUP = 2**19
 _COMPACT = {"store_schema": False, "write_statistics": False}
 
 
-class RunWriter:
-    """Owns one new folder of the store. The run is `incomplete` until its meta says otherwise."""
+def new_id() -> str:
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
-    def __init__(self, store: Path, name: str, meta: Mapping[str, Any]) -> None:
+
+class RunWriter:
+    """Owns one new folder of the store. The run is `incomplete` until its meta says otherwise.
+
+    `part` is the id of a distributed run and a rank, if the folder is that rank's part of it.
+    """
+
+    def __init__(
+        self, store: Path, name: str, meta: Mapping[str, Any], part: tuple[str, int] | None = None
+    ) -> None:
         now = datetime.now(timezone.utc)
-        self.id = f"{now:%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
-        self.folder = store / self.id
+        self.id = new_id() if part is None else part[0]
+        self.folder = store / self.id if part is None else layout.part_path(store / self.id, part[1])
         self.meta: dict[str, Any] = {"status": "incomplete", "created": now.isoformat(), **meta}
-        self._name = name
+        self.name = name
         self._tables: list[str] = []
         self._code: dict[str, dict[str, Any]] = {}
         self._snapshots: dict[str, str] = {}
@@ -44,7 +53,7 @@ class RunWriter:
         manifest = {
             "format": layout.FORMAT_VERSION,
             "id": self.id,
-            "name": self._name,
+            "name": self.name,
             "meta": self.meta,
             "tables": self._tables,
             "code": self._code,
@@ -79,6 +88,7 @@ class RunWriter:
         return files.compressing(layout.trace_path(self.folder, f"{len(self._traces)}.json.gz"))
 
     def list_trace(self, file: files.Compressor, backend: str, rank_id: int = 0, **details: Any) -> None:
+        rank_id = self.meta.get("rank_id", rank_id)
         self._traces.append({"file": file.path.name, "backend": backend, "rank_id": rank_id, **details})
 
     def write_snapshot(self, backend: str, snapshot: Mapping[str, Any]) -> None:
@@ -116,8 +126,11 @@ class RunWriter:
             files.write(self.folder / layout.LOG, text.encode(errors="backslashreplace"))
 
     def open(self, keepsakes: object = None) -> Run:
-        run = Run(self.folder)
-        run._keepsakes = keepsakes  # noqa: SLF001
+        """The whole run. If it is distributed, this rank is the one that its methods speak of."""
+        is_part = "rank_id" in self.meta
+        run = Run(self.folder.parent.parent if is_part else self.folder)
+        run._home = self.meta.get("rank_id")  # noqa: SLF001
+        run.rank()._keepsakes = keepsakes  # noqa: SLF001
         return run
 
 

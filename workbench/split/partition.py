@@ -6,11 +6,13 @@ import contextlib
 import dataclasses
 import fnmatch
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from workbench.dynamo.captured import Capture, CapturedGraph
 from workbench.options import Options
+from workbench.ranks import lockstep
 from workbench.record.schema import Finding
 from workbench.split.pieces import Piece, uncut, with_floats_fixed
 from workbench.split.strategies import split_graph
@@ -29,6 +31,13 @@ class Partition:
     pieces_of: dict[Subgraph, list[Subgraph]] = field(default_factory=dict)
     """For each of those, its pieces."""
     findings: list[Finding] = field(default_factory=list)
+    places: dict[str, str] = field(default_factory=dict)
+    """For each graph, a name that it has on every rank that has it."""
+
+    def key_of(self, subgraph: Subgraph) -> str:
+        """Equal on the ranks that can measure it together."""
+        place = self.places[subgraph.graph] + subgraph.id.removeprefix(subgraph.graph)
+        return f"{place} {bool(subgraph.gradient_outputs)}"
 
     def stand_in(self, subgraph: Subgraph) -> Subgraph:
         return self.replays[subgraph.fingerprint].subgraph if subgraph in self.selected else subgraph
@@ -48,17 +57,29 @@ class Partition:
 def partition(capture: Capture, options: Options, vault: Vault, *, backward: bool | None) -> Partition:
     """Splits every graph. `backward` overrides what was recorded of the backward pass, unless it is None."""
     result = Partition()
-    chains = [
-        chain for graph in capture.graphs for chain in _chains(graph, options, backward, result.findings)
-    ]
+    counts: Counter[str] = Counter()
+    for graph in capture.graphs:
+        counts[place := f"{graph.source.function}:{graph.source.line}"] += 1
+        result.places[graph.id] = f"{place}#{counts[place]}"
+    uses = [(graph, number) for graph in capture.graphs for number in range(len(graph.uses))]
+    keys = [f"{result.places[graph.id]} {number}" for graph, number in uses]
+    makers = {graph.id: _chains(graph, options, backward, result.findings) for graph in capture.graphs}
+    made = {}
+    for position, company in lockstep.schedule("the graphs", keys):
+        with company:
+            made[position] = next(makers[uses[position][0].id])
+    chains = [made[position] for position in sorted(made)]
     result.subgraphs = [subgraph for chain in chains for subgraph in chain.subgraphs]
     result.selected = _matching(result.subgraphs, options.only, result.findings)
-    for chain in chains:
+    for position, company in lockstep.schedule("the graphs", keys):
+        chain = chains[position]
         wanted: dict[str, Subgraph] = {}
         for subgraph in chain.subgraphs:
             if subgraph in result.selected and subgraph.fingerprint not in result.replays:
                 wanted.setdefault(subgraph.fingerprint, subgraph)
-        result.replays.update(chain.replays(list(wanted.values()), vault))
+        with company:
+            result.replays.update(chain.replays(list(wanted.values()), vault))
+    for chain in chains:
         result.unsplit.append(Replay(chain.unsplit, chain.use.inputs, 0.0))
         result.pieces_of[chain.unsplit] = chain.subgraphs
     return result
@@ -80,7 +101,8 @@ def _matching(subgraphs: Sequence[Subgraph], pattern: str | None, findings: list
 
 def _chains(
     graph: CapturedGraph, options: Options, backward: bool | None, findings: list[Finding]
-) -> list[Chain]:
+) -> Iterator[Chain]:
+    """One for each use of the graph."""
     name = graph.source.function
     splits: dict[object, tuple[Piece, list[Piece]]] = {}
     chains: list[Chain] = []
@@ -92,7 +114,7 @@ def _chains(
         whole, pieces = splits[use.floats]
         first_number = sum(len(chain.subgraphs) for chain in chains)
         chain = Chain(graph.id, use, whole, pieces, first_number, backward)
-        if chain.error is not None and len(pieces) > 1:
+        if chain.error is not None and lockstep.anyone("the graph as a whole", len(pieces) > 1):
             message = f"{graph.id} is left whole, because its pieces failed to run: {chain.error}"
             findings.append(
                 Finding("split-failed", "warning", message, None, graph.source.file, graph.source.line)
@@ -100,4 +122,4 @@ def _chains(
             left_whole = dataclasses.replace(whole, reason="the whole graph: its pieces failed to run")
             chain = Chain(graph.id, use, whole, [left_whole], first_number, backward)
         chains.append(chain)
-    return chains
+        yield chain

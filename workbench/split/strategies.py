@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from workbench.compat import checkpoints, graph_meta, thunder_api
+from workbench import units
+from workbench.compat import checkpoints, ddp, graph_meta, thunder_api
 from workbench.compat.graph_meta import ModuleCall
 from workbench.errors import UnavailableError
 from workbench.split import blocks
@@ -28,9 +29,24 @@ def split_graph(
     nodes = operations(module)
     strategy = _by_function(split) if callable(split) else _STRATEGIES[split]
     groups = strategy(nodes) if nodes else "the graph has no operation"
+    if any(map(ddp.bucket_of, nodes)):
+        groups = _within_buckets(nodes, {} if isinstance(groups, str) else groups)
     if isinstance(groups, str):
         return [uncut(module, name, groups)]
     return cut(module, groups, grad_enabled=grad_enabled)
+
+
+def _within_buckets(nodes: Sequence[Node], groups: Mapping[Node, Group]) -> dict[Node, Group]:
+    """DDP cuts a graph where a bucket of gradients is full, so that it is sent while backward goes on."""
+    found = {}
+    for (bucket, group), grouped in itertools.groupby(nodes, lambda n: (ddp.bucket_of(n), groups.get(n))):
+        run, (number, count, size_bytes) = list(grouped), bucket or (1, 1, 0)
+        reason = f"DDP bucket {number} of {count} ({units.size(size_bytes)} of gradients)"
+        is_whole = group is not None and sum(other == group for other in groups.values()) == len(run)
+        label = group.label if group and is_whole else _span_label(run)
+        joint = Group((number, group and group.key), label, reason + (f"; {group.reason}" if group else ""))
+        found.update(dict.fromkeys(run, joint))
+    return found
 
 
 def target_name(node: Node) -> str:

@@ -18,7 +18,8 @@ from workbench.compat import autograd, graph_meta, subclasses
 from workbench.compat.dispatch import plain_parts, unobserved
 from workbench.dynamo import gradients
 from workbench.dynamo.captured import GraphUse
-from workbench.errors import describe
+from workbench.errors import RankLostError, describe
+from workbench.ranks import lockstep, track
 from workbench.split import fingerprint
 from workbench.split.blueprint import InputRecipe, recipes_for
 from workbench.split.pieces import Piece, run_pieces
@@ -78,7 +79,11 @@ class _Observation:
             for node, value in zip(piece.inputs, inputs, strict=True)
             if not graph_meta.is_weight(node) and not graph_meta.is_wrapped_float(node)
         ]
-        self.shapes = ", ".join(_shape_text(value) for value in data or inputs)
+        data = [value for value in data if not subclasses.is_mesh(value)] or list(inputs)
+        self.shapes = ", ".join(map(_shape_text, data))
+        weights = (v for v in inputs if subclasses.is_distributed(v) and not any(v is d for d in data))
+        if sharded := dict.fromkeys(map(_shape_text, weights)):
+            self.shapes += f"; weights {', '.join(sharded)}"
 
 
 class Chain:
@@ -102,7 +107,10 @@ class Chain:
         self._seen = {piece: _Observation() for piece in (whole, *pieces)}
         self._written: list[torch.UntypedStorage] = []
         try:
-            self._observe()
+            with lockstep.attempt("a run of the pieces"):
+                self._observe()
+        except RankLostError:
+            raise
         except Exception as error:
             self.error = describe(error)
         self.subgraphs = [
@@ -112,17 +120,17 @@ class Chain:
 
     def replays(self, wanted: Sequence[Subgraph], vault: Vault) -> dict[str, Replay]:
         """Each of `wanted` with its inputs, by fingerprint."""
-        if not wanted or self.error is not None:
+        if not lockstep.anyone("the inputs of pieces", wanted) or self.error is not None:
             return {subgraph.fingerprint: Replay(subgraph, self.use.inputs, 0.0) for subgraph in wanted}
         by_piece = {subgraph.piece: subgraph for subgraph in wanted}
         found = {}
 
         def run(piece: Piece, inputs: list[Any]) -> Sequence[Any]:
             if piece not in by_piece:
-                return piece(inputs)
+                return _finished(piece, inputs)
             snapshot = self.use.inputs if len(self._pieces) == 1 else Snapshot(inputs, vault, self._is_stable)
             start = _settled_time_s()
-            outputs = piece(inputs)
+            outputs = _finished(piece, inputs)
             found[by_piece[piece].fingerprint] = Replay(by_piece[piece], snapshot, _settled_time_s() - start)
             return outputs
 
@@ -138,7 +146,7 @@ class Chain:
             with unobserved():
                 seen.recipes = recipes_for(inputs)
             versions = [isinstance(value, Tensor) and autograd.version_of(value) for value in inputs]
-            outputs = piece(inputs)
+            outputs = _finished(piece, inputs)
             for recipe, value, version in zip(seen.recipes, inputs, versions, strict=True):
                 if isinstance(recipe, InputRecipe):
                     recipe.is_written = autograd.version_of(value) != version
@@ -158,7 +166,7 @@ class Chain:
 
     @contextlib.contextmanager
     def _undoing_writes(self) -> Iterator[tuple[list[Any], Footprint]]:
-        with contextlib.closing(Vault()) as vault:
+        with track.once(), contextlib.closing(Vault()) as vault:
             inputs, footprint = self.use.inputs.load().fresh(), Footprint(vault)
             try:
                 with self.use.ambient.applied():
@@ -189,6 +197,10 @@ class Chain:
             recipes=seen.recipes,
             fingerprint=fingerprint.digest(family, seen.sizes, outputs, self.error and id),
         )
+
+
+def _finished(piece: Piece, inputs: Sequence[Any]) -> list[Any]:
+    return list(map(subclasses.arrived, piece(inputs)))
 
 
 def _settled_time_s() -> float:

@@ -108,13 +108,17 @@ class Footprint(OperatorObserver):
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
     ) -> None:
-        for part in (part for tensor in results for part in plain_parts(tensor)):
+        for whole, part in ((tensor, part) for tensor in results for part in plain_parts(tensor)):
             self.dtypes.add(part.dtype)
             self._results_by_device[part.device] += 1
             if id(storage := part.untyped_storage()) not in self._memory:
                 self._created.add(storage)
-            elif id(part) not in self._seen:
-                self._views[id(part)] = part
+            else:
+                self._views.update({id(view): view for view in (whole, part) if id(view) not in self._seen})
+
+    def disregard(self, storages: Iterable[UntypedStorage]) -> None:
+        """Treats these as the code's own: they hold nothing between two runs."""
+        self._created.update(storages)
 
     def expect_writes(self, storages: Iterable[UntypedStorage]) -> None:
         """Saves `storages` for `restore`, where an earlier survey has shown what is written."""

@@ -9,10 +9,12 @@ import dataclasses
 import logging
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
+
+from workbench.compat import parallel
 
 _DEEPEST = 8
 _LONGEST = 10_000
@@ -44,21 +46,31 @@ def leaves(value: Any, path: str, *, into_objects: bool, _depth: int = 0) -> Ite
 
 
 class ObjectState:
-    """Shallow copies of the lists, dicts and attributes that can be reached from some roots."""
+    """Shallow copies of the lists, dicts and attributes that can be reached from some roots.
 
-    def __init__(self) -> None:
+    `on_module` is shown each module before anything of it is copied.
+    """
+
+    def __init__(self, on_module: Callable[[nn.Module], None] = lambda module: None) -> None:
+        self._on_module = on_module
         self._visited: dict[int, object] = {}
         self._copies: list[tuple[Any, list[Any]]] = []
         self._changing: list[tuple[Any, list[Any]]] = []
 
     def include(self, root: object) -> None:
-        pending = deque([(root, 0)])
+        pending: deque[tuple[Any, int]] = deque([(root, 0)])
         while pending:
             value, depth = pending.popleft()
             depth = 0 if issubclass(type(value), nn.Module) else depth
             if id(value) in self._visited or depth > _DEEPEST:
                 continue
             children: list[Any] = []
+            if is_module := issubclass(type(value), nn.Module):
+                self._on_module(value)
+            if parallel.is_machinery(value):
+                self._visited[id(value)] = value
+                pending.extend((child, 0) for child in (value.children() if is_module else ()))
+                continue
             if isinstance(value, dict | list | set | tuple | deque) and len(value) <= _LONGEST:
                 children += value.values() if isinstance(value, dict) else value
                 if not isinstance(value, tuple):

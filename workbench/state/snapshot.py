@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from workbench.compat import autograd, subclasses
+from workbench.compat import autograd, parallel, subclasses
 from workbench.compat.dispatch import has_strided_data
 from workbench.errors import WorkbenchError
 from workbench.state.layout import Layout
@@ -55,9 +55,11 @@ class Snapshot:
         self._storages: list[Kept | UntypedStorage | weakref.ref[UntypedStorage]] = []
         self._borrowed_versions: list[tuple[Tensor, int | None]] = []
         positions: dict[int, int] = {}
+        self._short_lived = parallel.all_gathered()
         slots: dict[int, _Slot | _Wrapper | _Opaque] = {}
         for tensor in (value for value in values if isinstance(value, Tensor) and id(value) not in slots):
             slots[id(tensor)] = self._slot(tensor, tensor, vault, borrow, positions)
+        self._short_lived.clear()
         self._slots = [slots[id(value)] if isinstance(value, Tensor) else value for value in values]
 
     def _slot(
@@ -71,6 +73,7 @@ class Snapshot:
         """`outer` is the input that `tensor` is, or is inside of."""
         requires_grad = tensor is outer and tensor.requires_grad
         is_leaf = tensor.is_leaf or tensor is not outer
+        tensor = subclasses.without_promise(tensor)
         if subclasses.is_wrapper(tensor):
             parts, wrap = subclasses.unwrap(tensor)
             inner = [self._slot(part, outer, vault, borrow, positions) for part in parts]
@@ -80,7 +83,7 @@ class Snapshot:
         storage = tensor.untyped_storage()
         if id(storage) not in positions:
             positions[id(storage)] = len(self._storages)
-            if borrow(outer) or _is_small_part(tensor, vault):
+            if id(storage) not in self._short_lived and (borrow(outer) or _is_small_part(tensor, vault)):
                 self._storages.append(storage)
                 watched = tensor.detach() if tensor is outer else outer
                 self._borrowed_versions.append((watched, autograd.version_of(outer)))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from workbench.compat import parallel
 from workbench.compat.dispatch import plain_parts
 from workbench.errors import WorkbenchError
 from workbench.state.footprint import Footprint
@@ -27,7 +28,8 @@ class UserState:
     def __init__(self, roots: object, vault: Vault) -> None:
         self.footprint = Footprint(vault)
         self._modules: dict[int, torch.nn.Module] = {}
-        self._objects = ObjectState()
+        self._wrappers: list[torch.nn.Module] = []
+        self._objects = ObjectState(self._include_wrapper)
         self._objects.include(roots)
         self._optimizers = ObjectState()
         self._stepped: dict[int, torch.optim.Optimizer] = {}
@@ -37,7 +39,7 @@ class UserState:
 
     @contextlib.contextmanager
     def surveying(self) -> Iterator[None]:
-        with self.watching_objects(), self.footprint.surveying():
+        with self.footprint.surveying(), self.watching_objects():
             yield
 
     @contextlib.contextmanager
@@ -49,14 +51,33 @@ class UserState:
             try:
                 yield
             finally:
+                self._settle()
                 self._objects.note_changes()
                 self._optimizers.note_changes()
+
+    def _include_wrapper(self, module: torch.nn.Module) -> None:
+        if parallel.is_wrapper(module):
+            self._wrappers.append(module)
+            parallel.settle(module)
+            self.footprint.disregard(parallel.gathered(module))
+
+    def _settle(self) -> None:
+        for wrapper in self._wrappers:
+            parallel.settle(wrapper)
+
+    def recover(self) -> None:
+        """After a step that failed on any rank."""
+        for wrapper in self._wrappers:
+            parallel.recover(wrapper)
 
     def _include_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
         self._optimizers.include(optimizer)
         self._stepped[id(optimizer)] = optimizer
         if not optimizer.state:
             self._unused_optimizers.append(optimizer)
+
+    def optimizers(self) -> list[torch.optim.Optimizer]:
+        return list(self._stepped.values())
 
     def has_started_an_optimizer(self) -> bool:
         return any(optimizer.state for optimizer in self._unused_optimizers)
@@ -90,9 +111,12 @@ class UserState:
 
     def leaves(self) -> list[Tensor]:
         """The existing tensors that the step reads and that can take a gradient."""
-        return [t for t in self.footprint.existing_tensors() if t.is_leaf and t.requires_grad]
+        shards = (shard for wrapper in self._wrappers for shard in parallel.shards(wrapper))
+        tensors = {id(tensor): tensor for tensor in (*self.footprint.existing_tensors(), *shards)}
+        return [t for t in tensors.values() if t.is_leaf and t.requires_grad]
 
     def restore(self, *, optimizers: bool = True) -> None:
+        self._settle()
         self._objects.restore()
         if optimizers:
             self._optimizers.restore()
@@ -105,6 +129,7 @@ class UserState:
 
     def restore_thoroughly(self) -> None:
         """Also undoes what the survey didn't see coming."""
+        self._settle()
         self._objects.note_changes()
         self._optimizers.note_changes()
         self.footprint.undo_stray_writes()
@@ -118,4 +143,11 @@ def _live_leaves() -> list[Tensor]:
         tensor_types.extend(kind.__subclasses__())
     is_wanted, everything = set(map(id, tensor_types)).__contains__, gc.get_objects()
     tensors = itertools.compress(everything, map(is_wanted, map(id, map(type, everything))))
-    return [t for t in tensors if not torch.nn.parameter.is_lazy(t) and t.is_leaf and t.requires_grad]
+    return list(filter(_takes_a_gradient, tensors))
+
+
+def _takes_a_gradient(tensor: Tensor) -> bool:
+    try:
+        return not torch.nn.parameter.is_lazy(tensor) and tensor.requires_grad and tensor.is_leaf
+    except RuntimeError:  # Autograd refuses to speak of the views that FSDP leaves behind.
+        return False

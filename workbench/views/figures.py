@@ -40,6 +40,7 @@ _WHOLE_TITLES = {"step": "whole step", "graphs": "unsplit graphs", "parts": "sum
 
 def backends(run: Run) -> go.Figure:
     """Each backend's time over the baseline's, with 95% intervals: the whole, then the costliest pieces."""
+    run = run.rank()
     labels: list[str] = run.meta["backends"]
     rows, left_out = _chart_rows(run)
     compared = labels[1:]
@@ -101,6 +102,7 @@ def memory(
     run: Run, backend: str | None = None, *, source: str | None = None, device: str | None = None
 ) -> go.Figure:
     """One timeline, stacked by category, with what is reserved and the peaks of the run's other timelines."""
+    run = run.rank()
     rows = timeline(run.memory, backend, source, device)
     rows = rows.assign(category=rows["category"].fillna("allocated")).reset_index(drop=True)
     has_times = rows["time_us"].notna().all()

@@ -13,6 +13,7 @@ from workbench.views import figures, report, terminal
 def display_run(run: Run) -> None:
     """Two plain outputs, not a widget, so that a saved notebook shows them without a kernel."""
     display({"text/html": report.summary_html(run), "text/plain": terminal.summary_text(run)}, raw=True)
+    run = run.rank()
     compares = len(run.meta["backends"]) > 1 and not run.graphs.empty
     if compares or len(run.memory):
         figure = figures.backends(run) if compares else figures.memory(run)

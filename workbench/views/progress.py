@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import os
 import shutil
 import sys
 import time
@@ -14,6 +15,14 @@ if TYPE_CHECKING:
     from workbench.journal import Progress
 
 _QUIET_S = 2.0
+
+
+def is_first_rank() -> bool:
+    """Whether this process speaks for its job. Imports no torch."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return "TORCHELASTIC_RUN_ID" not in os.environ or os.environ.get("RANK", "0") == "0"
 
 
 def choose_progress() -> Progress:
@@ -55,8 +64,11 @@ class _TerminalProgress:
         self._stream = sys.stderr
         self._start_s = time.perf_counter()
         self._drawn = False
+        self._speaks = is_first_rank()
 
     def show(self, activity: str, done: int, total: int) -> None:
+        if not self._speaks:
+            return
         elapsed_s = time.perf_counter() - self._start_s
         line = f"workbench {elapsed_s:3.0f} s  {plain(_line(activity, done, total)).plain}"
         if self._stream.isatty():

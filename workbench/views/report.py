@@ -16,7 +16,7 @@ from markupsafe import Markup
 from workbench.errors import WorkbenchError
 from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
-from workbench.views import compile_sheets, memory_sheets, sheets, trace_sheets
+from workbench.views import compile_sheets, memory_sheets, rank_sheets, sheets, trace_sheets
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -48,8 +48,8 @@ def _summary(run: Run) -> dict[str, Any]:
         "about": f"{run.name} · {run.id}{status}",
         "headline": run.meta.get("headline", ""),
         "context": sheets.context(run),
-        "tables": [sheets.totals(run), trace_sheets.steps(run), *memory_peaks],
-        "findings": sheets.findings(run.findings),
+        "tables": [sheets.totals(run), rank_sheets.ranks(run), trace_sheets.steps(run), *memory_peaks],
+        "findings": sheets.findings_of(run),
     }
 
 
@@ -86,8 +86,11 @@ def default_file_name(run: Run) -> str:
 def write_report(run: Run, path: Path, *, source: bool) -> Path:
     from workbench.views import figures
 
+    whole, run = run, run.rank()
     if not source:
-        run = Run(run.path)
+        whole = Run(whole.path)
+        run = whole.rank(run.meta.get("rank_id"))
+        whole.findings, whole.totals = _without_source(whole.findings), _without_source(whole.totals)
         for name in ("graphs", "subgraphs", "timings", "totals", "contrasts", "findings", "memory"):
             setattr(run, name, _without_source(getattr(run, name)))
         compile_sheets.hide_source(run, _without_source)
@@ -98,6 +101,7 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
             run, _ROWS_IN_A_REPORT if "imported" in run.meta else 12
         ),
         **({"Peak memory": memory_sheets.peaks(run)} if is_profiled(run) else {}),
+        "Optimizer state": memory_sheets.optimizers(run),
         "Alive at the peak": memory_sheets.owners(run, 20),
         "Costliest modules, run eagerly": memory_sheets.modules(run, 30),
         **compile_sheets.sections(run),
@@ -107,7 +111,7 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
     charts = {"Backends": figures.backends(run)} if is_profiled(run) else {}
     charts.update({"Memory": figures.memory(run)} if len(run.memory) else {})
     return _write_page(
-        path, _summary(run), charts, sections, _listings(run) if source and is_profiled(run) else []
+        path, _summary(whole), charts, sections, _listings(run) if source and is_profiled(run) else []
     )
 
 

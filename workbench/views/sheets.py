@@ -9,14 +9,16 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from workbench import units
+from workbench.analysis.ranks import folded
 from workbench.analysis.totals import weighted_timings
-from workbench.record.run import Run, is_profiled
+from workbench.record.run import Run, is_distributed, is_profiled
 from workbench.record.schema import records
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Row = Mapping[str, Any]
+_MOST_RANKS_IN_FULL = 4
 _STEP_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step"}
 
 
@@ -66,6 +68,9 @@ PLACE = Column("Source", place, numeric=False)
 
 def context(run: Run) -> list[str]:
     """What was measured and where, in two lines."""
+    if is_distributed(run):
+        step, details = context(run.rank())
+        return [step, f"{units.counted(len(run.meta['ranks']), 'rank')}. Details are of r{details[1:]}"]
     meta, subgraphs = run.meta, run.subgraphs
     if "imported" in meta:
         machine = meta["device"] + (f" ({meta['device_name']})" if meta["device_name"] else "")
@@ -83,7 +88,11 @@ def context(run: Run) -> list[str]:
         f"{units.counted(len(subgraphs), 'subgraph')} ({subgraphs['fingerprint'].nunique()} distinct)",
     ]
     machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
-    return [f"Step: {meta['step']}.", f"{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}."]
+    whose = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
+    return [
+        f"Step: {meta['step']}.",
+        f"{whose}{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}.",
+    ]
 
 
 def _prediction(row: Row) -> str:
@@ -92,8 +101,10 @@ def _prediction(row: Row) -> str:
 
 
 def totals(run: Run) -> Sheet:
+    run = run if len(run.meta.get("ranks", ())) <= _MOST_RANKS_IN_FULL else run.rank()
     rows = records(run.totals) if is_profiled(run) else []
     columns = [
+        *[count("Rank", "rank_id")] * is_distributed(run),
         words("Backend", "backend"),
         Column(
             _STEP_TITLES[rows[0]["basis"]] if rows else "Step", lambda row: units.duration(row["step_us"])
@@ -116,13 +127,13 @@ def distinct_timings(run: Run) -> list[dict[str, Any]]:
     for row in rows:
         calls[row["measured_as"], row["backend"], row["phase"]] += row["calls"]
     copies = Counter(run.subgraphs["measured_as"])
-    folded = [row for row in rows if row["subgraph"] == row["measured_as"]]
-    for row in folded:
+    standing = [row for row in rows if row["subgraph"] == row["measured_as"]]
+    for row in standing:
         row["calls"] = calls[row["subgraph"], row["backend"], row["phase"]]
         row["title"] = f"{row['subgraph']} {row['label']}" + (
             f" ×{n}" if (n := copies[row["subgraph"]]) > 1 else ""
         )
-    return folded
+    return standing
 
 
 def timings(run: Run) -> Sheet:
@@ -186,6 +197,11 @@ def subgraphs(run: Run) -> Sheet:
         PLACE,
     ]
     return Sheet.of(columns, records(run.subgraphs))
+
+
+def findings_of(run: Run) -> list[dict[str, Any]]:
+    rows = folded(run.findings, run.meta["ranks"]) if is_distributed(run) else records(run.findings)
+    return [{**row, "place": place(row)} for row in rows]
 
 
 def findings(table: pd.DataFrame) -> list[dict[str, Any]]:

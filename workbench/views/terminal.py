@@ -14,7 +14,7 @@ from rich.text import Text
 
 from workbench.record.run import Run, is_profiled
 from workbench.record.store import listing
-from workbench.views import sheets
+from workbench.views import rank_sheets, sheets
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -44,14 +44,16 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     out.print(plain(run.meta.get("headline", ""), "bold"))
     for line in sheets.context(run):
         out.print(plain(line, "dim"))
-    details = [sheets.timings(run), sheets.contrasts(run)] if subgraphs else []
-    if not is_profiled(run):
-        from workbench.views import memory_sheets, trace_sheets
+    from workbench.views import memory_sheets, trace_sheets
 
+    details = [sheets.timings(run.rank()), sheets.contrasts(run.rank())] if subgraphs else []
+    if not is_profiled(run):
         details = [trace_sheets.steps(run), trace_sheets.ops(run, _MOST_ROWS), memory_sheets.peaks(run)]
         details += [memory_sheets.segments(run), memory_sheets.owners(run, _MOST_ROWS)]
-    _print_sheets(out, [sheets.totals(run), *details])
-    _print_findings(out, sheets.findings(run.findings))
+    _print_sheets(
+        out, [sheets.totals(run), rank_sheets.ranks(run), *details, memory_sheets.optimizers(run.rank())]
+    )
+    _print_findings(out, sheets.findings_of(run))
 
 
 def print_diff(out: Console, diff: Diff) -> None:

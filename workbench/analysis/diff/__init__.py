@@ -13,7 +13,7 @@ from workbench.analysis.diff import by_name, by_node, context, findings
 from workbench.analysis.diff.side import Side
 from workbench.errors import OptionError, unknown_name
 from workbench.record import schema
-from workbench.record.run import Run
+from workbench.record.run import Run, is_profiled
 
 
 class Diff:
@@ -27,7 +27,7 @@ class Diff:
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = Side.comparable(a, b)
         self.a, self.b = Side.labels(a, b)
-        self.paired: bool = a.run.id == b.run.id and not a.is_imported
+        self.paired: bool = a.run.id == b.run.id and a.rank_id == b.rank_id and not a.is_imported
         self.partial: bool = a.is_partial or b.is_partial
 
     @functools.cached_property
@@ -126,9 +126,11 @@ def within(run: Run, a: str | int | None, b: str | int | None) -> Diff:
 def _side(run: Run, choice: str | int | None) -> Side:
     backends, ranks = run.meta["backends"], run.meta.get("ranks", [0])
     if choice is None or choice in backends:
-        return Side(run, choice)  # type: ignore[arg-type]
+        return Side(run.rank(), choice)  # type: ignore[arg-type]
     if not str(choice).isdecimal():
         raise unknown_name("backend", choice, backends)
     if int(choice) not in ranks:
         raise unknown_name("rank", choice, map(str, ranks))
-    return Side(run, backends[-1], int(choice))
+    return Side(
+        run.rank(int(choice)) if is_profiled(run) else run, next(reversed(backends), None), int(choice)
+    )

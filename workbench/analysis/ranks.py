@@ -1,0 +1,120 @@
+"""What only the ranks of a run together can show: who is waited for, and whose graphs differ."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pandas as pd
+
+from workbench import units
+from workbench.analysis.headline import headline
+from workbench.record.schema import Finding, make_table, records
+
+RankFinding = tuple[int, Finding]
+_CLEAR_LAG = 0.1
+_NUMBERS = re.compile(r"\d[\d.,]*\s?(?:[kMGT]i?B|[nµum]?s\b|%|×)")
+
+
+def joint_headline(totals: pd.DataFrame, graph_count: int) -> str:
+    """Of the slowest rank. A backend that is wrong on any rank is wrong."""
+    rows = records(totals)
+    if not rows:
+        return headline(totals, graph_count)
+    baselines = [row for row in rows if row["backend"] == rows[0]["backend"]]
+    slowest = max(baselines, key=lambda row: row["step_us"] or row["parts_us"] or 0)["rank_id"]
+    chosen = []
+    for own in (row for row in rows if row["rank_id"] == slowest):
+        bad = [row for row in rows if row["backend"] == own["backend"] and row["status"] != "ok"]
+        chosen.append(min(bad, key=lambda row: row["status"] == "skipped", default=own))
+    return headline(make_table("totals", chosen), graph_count)
+
+
+def programs(nodes: pd.DataFrame, ranks: list[int]) -> dict[int, str]:
+    """A letter for each rank, the same for those whose graphs have the same operations."""
+    letters: dict[tuple[str, ...], str] = {}
+    return {
+        rank: letters.setdefault(tuple(row["target"] for row in rows), _letter(len(letters)))
+        for rank in ranks
+        for rows in [_operations(nodes, rank)]
+    }
+
+
+def _letter(number: int) -> str:
+    return chr(ord("A") + number) if number < 26 else str(number + 1)
+
+
+def _operations(nodes: pd.DataFrame, rank: int) -> list[dict[str, Any]]:
+    """Those of each graph once, at however many shapes it ran."""
+    own = nodes.loc[nodes["rank_id"] == rank, ["graph", "node", "target", "file", "line"]]
+    return records(own.drop_duplicates(["graph", "node"]))
+
+
+def rank_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[RankFinding]:
+    ranks = records(tables["ranks"])
+    yield from _straggler([row for row in ranks if row["own_us"] is not None], tables["subgraphs"])
+    yield from _differing([row for row in ranks if row["program"] is not None], tables["nodes"])
+
+
+def _straggler(ranks: list[dict[str, Any]], subgraphs: pd.DataFrame) -> Iterator[RankFinding]:
+    if len(ranks) < 2:
+        return
+    *others, last = sorted(ranks, key=lambda row: row["own_us"])
+    usual_us, usual_high_us = (statistics.median(r[key] for r in others) for key in ("own_us", "own_high_us"))
+    evidence = (
+        f"works for {units.duration(last['own_us'])} a step under {last['backend']}, outside collectives, "
+        f"against {units.duration(usual_us)} for the others"
+    )
+    rank = last["rank_id"]
+    if last["own_low_us"] <= (1 + _CLEAR_LAG) * usual_high_us:
+        message = f"No rank is a clear straggler. The last, rank {rank}, {evidence}."
+        yield rank, Finding("straggler", "info", message)
+        return
+    own, usual = (
+        subgraphs.loc[subgraphs["rank_id"] == row["rank_id"], "shapes"].tolist() for row in (last, others[0])
+    )
+    fix = f"run.diff({others[0]['rank_id']}, {rank}) compares its operators with another rank's."
+    if pair := next(((a, b) for a, b in zip(own, usual, strict=False) if a != b), None):
+        shapes = [units.shortened(text or "", 100) for text in pair]
+        fix = f"Its inputs differ: {shapes[0]} against {shapes[1]}. Share the work out evenly."
+    yield rank, Finding("straggler", "warning", f"Rank {rank} is the straggler: it {evidence}.", fix)
+
+
+def _differing(ranks: list[dict[str, Any]], nodes: pd.DataFrame) -> Iterator[RankFinding]:
+    groups: dict[str, list[int]] = {}
+    for row in ranks:
+        groups.setdefault(row["program"], []).append(row["rank_id"])
+    usual, *others = sorted(groups.values(), key=len, reverse=True) or [[]]
+    for group in others:
+        pairs: Iterator[tuple[dict[str, Any], dict[str, Any]]] = itertools.zip_longest(
+            _operations(nodes, group[0]), _operations(nodes, usual[0]), fillvalue={}
+        )
+        own, theirs = next(pair for pair in pairs if pair[0].get("target") != pair[1].get("target"))
+        message = (
+            f"The graphs of {units.ranks_named(group)} differ from those of {units.ranks_named(usual)}: "
+            f"they first have {own.get('target', 'nothing')} in place of {theirs.get('target', 'nothing')}."
+        )
+        fix = (
+            "Look for a branch on the rank, or on its data. While one rank compiles what the others don't, "
+            "they wait for it."
+        )
+        place = own or theirs
+        yield group[0], Finding("ranks-differ", "warning", message, fix, place["file"], place["line"])
+
+
+def folded(findings: pd.DataFrame, ranks: list[int]) -> list[dict[str, Any]]:
+    """For display: what several ranks found alike, but for their figures, once. The rest names its ranks."""
+    groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
+    for row in records(findings):
+        key = row["code"], row["file"], row["line"], _NUMBERS.sub("", row["message"])
+        groups.setdefault(key, []).append(row)
+    shown = []
+    for first, *rest in groups.values():
+        whose = sorted({row["rank_id"] for row in (first, *rest)})
+        is_named = whose == ranks or first["code"] in ("straggler", "ranks-differ", "incomplete")
+        lead = "" if is_named else f"On {units.ranks_named(whose)}: "
+        shown.append({**first, "message": lead + first["message"]})
+    return shown

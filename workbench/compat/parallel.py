@@ -1,0 +1,166 @@
+"""DDP, FSDP1 and FSDP2: the memory that they manage, and their way back to the state between two steps."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn import Module
+from torch.nn.parallel import DistributedDataParallel
+
+from workbench.compat.dispatch import storages_in
+from workbench.compat.tracing import untraced
+
+_fsdp1_seen: weakref.WeakSet[Module] = weakref.WeakSet()
+
+
+def _fsdp(name: str) -> Any:
+    """One of FSDP's modules, which a build without torch.distributed lacks."""
+    return importlib.import_module(f"torch.distributed.fsdp.{name}")
+
+
+def _is_fsdp1(module: object) -> bool:
+    return any(kind.__name__ == "FullyShardedDataParallel" for kind in type(module).__mro__)
+
+
+def _fsdp2_state(module: Any) -> Any:
+    return module._get_fsdp_state() if hasattr(type(module), "_get_fsdp_state") else None
+
+
+def _groups(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [getattr(state, "_fsdp_param_group", None)] if groups is None else groups))
+
+
+def is_wrapper(module: Module) -> bool:
+    return is_machinery(module) or _fsdp2_state(module) is not None
+
+
+def is_machinery(value: object) -> bool:
+    """Whether the object's attributes are torch.distributed's own records, which only it may change."""
+    kind = type(value)
+    if issubclass(kind, Module):
+        return issubclass(kind, DistributedDataParallel) or _is_fsdp1(value)
+    is_torchs = str(kind.__module__).startswith("torch.distributed")
+    return is_torchs and not issubclass(kind, torch.optim.Optimizer)
+
+
+@contextlib.contextmanager
+def announcing_fsdp1(announce: Callable[[Module], None]) -> Iterator[None]:
+    """Tells of each FSDP1 wrapper as its forward begins, before anything inside it is compiled."""
+    if not torch.distributed.is_available():
+        yield
+        return
+    home = _fsdp("fully_sharded_data_parallel")
+    begin = home._root_pre_forward
+
+    def noting(state: Module, *args: Any) -> Any:
+        _fsdp1_seen.add(state)
+        announce(state)
+        return begin(state, *args)
+
+    with mock.patch.object(home, "_root_pre_forward", untraced(noting)):
+        yield
+
+
+def hides_parameters(wrapper: Any) -> bool:
+    """Whether an FSDP1 wrapper has ``use_orig_params=False``."""
+    return not wrapper._use_orig_params
+
+
+def _flat_parameter(module: Any) -> Any:
+    return module._handle.flat_param if _is_fsdp1(module) and module._handle else None
+
+
+def shards(module: Module) -> list[Tensor]:
+    """The parameters that FSDP gives this module's gradients to. No operator of a step reads them."""
+    if (flat := _flat_parameter(module)) is not None:
+        return [*(flat._params or ()), flat]
+    return [p.sharded_param for group in _groups(_fsdp2_state(module)) for p in group.fsdp_params]
+
+
+def gathered(module: Module) -> list[UntypedStorage]:
+    """The storages that FSDP fills with whole parameters for a while, and then shrinks to nothing."""
+    return _gathered(_flat_parameter(module), _fsdp2_state(module))
+
+
+def all_gathered() -> set[int]:
+    """The ids of those of every module."""
+    if not torch.distributed.is_available() or not torch.distributed.is_initialized():
+        return set()
+    held = importlib.import_module("torch.distributed._composable_state")._module_state_mapping
+    states = (state() if isinstance(state, weakref.ref) else state for state in list(held.values()))
+    found = [*(_gathered(None, state) for state in states), *map(gathered, list(_fsdp1_seen))]
+    return {id(storage) for storages in found for storage in storages}
+
+
+def _gathered(flat: Any, state: Any) -> list[UntypedStorage]:
+    tensors = [
+        getattr(flat, n, None) for n in ("_full_param_padded", "_full_prec_full_param_padded", "_mp_shard")
+    ]
+    for parameter in (p for group in _groups(state) for p in group.fsdp_params):
+        tensors += [*parameter.all_gather_outputs, *getattr(parameter, "_unsharded_inner_tensors", ())]
+    return storages_in(tensors)
+
+
+def settle(module: Module) -> None:
+    """Shards the module's parameters again, and ends the iteration, wherever it had got to."""
+    if _is_fsdp1(module):
+        _settle_fsdp1(module)
+    elif (state := _fsdp2_state(module)) is not None and state._is_root:
+        if hasattr(state, "_reset_iter_state"):
+            state._reset_iter_state()
+        else:
+            _settle_early_fsdp2(state)
+
+
+def recover(module: Any) -> None:
+    """After a step that failed, on all ranks: DDP then agrees on its buckets anew."""
+    if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
+        module.reducer._reset_state()
+    elif _is_fsdp1(module) and module._is_root:
+        module._exec_order_data.next_iter()
+
+
+def _settle_fsdp1(state: Any) -> None:
+    if state._is_root is None:
+        return
+    common, handle = _fsdp("_common_utils"), state._handle
+    state.training_state, state._post_backward_callback_queued = common.TrainingState.IDLE, False
+    if not handle:
+        return
+    flat = handle.flat_param
+    handle._training_state = common.HandleTrainingState.IDLE
+    if flat.data_ptr() != flat._local_shard.data_ptr() or handle._skipped_use_sharded_views:
+        flat.grad = None
+        _fsdp("_runtime_utils")._reshard(state, handle, handle.uses_sharded_strategy)
+    if (hook := vars(flat).pop("_post_backward_hook_state", None)) is not None:
+        hook[-1].remove()
+    vars(flat).pop("_saved_grad_shard", None)
+    flat._post_backward_called = False
+    handle._ran_pre_backward_hook = handle._needs_pre_backward_unshard = handle._prefetched = False
+    handle._post_forward_index = None
+    state._exec_order_data.handles_post_forward_order.clear()
+
+
+def _settle_early_fsdp2(root: Any) -> None:
+    """For a torch that has no ``reset_iter_state``."""
+    idle = type(root._training_state).IDLE
+    communication, iteration = root._comm_ctx, root._state_ctx
+    communication.all_gather_state = communication.reduce_scatter_state = None
+    getattr(communication, "reduce_scatter_states", []).clear()
+    communication.post_forward_order.clear()
+    iteration.iter_forward_root, iteration.post_backward_final_callback_queued = None, False
+    for state in iteration.all_states:
+        state._training_state = idle
+        state._modules_to_run_forward.clear()
+        for group in _groups(state):
+            group._training_state, group._all_gather_result = idle, None
+            group._post_forward_indices.clear()
+            group._to_sharded()

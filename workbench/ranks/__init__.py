@@ -1,0 +1,1 @@
+"""Keeps the ranks of a distributed job in step with one another while they make one run."""

@@ -1,0 +1,81 @@
+"""How the ranks that call `profile` or `capture` find one another, and part again."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+
+from workbench.compat.collectives import World
+from workbench.errors import RankLostError, describe
+from workbench.ranks import lockstep
+from workbench.ranks.channel import Channel, wait_until
+from workbench.ranks.pulse import Pulse, silence_s
+
+
+class Meeting:
+    """Arriving waits for nobody: it is common to profile on one rank while the others go on training."""
+
+    def __init__(self, world: World, run_id: str) -> None:
+        self.world = world
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        job = world.connect(f"workbench/{restarts}")
+        # Each rank goes to its next meeting, and past those that were held without it.
+        while job.check([f"{(number := job.add(f'next/{world.rank}', 1))}/roster"]):
+            pass
+        self._store = world.connect(prefix := f"workbench/{restarts}/{number}")
+        self._own_id = run_id
+        self.run_id: str = self._store.compare_set("id", "", run_id).decode()
+        self.pulse = Pulse(world.connect(prefix), world.rank, range(world.size))
+        self.channel = Channel(self._store, world.rank, self.pulse)
+        self.ranks: list[int] | None = None
+        """Those that take part, once that is settled."""
+        self._store.append("here", f"{world.rank} ")
+
+    @contextlib.contextmanager
+    def attended(self) -> Iterator[None]:
+        with self.pulse.beating():
+            try:
+                yield
+            except BaseException as error:
+                if isinstance(error, RankLostError):
+                    self.pulse.leave(error.ranks, error.why)
+                else:
+                    self.pulse.leave([self.world.rank], f"ended on {describe(error)}")
+                raise
+            # Without a launcher the store lives in rank 0, which must outlast the others' last reads.
+            with contextlib.suppress(RuntimeError):
+                self._store.add("gone", 1)
+                if self.world.rank == 0:
+                    wait_until(lambda: self._store.add("gone", 0) >= len(self.channel.ranks), 5)
+
+    def is_full(self) -> bool:
+        """Whether all ranks come soon. Every rank gets the same answer."""
+        return len(self._decide("early", silence_s() / 2)) == self.world.size
+
+    def settle(self, limit_s: float | None = None) -> lockstep.Team:
+        """Waits for the other ranks for a while, and goes on with those that have come."""
+        if self.ranks is None:
+            self.ranks = [self.world.rank]
+            roster = self._decide("roster", silence_s() if limit_s is None else limit_s)
+            if self.world.rank in roster:
+                self.ranks = roster
+            else:
+                self.run_id = self._own_id if self._own_id != self.run_id else f"{self._own_id}-late"
+            self.channel.ranks = self.ranks
+            self.pulse.watched = [rank for rank in self.ranks if rank != self.world.rank]
+        return lockstep.Team(self.world.rank, self.channel if len(self.ranks) > 1 else None)
+
+    def _decide(self, key: str, limit_s: float) -> list[int]:
+        def present() -> list[int]:
+            return sorted(map(int, self._store.get("here").split()))
+
+        wait_until(
+            lambda: (
+                self.pulse.loss is not None or self._store.check([key]) or len(present()) == self.world.size
+            ),
+            limit_s,
+        )
+        decided: list[int] = json.loads(self._store.compare_set(key, "", json.dumps(present())))
+        return decided

@@ -1,0 +1,89 @@
+"""A distributed run is a folder of parts, one for each rank. Each is a run of its own, joined on reading."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.record import files, schema
+from workbench.record import folder as layout
+from workbench.units import ranks_named
+
+
+def write_cover(folder: Path, name: str, ranks: Sequence[int], meta: Mapping[str, Any]) -> None:
+    """The manifest of the whole. Every rank writes it, so that it is there whichever of them dies."""
+    manifest = {
+        "format": layout.FORMAT_VERSION,
+        "id": folder.name,
+        "name": name,
+        "meta": {"status": "incomplete", **meta},
+        "tables": [],
+        "code": {},
+        "parts": list(ranks),
+    }
+    files.write(folder / layout.MANIFEST, json.dumps(manifest, indent=1).encode())
+
+
+def joined_meta(cover: Mapping[str, Any], parts: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
+    """`parts` has the meta of each rank that left one."""
+    first, ranks = next(iter(parts)), cover["parts"]
+    is_complete = all(parts.get(rank, {}).get("status") == "complete" for rank in ranks)
+    own = {key: value for key, value in parts[first].items() if key not in ("rank_id", "host", "lost")}
+    return {
+        **own,
+        "headline": f"On rank {first}: {own['headline']}" if own.get("headline") else "",
+        **cover["meta"],
+        "ranks": ranks,
+        "status": "complete" if is_complete else "incomplete",
+        "missing_ranks": list(_missing(ranks, parts)),
+    }
+
+
+def _missing(ranks: Sequence[int], parts: Mapping[int, Mapping[str, Any]]) -> dict[int, str]:
+    """The ranks that kept the run from ending, each with the reason."""
+    reports = [meta["lost"] for meta in parts.values() if meta.get("lost")]
+    blamed = {rank: report["why"] for report in reports for rank in report["ranks"]}
+    # A rank that blames another didn't fall first.
+    if first := {rank: why for rank, why in blamed.items() if not parts.get(rank, {}).get("lost")}:
+        return first
+    unfinished = (rank for rank in ranks if parts.get(rank, {}).get("status") != "complete")
+    stopped = {rank: parts.get(rank, {}).get("stopped_by") for rank in unfinished}
+    return {
+        rank: why.removeprefix("it ") if why else "was killed, or is still running"
+        for rank, why in stopped.items()
+    }
+
+
+def unfinished(
+    ranks: Sequence[int], parts: Mapping[int, Mapping[str, Any]]
+) -> list[tuple[int, schema.Finding]]:
+    """A finding for each way in which ranks ended early, with the first rank that it is about."""
+    groups: dict[tuple[str, str | None], list[int]] = {}
+    for rank, why in _missing(ranks, parts).items():
+        groups.setdefault((why.rstrip("."), parts.get(rank, {}).get("activity")), []).append(rank)
+    fix = "What each rank had measured is kept. The missing rank's own output says more."
+    found = []
+    for (why, activity), group in groups.items():
+        doing = f"It was {activity}." if activity else "It had stored nothing."
+        each = "it" if len(group) == 1 else "each"
+        message = f"This run is incomplete without {ranks_named(group)}: {each} {why}. {doing}"
+        found.append((group[0], schema.Finding("incomplete", "error", message, fix)))
+    return found
+
+
+def rank_rows(
+    ranks: Sequence[int], parts: Mapping[int, Mapping[str, Any]], stored: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """The `ranks` table, with a row also for those that stored none."""
+    rows, missing = {row["rank_id"]: row for row in stored}, _missing(ranks, parts)
+    return [
+        {
+            **rows.get(rank, {}),
+            **{key: parts.get(rank, {}).get(key) for key in ("host", "device", "activity")},
+            "status": "missing" if rank in missing else parts.get(rank, {}).get("status", "incomplete"),
+            "rank_id": rank,
+        }
+        for rank in ranks
+    ]

@@ -1,0 +1,37 @@
+"""The ranks of a distributed run as text, ready to read."""
+
+from __future__ import annotations
+
+from workbench import units
+from workbench.record.run import Run
+from workbench.record.schema import records
+from workbench.views.sheets import Column, Sheet, count, words
+
+_MOST_ROWS = 16
+
+
+def ranks(run: Run) -> Sheet:
+    """Of very many, those that are missing or work longest."""
+    rows = sorted(records(run.ranks), key=lambda row: (row["status"] != "missing", -(row["own_us"] or 0)))
+    rows = sorted(rows[:_MOST_ROWS], key=lambda row: row["rank_id"])
+    backend = next((row["backend"] for row in rows if row["backend"]), None)
+
+    def differing(title: str, name: str) -> list[Column]:
+        return [words(title, name)] * (len({row[name] for row in rows} - {None}) > 1)
+
+    def time(title: str, name: str) -> Column:
+        return Column(title, lambda row: units.duration(row[name]))
+
+    columns = [
+        count("Rank", "rank_id"),
+        *differing("Host", "host"),
+        *differing("Device", "device"),
+        *[words("Status", "status")] * (run.meta["status"] != "complete"),
+        time(f"Time under {backend}", "step_us"),
+        time("Own work", "own_us"),
+        time("In collectives", "communication_us"),
+        Column("Peak memory", lambda row: units.size(row["peak_bytes"])),
+        count("Graphs", "graphs"),
+        *differing("Program", "program"),
+    ]
+    return Sheet.of(columns, rows)
