@@ -19,6 +19,8 @@ from workbench.errors import OptionError, WorkbenchError
 from workbench.options import FLAGS, BackendChoice, Options, bytes_in
 from workbench.pipeline import Pipeline
 from workbench.planning.plan import Plan, make_plan
+from workbench.prediction.data_parallel import World
+from workbench.prediction.fsdp_units import UnitChoice
 from workbench.prediction.optimizers import OptimizerChoice
 from workbench.record.run import Run
 from workbench.record.store import StorePath
@@ -51,6 +53,8 @@ def estimate(
     kwargs: Mapping[str, Any] | None = None,
     optimizer: OptimizerChoice = None,
     *,
+    world_size: int = 1,
+    fsdp_units: UnitChoice | Sequence[UnitChoice] | None = None,
     backward: bool | None = None,
     loss: Callable[[Any], Any] | None = None,
     name: str | None = None,
@@ -60,10 +64,15 @@ def estimate(
 
     It may be on the meta device. `optimizer` is an optimizer, its class or its name; its step follows.
 
+    With a `world_size` above 1, it predicts one rank under DDP, and under FSDP with and without resharding
+    after forward. The arguments are one rank's. FSDP shards each repeated block and the root, unless
+    `fsdp_units` names the blocks: as modules, their classes, or paths such as ``"layers.*"``.
+
     >>> estimate(model, (tokens,), {"labels": tokens}, optimizer="adamw").totals
     """
     options = Options(name=name, backward=backward, loss=loss, store=store)
-    return estimating.estimate(fn, *_call_of(fn, args, kwargs), optimizer, options)
+    world = World.of(world_size, fsdp_units)
+    return estimating.estimate(fn, *_call_of(fn, args, kwargs), optimizer, world, options)
 
 
 def plan_checkpoints(

@@ -252,3 +252,8 @@ def test_a_branch_on_a_random_number_is_pointed_out():
 def test_an_optimizer_that_cant_step_the_model_is_refused(optimizer, cause):
     with pytest.raises(wb.WorkbenchError, match=cause):
         wb.estimate(Tower(), torch.randn(2, 4), optimizer=optimizer)
+
+
+def test_a_function_that_is_compiled_as_one_graph_is_estimated():
+    compiled = torch.compile(lambda x: x.sin(), backend="eager", fullgraph=True)
+    assert wb.estimate(lambda x: compiled(x), torch.ones(8)).totals.peak_bytes[0] == 2 * 8 * 4

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -118,3 +119,52 @@ def in_turn(parts: Sequence[History], *, frees: bool) -> History:
             offset = joined[-1] if name == "times_us" and joined else 0
             joined += [offset + value for value in values]
     return History(blocks, [], [], *([*values, values[0]] for values in clocks.values()))
+
+
+class Revision:
+    """A copy of a history, to be changed. What is added or freed comes just before the tick `now`.
+
+    >>> revision.now = 12
+    >>> revision.free(revision.add(Block(1024, category=TEMPORARIES)))
+    >>> revision.history()
+    """
+
+    def __init__(self, history: History) -> None:
+        self.now: float = BEFORE
+        self._order = itertools.count()
+        self._births = {block: (float(block.born), math.inf) for block in history.blocks}
+        self._deaths = {block: (block.died, math.inf) for block in history.blocks}
+
+    def add(self, block: Block) -> Block:
+        """It stays until it is freed, whatever its own ticks say."""
+        self._births[block], self._deaths[block] = (self.now, next(self._order)), (math.inf, math.inf)
+        return block
+
+    def add_resident(self, block: Block) -> None:
+        self._births[block], self._deaths[block] = (BEFORE, math.inf), (math.inf, math.inf)
+
+    def free(self, *blocks: Block | None) -> None:
+        self._deaths.update({block: (self.now, next(self._order)) for block in blocks if block is not None})
+
+    def free_at(self, tick: float, block: Block) -> None:
+        self._deaths[block] = (max(tick, self.now), math.inf)
+
+    def remove(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            self._births.pop(block, None)
+
+    def insert(self, part: History) -> None:
+        """The blocks that come and go in `part`."""
+        _, numbers, sizes = part.levels()
+        copies = [dataclasses.replace(block) for block in part.blocks]
+        for number, size_bytes in zip(numbers, sizes, strict=True):
+            if copies[number].born != BEFORE:
+                (self.add if size_bytes > 0 else self.free)(copies[number])
+
+    def history(self) -> History:
+        copies = {b: dataclasses.replace(b, born=BEFORE, died=math.inf) for b in self._births if b.size_bytes}
+        events = [(self._births[b], "born", b) for b in copies if self._births[b][0] != BEFORE]
+        events += [(self._deaths[b], "died", b) for b in copies if self._deaths[b][0] != math.inf]
+        for tick, (_, name, block) in enumerate(sorted(events, key=lambda event: event[0])):
+            setattr(copies[block], name, tick)
+        return History(list(copies.values()))

@@ -22,12 +22,14 @@ from workbench.compat.dispatch import (
     has_strided_data,
     is_view,
     map_leaves,
+    plain_parts,
     tensors_in,
     unobserved,
     written_by,
 )
+from workbench.compat.subclasses import is_wrapper
 
-_LARGEST_REAL_BYTES = 16 * 2**20
+_LARGEST_REAL_BYTES, _LARGEST_TABLE_BYTES = 16 * 2**20, 64 * 2**10
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 
@@ -48,6 +50,7 @@ class Fakes(TorchDispatchMode):
         super().__init__()
         self._device, self._guessed = device, guessed
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._largest_real_bytes = _LARGEST_REAL_BYTES
         self._twins: dict[int, tuple[Tensor, Tensor]] = {}
         self._storages: dict[int, UntypedStorage] = {}
         self._real: weakref.WeakKeyDictionary[UntypedStorage, bool] = weakref.WeakKeyDictionary()
@@ -65,7 +68,8 @@ class Fakes(TorchDispatchMode):
             return value
         if id(value) not in self._twins:
             with torch._C.DisableTorchFunction(), unobserved():
-                if has_strided_data(value) and value.untyped_storage() in self._real:
+                parts = plain_parts(value, fakes=True)
+                if any(isinstance(p, FakeTensor) or p.untyped_storage() in self._real for p in parts):
                     return value
                 with torch.inference_mode(False), torch.no_grad():
                     self._twins[id(value)] = value, self._stand_in(value)
@@ -106,6 +110,15 @@ class Fakes(TorchDispatchMode):
         finally:
             logger.disabled = was_disabled
 
+    @contextlib.contextmanager
+    def only_tables_real(self) -> Iterator[None]:
+        """For an optimizer, whose state would add up if it were made of many small real tensors."""
+        self._largest_real_bytes = _LARGEST_TABLE_BYTES
+        try:
+            yield
+        finally:
+            self._largest_real_bytes = _LARGEST_REAL_BYTES
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.prim.device.default:
             return args[0].fake_device
@@ -115,11 +128,14 @@ class Fakes(TorchDispatchMode):
         if kwargs.get("device") is not None and kwargs["device"].type == "meta":
             kwargs["device"] = self._device
         inputs = tensors_in((args, kwargs))
-        are_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
+        are_real = not any(isinstance(tensor, FakeTensor) or is_wrapper(tensor) for tensor in inputs)
         if func.namespace == "profiler" or (are_real and inputs and is_view(func)):
             return func(*args, **kwargs)
-        are_known = are_real and all(
-            self._real.get(t.untyped_storage(), False) for t in inputs if has_strided_data(t)
+        # A collective never runs: its result depends on the other ranks, which would wait for it.
+        are_known = (
+            are_real
+            and "c10d" not in func.namespace
+            and all(self._real.get(t.untyped_storage(), False) for t in inputs if has_strided_data(t))
         )
         try:
             with self._mode:
@@ -131,10 +147,13 @@ class Fakes(TorchDispatchMode):
                 raise
             self._guessed(False)
             return math.nan
-        if are_known and sum(t.numel() * t.element_size() for t in tensors_in(result)) <= _LARGEST_REAL_BYTES:
+        if (
+            are_known
+            and sum(t.numel() * t.element_size() for t in tensors_in(result)) <= self._largest_real_bytes
+        ):
             return self._really(func, args, kwargs)
         for tensor in written_by(func, args, kwargs):
-            if not isinstance(tensor, FakeTensor):
+            if not (isinstance(tensor, FakeTensor) or is_wrapper(tensor)):
                 self._real[tensor.untyped_storage()] = False
                 result = tensor if isinstance(result, Tensor) else result
         return result

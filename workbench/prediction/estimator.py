@@ -11,14 +11,19 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.analysis.history import History
-from workbench.compat import routing
-from workbench.compat.dispatch import unobserved
+from workbench.compat import fullgraph, routing
+from workbench.compat.dispatch import tensors_in, unobserved
 from workbench.compat.fakes import Fakes
 from workbench.compat.frames import Place
+from workbench.compat.subclasses import is_distributed, is_wrapper
+from workbench.compat.wrappers import local_part, wrapper_of
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError, describe
+from workbench.measure.optimizers import state_sizes
 from workbench.prediction import optimizers
 from workbench.prediction.calls import Calls, obstacle
+from workbench.prediction.data_parallel import DDP, FSDP, Rank, World
+from workbench.prediction.milestones import MilestoneTracker
 from workbench.prediction.node_costs import NodeTracker
 from workbench.record.schema import Finding
 from workbench.state.residents import kinds_of
@@ -35,14 +40,18 @@ _FUSED_ATTENTION = Finding(
 @dataclass(frozen=True)
 class Estimate:
     nodes: list[dict[str, Any]]
-    history: History
+    histories: dict[str, History]
+    """By the label of its row in `totals`."""
+    has_backward: bool
     device: torch.device
     findings: list[Finding]
     optimizer: str | None
+    optimizers: list[dict[str, Any]]
 
 
-def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice) -> Estimate:
-    choice, tracker = optimizers.resolve(optimizer), NodeTracker()
+def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: World) -> Estimate:
+    choice = optimizers.resolve(optimizer)
+    tracker = MilestoneTracker() if world.size > 1 else NodeTracker()
     findings: list[Finding] = []
     made_up: list[tuple[str, Place]] = []
 
@@ -52,6 +61,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice) -> Estimate
             made_up.append((calls.running, place))
 
     def entering(module: torch.nn.Module, _: Any) -> None:
+        _require_plain(module, world)
         _swap_weights(module, fakes)
         if _may_be_fused(module):
             findings.append(_FUSED_ATTENTION)
@@ -59,28 +69,37 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice) -> Estimate
     devices = (tensor.device for tensor in step.tensors() if tensor.device.type not in ("cpu", "meta"))
     fakes = Fakes(next(devices, torch.device("cpu")), guessed)
     calls = Calls(tracker, fakes)
+    for module in step.fn.modules() if isinstance(step.fn, torch.nn.Module) else ():
+        _require_plain(module, world)
     with (
         routing.all_eager(),
+        fullgraph.allowing_eager_calls(),
         step.on_stand_ins(fakes.twin, fakes.originals),
-        register_module_forward_pre_hook(entering),
-        fakes.active(),
-        tracker.tracking(),
     ):
-        with calls, _blaming(made_up):
-            output, loss = step.first_forward()
-        if step.has_backward:
-            step.first_backward(output, loss)
-        if choice is not None:
-            weights = (w for w in map(fakes.twin, fakes.originals()) if isinstance(w, torch.nn.Parameter))
-            if not (trained := [weight for weight in weights if weight.grad is not None]):
-                raise OptionError(
-                    f"optimizer= needs parameters with gradients, and the step is {step.description}."
-                )
-            optimizers.take_step(choice, trained, fakes)
-        with unobserved():
-            history = tracker.history(
-                kinds_of(tracker.locator.roots, tracker.optimizers), step.seeds.tensors()
-            )
+        with register_module_forward_pre_hook(entering), fakes.active(), tracker.tracking():
+            with calls, _blaming(made_up):
+                output, loss = tracker.call(step.first_forward)
+            if step.has_backward:
+                step.first_backward(output, loss)
+            if choice is not None:
+                optimizers.take_step(choice, _trained(step, fakes), fakes)
+            with unobserved():
+                stepped = [optimizers.as_it_ran(o, fakes) for o in dict.fromkeys(tracker.optimizers)]
+                history = tracker.history(kinds_of(tracker.locator.roots, stepped), step.seeds.tensors())
+        histories, sizes = {"eager": history}, list(map(state_sizes, stepped))
+        findings += _quantized_state(stepped)
+        if isinstance(tracker, MilestoneTracker):
+            owner = getattr(step.fn, "__self__", None)
+            modules = [m for m in (owner, *step.state.outermost_modules()) if isinstance(m, torch.nn.Module)]
+            rank = Rank(world, modules, tracker, fakes, history)
+            histories = rank.histories()
+            findings += rank.findings()
+            sharded = [state_sizes(optimizer) for optimizer, _ in rank.steps.values()]
+            sizes = [
+                {**row, "optimizer": f"{row['optimizer']} ({label})"}
+                for label, rows in ((DDP, sizes), (FSDP, sharded))
+                for row in rows
+            ]
     nodes = calls.rows(has_backward=bool(history.backward))
     for row in nodes:
         if "rnn" in (row["uncounted"] or ""):
@@ -89,7 +108,41 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice) -> Estimate
             )
             findings.append(Finding("workspace-unknown", "warning", message, None, row["file"], row["line"]))
     name = type(tracker.optimizers[-1]).__name__ if choice is not None else None
-    return Estimate(nodes, history, tracker.device(), findings, name)
+    return Estimate(nodes, histories, bool(history.backward), tracker.device(), findings, name, sizes)
+
+
+def _trained(step: Step, fakes: Fakes) -> list[Any]:
+    weights = (w for w in map(fakes.twin, fakes.originals()) if isinstance(w, torch.nn.Parameter))
+    if not (trained := [weight for weight in weights if weight.grad is not None]):
+        raise OptionError(f"optimizer= needs parameters with gradients, and the step is {step.description}.")
+    return trained
+
+
+def _quantized_state(stepped: list[torch.optim.Optimizer]) -> Iterator[Finding]:
+    for optimizer in stepped:
+        if any(is_wrapper(local_part(t)) for t in tensors_in(list(optimizer.state.values()))):
+            message = (
+                f"The temporaries of {type(optimizer).__name__}'s step are those of an uncompiled one, less "
+                "what its state's own class allocates. The size of the state is exact."
+            )
+            yield Finding("workspace-unknown", "warning", message, "Measure the step with wb.capture.")
+
+
+def _require_plain(module: torch.nn.Module, world: World) -> None:
+    """A wrapper would communicate, and keep the stand-ins in its own state."""
+    if wrapper := wrapper_of(module):
+        plain = (
+            "Pass its .module" if wrapper == "DistributedDataParallel" else "Build it anew on the meta device"
+        )
+        raise OptionError(
+            f"An estimate takes a plain model, and {type(module).__name__} is spread over ranks already. "
+            f"{plain}, with world_size=; or measure it with wb.profile."
+        )
+    if world.size > 1 and any(map(is_distributed, module.parameters(recurse=False))):
+        raise OptionError(
+            f"world_size= takes a plain model, and this {type(module).__name__} has DTensor parameters. "
+            "Build it anew on the meta device, or measure it with wb.profile."
+        )
 
 
 def _swap_weights(module: torch.nn.Module, fakes: Fakes) -> None:

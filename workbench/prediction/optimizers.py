@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
+from workbench.analysis.history import OPTIMIZER, History
+from workbench.compat.dispatch import map_leaves, plain_parts, tensors_in, unobserved
 from workbench.compat.fakes import Fakes
 from workbench.errors import OptionError, WorkbenchError, describe, unknown_name
+from workbench.prediction.fsdp_units import Weight
+from workbench.prediction.tracker import Tracker
 
 OptimizerChoice = str | Optimizer | Callable[..., Optimizer] | None
 
@@ -36,26 +40,82 @@ def take_step(choice: Optimizer | Callable[..., Optimizer], weights: list[Any], 
         made = choice if isinstance(choice, Optimizer) else choice(weights)
         if not isinstance(made, Optimizer):
             raise OptionError(f"optimizer= must give an optimizer, and gave {type(made).__name__}.")
-        copy = _like(made, fakes)
+        copy = _like(made, fakes.twin)
         if set(weights).isdisjoint(weight for group in copy.param_groups for weight in group["params"]):
             raise OptionError(
                 "The optimizer holds none of the parameters that this step trains. Pass its class or name."
             )
-        for group in copy.param_groups:
-            # The default on a GPU, which torch doesn't choose for fake tensors.
-            if weights[0].is_cuda and group.get("foreach", False) is None and not group.get("fused"):
-                group["foreach"] = True
-        copy.step()
+        _step(copy, fakes)
     except WorkbenchError:
         raise
     except Exception as error:
         raise OptionError(f"The optimizer's step can't be estimated: {describe(error)}") from error
 
 
-def _like(optimizer: Optimizer, fakes: Fakes) -> Optimizer:
-    """A new optimizer with the same settings, on the stand-ins."""
+def _step(optimizer: Optimizer, fakes: Fakes) -> None:
+    for group in optimizer.param_groups:
+        # The default on a GPU, which torch doesn't choose for fake tensors.
+        is_cuda = any(weight.is_cuda for weight in group["params"])
+        if is_cuda and group.get("foreach", False) is None and not group.get("fused"):
+            group["foreach"] = True
+    with fakes.only_tables_real():
+        optimizer.step()
+
+
+class ShardedStep(NamedTuple):
+    optimizer: Optimizer
+    history: History
+
+
+def step_on_shards(
+    optimizer: Optimizer, weights: Sequence[Weight], trained: Collection[int], fakes: Fakes
+) -> ShardedStep:
+    """Not a share of the whole step, since state may go by a parameter's size, as quantized state does.
+
+    `trained` has the ids of the stand-ins that get a gradient.
+    """
+    known = {id(weight.tensor): weight for weight in weights}
+    modules: dict[Any, str | None] = {}
+
+    def shard_of(tensor: Any) -> Any:
+        weight = known.get(id(whole := fakes.twin(tensor)))
+        shape = weight.shard_shape if weight else whole.shape
+        shard = torch.nn.Parameter(whole.detach().new_empty(shape), whole.requires_grad)
+        shard.grad = torch.empty_like(shard) if id(whole) in trained else None
+        modules[shard] = weight.module if weight else None
+        return shard
+
+    with fakes.active():
+        copy = _like(optimizer, shard_of)
+        with (tracker := Tracker()).tracking():
+            try:
+                _step(copy, fakes)
+            except Exception as error:
+                raise OptionError(
+                    f"The optimizer's step can't be estimated on shards: {describe(error)}"
+                ) from error
+        with unobserved():
+            kinds = {
+                id(part.untyped_storage()): (OPTIMIZER, modules.get(shard))
+                for shard, state in copy.state.items()
+                for tensor in tensors_in(state)
+                for part in plain_parts(tensor, fakes=True)
+            }
+            return ShardedStep(copy, tracker.history(kinds, ()))
+
+
+def as_it_ran(optimizer: Optimizer, fakes: Fakes) -> Optimizer:
+    """With stand-ins for its weights, and for any state that it had before."""
+    copy = _like(optimizer, fakes.twin)
+    for key, state in optimizer.state.items():
+        copy.state[fakes.twin(key)] = map_leaves(fakes.twin, state)
+    return copy
+
+
+def _like(optimizer: Optimizer, replace: Callable[[Any], Any]) -> Optimizer:
+    """A new optimizer with the same settings, on other weights."""
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), state=collections.defaultdict(dict))
     vars(copy).pop("step", None)  # A scheduler's wrapper, which would step the original.
-    copy.param_groups = [{**g, "params": list(map(fakes.twin, g["params"]))} for g in optimizer.param_groups]
+    copy.param_groups = [{**g, "params": list(map(replace, g["params"]))} for g in optimizer.param_groups]
     return copy

@@ -9,8 +9,8 @@ import contextlib
 import math
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -32,6 +32,8 @@ from workbench.compat.frames import NOWHERE, Locator, Place
 from workbench.prediction.scratch import scratch_bytes
 from workbench.state.layout import Layout
 from workbench.state.residents import Kinds
+
+_Result = TypeVar("_Result")
 
 
 class Tracker(OperatorObserver):
@@ -80,6 +82,10 @@ class Tracker(OperatorObserver):
             finally:
                 self._settle_sum()
                 self._is_tracking = False
+
+    def call(self, forward: Callable[[], _Result]) -> _Result:
+        """Runs the user's function."""
+        return forward()
 
     def blocks_of(self, tensors: Sequence[Tensor]) -> list[Block]:
         keys = (id(part.untyped_storage()) for t in tensors for part in plain_parts(t, fakes=True))

@@ -1,0 +1,170 @@
+"""Which modules ``fully_shard`` is taken to be applied to, and the parameters of each."""
+
+from __future__ import annotations
+
+import fnmatch
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from workbench.compat.dispatch import plain_parts
+from workbench.errors import OptionError, unknown_name
+
+UnitChoice = str | type[Module] | Module
+_CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """`tensor` is the parameter's stand-in."""
+
+    tensor: Tensor
+    module: str | None
+    world_size: int
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(part.numel() * part.element_size() for part in plain_parts(self.tensor, fakes=True))
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        """The first rank's, to whose size the others are padded."""
+        rows, *others = self.tensor.shape or (1,)
+        return (-(-rows // self.world_size), *others)
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.size_bytes * math.prod(self.shard_shape) // max(self.tensor.numel(), 1)
+
+    @property
+    def padded_bytes(self) -> int:
+        return self.shard_bytes * self.world_size
+
+
+@dataclass(eq=False)
+class Unit:
+    module: Module
+    path: str | None
+    called_as: int
+    """The id by which the milestones know it."""
+    weights: list[Weight] = field(default_factory=list)
+
+
+def choices_in(fsdp_units: UnitChoice | Sequence[UnitChoice] | None) -> list[UnitChoice] | None:
+    if fsdp_units is None:
+        return None
+    is_many = isinstance(fsdp_units, list | tuple | set | torch.nn.ModuleList)
+    choices = list(fsdp_units) if is_many else [fsdp_units]  # type: ignore[arg-type]
+    for choice in choices:
+        if not (
+            isinstance(choice, str | Module) or (isinstance(choice, type) and issubclass(choice, Module))
+        ):
+            raise OptionError(
+                f"fsdp_units takes modules, their classes, or paths such as 'layers.*', not {choice!r}."
+            )
+    return choices  # type: ignore[return-value]
+
+
+def repeated_blocks(
+    root: Module, can_be_unit: Callable[[Module], bool], *, listed_only: bool = False
+) -> list[Module]:
+    """The outermost modules whose class has two instances with equal shapes, at one depth.
+
+    The members of lists come first: two equal towers that are made of layers aren't the blocks.
+    """
+    uses = Counter(id(weight) for module in root.modules() for weight in module.parameters(recurse=False))
+
+    def is_separable(module: Module) -> bool:
+        own = Counter(id(weight) for inner in module.modules() for weight in inner.parameters(recurse=False))
+        return can_be_unit(module) and all(uses[key] == count for key, count in own.items())
+
+    def search(fits: Callable[[Module, Module], bool]) -> Iterator[Module]:
+        level = [root]
+        while level:
+            pairs = [(parent, child) for parent in level for child in parent.children()]
+            blocks = alike([child for parent, child in pairs if fits(parent, child) and can_be_unit(child)])
+            yield from filter(is_separable, blocks)
+            level = list(dict.fromkeys(child for _, child in pairs if child not in blocks))
+
+    listed = list(search(lambda parent, _: isinstance(parent, _CONTAINERS)))
+    return (
+        listed
+        if listed or listed_only
+        else list(search(lambda _, child: any(map(_shapes, child.children()))))
+    )
+
+
+def alike(modules: Sequence[Module]) -> list[Module]:
+    """Those of a class of which two have parameters of the same shapes."""
+    distinct = [module for module in dict.fromkeys(modules) if _shapes(module)]
+    counts = Counter((type(module), _shapes(module)) for module in distinct)
+    classes = {kind for (kind, _), count in counts.items() if count > 1}
+    return [module for module in distinct if type(module) in classes]
+
+
+def _shapes(module: Module) -> tuple[torch.Size, ...]:
+    return tuple(weight.shape for weight in module.parameters())
+
+
+def named_blocks(
+    roots: Sequence[Module], choices: Sequence[UnitChoice], can_be_unit: Callable[[Module], bool]
+) -> list[Module]:
+    modules = [(path_of(path) or "", module) for root in roots for path, module in root.named_modules()]
+    blocks = []
+    for choice in choices:
+        if not (found := [(path, module) for path, module in modules if _matches(choice, path, module)]):
+            if isinstance(choice, str):
+                raise unknown_name("module in fsdp_units", choice, (path for path, _ in modules if path))
+            name = (choice if isinstance(choice, type) else type(choice)).__name__
+            raise OptionError(f"fsdp_units names a {name}, and the step's modules hold no such one.")
+        for path, module in found:
+            if _shapes(module) and module not in roots and not can_be_unit(module):
+                raise OptionError(
+                    f"{path} can't be a unit: it isn't called, so FSDP would never gather its parameters. "
+                    f"Name the module that uses them, or for the members of a list, '{path}.*'."
+                )
+            blocks.append(module)
+    return blocks
+
+
+def _matches(choice: UnitChoice, path: str, module: Module) -> bool:
+    if not isinstance(choice, str):
+        return isinstance(module, choice) if isinstance(choice, type) else module is choice
+    return path.count(".") == choice.count(".") and bool(path) and fnmatch.fnmatchcase(path, choice)
+
+
+def path_of(name: str) -> str | None:
+    return ".".join(part for part in name.split(".") if part != "_orig_mod") or None
+
+
+def units_of(
+    root: Unit, blocks: Sequence[Module], weigh: Callable[[Tensor, str | None], Weight]
+) -> list[Unit]:
+    """The root, and its blocks in the order of the model. Each gets the parameters that no inner one has."""
+    units, is_block = {root.module: root}, set(blocks).__contains__
+    holders: dict[int, list[Unit]] = defaultdict(list)
+
+    def visit(module: Module, name: str, unit: Unit) -> None:
+        if is_block(module):
+            unit = units.setdefault(module, Unit(module, path_of(name), id(module)))
+        for tensor in module.parameters(recurse=False):
+            weight = weigh(tensor, path_of(name))
+            if unit not in (known := holders[id(weight.tensor)]):
+                known.append(unit)
+                unit.weights.append(weight)
+            if len(known) > 1:
+                first, second = (holder.path or "the root" for holder in known)
+                raise OptionError(
+                    f"{first} and {second} share a parameter, so FSDP needs them in one unit. "
+                    "Leave them out of fsdp_units, or name a module that holds both."
+                )
+        for part, child in module.named_children():
+            visit(child, f"{name}.{part}".lstrip("."), unit)
+
+    visit(root.module, "", root)
+    return list(units.values())
