@@ -11,12 +11,13 @@ from typing import Any
 import pandas as pd
 import torch
 
-from workbench.analysis.history import BEFORE, Block, History, in_turn
+from workbench.analysis.history import BEFORE, TEMPORARIES, Block, History, in_turn
 from workbench.backends.backend import Backend
+from workbench.compat.compile_ids import compile_id_of
 from workbench.errors import describe
 from workbench.measure.comparison import Outcome
 from workbench.measure.limits import machine_limits
-from workbench.measure.optimizers import state_findings, state_sizes
+from workbench.measure.optimizers import OptimizerStep, state_findings, state_sizes
 from workbench.measure.replay import SubgraphWorkload
 from workbench.measure.workload import Runner, Workload
 from workbench.prediction.node_costs import CostInterpreter, NodeTracker
@@ -30,7 +31,7 @@ class Optimizers:
     """Of a `capture` block."""
 
     state: list[Block] = field(default_factory=list)
-    steps: list[History] = field(default_factory=list)
+    steps: list[OptimizerStep] = field(default_factory=list)
     inputs: list[Block] = field(default_factory=list)
 
 
@@ -43,6 +44,8 @@ class MemoryLedger:
         self.optimizers = Optimizers()
         self._state_sizes: list[dict[str, Any]] = []
         self._wholes: list[dict[tuple[str, str], History]] = []
+        self._optimizers_wholes: set[int] = set()
+        """The positions of the graphs that an optimizer's step compiled."""
         self._costs: dict[str, list[dict[str, Any]]] = {}
         self._flops_by_dtype: dict[torch.dtype, int] = {}
 
@@ -65,6 +68,10 @@ class MemoryLedger:
                 tracker = Tracker()
                 _run_tracked(Runner(workload, workload.compile(Backend(None))), tracker)
                 found[self._eager, "predicted"] = tracker.history(workload.kinds(), workload.seeds.tensors())
+        if isinstance(workload, SubgraphWorkload):
+            compile_id = compile_id_of(workload.subgraph.piece.module)
+            if any(compile_id in step.compile_ids for step in self.optimizers.steps):
+                self._optimizers_wholes.add(len(self._wholes))
         self._wholes.append(found)
 
     def add_piece(self, workload: SubgraphWorkload) -> None:
@@ -116,11 +123,13 @@ class MemoryLedger:
 
     def _joined(self, parts: Sequence[History]) -> History:
         optimizers = self.optimizers
+        steps = [*(_added_by(parts[n]) for n in sorted(self._optimizers_wholes)), *optimizers.steps]
+        parts = [part for n, part in enumerate(parts) if n not in self._optimizers_wholes]
         if len(parts) == 1:
-            history = in_turn([*parts, *optimizers.steps], frees=False)
+            history = in_turn([*parts, *steps], frees=False)
         else:
-            last = in_turn([History(optimizers.inputs, times_us=[0.0]), *optimizers.steps], frees=False)
-            history = in_turn([*parts, last] if optimizers.steps else parts, frees=True)
+            last = in_turn([History(optimizers.inputs, times_us=[0.0]), *steps], frees=False)
+            history = in_turn([*parts, last] if steps else parts, frees=True)
         history.blocks[:0] = [dataclasses.replace(block, born=BEFORE) for block in optimizers.state]
         return history
 
@@ -148,6 +157,14 @@ class MemoryLedger:
                 known = times.to_dict()
                 table[column] = [known.get(key, 0.0) if key[0] in traced else None for key in keys]
         return schema.conform("nodes", table)
+
+
+def _added_by(graph: History) -> History:
+    """An optimizer's graph reads a weight, its gradient and its state, which the timeline has already."""
+    blocks = [
+        dataclasses.replace(block, category=TEMPORARIES) for block in graph.blocks if block.born != BEFORE
+    ]
+    return in_turn([dataclasses.replace(graph, blocks=blocks)], frees=True)
 
 
 def _run_tracked(run: Runner, tracker: Tracker) -> None:

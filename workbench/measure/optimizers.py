@@ -1,10 +1,11 @@
-"""The memory of the optimizers that step inside a `capture` block, measured as they first do."""
+"""The memory of optimizers: the size of their state, and the temporaries of their first step."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,7 +13,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from workbench.analysis.history import GRADIENTS, OPTIMIZER, PARAMETERS, TEMPORARIES, Block, History, Origin
 from workbench.compat import profiling, tracing
-from workbench.compat.allocations import logging_allocations
+from workbench.compat.allocations import AllocationLog, logging_allocations
+from workbench.compat.compile_ids import announcing_compiles
 from workbench.compat.dispatch import plain_parts, tensors_in
 from workbench.compat.wrappers import local_part
 from workbench.measure.memory import history_of
@@ -23,16 +25,27 @@ from workbench.units import size
 _STEP_COUNT_BYTES = 4
 
 
+@dataclass
+class OptimizerStep(History):
+    """The temporaries of a first step. One that compiles has none here: its graphs are replayed instead."""
+
+    compile_ids: set[str] = field(default_factory=set)
+
+
 class OptimizerWatch:
     def __init__(self) -> None:
-        self._steps: dict[torch.optim.Optimizer, History] = {}
+        self._steps: dict[torch.optim.Optimizer, OptimizerStep] = {}
         self._gradient_bytes = 0
-        self._logging = contextlib.ExitStack()
-        self._open: tuple[torch.optim.Optimizer, Any] | None = None
+        self._measures = True
+        self._stepping: torch.optim.Optimizer | None = None
+        self._listening, self._profiler = contextlib.ExitStack(), contextlib.ExitStack()
+        self._log: AllocationLog | None = None
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self, *, measures: bool = True) -> Iterator[None]:
+        """Unless it `measures`, it only notes which optimizers step."""
         before, after = tracing.untraced(self._before), tracing.untraced(self._after)
+        self._measures = measures
 
         def hook(function: Any) -> Any:
             # A compiled step is a graph like any other, which a hook with effects would break.
@@ -41,31 +54,48 @@ class OptimizerWatch:
         with (
             register_optimizer_step_pre_hook(hook(before)),
             register_optimizer_step_post_hook(hook(after)),
-            self._logging,
+            self._listening,
+            self._profiler,
         ):
             yield
 
     def _before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if optimizer in self._steps or self._open is not None:
+        if self._stepping is not None:
             return
-        self._steps[optimizer] = History(times_us=[0.0])
-        weights = _weights(optimizer)
-        self._gradient_bytes += sum(_sizes(weight.grad for weight in weights).values())
+        weights, is_first = _weights(optimizer), optimizer not in self._steps
+        if is_first:
+            self._steps[optimizer] = OptimizerStep(times_us=[0.0])
+            self._gradient_bytes += sum(_sizes(weight.grad for weight in weights).values())
         # A closure runs the whole model, and with it Dynamo and our own copying of inputs.
-        has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-        if weights and not has_closure and not profiling.profiler_is_busy():
-            self._open = optimizer, self._logging.enter_context(logging_allocations(weights[0].device))
+        if not self._measures or any(map(callable, (*args[1:], *kwargs.values()))):
+            return
+        self._stepping = optimizer
+        self._listening.enter_context(announcing_compiles(self._compiling))
+        if is_first and weights and not profiling.profiler_is_busy():
+            self._log = self._profiler.enter_context(logging_allocations(weights[0].device))
+
+    def _compiling(self, compile_id: str) -> None:
+        """From here on, the log would hold what the compiler allocates, and our copies of the inputs."""
+        assert self._stepping is not None
+        self._steps[self._stepping].compile_ids.add(compile_id)
+        self._profiler.close()
+        self._log = None
 
     def _after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        if self._open is not None and self._open[0] is optimizer:
-            self._logging.close()
-            log, self._open = self._open[1], None
-            step = history_of(log, log.allocations[0].time_ns if log.allocations else 0, math.inf)
+        if self._stepping is not optimizer:
+            return
+        self._profiler.close()
+        self._listening.close()
+        log, self._log, self._stepping = self._log, None, None
+        if log is not None:
+            found = history_of(log, log.allocations[0].time_ns if log.allocations else 0, math.inf)
             # What outlives the step is its state, which is counted by its tensors.
-            step.blocks = [block for block in step.blocks if block.died != math.inf]
-            for block in step.blocks:
-                block.category = TEMPORARIES
-            self._steps[optimizer] = step
+            blocks = [
+                replace(block, category=TEMPORARIES) for block in found.blocks if block.died != math.inf
+            ]
+            self._steps[optimizer] = OptimizerStep(
+                blocks, times_us=found.times_us, reserved_bytes=found.reserved_bytes
+            )
 
     def state(self, modules: Iterable[torch.nn.Module], device: torch.device) -> list[Block]:
         kinds = kinds_of(modules, self._steps)
@@ -80,7 +110,7 @@ class OptimizerWatch:
         """Those that have stepped."""
         return list(self._steps)
 
-    def steps(self) -> list[History]:
+    def steps(self) -> list[OptimizerStep]:
         return list(self._steps.values())
 
     def inputs(self, device: torch.device) -> list[Block]:
