@@ -51,7 +51,7 @@ class MemoryLedger:
 
     def add_optimizers(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
         """They are weighed now, so they must have stepped, and not have been reset."""
-        rows = list(map(state_sizes, optimizers))
+        rows = state_sizes(optimizers)
         self._state_sizes += rows
         self.findings += state_findings(rows)
 

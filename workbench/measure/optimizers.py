@@ -60,11 +60,11 @@ class OptimizerWatch:
             yield
 
     def _before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        weights, is_first = _weights(optimizer), optimizer not in self._steps
+        self._steps.setdefault(optimizer, OptimizerStep(times_us=[0.0]))
         if self._stepping is not None:
             return
-        weights, is_first = _weights(optimizer), optimizer not in self._steps
         if is_first:
-            self._steps[optimizer] = OptimizerStep(times_us=[0.0])
             self._gradient_bytes += sum(_sizes(weight.grad for weight in weights).values())
         # A closure runs the whole model, and with it Dynamo and our own copying of inputs.
         if not self._measures or any(map(callable, (*args[1:], *kwargs.values()))):
@@ -119,8 +119,20 @@ class OptimizerWatch:
         return [Block(weight_bytes, category=PARAMETERS), Block(self._gradient_bytes, category=GRADIENTS)]
 
 
-def state_sizes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Its row in the table `optimizers`, once it has stepped. Of DTensors, this rank's part counts."""
+def state_sizes(optimizers: Iterable[torch.optim.Optimizer]) -> list[dict[str, Any]]:
+    """The rows of the table `optimizers`, for some that have stepped, in that order."""
+    stepped = list(optimizers)
+    return [_row(one) for n, one in enumerate(stepped) if not any(_wraps(one, o) for o in stepped[n + 1 :])]
+
+
+def _wraps(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer) -> bool:
+    """As ZeroRedundancyOptimizer does, which leaves the state to the inner one."""
+    has_own_state = outer.state is not inner.state and any(outer.state.values())
+    return not has_own_state and not set(_weights(outer)).isdisjoint(_weights(inner))
+
+
+def _row(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Of DTensors, this rank's part counts."""
     has_state = any(optimizer.state.values())
     weights = [
         local_part(weight)

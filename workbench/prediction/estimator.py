@@ -86,7 +86,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Worl
             with unobserved():
                 stepped = [optimizers.as_it_ran(o, fakes) for o in dict.fromkeys(tracker.optimizers)]
                 history = tracker.history(kinds_of(tracker.locator.roots, stepped), step.seeds.tensors())
-        histories, sizes = {"eager": history}, list(map(state_sizes, stepped))
+        histories, sizes = {"eager": history}, state_sizes(stepped)
         findings += _quantized_state(stepped)
         if isinstance(tracker, MilestoneTracker):
             owner = getattr(step.fn, "__self__", None)
@@ -94,7 +94,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Worl
             rank = Rank(world, modules, tracker, fakes, history)
             histories = rank.histories()
             findings += rank.findings()
-            sharded = [state_sizes(optimizer) for optimizer, _ in rank.steps.values()]
+            sharded = state_sizes(optimizer for optimizer, _ in rank.steps.values())
             sizes = [
                 {**row, "optimizer": f"{row['optimizer']} ({label})"}
                 for label, rows in ((DDP, sizes), (FSDP, sharded))
