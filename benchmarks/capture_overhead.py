@@ -1,4 +1,4 @@
-"""What does capture alone cost? Against the first call of torch.compile(backend="eager"), on a 12-layer GPT-2.
+"""What does capture alone cost, against the first call of torch.compile(backend="eager")? On 12-layer GPT-2.
 
 Each time is from a fresh process, and the three ways take turns. Importing torch, transformers and Dynamo
 and building the model aren't timed. Importing the workbench is, and so is storing the run.
