@@ -150,6 +150,10 @@ def test_a_limit_that_is_hit_while_capturing_is_reported_and_not_passed_on():
     assert counter.frame_count == 1
 
 
+def test_a_function_with_fullgraph_runs_in_the_eager_baseline():
+    assert_all_ok(profile(torch.compile(lambda x: x + 1, fullgraph=True), torch.ones(2), backends=("eager",)))
+
+
 def test_fullgraph_still_raises_under_capture():
     with pytest.raises(torch._dynamo.exc.Unsupported), wb.capture(backends=()):
         torch.compile(broken, backend="eager", fullgraph=True)(torch.ones(2))

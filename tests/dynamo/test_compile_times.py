@@ -83,5 +83,5 @@ def test_the_report_shows_recompiles_and_can_leave_their_source_out(tmp_path):
     hidden = run.to_html(tmp_path / "hidden.html", source=False).read_text()
     for text in ("Recompiles", "Compile time by phase", "the Python value of", "go into a graph"):
         assert text in shown and text in hidden
-    for text in ("secret two", "secret_name", "size mismatch", "test_compile_times"):
+    for text in ("secret two", "secret_name", "mismatch at index", "test_compile_times"):
         assert text in shown and text not in hidden

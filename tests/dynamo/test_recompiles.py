@@ -205,11 +205,11 @@ def test_torchs_own_layers_recompile_under_their_own_names_and_not_as_each_other
         first(ones(2))
         second(ones(3))
         first.eval()(ones(2))
-        second(ones(4))
+        second(ones(3, 2))
     assert recording.run.recompiles.function.tolist() == ["Sequential.forward", "ReLU.forward"]
     assert changes(recording.run) == [
         ["training-mode", "self[0].training", "True", "False"],
-        ["shape", "input", "[3]", "[4]"],
+        ["dimensions", "input", "[3]", "[3, 2]"],
     ]
 
 

@@ -64,24 +64,13 @@ def test_a_view_of_a_dtensor_parameter_fails_at_the_users_line_and_detaching_cur
     assert (cured.graphs.calls.tolist(), len(cured.findings)) == ([2], 0)
 
 
-def test_fsdps_breaks_are_expected_and_go_when_blocks_are_compiled_alone(mesh):
-    def shard(model):
-        for block in model.blocks:
-            fully_shard(block, mesh=mesh)
-        return fully_shard(model, mesh=mesh)
-
-    run = captured(shard(Tower(layers=1)), (torch.ones(2, 4),))
+def test_fsdps_breaks_are_expected(mesh):
+    model = Tower(layers=1)
+    fully_shard(model.blocks[0], mesh=mesh)
+    run = captured(fully_shard(model, mesh=mesh), (torch.ones(2, 4),))
     assert set(run.breaks.cause) == {"fsdp"}
     assert line_of(Tower.forward, "block(x)") in set(run.breaks.line)
     assert set(run.findings[run.findings.code == "graph-break"].severity) == {"info"}
-
-    model = Tower(layers=1)
-    for block in model.blocks:
-        block.compile(backend="eager")
-    shard(model)
-    with wb.capture(backends=()) as recording:
-        torch.compiler.disable(model, recursive=False)(torch.ones(2, 4))
-    assert recording.run.breaks.empty
 
 
 def test_ddps_breaks_are_expected_and_the_models_own_are_not(mesh):

@@ -13,7 +13,7 @@ import torch
 
 from workbench.compat import frame_values, guard_text, trace_log
 from workbench.compat.frame_values import Naming, Value
-from workbench.compat.graph_meta import SourceLine, function_name
+from workbench.compat.graph_meta import SourceLine, function_name, parse_stack
 from workbench.compat.guard_text import FailedGuard
 from workbench.errors import describe
 
@@ -35,10 +35,9 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException) -> Failure:
         exc = torch._dynamo.exc
-        frames = getattr(error, "real_stack", None) or ()
         return cls(
             describe(error),
-            [SourceLine(frame.filename, frame.lineno, function_name(frame.name)) for frame in frames],
+            parse_stack(str(error).partition("from user code:")[2]),
             isinstance(error, exc.Unsupported),
             hasattr(error, "inner_exception"),
             isinstance(error, exc.FailOnRecompileLimitHit),

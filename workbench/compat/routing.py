@@ -94,7 +94,15 @@ def unrouted() -> contextlib.AbstractContextManager[None]:
 
 def all_eager() -> contextlib.AbstractContextManager[None]:
     """Makes compiled callables run as the plain Python that they wrap."""
-    return _answering(lambda callback: _users_callback(callback) if _needs_dynamo() else None)
+
+    def no_callback(callback: Any) -> Any:
+        if _needs_dynamo():
+            return _users_callback(callback)
+        # A callable with fullgraph=True raises if it counted its compiled frames and found none.
+        getattr(frame_cache, "set_fullgraph_compiled_frame_count", int)(-1)
+        return None
+
+    return _answering(no_callback)
 
 
 def _needs_dynamo() -> bool:

@@ -24,8 +24,7 @@ _NOTHING_TO_MEND = "Nothing in your code is at fault."
 CAUSES = {
     "fsdp": Cause(
         "FSDP's hooks, which gather and free parameters, run outside graphs",
-        f"{_NOTHING_TO_MEND} For one graph a block, call compile() on each block before you shard it, "
-        "and leave the whole model uncompiled.",
+        f"{_NOTHING_TO_MEND} What runs between the hooks, such as each block, is still compiled.",
         report=r"\bFSDP(State|ParamGroup)\b|\bfsdp_hook_wrapper\b",
         files=r"/distributed/(fsdp|_composable/fsdp)/",
         is_expected=True,
