@@ -31,6 +31,13 @@ from torch.utils.checkpoint import checkpoint
 import workbench as wb
 
 STRATEGIES = ("ddp", "fsdp", "fsdp-no-reshard")
+BLOCKS = {
+    "mlp": "Sequential",
+    "gpt2": "GPT2Block",
+    "llama": "LlamaDecoderLayer",
+    "t5": "T5Block",
+    "resnet": "ResNetBottleNeckLayer",
+}
 COLLECTIVES = (
     "all_gather_single",
     "all_gather_into_tensor",
@@ -63,10 +70,11 @@ class Mlp(nn.Module):
 
 @dataclass
 class Case:
-    """Named by words: a family; `few` or `many` tokens; and any of the variants that `of` knows."""
+    """Named by words: a family; `few` or `many` tokens or pixels; and any of the variants that `of` knows."""
 
     model: nn.Module
-    blocks: str
+    block: str
+    """The name of the class that FSDP is applied to."""
     inputs: dict[str, torch.Tensor]
     words: list[str]
 
@@ -74,22 +82,27 @@ class Case:
     def of(cls, name: str) -> Case:
         family, *words = name.split()
         torch.manual_seed(0)
+        tokens = torch.randint(300, (4, 128) if "many" in words else (1, 8))
+        inputs = {"input_ids": tokens, "labels": tokens}
         if family == "mlp":
-            reentrant = "reentrant" in words if "checkpointed" in words else None
-            model, blocks = Mlp(255, reentrant), "blocks"
+            model = Mlp(255, "reentrant" in words if "checkpointed" in words else None)
         else:
             from models import build, checkpoint_every_block
 
-            model, blocks = build(family)[0], {"gpt2": "transformer.h", "llama": "model.layers"}[family]
+            model, own_inputs = build(family)
+            if family == "resnet":
+                side = 160 if "many" in words else 32
+                inputs = {**own_inputs, "pixel_values": torch.randn(4, 3, side, side)}
             if "checkpointed" in words:
                 checkpoint_every_block(model)
+        case = cls(model.train("forward" not in words), BLOCKS[family], inputs, words)
         if "frozen" in words:
-            model.get_submodule(blocks)[1].requires_grad_(False)
-            next(model.get_submodule(blocks)[2].parameters()).requires_grad_(False)
-        tokens = torch.randint(300, (4, 128) if "many" in words else (1, 8))
-        return cls(
-            model.train("forward" not in words), blocks, {"input_ids": tokens, "labels": tokens}, words
-        )
+            case.blocks(model)[1].requires_grad_(False)
+            next(case.blocks(model)[2].parameters()).requires_grad_(False)
+        return case
+
+    def blocks(self, model: nn.Module) -> list[nn.Module]:
+        return [module for module in model.modules() if type(module).__name__ == self.block]
 
     def passes(self, model: nn.Module) -> Any:
         for _ in range(2 if "accumulating" in self.words else 1):
@@ -113,7 +126,7 @@ class Case:
             bucket_bytes = levels[-1]
         else:
             settings = {} if strategy == "fsdp" else {"reshard_after_forward": False}
-            for unit in (*model.get_submodule(self.blocks), model):
+            for unit in (*self.blocks(model), model):
                 fully_shard(unit, mesh=init_device_mesh("cpu", (2,)), **settings)
         optimizer = torch.optim.AdamW(model.parameters())
 
@@ -204,6 +217,7 @@ def accuracy(folder: str) -> None:
     variants = ["few", "many", "few adamw", "many adamw", "many checkpointed", "few frozen", "few forward"]
     names = [f"{family} {variant}" for family in ("mlp", "gpt2", "llama") for variant in variants]
     names += ["mlp many checkpointed reentrant", "mlp few accumulating adamw"]
+    names += [f"{family} {size}" for family in ("t5", "resnet") for size in ("few", "many")]
     rows = compare(names, folder, timeout_s=1800)
     for name, group in itertools.groupby(rows, lambda row: row[0]):
         print(f"{name:<32}", *(f"{s} {peak / 2**20:6.1f} MiB {error:+.2%}  " for _, s, peak, error in group))

@@ -79,6 +79,19 @@ def test_only_resharding_gathers_twice_and_frees_in_a_forward_step():
     assert left[["fsdp", "fsdp-no-reshard"]].tolist() == pytest.approx([6 / 4, 6 / 4 + 6], rel=0.01)
 
 
+class Relay(nn.Linear):
+    def forward(self, x, bias):
+        return super().forward(x) + bias, bias
+
+
+def test_a_tensor_that_blocks_only_hand_on_gathers_none_of_them_again():
+    first, second = Relay(4, 4), Relay(4, 4)
+    run = wb.estimate(
+        lambda x: second(*first(x, x.sin()))[0], torch.ones(4, requires_grad=True), world_size=2
+    )
+    assert allocated(run, "fsdp", "gathered by FSDP").module.tolist() == ["0", "1", "1", "0"]
+
+
 def test_rows_that_dont_divide_are_padded_and_frozen_weights_have_no_gradients():
     model = nn.Linear(3, 10)
     model.bias.requires_grad_(False)

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.analysis.history import History
-from workbench.compat import fullgraph, routing
+from workbench.compat import routing
 from workbench.compat.dispatch import tensors_in, unobserved
 from workbench.compat.fakes import Fakes
 from workbench.compat.frames import Place
@@ -73,7 +73,6 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Worl
         _require_plain(module, world)
     with (
         routing.all_eager(),
-        fullgraph.allowing_eager_calls(),
         step.on_stand_ins(fakes.twin, fakes.originals),
     ):
         with register_module_forward_pre_hook(entering), fakes.active(), tracker.tracking():

@@ -102,7 +102,9 @@ class MilestoneTracker(NodeTracker):
                 after_this_backward(self._ended)
 
         for tensor in _needing_gradients(output):
-            self._handles.enter_context(tensor.register_hook(reached))
+            # FSDP sees an input that is only handed on, as T5's position bias is, as a tensor of this call's.
+            if autograd.producers(tensor, self._starts[key][0]):
+                self._handles.enter_context(tensor.register_hook(reached))
 
     def _accumulated(self, weight: Tensor) -> None:
         if weight.grad is not None:
