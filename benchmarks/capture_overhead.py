@@ -37,12 +37,14 @@ def first_call(mode: str, inference: bool) -> dict[str, float]:
             output.loss.backward()
 
     with tempfile.TemporaryDirectory() as store, torch.no_grad() if inference else contextlib.nullcontext():
-        start_s, start_cpu_s = time.perf_counter(), time.process_time()
+        start_s, start_cpu_s, import_s = time.perf_counter(), time.process_time(), 0.0
         if mode == "compile":
             step(torch.compile(model, backend="eager"))
         else:
             import workbench as wb
+            import workbench.api
 
+            import_s = time.perf_counter() - start_s
             if mode == "profile":
                 run = wb.profile(model, (), inputs, backends=(), store=store)
             else:
@@ -50,6 +52,7 @@ def first_call(mode: str, inference: bool) -> dict[str, float]:
                     step(model)
                 run = recording.run
         times = {"wall": time.perf_counter() - start_s, "cpu": time.process_time() - start_cpu_s}
+        times["wall, less our imports"] = times["wall"] - import_s
         if mode != "compile" and run.graphs.empty:
             sys.exit(f"Nothing was captured:\n{run.findings.to_string()}")
     return times
@@ -76,13 +79,13 @@ def main() -> None:
             times[mode].append(json.loads(child.stdout.splitlines()[-1]))
     medians = {}
     for mode in MODES:
-        for clock in ("wall", "cpu"):
+        for clock in times[mode][0]:
             ratios = [
                 own[clock] / base[clock] for own, base in zip(times[mode], times["compile"], strict=True)
             ]
             medians[mode, clock] = statistics.median(ratios)
             print(
-                f"{mode:<8} {clock:<4} {statistics.median(own[clock] for own in times[mode]):6.2f} s  "
+                f"{mode:<8} {clock:<22} {statistics.median(own[clock] for own in times[mode]):6.2f} s  "
                 f"{medians[mode, clock]:.2f}× ({min(ratios):.2f}–{max(ratios):.2f})"
             )
     if medians["capture", "wall"] > MOST_RATIO:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, get_args
@@ -159,10 +160,20 @@ def make_table(name: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFram
     """The table `name` from rows that may leave columns out."""
     import pandas as pd
 
-    frame = pd.DataFrame([{"rank_id": 0, **row} for row in rows], dtype=object)
+    if not (rows := [{"rank_id": 0, **row} for row in rows]):
+        return _empty(name).copy()
+    frame = pd.DataFrame(rows, dtype=object)
     if strays := set(frame.columns) - set(TABLES[name]):
         raise KeyError(f"The table {name} has no column {sorted(strays)}")
     return conform(name, frame)
+
+
+@functools.cache
+def _empty(name: str) -> pd.DataFrame:
+    """Typing the columns takes milliseconds, and a run writes dozens of empty tables."""
+    import pandas as pd
+
+    return conform(name, pd.DataFrame([], dtype=object))
 
 
 def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
