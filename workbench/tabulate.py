@@ -275,7 +275,7 @@ class Ledger:
 
 def _compile_rows(outcomes: Outcomes, **keys: str | None) -> Iterable[dict[str, Any]]:
     for backend, outcome in outcomes.items():
-        phases_s = dict(getattr(outcome, "compile_phases", {}))
+        phases_s = dict(outcome.compile_phases)
         rest_s = sum(m.compile_s or 0 for m in outcome.phases.values()) - sum(phases_s.values())
         if rest_s > 0:
             phases_s["other"] = rest_s

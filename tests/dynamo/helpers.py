@@ -1,20 +1,50 @@
 import contextlib
+import functools
+from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-import workbench as wb
+from workbench import tabulate
+from workbench.chatter import Chatter
+from workbench.dynamo.sources import Watcher
+from workbench.dynamo.step import Step
+from workbench.options import Options
+from workbench.state.vault import Vault
 
 
 def captured(fn, *calls, backend="eager", **settings):
-    """The run of `fn`, compiled with `settings` and called with each tuple of arguments."""
+    """The tables of `fn`, compiled with `settings` and called with each tuple of arguments.
+
+    As ``wb.capture`` gives them, but nothing is split or stored, which would take most of a test's time.
+    """
     compiled = torch.compile(fn, backend=backend, **settings)
-    with wb.capture(backends=()) as recording:
+    watcher = Watcher(Vault(), Chatter(), None)
+    with watcher.watching():
         for arguments in calls:
             compiled(*arguments)
-    return recording.run
+    capture = watcher.result()
+    return SimpleNamespace(
+        **tabulate.capture_tables(capture), findings=tabulate.findings_table(capture.findings)
+    )
+
+
+def surveyed(fn, *args):
+    """The first arguments of `capture_step`."""
+    vault = Vault()
+    step = Step(fn, args, {}, Options(), vault)
+    step.survey()
+    return step, vault, Chatter()
+
+
+def passing_on(fn):
+    @functools.wraps(fn)
+    def wrapper(*args, **kwargs):
+        return fn(*args, **kwargs)
+
+    return wrapper
 
 
 @contextlib.contextmanager

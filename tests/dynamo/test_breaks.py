@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.dynamo.helpers import captured
+from tests.dynamo.helpers import captured, passing_on, surveyed
 from tests.models import broken, finding, line_of, profile
 from workbench.dynamo import break_clock
+from workbench.dynamo.sources import capture_step
 
 LOGGER = logging.getLogger(__name__)
 
@@ -122,9 +123,9 @@ def test_the_cure_for_a_break_removes_it(fn, cause, advice, cured, settings):
     assert advice in finding(run, "graph-break").fix
 
     with torch._dynamo.config.patch(settings):
-        assert torch.equal(torch.compile(cured, backend="eager", fullgraph=False)(x), fn(x))
         after = captured(cured, (x,))
     assert (len(after.breaks), len(after.graphs)) == (0, 1)
+    assert torch.equal(cured(x), fn(x))
 
 
 def test_a_break_inside_the_standard_library_is_at_the_users_line():
@@ -132,6 +133,10 @@ def test_a_break_inside_the_standard_library_is_at_the_users_line():
         return x + logging.getLogger(__name__).getEffectiveLevel()
 
     assert set(captured(fetches, (torch.ones(2),)).breaks.line) == {line_of(fetches, "getLogger")}
+
+
+def test_a_break_under_one_decorator_twice_is_counted_once():
+    assert captured(passing_on(passing_on(broken)), (torch.ones(2),)).breaks.hits.tolist() == [1]
 
 
 def test_a_break_that_leaves_no_graph_names_the_skipped_function():
@@ -239,7 +244,7 @@ def test_a_backward_pass_is_not_charged_to_the_break_that_starts_it(clock):
     assert clock.now_us == 1000
 
 
-def test_profile_charges_the_median_of_its_warm_runs_and_counts_one_step(clock):
+def test_a_step_is_charged_the_median_of_its_warm_runs_and_counts_once(clock):
     times_us = iter([1000, 2000, 9, 50, 4])
 
     @torch.compiler.disable
@@ -251,9 +256,11 @@ def test_profile_charges_the_median_of_its_warm_runs_and_counts_one_step(clock):
         pause()
         return y.cos()
 
-    run = profile(fn, torch.ones(2, requires_grad=True), backends=())
-    assert run.breaks[["hits", "cost_us"]].to_numpy().tolist() == [[1, 9]]
-    assert run.subgraphs[["calls", "backward_calls"]].to_numpy().tolist() == [[1, 1], [1, 1]]
+    capture = capture_step(*surveyed(fn, torch.ones(2, requires_grad=True)), warm_runs=3)
+    assert [(row.hits, row.cost_us) for row in capture.breaks] == [(1, 9)]
+    assert [(use.calls, use.gradients.passes) for graph in capture.graphs for use in graph.uses] == [
+        (1, 1)
+    ] * 2
 
 
 def test_a_step_that_cannot_run_again_keeps_its_breaks_without_a_cost():

@@ -76,9 +76,11 @@ def test_the_report_shows_recompiles_and_can_leave_their_source_out(tmp_path):
     def fn(secret_name, option):
         print(secret_name + len(option))
 
-    run = captured(
-        fn, (torch.ones(2), "secret one"), (torch.ones(2), "secret two"), (torch.ones(3), "secret two")
-    )
+    compiled = torch.compile(fn, backend="eager")
+    with wb.capture(backends=()) as recording:
+        for size, option in ((2, "secret one"), (2, "secret two"), (3, "secret two")):
+            compiled(torch.ones(size), option)
+    run = recording.run
     shown = run.to_html(tmp_path / "shown.html").read_text()
     hidden = run.to_html(tmp_path / "hidden.html", source=False).read_text()
     for text in ("Recompiles", "Compile time by phase", "the Python value of", "go into a graph"):

@@ -4,13 +4,9 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.dynamo.helpers import captured
+from tests.dynamo.helpers import captured, surveyed
 from tests.models import broken, finding, line_of, profile, raising
-from workbench.chatter import Chatter
 from workbench.dynamo.sources import capture_step
-from workbench.dynamo.step import Step
-from workbench.options import Options
-from workbench.state.vault import Vault
 
 
 def trips_dynamo(x):
@@ -49,6 +45,13 @@ def test_an_error_that_the_user_suppresses_is_reported():
     assert_names(finding(run, "dynamo-error"), trips_dynamo, "1 / 0")
 
 
+def test_a_failure_before_any_graph_is_stored():
+    with pytest.raises(torch._dynamo.exc.Unsupported), wb.capture(backends=()) as recording:
+        torch.compile(broken, backend="eager", fullgraph=True)(torch.ones(2))
+    assert recording.run.graphs.empty
+    assert_names(finding(recording.run, "dynamo-error"), broken, "graph_break")
+
+
 def test_a_backends_failure_that_the_block_catches_is_reported_as_the_backends():
     with wb.capture(backends=()) as recording, pytest.raises(torch._dynamo.exc.BackendCompilerFailed):
         torch.compile(lambda x: x + 1, backend=raising(ValueError("no")))(torch.ones(2))
@@ -58,11 +61,9 @@ def test_a_backends_failure_that_the_block_catches_is_reported_as_the_backends()
 
 
 def test_a_break_under_fullgraph_ends_the_step_and_hands_over_what_came_before():
-    kept, vault = [], Vault()
-    step = Step(torch.compile(broken, fullgraph=True), (torch.ones(2),), {}, Options(), vault)
-    step.survey()
+    kept, arguments = [], surveyed(torch.compile(broken, backend="eager", fullgraph=True), torch.ones(2))
     with pytest.raises(torch._dynamo.exc.Unsupported) as raised:
-        capture_step(step, vault, Chatter(), keep=kept.append)
+        capture_step(*arguments, keep=kept.append)
     (found,) = (each for each in kept[0].findings if each.code == "dynamo-error")
     assert_names(found, broken, "graph_break", raised.value)
     assert "fullgraph=True" in found.message
@@ -70,12 +71,11 @@ def test_a_break_under_fullgraph_ends_the_step_and_hands_over_what_came_before()
 
 
 def test_another_ranks_breaks_make_this_one_repeat_its_step_too():
-    runs, vault = [], Vault()
+    runs = []
     x = torch.ones(2, requires_grad=True)
     x.register_hook(runs.append)
-    step = Step(torch.sin, (x,), {}, Options(), vault)
-    step.survey()
+    arguments = surveyed(torch.sin, x)
     for elsewhere, expected in ((False, 1), (True, 4)):
         runs.clear()
-        capture_step(step, vault, Chatter(), decide=lambda here, elsewhere=elsewhere: here or elsewhere)
+        capture_step(*arguments, warm_runs=3, decide=lambda here, elsewhere=elsewhere: here or elsewhere)
         assert len(runs) == expected

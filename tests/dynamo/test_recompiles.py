@@ -8,7 +8,7 @@ import torch
 from torch import nn, ones
 
 import workbench as wb
-from tests.dynamo.helpers import captured
+from tests.dynamo.helpers import captured, passing_on
 from tests.models import broken, finding, line_of, profile
 from workbench.compat import guard_text
 
@@ -211,6 +211,31 @@ def test_torchs_own_layers_recompile_under_their_own_names_and_not_as_each_other
         ["training-mode", "self[0].training", "True", "False"],
         ["dimensions", "input", "[3]", "[3, 2]"],
     ]
+
+
+def test_a_decorated_function_and_its_arguments_go_by_their_own_names():
+    first, second = (torch.compile(passing_on(fn), backend="eager") for fn in (double, product))
+    with wb.capture(backends=()) as recording:
+        first(ones(2))
+        second(ones(2), ones(2))
+        first(ones(3))
+    assert recording.run.recompiles.function.tolist() == ["product", "double"]
+    assert changes(recording.run) == [
+        ["shared-wrapper", "", "double", "product"],
+        ["shape", "x", "[2]", "[3]"],
+    ]
+
+
+def test_a_growing_cache_is_told_from_the_step_to_one_token():
+    class Decoder(nn.Module):
+        cache = None
+
+        def forward(self, x):
+            self.cache = x + 1 if self.cache is None else torch.cat([self.cache, x])
+            return self.cache.sum()
+
+    run = captured(Decoder(), (ones(5),), (ones(1),), (ones(1),))
+    assert changes(run)[1] == ["shape", "self.cache", "[5]", "[6]"]
 
 
 def test_profile_sees_the_recompiles_within_one_step():

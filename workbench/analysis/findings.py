@@ -37,7 +37,8 @@ def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
 
 def _measured(tables: Tables) -> list[dict[str, Any]]:
     """Each measurement once, with words for its place: the subgraphs, then the whole step."""
-    parts = records(weighted_timings(tables["timings"], tables["subgraphs"]))
+    timings = tables["timings"]
+    parts = records(weighted_timings(timings, tables["subgraphs"])) if len(timings) else []
     totals = records(tables["totals"])
     return [
         *(

@@ -175,6 +175,7 @@ class Naming:
 
     function: str
     aliases: Mapping[str, str]
+    is_wrapper: bool = False
 
     def __call__(self, name: str) -> str:
         for alias, meant in self.aliases.items():
@@ -190,7 +191,8 @@ def naming(frame: Any) -> Naming:
     code, held = frame.f_code, frame.f_locals
     name, owner, aliases = function_name(code.co_name), held.get("self"), {}
     callables = (free for free in code.co_freevars if _is_wrappable(held.get(free)))
-    if code.co_flags & _PASSES_ON == _PASSES_ON and (free := next(callables, None)):
+    free = next(callables, None) if code.co_flags & _PASSES_ON == _PASSES_ON else None
+    if free is not None:
         wrapped, skipped = held[free], code.co_argcount
         if isinstance(wrapped, torch.nn.Module):
             aliases[free], owner, wrapped = "self", wrapped, wrapped.forward
@@ -200,12 +202,13 @@ def naming(frame: Any) -> Naming:
                 wrapped = owner.forward
         name = getattr(wrapped, "__name__", name)
         positional, keywords = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:2]
-        with contextlib.suppress(TypeError, ValueError):
+        with contextlib.suppress(TypeError, ValueError, LookupError):
             parameters = inspect.signature(wrapped).parameters.values()
             named = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][skipped:]
             aliases.update({f"{positional}[{position}]": meant for position, meant in enumerate(named)})
+            owner = held[positional][0] if named[0] == "self" else owner
         aliases.update({f"{keywords}[{key!r}]": key for key in held.get(keywords, ())})
-    return Naming(name if owner is None else f"{type(owner).__name__}.{name}", aliases)
+    return Naming(name if owner is None else f"{type(owner).__name__}.{name}", aliases, free is not None)
 
 
 def _is_wrappable(value: object) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from workbench import units
+from workbench.compat import routing
 from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.graph_meta import SourceLine, function_name
 from workbench.dynamo import places
@@ -49,9 +50,9 @@ def read_report(text: str, trace: FrameTrace) -> Report:
     detail = _ADDRESS.sub("", (found and found.groupdict().get("detail")) or title)
     where = places.innermost(stack) or places.innermost(trace.callers) or stack[-1]
     beneath = stack[len(stack) - stack[::-1].index(where) :] if where in stack else stack
-    inward = [(frame.file, frame.function) for frame in reversed(stack)]
-    compiled = (trace.source.file, trace.source.function)
-    distance = inward.index(compiled) if compiled in inward else len(stack)
+    # The stack may begin with the real callers. The route's own frames end those.
+    inward = [frame.file for frame in reversed(stack)]
+    distance = inward.index(routing.__file__) if routing.__file__ in inward else len(stack)
     return Report(where.file, where.line, detail, title, cause_of(f"{title}\n{detail}", beneath), distance)
 
 
@@ -63,9 +64,14 @@ def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]
     # A break in a nested call is reported by each frame on the way down. The frames that are equally far
     # from it add up to the number of times that it was reached; the innermost may be reached most often.
     hits: dict[Report, Counter[int]] = defaultdict(Counter)
+    # A decorator's frame also runs for the other functions that it wraps, so it counts only if none else does.
+    unwrapped = {
+        report for trace, found in reports.items() if not trace.naming.is_wrapper for report in found[-1:]
+    }
     for trace, found in reports.items():
         for report in dict.fromkeys(found):
-            if report == found[-1] or report not in last:
+            is_reached = report == found[-1] or report not in last
+            if is_reached and not (trace.naming.is_wrapper and report in unwrapped):
                 hits[report][report.distance] += runs[trace]
     return {report: max(counts.values()) for report, counts in hits.items()}
 
@@ -144,7 +150,7 @@ def findings(breaks: Sequence[GraphBreak]) -> Iterator[Finding]:
         fix = cause.cure
         if row.library and not cause.is_expected:
             fix = (
-                f"The line is {row.library}'s: look for an option or input that avoids it, or compile only "
+                f"The line is in {row.library}: look for an option or input that avoids it, or compile only "
                 f"the modules around it. In code that you can change: {fix[0].lower()}{fix[1:]}"
             )
         yield Finding(

@@ -15,7 +15,10 @@ _ACCUMULATED_LIMIT = 256
 _MOST_SHOWN = 4
 _ONE_EACH = "One compile for each is normal, as for training and evaluation."
 _CURES = {
-    "size-one": "Sizes 0 and 1 always get a graph of their own. Pad such a batch, or use drop_last=True.",
+    "size-one": (
+        "Sizes 0 and 1 always get a graph of their own, which suits a decoding step. "
+        "Pad a last batch of one, or use drop_last=True."
+    ),
     "size-condition": (
         "The size is dynamic already, but the code or a kernel depends on it. Remove the condition, or pad "
         "so that every size falls on one side of it."
@@ -32,6 +35,10 @@ _CURES = {
     "length": "Keep the length of {} fixed, or stack its items into one tensor.",
     "type": "Pass {} as the same type in every call.",
     "identity": "Create {} once and reuse it: each function or object there gets its own graph.",
+    "shared-wrapper": (
+        "Dynamo counts all that one wrapper serves as one function. Compile a function or module of your own "
+        "that calls them."
+    ),
     "aliasing": "Pass separate tensors in every call, with clone() if need be.",
     "backend": "Call torch.compile once, and keep the result.",
     "other": "Keep what the guard names the same in every call. Its text is in run.recompiles.",
@@ -65,7 +72,12 @@ def findings(changes: Sequence[Change], calls: Mapping[FrameTrace, Call]) -> Ite
 
 def _topic(change: Change) -> object:
     row, trace = change.row, change.trace
-    return id(trace.code), trace.wrapped_id, row.cause, None if row.cause in SIZE_CAUSES else row.argument
+    return (
+        id(trace.code),
+        trace.naming.function if row.cause != "shared-wrapper" else None,
+        row.cause,
+        None if row.cause in SIZE_CAUSES else row.argument,
+    )
 
 
 def _chains(changes: Sequence[Change], calls: Mapping[FrameTrace, Call]) -> list[list[Change]]:
@@ -122,7 +134,7 @@ def limit_finding(hit: Change, changes: Sequence[Change], calls: Mapping[FrameTr
 
 def _function(change: Change) -> str:
     name = change.trace.naming.function
-    name = f"{change.row.library}'s {name}" if change.row.library else name
+    name = f"{name} (in {change.row.library})" if change.row.library else name
     return f"The part of {name} after a graph break" if change.trace.is_resumed else name
 
 
@@ -155,7 +167,7 @@ def _cure(changes: Sequence[Change], call: Call) -> str:
     else:
         cure = _CURES[cause].format(name)
     if not call.is_entry:
-        cure += " It is compiled apart from its caller only because of a graph break: mend that first."
+        return f"Mend the graph breaks first: they are why this is compiled apart from its caller. {cure}"
     return cure
 
 
@@ -209,6 +221,8 @@ def _for_dimensions(changes: Sequence[Change], name: str) -> str:
 
 
 def _for_value(change: Change, name: str) -> str:
+    if change.row.old in ("None", "False") and "." in (change.row.argument or ""):
+        return f"If the first call sets {name}, set it beforehand, or make one call before you compile."
     if change.kind() not in ("int", "float"):
         return f"Each value of {name} gets its own graph. If there are many, branch on it before the call."
     if change.row.argument is None:

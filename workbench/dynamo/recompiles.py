@@ -42,6 +42,7 @@ _SUMMARIES = {
     "length": "the length or the keys of {} changed",
     "type": "the type of {} changed",
     "identity": "{} is another object",
+    "shared-wrapper": "one decorator's code serves several functions",
     "aliasing": "arguments went between being one tensor and being two",
     "grad-mode": "grad mode changed",
     "autocast": "autocast changed",
@@ -103,12 +104,10 @@ def _nearest(trace: FrameTrace, candidates: Sequence[FrameTrace]) -> tuple[Frame
     """Every earlier compile has a guard that failed. The news is in that of the most similar."""
     guards = {guard.compile_id: guard for guard in trace.failed_guards}
 
-    def distance(earlier: FrameTrace) -> tuple[bool, int]:
+    def distance(earlier: FrameTrace) -> tuple[bool, bool, int]:
         guard = guards.get(earlier.compile_id)
-        differing = sum(
-            _differences(earlier.values.get(name, new), new) for name, new in trace.values.items()
-        )
-        return guard is None or guard.cause == "backend", differing
+        differing = sum(_differences(earlier.values.get(name), new) for name, new in trace.values.items())
+        return _wrap_different_things(earlier, trace), guard is None or guard.cause == "backend", differing
 
     earlier = min(reversed(candidates), key=distance)
     if earlier.compile_id in guards:
@@ -118,7 +117,11 @@ def _nearest(trace: FrameTrace, candidates: Sequence[FrameTrace]) -> tuple[Frame
     return earlier, FailedGuard(None, "", "identity" if subject else "other", subject)
 
 
-def _differences(old: Value, new: Value) -> int:
+def _wrap_different_things(earlier: FrameTrace, trace: FrameTrace) -> bool:
+    return trace.naming.is_wrapper and earlier.naming.function != trace.naming.function
+
+
+def _differences(old: Value | None, new: Value) -> int:
     if old != new and isinstance(old, TensorValue) and isinstance(new, TensorValue):
         return sum(aspect(old) != aspect(new) for aspect in _ASPECTS.values()) - (old.shape != new.shape)
     return old != new
@@ -135,6 +138,10 @@ def _changed_tensors(
 
 def _refined(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> FailedGuard:
     """The frame's real values say more than the guard's text, above all of tensor subclasses."""
+    if _wrap_different_things(earlier, trace):
+        return FailedGuard(
+            None, guard.text, "shared-wrapper", None, earlier.naming.function, trace.naming.function
+        )
     cause, subject = guard.cause, guard.subject
     changed = {name: (old, new) for name, old, new in _changed_tensors(earlier, trace)}
     if cause in ("placement", "other") or (cause in _ASPECTS and cause != "type" and subject not in changed):
@@ -180,7 +187,7 @@ def _row(
     where = guard.source if guard.source and not places.is_machinery(guard.source.file) else None
     where = where or places.innermost_own(trace.callers) or trace.source
     return Recompile(
-        trace.source.function if trace.wrapped_id is None else trace.naming.function,
+        trace.naming.function if trace.naming.is_wrapper else trace.source.function,
         guard.text or None,
         trace.limit_hit,
         compile_s,

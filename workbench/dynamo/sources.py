@@ -19,15 +19,13 @@ from workbench.dynamo.step import Step
 from workbench.record.schema import Finding
 from workbench.state.vault import Vault
 
-_WARM_RUNS = 3
-
 
 def capture_step(
     step: Step,
     vault: Vault,
     chatter: Chatter,
     *,
-    warm_runs: int = _WARM_RUNS,
+    warm_runs: int = 3,
     decide: Callable[[bool], bool] = bool,
     keep: Callable[[Capture], None] = lambda partial: None,
 ) -> Capture:
