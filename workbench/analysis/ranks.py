@@ -93,10 +93,11 @@ def _differing(ranks: list[dict[str, Any]], nodes: pd.DataFrame) -> Iterator[Ran
             _operations(nodes, group[0]), _operations(nodes, usual[0]), fillvalue={}
         )
         own, theirs = next(pair for pair in pairs if pair[0].get("target") != pair[1].get("target"))
-        message = (
-            f"The graphs of {units.ranks_named(group)} differ from those of {units.ranks_named(usual)}: "
-            f"they first have {own.get('target', 'nothing')} in place of {theirs.get('target', 'nothing')}."
-        )
+        first = f"have {own.get('target')} in place of {theirs.get('target')}"
+        if not (own and theirs):
+            first = f"go on with {own['target']}" if own else f"end before {theirs['target']}"
+        whose, others_name = units.ranks_named(group), units.ranks_named(usual)
+        message = f"The graphs of {whose} differ from those of {others_name}: they {first}."
         fix = (
             "Look for a branch on the rank, or on its data. While one rank compiles what the others don't, "
             "they wait for it."

@@ -14,6 +14,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from workbench.compat.autograd import is_in_backward
 from workbench.compat.dispatch import storages_in
 from workbench.compat.tracing import untraced
 
@@ -118,6 +119,29 @@ def settle(module: Module) -> None:
             state._reset_iter_state()
         else:
             _settle_early_fsdp2(state)
+
+
+def will_rebuild_buckets(module: Any) -> bool:
+    """DDP allocates its buckets anew in its second iteration, in the order in which gradients came."""
+    if not isinstance(module, DistributedDataParallel) or module._has_rebuilt_buckets:
+        return False
+    return module.static_graph or not module.find_unused_parameters
+
+
+class UsageMaps:
+    """Recognises where DDP notes the parameters in use. With a static graph, it does so only once."""
+
+    def __init__(self) -> None:
+        self._shapes: set[torch.Size] = set()
+
+    def include(self, module: Any) -> None:
+        # The reducer shows only its copy of the map, and not while it runs.
+        if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
+            known = module.reducer._get_local_used_map()
+            self._shapes.update([] if known is None else [known.shape])
+
+    def __call__(self, tensor: Tensor) -> bool:
+        return tensor.dtype == torch.int32 and tensor.shape in self._shapes and is_in_backward()
 
 
 def recover(module: Any) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
@@ -16,18 +17,18 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _is_promise(value: object) -> bool:
+def is_promise(value: object) -> bool:
     return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 
 
 def without_promise(value: Any) -> Any:
     """The plain tensor, without autograd history, that an asynchronous collective has filled."""
-    return arrived(value).elem if _is_promise(value) else value
+    return arrived(value).elem if is_promise(value) else value
 
 
 def arrived(value: Any) -> Any:
     """The result of an asynchronous collective, once it is there. Anything else is itself."""
-    if _is_promise(value):
+    if is_promise(value):
         value.trigger_wait()
     elif is_distributed(value):
         arrived(value._local_tensor)
@@ -80,5 +81,22 @@ class Shards:
 def shards_of(tensor: Any) -> Shards | None:
     if not is_distributed(tensor):
         return None
-    placement = ", ".join(repr(place).replace("dim=", "") for place in tensor.placements)
+    placement = ", ".join(map(repr, tensor.placements))
     return Shards(placement, tuple(tensor._local_tensor.shape))
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor._local_tensor if is_distributed(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def empty_gradient(output: Any) -> Tensor:
+    """Room for a gradient of `output`. That of a partial sum is the same on every rank."""
+    if not is_distributed(output):
+        return torch.empty_like(output, requires_grad=False)
+    from torch.distributed.tensor import DTensor, Replicate
+
+    placements = [Replicate() if place.is_partial() else place for place in output.placements]
+    local = torch.empty_like(arrived(output)._local_tensor, requires_grad=False)
+    return DTensor.from_local(
+        local, output.device_mesh, placements, shape=output.shape, stride=output.stride()
+    )

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat import autograd, dispatch
+from workbench.compat import autograd, dispatch, subclasses
 
 _MARKS = "workbench"
 
@@ -75,10 +75,11 @@ class GradientSeeds:
         key = (position, tuple(output.shape), output.dtype, output.device)
         if key not in self._seeds:
             # Allocated in view of a survey, which would otherwise count it among the user's tensors.
-            seed = self._seeds[key] = torch.empty_like(output, requires_grad=False)
+            seed = self._seeds[key] = subclasses.empty_gradient(output)
             if dispatch.is_fake(seed):
                 return seed
             with dispatch.unobserved():
                 generator = torch.Generator().manual_seed(position)
-                seed.copy_(torch.randn(output.shape, generator=generator, dtype=torch.float32, device="cpu"))
+                own = subclasses.local_part(seed)
+                own.copy_(torch.randn(own.shape, generator=generator, dtype=torch.float32, device="cpu"))
         return self._seeds[key]

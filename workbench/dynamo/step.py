@@ -52,8 +52,13 @@ class Step:
     def survey(self) -> None:
         """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
         self._survey_once()
-        if lockstep.anyone("a second survey", self.state.has_started_an_optimizer()):
-            # Only an optimizer's first step creates its state. The step to measure is any later one.
+        # The first steps create an optimizer's state and DDP's buckets. The step to measure is a later one.
+        for is_second in (True, False, False):
+            is_early = self.state.has_unsettled_buckets or (
+                is_second and self.state.has_started_an_optimizer()
+            )
+            if not lockstep.anyone("another survey", is_early):
+                break
             self.state.restore(optimizers=False)
             self.state = self._present_state()
             self._survey_once()

@@ -18,6 +18,7 @@ from workbench.split.pieces import Piece, uncut, with_floats_fixed
 from workbench.split.strategies import split_graph
 from workbench.split.subgraphs import Chain, Replay, Subgraph
 from workbench.state.vault import Vault
+from workbench.transforms.waits import without_waits
 
 
 @dataclass
@@ -108,7 +109,7 @@ def _chains(
     chains: list[Chain] = []
     for use in graph.uses:
         if use.floats not in splits:
-            module = with_floats_fixed(graph.module, use.floats)
+            module = with_floats_fixed(without_waits(graph.module), use.floats)
             pieces = split_graph(module, options.split, name=name, grad_enabled=use.ambient.grad_enabled)
             splits[use.floats] = uncut(module, name, "the whole graph"), pieces
         whole, pieces = splits[use.floats]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,8 +70,10 @@ class Footprint(OperatorObserver):
     >>> footprint.restore()  # before each further step, and after the last
     """
 
-    def __init__(self, vault: Vault) -> None:
+    def __init__(self, vault: Vault, is_foreign: Callable[[Tensor], bool] = lambda tensor: False) -> None:
+        """What `is_foreign` is a library's own record, whose changes must stand."""
         super().__init__()
+        self._is_foreign = is_foreign
         self.random_state = RandomState()
         self.is_random = False
         self.dtypes: set[torch.dtype] = set()
@@ -129,6 +131,8 @@ class Footprint(OperatorObserver):
         """Counts `tensor` as read, unless the surveyed code made it."""
         for part in plain_parts(tensor):
             storage = part.untyped_storage()
+            if id(storage) not in self._memory and self._is_foreign(part):
+                self._created.add(storage)
             if storage in self._created:
                 continue
             if id(tensor) not in self._seen and id(tensor) not in self._views:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,8 +27,10 @@ class UserState:
     """Tensors, `.grad`, generators, and the Python state of the arguments, modules and optimizers."""
 
     def __init__(self, roots: object, vault: Vault) -> None:
-        self.footprint = Footprint(vault)
+        self._usage_maps = parallel.UsageMaps()
+        self.footprint = Footprint(vault, self._usage_maps)
         self._modules: dict[int, torch.nn.Module] = {}
+        self.has_unsettled_buckets = False
         self._wrappers: list[torch.nn.Module] = []
         self._objects = ObjectState(self._include_wrapper)
         self._objects.include(roots)
@@ -47,7 +50,9 @@ class UserState:
         with (
             register_module_forward_pre_hook(self._include_module),
             register_optimizer_step_pre_hook(self._include_optimizer),
+            warnings.catch_warnings(),
         ):
+            warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
             try:
                 yield
             finally:
@@ -58,6 +63,8 @@ class UserState:
     def _include_wrapper(self, module: torch.nn.Module) -> None:
         if parallel.is_wrapper(module):
             self._wrappers.append(module)
+            self.has_unsettled_buckets |= parallel.will_rebuild_buckets(module)
+            self._usage_maps.include(module)
             parallel.settle(module)
             self.footprint.disregard(parallel.gathered(module))
 

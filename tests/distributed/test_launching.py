@@ -1,0 +1,93 @@
+"""Whole jobs, from their start to their end or their death."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+import workbench as wb
+from tests.models import assert_all_ok, finding
+from tests.ranks import ENVIRONMENT, loopback_store, torchrun
+
+START = """
+import os, signal, time, torch, torch.distributed as dist
+from torch.distributed import destroy_process_group
+from torch.distributed._functional_collectives import all_reduce
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+def step(x):
+    return all_reduce(x.sin(), "sum", dist.group.WORLD) * 2
+"""
+
+
+def script(folder, text):
+    (folder / "train.py").write_text(START + textwrap.dedent(text))
+    return folder / "train.py"
+
+
+def test_workbench_run_under_torchrun_outlives_the_scripts_process_group(tmp_path):
+    path = script(tmp_path, "torch.compile(step, backend='eager')(torch.ones(4))\ndestroy_process_group()")
+    done = torchrun("-m", "workbench", "run", path, "--backends", "eager", "--html", "r.html", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(wb.runs()) == done.stdout.count("2 ranks.") == 1
+    assert_all_ok(run := wb.load("train"))
+    assert run.timings.rank_id.tolist() == [0, 1]
+    assert "In collectives" in (tmp_path / "r.html").read_text()
+
+
+def test_a_rank_that_a_backend_kills_is_named_by_the_others_and_by_the_run(tmp_path):
+    path = script(
+        tmp_path,
+        """
+        import workbench as wb
+        def deadly(gm, example_inputs):
+            return os.kill(os.getpid(), signal.SIGKILL) if rank == 0 else gm
+        wb.profile(step, torch.ones(4), backends={"eager": None, "deadly": deadly})
+        """,
+    )
+    done = torchrun(path, cwd=tmp_path)
+    assert done.returncode != 0
+    assert "The run can't go on: rank 0 died" in done.stderr
+    run = wb.load("step")
+    assert (run.meta["status"], run.meta["missing_ranks"]) == ("incomplete", [0])
+    message = finding(run, "incomplete").message
+    assert "without rank 0" in message and "under deadly" in message
+    assert run.ranks.status.tolist() == ["missing", "incomplete"]
+    assert run.graphs.rank_id.tolist() == [0, 1]
+    assert "without rank 0" in run.to_html(tmp_path / "r.html").read_text()
+
+
+def test_a_rank_that_hangs_on_a_silent_one_is_ended(tmp_path):
+    """With no launcher to end it, and no broken connection to free it, as under NCCL."""
+    path = script(
+        tmp_path,
+        """
+        import workbench as wb
+        def freezing(x):
+            if rank == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return step(x)
+        wb.profile(lambda x: [time.sleep(1), freezing(x)], torch.ones(4), backends=(), name="frozen")
+        """,
+    )
+    store = loopback_store()
+    settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    settings |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORKBENCH_RANK_TIMEOUT_S": "4"}
+    waiting, frozen = (
+        subprocess.Popen(
+            [sys.executable, path],
+            env={**os.environ, **ENVIRONMENT, **settings, "RANK": str(rank)},
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for rank in (0, 1)
+    )
+    try:
+        _, errors = waiting.communicate(timeout=120)
+    finally:
+        for process in (waiting, frozen):
+            process.kill()
+            process.communicate()
+    assert waiting.returncode == 1
+    assert "rank 1 died, or gave no sign of life" in errors
+    assert "without rank 1" in finding(wb.load("frozen"), "incomplete").message
