@@ -13,14 +13,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.source import LocalSource
+from torch._dynamo.source import AttrSource, LocalSource
 from torch._guards import TracingContext, tracing
 from torch._subclasses import FakeTensorMode
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatefulSymbolicContext
+from torch.fx.experimental.symbolic_shapes import (
+    DimDynamic,
+    ShapeEnv,
+    StatefulSymbolicContext,
+    SubclassSymbolicContext,
+)
 
 from workbench.compat import graph_meta
 from workbench.compat.dispatch import has_strided_data
+from workbench.compat.subclasses import is_wrapper
 from workbench.compat.trace_log import GeneratedCode
 from workbench.compat.tracing import Compiler
 
@@ -34,6 +40,8 @@ class Standalone:
 
     def accepts(self, inputs: Sequence[Any]) -> bool:
         """Whether the compiled code also holds for these sizes, by the guards that the backend made."""
+        if any(isinstance(value, Tensor) and is_wrapper(value) for value in inputs):
+            return False  # Their guards can't be written without Dynamo's sources.
         sized = [
             i for i, value in enumerate(self._symbolic_inputs) if isinstance(value, Tensor | torch.SymInt)
         ]
@@ -83,15 +91,22 @@ def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
     if value.dtype == torch.float64 and value.dim() == 0:
         # With a source it would become a symbolic float, for which AOTAutograd asks Dynamo to trace again.
         return mode.from_tensor(value, static_shapes=True)
-    if not has_strided_data(value):
+    if not has_strided_data(value) and not (is_wrapper(value) and graph_meta.is_symbolic(node)):
         return mode.from_tensor(value, static_shapes=True, source=source)
     if value not in context.tensor_to_context:
-        sizes = traced.shape if isinstance(traced, Tensor) and traced.dim() == value.dim() else value.shape
-        context.tensor_to_context[value] = StatefulSymbolicContext(
-            dynamic_sizes=[
-                DimDynamic.DUCK if graph_meta.is_open_size(s) else DimDynamic.STATIC for s in sizes
-            ],
-            tensor_source=source,
-        )
+        context.tensor_to_context[value] = _open_sizes(value, traced, source)
     known = context.tensor_to_context[value]
     return mode.from_tensor(value, source=known.tensor_source, symbolic_context=known)
+
+
+def _open_sizes(value: Any, traced: Any, source: Any) -> StatefulSymbolicContext:
+    sizes = traced.shape if isinstance(traced, Tensor) and traced.dim() == value.dim() else value.shape
+    kinds = [DimDynamic.DUCK if graph_meta.is_open_size(size) else DimDynamic.STATIC for size in sizes]
+    if not is_wrapper(value):
+        return StatefulSymbolicContext(dynamic_sizes=kinds, tensor_source=source)
+    inner: dict[str, Any] = {
+        name: _open_sizes(part, getattr(traced, name, None), AttrSource(source, name))
+        for name in value.__tensor_flatten__()[0]
+        if isinstance(part := getattr(value, name), Tensor)
+    }
+    return SubclassSymbolicContext(dynamic_sizes=kinds, tensor_source=source, inner_contexts=inner)
