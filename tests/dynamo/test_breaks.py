@@ -1,6 +1,7 @@
 """Graph breaks: their causes, their cures, and what they are charged."""
 
 import logging
+import runpy
 import time
 
 import pytest
@@ -133,6 +134,22 @@ def test_a_break_inside_the_standard_library_is_at_the_users_line():
         return x + logging.getLogger(__name__).getEffectiveLevel()
 
     assert set(captured(fetches, (torch.ones(2),)).breaks.line) == {line_of(fetches, "getLogger")}
+
+
+def test_a_break_in_a_library_names_it_and_the_users_line_that_calls_it(tmp_path):
+    path = tmp_path / "site-packages" / "noisy" / "core.py"
+    path.parent.mkdir(parents=True)
+    path.write_text("def shout(x):\n    print(x)\n    return x + 1\n")
+    shout = runpy.run_path(path)["shout"]
+
+    def mine(x):
+        return shout(x * 2)
+
+    run = captured(mine, (torch.ones(2),))
+    assert run.breaks[["library", "line", "caller_file", "caller_line"]].to_numpy().tolist() == [
+        ["noisy", 2, __file__, line_of(mine, "shout")]
+    ]
+    assert f"in noisy, called from test_breaks.py:{line_of(mine, 'shout')}" in run.findings.message[0]
 
 
 def test_a_break_under_one_decorator_twice_is_counted_once():

@@ -155,6 +155,33 @@ def test_a_counter_on_a_module_is_cured_by_a_tensor(start, expected):
     assert changes(captured(model, (ones(2),), (ones(2),))) == expected
 
 
+@pytest.mark.parametrize(("rate", "recompiles"), [(0.5, True), (torch.tensor(0.5), False)])
+def test_a_scheduled_learning_rate_is_cured_by_a_tensor(rate, recompiles):
+    parameter = nn.Parameter(ones(2))
+    parameter.grad = ones(2)
+    optimizer = torch.optim.Adagrad([parameter], lr=rate)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    schedule = torch.compiler.disable(scheduler.step)
+
+    run = captured(lambda: (optimizer.step(), schedule()), (), (), dynamic=False)
+    assert run.findings.fix.str.contains("lr=torch.tensor").any() == recompiles
+    assert run.recompiles.empty != recompiles
+    assert set(run.breaks.cause) <= {"optimizer", "disabled"}
+
+
+def test_torchs_layers_that_a_skipped_loop_calls_are_followed():
+    layers = [nn.Sequential(nn.Linear(2, size)) for size in (3, 4)]
+
+    def looping(x):
+        for layer in layers:
+            torch._dynamo.graph_break()
+            layer(x)
+
+    run = captured(looping, (ones(2),))
+    assert len(run.recompiles) == max(len(run.graphs) - 1, 0)  # older releases of torch compile neither
+    assert set(run.compiles.graph.dropna()) == set(run.graphs.graph)
+
+
 def test_the_shapes_of_parameters_need_a_setting_of_their_own():
     calls = [(nn.Parameter(ones(size)),) for size in (2, 3)]
     fix = finding(captured(double, *calls, dynamic=True), "recompile").fix

@@ -235,9 +235,7 @@ class Route:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._counting_only_own_entries(trace))
             stack.enter_context(without_lazy_graphs())
-            if observer and (
-                _is_torchs_wrapper(trace.code) or not torch._dynamo.trace_rules.check(trace.code)
-            ):
+            if observer and _may_be_traced(trace):
                 stack.enter_context(trace.observing(frame))
                 stack.enter_context(observer.tracing(trace, forgiving))
             stack.callback(setattr, self, "tracing", self.tracing)
@@ -360,6 +358,12 @@ class _UntilExit:
 
 def _is_eventful(trace: FrameTrace) -> bool:
     return bool(trace.break_reports or trace.failure or trace.limit_hit)
+
+
+def _may_be_traced(trace: FrameTrace) -> bool:
+    """Of the code in the files that Dynamo skips, it does trace the ``forward`` of torch's layers."""
+    is_layers = trace.source.function == "forward" or _is_torchs_wrapper(trace.code)
+    return is_layers or not torch._dynamo.trace_rules.check(trace.code)
 
 
 def _is_torchs_wrapper(code: CodeType) -> bool:

@@ -39,7 +39,7 @@ CAUSES = {
     "optimizer": Cause(
         "torch's optimizers end the graph around zero_grad() and step()",
         f"{_NOTHING_TO_MEND} To be rid of it, call the optimizer outside the compiled function.",
-        report=r"\bOptimizer\.\w+",
+        report=r"\bOptimizer\.\w+|/torch/optim/|\bLRScheduler\.",
         files=r"/torch/optim/",
         is_expected=True,
     ),

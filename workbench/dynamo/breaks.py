@@ -8,6 +8,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from workbench import units
 from workbench.compat import routing
@@ -36,6 +37,8 @@ class Report:
     detail: str
     title: str = field(compare=False)
     cause: str = field(compare=False)
+    caller: SourceLine | None = field(compare=False)
+    """Of a break in a library, the user's line that leads there."""
     distance: int = field(compare=False)
     """How many calls lie between the compiled frame and the break."""
 
@@ -53,7 +56,11 @@ def read_report(text: str, trace: FrameTrace) -> Report:
     # The stack may begin with the real callers. The route's own frames end those.
     inward = [frame.file for frame in reversed(stack)]
     distance = inward.index(routing.__file__) if routing.__file__ in inward else len(stack)
-    return Report(where.file, where.line, detail, title, cause_of(f"{title}\n{detail}", beneath), distance)
+    own = places.innermost_own([*trace.callers, *stack])
+    caller = own if places.library_of(where.file) and own != where else None
+    return Report(
+        where.file, where.line, detail, title, cause_of(f"{title}\n{detail}", beneath), caller, distance
+    )
 
 
 def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]) -> dict[Report, int]:
@@ -64,7 +71,7 @@ def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]
     # A break in a nested call is reported by each frame on the way down. The frames that are equally far
     # from it add up to the number of times that it was reached; the innermost may be reached most often.
     hits: dict[Report, Counter[int]] = defaultdict(Counter)
-    # A decorator's frame also runs for the other functions that it wraps, so it counts only if none else does.
+    # A decorator's frame also runs for the other functions that it wraps, so it counts as a last resort.
     unwrapped = {
         report for trace, found in reports.items() if not trace.naming.is_wrapper for report in found[-1:]
     }
@@ -108,13 +115,16 @@ def rows(
                 CAUSES.get(report.cause, OTHER).summary,
                 ", ".join(skipped) or None,
                 places.library_of(report.file or ""),
+                report.caller.file if report.caller else None,
+                report.caller.line if report.caller else None,
             )
         )
     return found
 
 
 def _is_machinerys(trace: FrameTrace) -> bool:
-    return trace.wrapped_id is None and places.is_machinery(trace.code.co_filename)
+    is_layers = trace.wrapped_id is not None or trace.source.function == "forward"
+    return not is_layers and places.is_machinery(trace.code.co_filename)
 
 
 def _costs_us(charged: Charges, ended_by: Mapping[FrameTrace, Report]) -> dict[Report, float]:
@@ -128,7 +138,7 @@ def _costs_us(charged: Charges, ended_by: Mapping[FrameTrace, Report]) -> dict[R
     return costs_us
 
 
-def findings(breaks: Sequence[GraphBreak]) -> Iterator[Finding]:
+def findings(breaks: Sequence[GraphBreak], *, is_warm: bool) -> Iterator[Finding]:
     """The costliest first. A line that breaks twice for one cause has one finding."""
     groups: dict[object, list[GraphBreak]] = defaultdict(list)
     for row in sorted(breaks, key=lambda row: -(row.cost_us or 0)):
@@ -138,6 +148,7 @@ def findings(breaks: Sequence[GraphBreak]) -> Iterator[Finding]:
         hits = max(each.hits for each in group)
         message = "Expected graph break" if cause.is_expected else "Graph break"
         message += f" in {row.library}" if row.library else ""
+        message += f", called from {Path(row.caller_file).name}:{row.caller_line}" if row.caller_file else ""
         message += f", reached {'once' if hits == 1 else f'{hits:,} times'}: {cause.summary}"
         message += f" ({row.reason.rstrip('.')})." if cause is OTHER else "."
         if skipped := ", ".join(dict.fromkeys(each.skipped for each in group if each.skipped)):
@@ -146,7 +157,8 @@ def findings(breaks: Sequence[GraphBreak]) -> Iterator[Finding]:
                 "and compiles only the functions called from it."
             )
         if costs_us := [each.cost_us for each in group if each.cost_us is not None]:
-            message += f" Time outside graphs: {units.duration(sum(costs_us))}."
+            message += f" Time outside graphs: {units.duration(sum(costs_us))}"
+            message += " a step." if is_warm else ", with the slower first run."
         fix = cause.cure
         if row.library and not cause.is_expected:
             fix = (

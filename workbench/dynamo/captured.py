@@ -49,6 +49,8 @@ class GraphBreak:
     skipped: str | None
     """The functions that run eagerly from start to end, because Dynamo can't resume after the break."""
     library: str | None
+    caller_file: str | None
+    caller_line: int | None
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,11 @@ import contextlib
 import dataclasses
 import time
 import traceback
+import weakref
 from collections.abc import Iterator
 from types import CodeType
 
+import torch.distributed as dist
 from torch.fx import GraphModule
 
 from workbench.chatter import Chatter
@@ -16,6 +18,7 @@ from workbench.compat import compile_phases, frame_values, module_calls, tracing
 from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.graph_meta import SourceLine
 from workbench.dynamo import breaks, compile_times, failures, places, recompile_findings, recompiles
+from workbench.dynamo.break_causes import CAUSES, OTHER
 from workbench.dynamo.break_clock import BreakClock, Charges
 from workbench.dynamo.captured import Capture, CapturedGraph, FrameCompile
 from workbench.dynamo.recompile_findings import Call
@@ -34,7 +37,7 @@ class Diagnosis:
         self._first_runs: dict[FrameTrace, int] | None = None
         self._warm_charges: list[Charges] = []
         self._spans: list[compile_phases.Span] = []
-        self._calls: dict[FrameTrace, Call] = {}
+        self._calls: weakref.WeakKeyDictionary[FrameTrace, Call] = weakref.WeakKeyDictionary()
         self._depth = self._call_count = 0
         self._is_at_entry = False
 
@@ -59,7 +62,7 @@ class Diagnosis:
     def tracing(self, trace: FrameTrace, forgiving: bool) -> contextlib.AbstractContextManager[None]:
         is_compiled = trace.is_users and self._users_backends
         library = _compiling_library(trace) if trace.is_users else None
-        self._calls[trace] = Call(self._call_count, self._is_at_entry, is_compiled, library)
+        self._calls[trace] = Call(self._call_count, not self._is_at_entry, is_compiled, library)
         # Dynamo's remarks on code that only we compile aren't the user's business.
         return self._chatter.diverted() if forgiving else contextlib.nullcontext()
 
@@ -102,7 +105,10 @@ class Diagnosis:
         try:
             yield
             self._warm_charges.append(self.clock.take())
-        except Exception as error:  # A step that can't run again still has its graphs.
+        except Exception as error:
+            # A step that can't run again still has its graphs. But other ranks may be waiting inside it.
+            if dist.is_available() and dist.is_initialized():
+                raise
             self._chatter.add("".join(traceback.format_exception(error)))
 
     def has_breaks(self) -> bool:
@@ -116,10 +122,14 @@ class Diagnosis:
         traces, phases_s = list(runs), compile_times.by_trace(list(runs), self._spans)
         rows = breaks.rows(traces, runs, self._warm_charges if self.is_repeating else [self.clock.charges])
         changes = list(recompiles.changes(traces, runs, phases_s))
+        can_mend = any(not CAUSES.get(row.cause, OTHER).is_expected for row in rows)
+        calls = {
+            t: c if can_mend else dataclasses.replace(c, follows_break=False) for t, c in self._calls.items()
+        }
         findings = [
             *(failures.finding_of(trace) for trace in traces if trace.failure and not trace.limit_hit),
-            *recompile_findings.findings(changes, self._calls),
-            *breaks.findings(rows),
+            *recompile_findings.findings(changes, calls),
+            *breaks.findings(rows, is_warm=self.is_repeating),
         ]
         compiles = [
             FrameCompile(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,8 +51,8 @@ class Call:
     """The outermost call of a compiled callable in which a frame was traced."""
 
     number: int
-    is_entry: bool
-    """Whether the frame is the callable itself, and not one that a break let out."""
+    follows_break: bool
+    """Whether the frame is compiled by itself because of a break, and one that the user can mend."""
     is_compiled: bool
     """Whether the user's backend compiled it, and not Dynamo alone."""
     library: str | None
@@ -65,7 +66,9 @@ def findings(changes: Sequence[Change], calls: Mapping[FrameTrace, Call]) -> Ite
         if first.row.limit_hit:
             yield limit_finding(first, changes, calls)
         else:
-            groups[_topic(first)].append(chain)
+            # All that a library's user can do is the same for any change of sizes.
+            is_by_size = calls[first.trace].library and first.row.cause in SIZE_CAUSES
+            groups[id(first.trace.code) if is_by_size else _topic(first)].append(chain)
     for chains in groups.values():
         yield _recompile_finding(chains, calls)
 
@@ -145,7 +148,8 @@ def _what_changed(changes: Sequence[Change]) -> str:
     if len(values) > _MOST_SHOWN:
         values[_MOST_SHOWN - 1 : -1] = ["…"]
     shown = (" → " if len(values) == 2 else " | ").join(values).replace("`", "'")
-    return summary(row.cause, row.argument) + (f" (`{shown}`)" if len(values) > 1 else "")
+    cause = row.cause if all(each.cause == row.cause for each in rows) else "shape"
+    return summary(cause, row.argument) + (f" (`{shown}`)" if len(values) > 1 else "")
 
 
 def _cure(changes: Sequence[Change], call: Call) -> str:
@@ -166,7 +170,7 @@ def _cure(changes: Sequence[Change], call: Call) -> str:
         cure = _for_value(first, name)
     else:
         cure = _CURES[cause].format(name)
-    if not call.is_entry:
+    if call.follows_break:
         return f"Mend the graph breaks first: they are why this is compiled apart from its caller. {cure}"
     return cure
 
@@ -227,10 +231,15 @@ def _for_value(change: Change, name: str) -> str:
         return f"Each value of {name} gets its own graph. If there are many, branch on it before the call."
     if change.row.argument is None:
         return "The number comes out of a graph break, as from item(). Keep it as a tensor."
-    if "." in change.row.argument:
+    if "param_groups" in change.row.argument:
         return (
-            f"Hold {name} in a tensor, such as a buffer, and change it in place. If it only picks a layer's "
-            "entry from a list, one compile for each layer is the price."
+            f"Give the optimizer {name} as a tensor, as in lr=torch.tensor(0.01). Schedulers then fill it in."
         )
+    if re.search(r"(idx|index)$", change.row.argument):
+        return (
+            f"If {name} picks a layer's entry from a list, pass the entry itself. Else hold it in a tensor."
+        )
+    if "." in change.row.argument:
+        return f"Hold {name} in a tensor, such as a buffer, and change it in place."
     as_size = " If it is a size or an index, compile with dynamic=True." if change.kind() == "int" else ""
     return f"Pass {name} as a tensor, with torch.tensor(...), and don't branch on it.{as_size}"

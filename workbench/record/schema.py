@@ -63,7 +63,8 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_TEXT, "reason detail code"),
         "hits": _COUNT,
         "cost_us": _NUMBER,
-        **_columns(_TEXT, "cause summary skipped library"),
+        **_columns(_TEXT, "cause summary skipped library caller_file"),
+        "caller_line": _COUNT,
     },
     "recompiles": {
         **_columns(_TEXT, "function guard"),

@@ -42,7 +42,8 @@ def hide_source(run: Run, hidden: Callable[[pd.DataFrame], pd.DataFrame]) -> Non
     def unquoted(texts: pd.Series) -> pd.Series:
         return texts.map(lambda text: _QUOTED.sub("[hidden]", text), na_action="ignore")
 
-    run.breaks, run.compiles = hidden(run.breaks), hidden(run.compiles)
+    run.breaks = hidden(run.breaks).assign(caller_file=None, caller_line=None)
+    run.compiles = hidden(run.compiles)
     run.recompiles = hidden(run.recompiles).assign(
         argument=None, old=None, new=None, summary=unquoted(run.recompiles["summary"])
     )
@@ -90,7 +91,7 @@ def phases(run: Run) -> Sheet:
     for row in records(run.compiles):
         sums[row["scope"], row["backend"]][row["phase"]] += row["compile_s"]
     rows = [
-        {"what": _SCOPES[scope], "backend": backend or "Dynamo alone", "times": times}
+        {"what": _SCOPES.get(scope, scope), "backend": backend or "Dynamo alone", "times": times}
         for (scope, backend), times in sums.items()
     ]
     total = Column("Total", lambda row: units.seconds(sum(row["times"].values())))
