@@ -121,7 +121,7 @@ class Company:
                 "created": run.meta["created"],
                 "headline": joint_headline(run.totals, len(run.rank().graphs)),
             }
-            meta = lockstep.gather("the headline", {**own, "name": run.rank().name})[0]
+            meta = lockstep.gather("the headline", {**own, "status": "complete", "name": run.rank().name})[0]
             parts.write_cover(folder, meta.pop("name"), team.ranks, meta)
 
     def _arrive(self) -> None:
