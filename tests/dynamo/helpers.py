@@ -15,20 +15,23 @@ from workbench.options import Options
 from workbench.state.vault import Vault
 
 
-def captured(fn, *calls, backend="eager", **settings):
-    """The tables of `fn`, compiled with `settings` and called with each tuple of arguments.
-
-    As ``wb.capture`` gives them, but nothing is split or stored, which would take most of a test's time.
-    """
-    compiled = torch.compile(fn, backend=backend, **settings)
-    watcher = Watcher(Vault(), Chatter(), None)
+@contextlib.contextmanager
+def watched():
+    """Gives the tables of ``wb.capture``, without the splitting and storing that take most of its time."""
+    tables, watcher = SimpleNamespace(), Watcher(Vault(), Chatter(), None)
     with watcher.watching():
+        yield tables
+    capture = watcher.result()
+    vars(tables).update(tabulate.capture_tables(capture), findings=tabulate.findings_table(capture.findings))
+
+
+def captured(fn, *calls, backend="eager", **settings):
+    """The tables of `fn`, compiled with `settings` and called with each tuple of arguments."""
+    compiled = torch.compile(fn, backend=backend, **settings)
+    with watched() as tables:
         for arguments in calls:
             compiled(*arguments)
-    capture = watcher.result()
-    return SimpleNamespace(
-        **tabulate.capture_tables(capture), findings=tabulate.findings_table(capture.findings)
-    )
+    return tables
 
 
 def surveyed(fn, *args):

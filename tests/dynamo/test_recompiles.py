@@ -1,5 +1,6 @@
 """Recompiles: what changed, and that the cure which the finding names is one."""
 
+import contextlib
 import enum
 import re
 
@@ -8,8 +9,8 @@ import torch
 from torch import nn, ones
 
 import workbench as wb
-from tests.dynamo.helpers import captured, passing_on
-from tests.models import broken, finding, line_of, profile
+from tests.dynamo.helpers import captured, passing_on, watched
+from tests.models import Spy, broken, finding, line_of, profile
 from workbench.compat import guard_text
 
 
@@ -43,7 +44,7 @@ SHARED = ones(2)
             double,
             [(ones(2, 3),), (ones(2, 3, 4),)],
             ["dimensions", "x", "[2, 3]", "[2, 3, 4]"],
-            "Flatten `x`",
+            "reshape(-1).detach()",
             lambda x: (x.reshape(-1).detach(),),
         ),
         (
@@ -169,17 +170,23 @@ def test_a_scheduled_learning_rate_is_cured_by_a_tensor(rate, recompiles):
     assert set(run.breaks.cause) <= {"optimizer", "disabled"}
 
 
-def test_torchs_layers_that_a_skipped_loop_calls_are_followed():
-    layers = [nn.Sequential(nn.Linear(2, size)) for size in (3, 4)]
+def test_torchs_layers_that_a_hook_lets_out_are_followed():
+    layers = [nn.Linear(2, size, bias=False) for size in (3, 4)]
+    for layer in layers:
+        layer.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
 
-    def looping(x):
-        for layer in layers:
-            torch._dynamo.graph_break()
-            layer(x)
+    run = captured(lambda x: [layer(x) for layer in layers], (ones(2),))
+    if run.graphs.empty:
+        pytest.skip("this release of torch leaves such layers uncompiled")
+    assert changes(run) == [["shape", "self.weight", "[3, 2]", "[4, 2]"]]
 
-    run = captured(looping, (ones(2),))
-    assert len(run.recompiles) == max(len(run.graphs) - 1, 0)  # older releases of torch compile neither
-    assert set(run.compiles.graph.dropna()) == set(run.graphs.graph)
+
+def test_views_of_different_tensors_are_cured_by_detaching():
+    views = [ones(shape).reshape(-1) for shape in ((2, 3), (2, 3, 4), (7,))]
+    run = captured(double, *zip(views), dynamic=True)
+    assert set(run.recompiles.cause) == {"view"}
+    assert "detach()" in finding(run, "recompile").fix
+    assert captured(double, *[(view.detach(),) for view in views], dynamic=True).recompiles.empty
 
 
 def test_the_shapes_of_parameters_need_a_setting_of_their_own():
@@ -200,6 +207,41 @@ def test_a_condition_on_a_dynamic_size_is_not_answered_with_dynamic():
     assert captured(limited, (ones(6),), (ones(5),), dynamic=True).recompiles.empty
 
 
+def test_sizes_that_were_equal_by_chance_are_cured_by_marks():
+    calls = [(ones(3, 3),), (ones(3, 4),)]
+    run = captured(double, *calls, dynamic=True)
+    assert changes(run) == [["equal-sizes", "x", "[3, 3]", "[3, 4]"]]
+    assert "mark_dynamic" in finding(run, "recompile").fix
+    torch._dynamo.mark_dynamic(calls[0][0], [0, 1])
+    assert captured(double, *calls, dynamic=True).recompiles.empty
+
+
+@pytest.mark.parametrize(
+    ("mode", "cause"), [(torch.inference_mode, "grad-mode"), (lambda: torch.autocast("cpu"), "autocast")]
+)
+def test_a_warm_up_in_another_mode_is_cured_by_one_in_the_same(mode, cause):
+    compiled, x = torch.compile(double, backend="eager"), ones(2)
+
+    def causes(warm_up_mode):
+        with watched() as tables:
+            for each in (warm_up_mode, mode):
+                with each():
+                    compiled(x)
+        return tables.recompiles.cause.tolist()
+
+    assert (causes(contextlib.nullcontext), causes(mode)) == ([cause], [])
+
+
+def test_a_new_backend_for_each_call_is_cured_by_compiling_once():
+    def causes(backends):
+        with watched() as tables:
+            for backend in backends:
+                torch.compile(double, backend=backend)(ones(2))
+        return tables.recompiles.cause.tolist()
+
+    assert (causes([Spy(), Spy()]), causes([Spy()] * 2)) == (["backend"], [])
+
+
 def test_an_enum_is_a_value_and_not_an_object():
     kinds = enum.Enum("Kind", "A B")
     run = captured(lambda x, kind: x + (kind is kinds.A), (ones(2), kinds.A), (ones(2), kinds.B))
@@ -208,12 +250,12 @@ def test_an_enum_is_a_value_and_not_an_object():
 
 def test_the_cause_is_what_differs_from_the_most_similar_compile():
     compiled = torch.compile(double, backend="eager", dynamic=False)
-    with wb.capture(backends=()) as recording:
+    with watched() as run:
         compiled(ones(2))
         with torch.no_grad():
             compiled(ones(2))
         compiled(ones(3))
-    assert changes(recording.run) == [
+    assert changes(run) == [
         ["grad-mode", "", "gradients on", "no_grad"],
         ["shape", "x", "[2]", "[3]"],
     ]
@@ -228,13 +270,13 @@ def test_recompiles_past_a_break_go_with_the_one_that_caused_them():
 
 def test_torchs_own_layers_recompile_under_their_own_names_and_not_as_each_other():
     first, second = nn.Sequential(nn.Dropout()), nn.ReLU()
-    with wb.capture(backends=()) as recording:
+    with watched() as run:
         first(ones(2))
         second(ones(3))
         first.eval()(ones(2))
         second(ones(3, 2))
-    assert recording.run.recompiles.function.tolist() == ["Sequential.forward", "ReLU.forward"]
-    assert changes(recording.run) == [
+    assert run.recompiles.function.tolist() == ["Sequential.forward", "ReLU.forward"]
+    assert changes(run) == [
         ["training-mode", "self[0].training", "True", "False"],
         ["dimensions", "input", "[3]", "[3, 2]"],
     ]
@@ -242,15 +284,16 @@ def test_torchs_own_layers_recompile_under_their_own_names_and_not_as_each_other
 
 def test_a_decorated_function_and_its_arguments_go_by_their_own_names():
     first, second = (torch.compile(passing_on(fn), backend="eager") for fn in (double, product))
-    with wb.capture(backends=()) as recording:
+    with watched() as run:
         first(ones(2))
         second(ones(2), ones(2))
         first(ones(3))
-    assert recording.run.recompiles.function.tolist() == ["product", "double"]
-    assert changes(recording.run) == [
+    assert run.recompiles.function.tolist() == ["product", "double"]
+    assert changes(run) == [
         ["shared-wrapper", "", "double", "product"],
         ["shape", "x", "[2]", "[3]"],
     ]
+    assert captured(lambda x: second(first(x), x), (ones(2),)).recompiles.empty
 
 
 def test_a_growing_cache_is_told_from_the_step_to_one_token():

@@ -45,6 +45,13 @@ def test_a_new_placement_is_cured_by_unwrapping(mesh):
     assert captured(double, *[(tensor.to_local().detach(),) for tensor in tensors]).recompiles.empty
 
 
+def test_dtensors_of_varying_dimensions_are_cured_by_unwrapping_and_flattening(mesh):
+    tensors = [sharded(mesh, 4), sharded(mesh, 3, 2)]
+    assert "to_local().view(-1)" in finding(captured(double, *zip(tensors)), "recompile").fix
+    flat = [(tensor.to_local().view(-1).detach(),) for tensor in tensors]
+    assert captured(double, *flat, dynamic=True).recompiles.empty
+
+
 def test_a_view_of_a_dtensor_parameter_fails_at_the_users_line_and_detaching_cures_it(mesh):
     parameters = [nn.Parameter(sharded(mesh, *shape)) for shape in ((4, 3), (6, 5, 2))]
     compiled = torch.compile(double, backend="eager", dynamic=True)

@@ -19,6 +19,11 @@ _CAUSES = [
     (cause, re.compile(pattern))
     for cause, pattern in (
         ("backend", r"BACKEND_MATCH"),
+        # A guard on a view's base may itself raise, and then its text is the error's.
+        (
+            "view",
+            rf".*?(?<![\w.'\]]){_NAME}\._base\b|tuple index out of range|'NoneType' .* '(?:size|stride)'",
+        ),
         ("shape", rf"{_TENSOR}size mismatch at index \d+\. {_EXPECTED}"),
         ("dimensions", rf"{_TENSOR}rank mismatch\. {_EXPECTED}"),
         ("dtype", rf"{_TENSOR}dtype mismatch\. {_EXPECTED}"),

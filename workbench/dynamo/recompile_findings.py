@@ -24,6 +24,7 @@ _CURES = {
         "The size is dynamic already, but the code or a kernel depends on it. Remove the condition, or pad "
         "so that every size falls on one side of it."
     ),
+    "view": "Dynamo also guards the tensor behind a view. Call detach() on {}, or clone() to keep gradients.",
     "placement": "Redistribute {} to one placement before the call, or pass its to_local().",
     "dtype": "Cast {} to one dtype before the call.",
     "device": "Move {} to one device before the call.",
@@ -216,11 +217,13 @@ def _for_dimensions(changes: Sequence[Change], name: str) -> str:
     if any(new.placements for change in changes for _, _, new in change.tensors()):
         return (
             f"No setting makes that dynamic. Unwrap and flatten {name} before the call, with "
-            "to_local().view(-1), or keep the DTensor with view(-1).detach(), and compile with dynamic=True."
+            "to_local().view(-1).detach(), or keep the DTensor with view(-1).detach(), "
+            "and compile with dynamic=True."
         )
     return (
-        f"No setting makes that dynamic. Flatten {name} before the call, with reshape(-1) or "
-        "flatten(0, -2), and compile with dynamic=True."
+        f"No setting makes that dynamic. Flatten {name} before the call, and compile with dynamic=True. "
+        "Use reshape(-1).detach(), or flatten(0, -2).clone() to keep the last dimension and gradients: "
+        "Dynamo would still guard the tensor behind a bare view."
     )
 
 

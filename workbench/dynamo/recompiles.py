@@ -25,13 +25,14 @@ _ASPECTS: dict[str, Callable[[TensorValue], str]] = {
     "shape": TensorValue.sizes,
     "strides": lambda tensor: str(list(tensor.strides or ())),
 }
-SIZE_CAUSES = ("shape", "dimensions", "placement", "size-one", "size-condition", "equal-sizes")
+SIZE_CAUSES = ("shape", "dimensions", "placement", "size-one", "size-condition", "equal-sizes", "view")
 _SUMMARIES = {
     "shape": "the shape of {} changed",
     "dimensions": "the number of dimensions of {} changed",
     "size-one": "a size of {} went to or from 0 or 1",
     "size-condition": "a size of {} crossed a condition in the code",
     "equal-sizes": "sizes of {} that had been equal came apart",
+    "view": "{} is a view of a differently shaped tensor",
     "placement": "the placement of {} changed",
     "dtype": "the dtype of {} changed",
     "device": "the device of {} changed",
