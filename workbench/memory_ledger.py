@@ -63,7 +63,9 @@ class MemoryLedger:
         """The step, or one of the unsplit graphs that stand for it."""
         found = {(label, "measured"): o.history for label, o in outcomes.items() if o.history is not None}
         self.snapshots.update({label: o.snapshot for label, o in outcomes.items() if o.snapshot})
-        if self._eager is not None and outcomes[self._eager].total_peak_bytes is not None:
+        eager = outcomes[self._eager] if self._eager is not None else None
+        # No shape shows what a collective, or FSDP around it, allocates.
+        if self._eager and eager and eager.total_peak_bytes is not None and not eager.communicates:
             with self._contained(workload):
                 tracker = Tracker()
                 _run_tracked(Runner(workload, workload.compile(Backend(None))), tracker)

@@ -110,7 +110,7 @@ class Pipeline:
                     keeping_the_group,
                     self._fsdp.watching(),
                     watcher.watching(),
-                    optimizers.watching() if self._wants_memory else contextlib.nullcontext(),
+                    optimizers.watching(measures=self._wants_memory),
                 ):
                     yield
             except BaseException:

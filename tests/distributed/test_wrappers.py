@@ -99,7 +99,7 @@ def test_fsdp2_with_checkpoints_under_inductor_and_thunderfx(on_two_ranks):
     for rank in (0, 1):
         assert (run.rank(rank).totals.peak_bytes > 2 * shard_bytes).all()
         at_peak = run.rank(rank).alive_at_peak().groupby("category").size_bytes.sum()
-        assert at_peak["parameters"] == shard_bytes
+        assert (at_peak["parameters"], at_peak["inputs"]) == (shard_bytes, batch("fsdp2", rank).nbytes)
     assert run.totals.predicted_peak_bytes.isna().all()
 
 

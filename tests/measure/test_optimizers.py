@@ -140,7 +140,7 @@ def test_adamws_state_is_that_of_a_real_one_for_the_parameters_in_training(make,
     optimizer, plain = make(model.parameters()), torch.optim.AdamW(model.parameters())
     model(x).sum().backward()
     plain.step()
-    with wb.capture(backends=("eager",), trace=False, only="none") as recording:
+    with wb.capture(backends=()) as recording:
         model(x).sum().backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -202,6 +202,13 @@ def test_a_wrapped_model_is_refused(wrap):
 
 
 @pytest.mark.usefixtures("one_rank")
+def test_without_a_world_size_a_wrapped_model_is_estimated_with_a_warning():
+    run = wb.estimate(nn.parallel.DistributedDataParallel(Tower()), torch.randn(2, 4))
+    assert run.totals.peak_bytes[0] == wb.estimate(Tower(), torch.randn(2, 4)).totals.peak_bytes[0]
+    assert "wrapped-model" in set(run.findings.code)
+
+
+@pytest.mark.usefixtures("one_rank")
 def test_the_users_process_group_gets_no_collective():
     model, group = Tower(), dist.group.WORLD
 

@@ -140,3 +140,8 @@ def rewind_version(tensor: Tensor, version: int | None) -> None:
     """Undoes the count of writes, so that a backward pass that the user has pending still runs."""
     if version is not None and tensor._version != version:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """As FSDP learns that a backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

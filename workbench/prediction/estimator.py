@@ -11,12 +11,11 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.analysis.history import History
-from workbench.compat import routing
+from workbench.compat import collectives, parallel, routing
 from workbench.compat.dispatch import tensors_in, unobserved
 from workbench.compat.fakes import Fakes
 from workbench.compat.frames import Place
-from workbench.compat.subclasses import is_distributed, is_wrapper
-from workbench.compat.wrappers import local_part, wrapper_of
+from workbench.compat.subclasses import is_distributed, is_wrapper, local_part
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError, describe
 from workbench.measure.optimizers import state_sizes
@@ -34,6 +33,12 @@ _FUSED_ATTENTION = Finding(
     "In inference, torch may run MultiheadAttention as a fused operator that holds all attention scores at "
     "once. The estimate is of the unfused layer, and may be several times too low.",
     "Measure it with wb.profile, or switch it off: torch.backends.mha.set_fastpath_enabled(False).",
+)
+_WRAPPED = Finding(
+    "wrapped-model",
+    "warning",
+    "The model is wrapped in DDP or FSDP, whose buffers this estimate doesn't count as they really are.",
+    "Pass the plain model with world_size=, or measure this one with wb.profile.",
 )
 
 
@@ -63,6 +68,8 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Worl
     def entering(module: torch.nn.Module, _: Any) -> None:
         _require_plain(module, world)
         _swap_weights(module, fakes)
+        if parallel.is_wrapper(module):
+            findings.append(_WRAPPED)
         if _may_be_fused(module):
             findings.append(_FUSED_ATTENTION)
 
@@ -128,11 +135,11 @@ def _quantized_state(stepped: list[torch.optim.Optimizer]) -> Iterator[Finding]:
 
 
 def _require_plain(module: torch.nn.Module, world: World) -> None:
-    """A wrapper would communicate, and keep the stand-ins in its own state."""
-    if wrapper := wrapper_of(module):
-        plain = (
-            "Pass its .module" if wrapper == "DistributedDataParallel" else "Build it anew on the meta device"
-        )
+    """FSDP would keep the stand-ins in its own state, and gather into them ever after."""
+    is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
+    is_harmless = is_ddp or (not parallel.is_machinery(module) and collectives.world() is None)
+    if parallel.is_wrapper(module) and (world.size > 1 or not is_harmless):
+        plain = "Pass its .module" if is_ddp else "Build it anew on the meta device"
         raise OptionError(
             f"An estimate takes a plain model, and {type(module).__name__} is spread over ranks already. "
             f"{plain}, with world_size=; or measure it with wb.profile."

@@ -14,7 +14,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from workbench.analysis.history import Block
 from workbench.compat import autograd
-from workbench.compat.wrappers import after_this_backward
+from workbench.compat.autograd import after_this_backward
 from workbench.prediction.node_costs import NodeTracker
 from workbench.state.objects import leaves
 
