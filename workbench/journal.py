@@ -149,7 +149,8 @@ class Journal:
             if subgraph.piece not in texts:
                 texts[subgraph.piece] = subgraph.piece.module.print_readable(print_output=False)
             self._writer.write_code(subgraph.id, None, texts[subgraph.piece])
-            self._writer.write_blueprint(subgraph.id, _blueprint(subgraph))
+            if self._backends:  # a repro script is for one of them
+                self._writer.write_blueprint(subgraph.id, _blueprint(subgraph))
         self._noted += ledger.partition.findings
         self._ledger = ledger
         self._write(tabulate.split_tables(ledger.partition))
@@ -211,7 +212,8 @@ class Journal:
                 self._company.join_parts(self._store, self._writer)
                 self.run = self._writer.open()
             with contextlib.suppress(WorkbenchError):  # without room for them, the run is still whole
-                self.run = self._writer.open(self._ledger and Keepsakes(self._ledger, self._backends))
+                if self._ledger is not None and self._backends:
+                    self.run = self._writer.open(Keepsakes(self._ledger, self._backends))
             self._ledger = None
 
 

@@ -16,7 +16,7 @@ from workbench import follow_ups, tabulate
 from workbench.backends import registry
 from workbench.chatter import Chatter
 from workbench.company import Company
-from workbench.compat import collectives, module_calls, routing
+from workbench.compat import collectives, module_calls, provenance, routing
 from workbench.dynamo.captured import Capture
 from workbench.dynamo.fsdp_check import FsdpCheck
 from workbench.dynamo.sources import Watcher, capture_step
@@ -39,6 +39,7 @@ from workbench.state.vault import Vault
 
 # The verdict on the whole is the one that people act on, so a close call there gets more rounds.
 _HEADLINE_PATIENCE = 10
+_WARM_RUNS = 3
 _GRAPHS_ALONE = Finding(
     "graphs-alone",
     "info",
@@ -53,6 +54,8 @@ class Pipeline:
     def __init__(self, options: Options, progress: Progress) -> None:
         self._options = options
         self._backends = registry.resolve(options.backends, post_graph=options.post_graph)
+        if self._backends:
+            provenance.load_inductor()  # now, so that it is in no backend's compile time
         self._chatter = Chatter()
         self._vault = Vault()
         self._symbolic: SymbolicCache = {}
@@ -69,14 +72,26 @@ class Pipeline:
         deadline_s = self._deadline_s()
         with contextlib.closing(self._vault), self.journal.keeping(), _outside_any_capture():
             step = Step(fn, args, kwargs, self._options, self._vault)
+
+            def begin(capture: Capture) -> None:
+                device = step.state.footprint.device()
+                self.journal.begin(self._explained(capture), step.name, step.description, device)
+
             try:
                 # The user's code is seen and heard once. After that it repeats, among the libraries' chatter.
                 with self._company.early(), self._fsdp.watching():
                     step.survey()
                 with self._company.together(), self._chatter.diverted():
                     self.journal.announce("capturing graphs")
-                    capture = self._explained(capture_step(step, self._vault, self._chatter))
-                    self.journal.begin(capture, step.name, step.description, step.state.footprint.device())
+                    capture = capture_step(
+                        step,
+                        self._vault,
+                        self._chatter,
+                        warm_runs=_WARM_RUNS if self._backends else 1,
+                        decide=functools.partial(lockstep.anyone, "the times of breaks"),
+                        keep=begin,
+                    )
+                    begin(capture)
                     if self._wants_memory:
                         self._memory.add_optimizers(step.state.optimizers())
                     self._measure(capture, step, deadline_s)

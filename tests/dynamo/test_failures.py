@@ -79,3 +79,11 @@ def test_another_ranks_breaks_make_this_one_repeat_its_step_too():
         runs.clear()
         capture_step(*arguments, warm_runs=3, decide=lambda here, elsewhere=elsewhere: here or elsewhere)
         assert len(runs) == expected
+
+
+def test_profile_stores_a_run_when_a_break_under_fullgraph_ends_it():
+    with pytest.raises(torch._dynamo.exc.Unsupported) as raised:
+        profile(torch.compile(broken, backend="eager", fullgraph=True), torch.ones(2), backends=())
+    run = wb.load("broken")
+    assert run.meta["status"] == "incomplete"
+    assert_names(finding(run, "dynamo-error"), broken, "graph_break", raised.value)

@@ -73,7 +73,8 @@ def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
             cause = "Nothing is fused across a cut, and each piece pays for calls of its own."
         elif share < 1 - _LARGE_GAP and row["basis"] == "step":
             cause = (
-                "The rest is in no graph: Python, guards, code at graph breaks, the loss, storing gradients."
+                "The rest is in no graph: Python, guards, code at graph breaks, the loss, storing gradients, "
+                "and any collectives of DDP or FSDP."
             )
         elif share < 1 - _LARGE_GAP:
             cause = "A piece that runs alone finds its weights in the processor's cache, which flatters it."

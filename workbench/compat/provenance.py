@@ -19,9 +19,6 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 from unittest import mock
 
-from torch._inductor import codecache, debug
-from torch._inductor.codegen import cpp, triton
-from torch._inductor.virtualized import V
 from torch.fx import GraphModule, Node
 
 from workbench.compat import graph_meta
@@ -81,11 +78,12 @@ def names_in(module: GraphModule) -> list[str | None]:
 @contextlib.contextmanager
 def commenting(modules: list[ModuleType]) -> Iterator[None]:
     """Inductor comments its code for annotated graphs. The modules that it loads are added to `modules`."""
+    codecache, *homes = load_inductor()
     load, describe = codecache.PyCodeCache.load_by_key_path, codecache.FxGraphHashDetails.__init__
 
     def load_and_note(*args: Any, **kwargs: Any) -> ModuleType:
         modules.append(module := load(*args, **kwargs))
-        return module
+        return module  # type: ignore[no-any-return]
 
     def describe_with_names(self: Any, gm: Any, *args: Any, **kwargs: Any) -> None:
         describe(self, gm, *args, **kwargs)
@@ -95,13 +93,23 @@ def commenting(modules: list[ModuleType]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(codecache.PyCodeCache, "load_by_key_path", load_and_note))
         stack.enter_context(mock.patch.object(codecache.FxGraphHashDetails, "__init__", describe_with_names))
-        for home in (debug, cpp, triton):
+        for home in homes:
             if not isinstance(hook := getattr(home, _HOOK), functools.partial):
                 stack.enter_context(mock.patch.object(home, _HOOK, functools.partial(_comment, hook)))
         yield
 
 
+def load_inductor() -> tuple[Any, ...]:
+    """The modules that `commenting` patches. They take a second to import, which capture alone is spared."""
+    from torch._inductor import codecache, debug
+    from torch._inductor.codegen import cpp, triton
+
+    return codecache, debug, cpp, triton
+
+
 def _comment(hook: Callable[..., Any], scheduled: Any, kernel_name: str, is_extern: bool = False) -> Any:
+    from torch._inductor.virtualized import V
+
     if is_extern:
         origins = [scheduled.fx_node] if isinstance(scheduled.fx_node, Node) else list(scheduled.origins)
     else:

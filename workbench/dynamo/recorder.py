@@ -159,7 +159,7 @@ def _calling_line() -> SourceLine | None:
     for frame, line in traceback.walk_stack(None):
         package = frame.f_globals.get("__name__", "").partition(".")[0]
         if package not in ("torch", "workbench", "contextlib"):
-            return SourceLine(frame.f_code.co_filename, line, frame.f_code.co_name)
+            return SourceLine(frame.f_code.co_filename, line, graph_meta.function_name(frame.f_code.co_name))
     return None
 
 

@@ -79,7 +79,7 @@ def partition(capture: Capture, options: Options, vault: Vault, *, backward: boo
             if subgraph in result.selected and subgraph.fingerprint not in result.replays:
                 wanted.setdefault(subgraph.fingerprint, subgraph)
         with company:
-            result.replays.update(chain.replays(list(wanted.values()), vault))
+            result.replays.update(chain.replays(list(wanted.values()), vault, for_show=not options.backends))
     for chain in chains:
         result.unsplit.append(Replay(chain.unsplit, chain.use.inputs, 0.0))
         result.pieces_of[chain.unsplit] = chain.subgraphs

@@ -118,9 +118,11 @@ class Chain:
         ]
         self.unsplit = self.subgraphs[0] if len(pieces) == 1 else self._subgraph(graph, whole)
 
-    def replays(self, wanted: Sequence[Subgraph], vault: Vault) -> dict[str, Replay]:
-        """Each of `wanted` with its inputs, by fingerprint."""
-        if not lockstep.anyone("the inputs of pieces", wanted) or self.error is not None:
+    def replays(
+        self, wanted: Sequence[Subgraph], vault: Vault, *, for_show: bool = False
+    ) -> dict[str, Replay]:
+        """Each of `wanted` with its inputs, by fingerprint. Those `for_show` are never run, and lack them."""
+        if for_show or not lockstep.anyone("the inputs of pieces", wanted) or self.error is not None:
             return {subgraph.fingerprint: Replay(subgraph, self.use.inputs, 0.0) for subgraph in wanted}
         by_piece = {subgraph.piece: subgraph for subgraph in wanted}
         found = {}

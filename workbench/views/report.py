@@ -109,7 +109,10 @@ def write_report(run: Run, path: Path, *, source: bool) -> Path:
         "How the graphs were split": sheets.subgraphs(run),
     }
     charts = {"Backends": figures.backends(run)} if is_profiled(run) else {}
-    charts.update({"Memory": figures.memory(run)} if len(run.memory) else {})
+    if "estimated" in run.meta and len(run.meta["backends"]) > 1:
+        charts.update({f"Memory under {name}": figures.memory(run, name) for name in run.meta["backends"]})
+    elif len(run.memory):
+        charts["Memory"] = figures.memory(run)
     return _write_page(
         path, _summary(whole), charts, sections, _listings(run) if source and is_profiled(run) else []
     )

@@ -44,9 +44,10 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     out.print(plain(run.meta.get("headline", ""), "bold"))
     for line in sheets.context(run):
         out.print(plain(line, "dim"))
-    from workbench.views import memory_sheets, trace_sheets
+    from workbench.views import compile_sheets, memory_sheets, trace_sheets
 
-    details = [sheets.timings(run.rank()), sheets.contrasts(run.rank())] if subgraphs else []
+    shown = (sheets.timings, sheets.contrasts, compile_sheets.phases) if subgraphs else ()
+    details = [sheet(run.rank()) for sheet in shown]
     if not is_profiled(run):
         details = [trace_sheets.steps(run), trace_sheets.ops(run, _MOST_ROWS), memory_sheets.peaks(run)]
         details += [memory_sheets.segments(run), memory_sheets.owners(run, _MOST_ROWS)]
