@@ -63,6 +63,7 @@ class Journal:
         self._writer: RunWriter | None = None
         self._ledger: tabulate.Ledger | None = None
         self.tables: dict[str, pd.DataFrame] = {}
+        self._stored: dict[str, pd.DataFrame] = {}
         self._noted: list[schema.Finding] = []
 
     @contextlib.contextmanager
@@ -170,7 +171,10 @@ class Journal:
         assert self._writer is not None
         self.tables.update(tables)
         for name, table in tables.items():
-            self._writer.write_table(name, table)
+            stored = self._stored.get(name)
+            if not (table.empty if stored is None else table.equals(stored)):
+                self._writer.write_table(name, table)
+                self._stored[name] = table
         self._writer.update(headline=headline(self.tables["totals"], len(self.tables["graphs"])))
 
     def _record_traces_and_memory(self, ledger: tabulate.Ledger, writer: RunWriter) -> None:

@@ -152,8 +152,8 @@ class Pipeline:
         journal.announce("splitting graphs")
         pieces = partition(capture, options, self._vault, backward=options.backward if step is None else None)
         ledger = tabulate.Ledger(pieces, list(self._backends), options, replays_graphs=step is None)
-        journal.record_split(ledger)
         journal.note(self._remarks(capture, step))
+        journal.record_split(ledger)
         bench = Bench(
             self._backends,
             options.rtol,
@@ -181,7 +181,6 @@ class Pipeline:
         jobs = whole + parts if options.budget_s is None else parts + whole
         jobs += follow_ups.jobs(ledger, bench, step, journal.tables)
         self._work_through(jobs if self._backends else [], bench, ledger)
-        journal.record_measurements(ledger, bench.startup_s)
 
     def _work_through(
         self, jobs: list[tuple[str, follow_ups.Job]], bench: Bench, ledger: tabulate.Ledger
@@ -191,6 +190,7 @@ class Pipeline:
                 with company, lockstep.attempt("a job"):
                     if bench.is_out_of_time():
                         ledger.pending_reason = OUT_OF_BUDGET
+                        self.journal.record_measurements(ledger, bench.startup_s)
                         break
                     self.journal.count(done, len(jobs))
                     jobs[position][1]()

@@ -1,7 +1,8 @@
-"""What the user should know or do, read off a run's tables. Each rule is one function in `_RULES`."""
+"""What the user should know or do, read off a run's tables. Each rule is one function in `derive`."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -32,7 +33,15 @@ _FAILURES: dict[str, tuple[Severity, str, str | None]] = {
 
 def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
     """The findings that the stages `noted` and those of the rules, the most severe first."""
-    return by_severity([*noted, *(finding for rule in _RULES for finding in rule(tables))])
+    measured = _measured(tables)
+    found = (
+        _failures(measured),
+        _parts_against_whole(tables),
+        contrast_findings(tables),
+        _weaker_checks(measured),
+        _cached_compiles(tables),
+    )
+    return by_severity(itertools.chain(noted, *found))
 
 
 def _measured(tables: Tables) -> list[dict[str, Any]]:
@@ -50,9 +59,9 @@ def _measured(tables: Tables) -> list[dict[str, Any]]:
     ]
 
 
-def _failures(tables: Tables) -> Iterator[Finding]:
+def _failures(measured: list[dict[str, Any]]) -> Iterator[Finding]:
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for row in _measured(tables):
+    for row in measured:
         if row["status"] in _FAILURES:
             groups.setdefault((row["backend"], row["status"]), []).append(row)
     for (backend, status), rows in groups.items():
@@ -86,8 +95,8 @@ def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
         )
 
 
-def _weaker_checks(tables: Tables) -> Iterator[Finding]:
-    rows = [row for row in _measured(tables) if row["status"] == "ok"]
+def _weaker_checks(measured: list[dict[str, Any]]) -> Iterator[Finding]:
+    rows = [row for row in measured if row["status"] == "ok"]
     if backends := _backends_with(rows, check="statistical"):
         message = (
             f"{backends} draws other random numbers than eager (as for dropout), so the results that depend "
@@ -112,6 +121,3 @@ def _cached_compiles(tables: Tables) -> Iterator[Finding]:
 def _backends_with(rows: Iterable[Mapping[str, Any]], **wanted: object) -> str:
     matching = (row for row in rows if all(row[column] == value for column, value in wanted.items()))
     return " and ".join(dict.fromkeys(row["backend"] for row in matching))
-
-
-_RULES = (_failures, _parts_against_whole, contrast_findings, _weaker_checks, _cached_compiles)

@@ -159,31 +159,39 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 def make_table(name: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
     """The table `name` from rows that may leave columns out."""
+    import numpy as np
     import pandas as pd
 
-    if not (rows := [{"rank_id": 0, **row} for row in rows]):
-        return _empty(name).copy()
-    frame = pd.DataFrame(rows, dtype=object)
-    if strays := set(frame.columns) - set(TABLES[name]):
+    rows = [{"rank_id": 0, **row} for row in rows]
+    if strays := set().union(*rows) - set(TABLES[name]):
         raise KeyError(f"The table {name} has no column {sorted(strays)}")
-    return conform(name, frame)
+    # Column by column, which is several times as quick as converting a frame. A run makes hundreds.
+    columns: dict[str, Any] = {}
+    for column, kind in _types(name).items():
+        values = np.fromiter((row.get(column) for row in rows), object, len(rows))
+        if kind == np.float64:
+            values[pd.isna(values)] = np.nan
+        columns[column] = values.astype(kind) if isinstance(kind, np.dtype) else pd.array(values, kind)
+    return pd.DataFrame(columns, copy=False)
 
 
 @functools.cache
-def _empty(name: str) -> pd.DataFrame:
-    """Typing the columns takes milliseconds, and a run writes dozens of empty tables."""
+def _types(name: str) -> dict[str, Any]:
     import pandas as pd
 
-    return conform(name, pd.DataFrame([], dtype=object))
+    text = "str" if int(pd.__version__.split(".")[0]) >= 3 else "object"
+    kinds = {column: text if kind == _TEXT else kind for column, kind in TABLES[name].items()}
+    return {column: pd.api.types.pandas_dtype(kind) for column, kind in kinds.items()}
 
 
 def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
     """`frame` with every column of the table `name`, in order and typed. Absent columns are missing."""
-    import pandas as pd
-
-    text = "str" if int(pd.__version__.split(".")[0]) >= 3 else "object"
-    types = {column: text if kind == _TEXT else kind for column, kind in TABLES[name].items()}
-    return frame.reindex(columns=list(types)).astype(types)
+    types = _types(name)
+    frame = frame.reindex(columns=list(types))
+    wrong = {
+        column: types[str(column)] for column, kind in frame.dtypes.items() if kind != types[str(column)]
+    }
+    return frame.astype(wrong) if wrong else frame
 
 
 def to_arrow(name: str, frame: pd.DataFrame) -> pyarrow.Table:
@@ -204,11 +212,6 @@ def to_arrow(name: str, frame: pd.DataFrame) -> pyarrow.Table:
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
     """A table's rows as plain Python values, with None for what is missing."""
-    import pandas as pd
-
-    columns = [
-        [None if value is pd.NA or value != value else value for value in column.tolist()]
-        for _, column in frame.items()
-    ]
-    names = list(frame.columns)
-    return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+    names = frame.columns.tolist()
+    rows = frame.to_numpy(object, na_value=None).tolist() if len(frame) else []  # type: ignore[arg-type]
+    return [dict(zip(names, row, strict=True)) for row in rows]
