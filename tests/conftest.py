@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 
@@ -13,9 +15,11 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def quick_and_repeatable(monkeypatch):
+def quick_and_repeatable(monkeypatch, request):
     """No test depends on a measured time, so the rounds can be few."""
     monkeypatch.setattr(paired, "PATIENCE_S", 0.0)
+    if request.module.__name__ != "tests.measure.test_paired":
+        monkeypatch.setattr(paired, "_ENOUGH_ROUNDS", paired.FEWEST_ROUNDS)
     torch.manual_seed(0)
 
 
@@ -24,3 +28,7 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if "cuda" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would walk all of torch and transformers again.

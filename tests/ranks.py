@@ -1,5 +1,6 @@
 """Two real gloo ranks that stay up between tests, and run one function on both at a time."""
 
+import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -40,7 +41,7 @@ def _serve(rank, connection):
     from workbench.measure import paired
 
     torch.set_num_threads(1)
-    paired.PATIENCE_S = 0.0
+    paired.PATIENCE_S, paired._ENOUGH_ROUNDS = 0.0, paired.FEWEST_ROUNDS
     if rank == 0:
         store = loopback_store()
         connection.send(store.port)
@@ -53,7 +54,9 @@ def _serve(rank, connection):
         torch.manual_seed(0)
         torch._dynamo.reset()
         try:
-            connection.send((getattr(importlib.import_module(module), name)(rank, *arguments), None))
+            function = getattr(importlib.import_module(module), name)
+            gc.freeze()
+            connection.send((function(rank, *arguments), None))
         except BaseException:
             connection.send((None, traceback.format_exc()))
 

@@ -31,10 +31,11 @@ def joined_meta(cover: Mapping[str, Any], parts: Mapping[int, Mapping[str, Any]]
     first, ranks = next(iter(parts)), cover["parts"]
     is_complete = all(parts.get(rank, {}).get("status") == "complete" for rank in ranks)
     own = {key: value for key, value in parts[first].items() if key not in ("rank_id", "host", "lost")}
+    partial = f"On rank {first}: {own['headline']}" if own.get("headline") else ""
     return {
         **own,
-        "headline": f"On rank {first}: {own['headline']}" if own.get("headline") else "",
         **cover["meta"],
+        "headline": cover["meta"].get("headline", partial) if is_complete else partial,
         "ranks": ranks,
         "status": "complete" if is_complete else "incomplete",
         "missing_ranks": list(_missing(ranks, parts)),
