@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import socket
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,7 @@ from workbench.compat import collectives
 from workbench.compat.compilers import underlying_error
 from workbench.errors import OptionError, RankLostError
 from workbench.ranks import lockstep, parcels
-from workbench.ranks.meeting import Meeting
-from workbench.ranks.pulse import silence_s
+from workbench.ranks.meeting import Meeting, patience_s
 from workbench.record import folder as layout
 from workbench.record import parts
 from workbench.record.run import Run
@@ -31,6 +31,8 @@ class Company:
 
     def __init__(self, all_ranks: bool, terms: Mapping[str, Any]) -> None:
         self._all_ranks, self._terms = all_ranks, terms
+        self.purpose: str | None = None
+        """What is being profiled, to tell this call from another that a rank makes at the same time."""
         self._meeting: Meeting | None = None
         self._stack = contextlib.ExitStack()
         self._on_stuck: Callable[[RankLostError], None] | None = None
@@ -56,34 +58,22 @@ class Company:
             cause = underlying_error(error)
             if isinstance(cause, RankLostError) and cause is not error:
                 raise cause from None
-            if (
-                self._meeting
-                and lockstep.points_to_a_death(cause)
-                and (loss := self._meeting.pulse.inquire())
-            ):
+            pulse = self._meeting and self._meeting.pulse
+            # A launcher's signal also ends a data loader's workers, whose error may come first.
+            is_suspect = pulse and (pulse.is_suspicious or pulse.loss or lockstep.points_to_a_death(cause))
+            if pulse and is_suspect and not isinstance(error, RankLostError) and (loss := pulse.inquire()):
                 raise loss from error
             raise
-
-    @contextlib.contextmanager
-    def early(self) -> Iterator[None]:
-        """For the first run of the user's code, whose collectives may be what brings late ranks here."""
-        if self._meeting is not None and not self._meeting.is_full():
-            self._meeting.pulse.on_stuck = self._on_stuck
-            yield
-        else:
-            with self.together():
-                yield
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         self._arrive()  # Without torchrun, a captured block may only now have made a process group.
         if self._meeting is None:
             world = collectives.world()
-            team = None if world is None else lockstep.Team(world.rank, None)
+            team = None if world is None else lockstep.Team(world.rank, world.size, None)
         else:
             team, self._meeting.pulse.on_stuck = self._meeting.settle(), self._on_stuck
         with lockstep.as_member(team):
-            self._require_equal_terms()
             yield
 
     def findings(self) -> Iterator[Finding]:
@@ -91,8 +81,8 @@ class Company:
             absent := sorted(set(range(meeting.world.size)) - set(meeting.ranks or ()))
         ):
             message = (
-                f"This run is without {units.ranks_named(absent)}, which didn't join it within "
-                f"{silence_s():g} s. What has a collective with them can't be measured."
+                f"This run is without {units.ranks_named(absent)}, which didn't make the same call within "
+                f"{patience_s():g} s. What has a collective with them can't be measured."
             )
             fix = (
                 "Call it on every rank. To profile one rank alone, and wait for nobody, pass all_ranks=False."
@@ -119,18 +109,25 @@ class Company:
             run = Run(folder)
             own = {
                 "created": run.meta["created"],
-                "headline": joint_headline(run.totals, len(run.rank().graphs)),
+                "headline": joint_headline(run.totals, len(run.graphs)),
             }
             meta = lockstep.gather("the headline", {**own, "status": "complete", "name": run.rank().name})[0]
             parts.write_cover(folder, meta.pop("name"), team.ranks, meta)
 
     def _arrive(self) -> None:
         if self._meeting is None and self._all_ranks and (world := collectives.world()):
-            self._meeting = Meeting(world, new_id())
+            self._meeting = Meeting(world, new_id(), (self.purpose, _calling_line()))
             self._stack.enter_context(self._meeting.attended())
 
-    def _require_equal_terms(self) -> None:
+    def require_equal_terms(self) -> None:
         first, *others = lockstep.gather("the options", self._terms)
         for terms in others:
             for name in (name for name in first if terms[name] != first[name]):
                 raise OptionError(f"All ranks need the same {name}, not {first[name]!r} and {terms[name]!r}.")
+
+
+def _calling_line() -> str | None:
+    for frame, line in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("workbench", "contextlib"):
+            return f"{Path(frame.f_code.co_filename).name}:{line}"
+    return None

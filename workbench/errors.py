@@ -23,6 +23,15 @@ class UnavailableError(WorkbenchError):
 class OtherRankError(WorkbenchError):
     """Something can't be measured on this rank, because of what another one did."""
 
+    loss: RankLostError | None = None
+    """What it amounts to, if the run ends on it."""
+
+    @classmethod
+    def failed_on(cls, rank: int, cause: str | None) -> OtherRankError:
+        error = cls(f"it failed on rank {rank}: {cause}")
+        error.loss = RankLostError([rank], f"ended on {cause}")
+        return error
+
 
 class RankLostError(WorkbenchError):
     """A rank has died or left, which ends the run on all."""

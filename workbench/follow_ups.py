@@ -38,7 +38,7 @@ def jobs(
     """The follow-ups that this run calls for, by name. Each adds its rows to `ledger.contrasts`."""
     options = ledger.options
     for whole in ledger.partition.unsplit:
-        key = ledger.partition.key_of(whole.subgraph)
+        key = ledger.partition.keys[whole.subgraph]
         pieces = ledger.partition.pieces_of[whole.subgraph]
         if options.split == "thunder" and len(pieces) > 1:
             yield f"cuts {key}", functools.partial(_cost_of_cuts, whole, ledger, bench)

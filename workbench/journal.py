@@ -20,7 +20,7 @@ from workbench.chatter import Chatter
 from workbench.company import Company
 from workbench.compat.graph_meta import example_value
 from workbench.dynamo.captured import Capture
-from workbench.errors import RankLostError, WorkbenchError, describe
+from workbench.errors import OtherRankError, RankLostError, WorkbenchError, describe
 from workbench.keepsakes import Keepsakes
 from workbench.measure.correctness import default_rtol
 from workbench.measure.traced import why_not_recorded
@@ -91,13 +91,15 @@ class Journal:
         meta: dict[str, object] = {
             "stopped_by": "it was interrupted" if is_interrupt else f"it ended on {describe(error)}"
         }
+        if isinstance(error, OtherRankError) and error.loss is not None:
+            error = error.loss
         if isinstance(error, RankLostError):
             meta = {
                 "stopped_by": f"{units.ranks_named(error.ranks)} {error.why}",
                 "lost": {"ranks": error.ranks, "why": error.why},
             }
             if self._writer is None:  # Even so, a run must say which rank was lost.
-                self._open("distributed", "unknown", torch.device("cpu"))
+                self._open(self._company.purpose or "capture", "unknown", torch.device("cpu"))
         if self._writer is not None:
             self._writer.update(**meta)
 

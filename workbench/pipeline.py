@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
 import time
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +18,7 @@ from workbench.compat import collectives, module_calls, provenance, routing
 from workbench.dynamo.captured import Capture
 from workbench.dynamo.fsdp_check import FsdpCheck
 from workbench.dynamo.sources import Watcher, capture_step
-from workbench.dynamo.step import Step
+from workbench.dynamo.step import Step, name_of
 from workbench.errors import OptionError, OtherRankError, UnavailableError
 from workbench.journal import Journal, Progress
 from workbench.measure.comparison import OUT_OF_BUDGET, Bench, compare
@@ -63,14 +61,22 @@ class Pipeline:
         self._memory = MemoryLedger(self._backends)
         self._fsdp = FsdpCheck()
         terms = {
-            name: getattr(options, name) for name in ("end_to_end", "mix", "trace", "memory", "snapshot")
+            name: getattr(options, name)
+            for name in ("end_to_end", "mix", "trace", "memory", "snapshot", "budget_s")
         }
         self._company = Company(options.all_ranks, {"backends": list(self._backends), **terms})
         self.journal = Journal(options, self._backends, progress, self._chatter, self._memory, self._company)
 
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         deadline_s = self._deadline_s()
-        with contextlib.closing(self._vault), self.journal.keeping(), _outside_any_capture():
+        self._company.purpose = self._options.name or name_of(fn)
+        with (
+            contextlib.closing(self._vault),
+            self.journal.keeping(),
+            _outside_any_capture(),
+            self._company.together(),
+        ):
+            self._company.require_equal_terms()
             step = Step(fn, args, kwargs, self._options, self._vault)
 
             def begin(capture: Capture) -> None:
@@ -79,9 +85,9 @@ class Pipeline:
 
             try:
                 # The user's code is seen and heard once. After that it repeats, among the libraries' chatter.
-                with self._company.early(), self._fsdp.watching():
+                with self._fsdp.watching():
                     step.survey()
-                with self._company.together(), self._chatter.diverted():
+                with self._chatter.diverted():
                     self.journal.announce("capturing graphs")
                     capture = capture_step(
                         step,
@@ -110,6 +116,7 @@ class Pipeline:
             )
         watcher = Watcher(self._vault, self._chatter, self._options.dynamic)
         optimizers = OptimizerWatch()
+        self._company.purpose = self._options.name
 
         def begin(capture: Capture) -> None:
             description = watcher.describe_step(self._options.backward)
@@ -137,6 +144,7 @@ class Pipeline:
             with _outside_any_capture(), self._company.together(), self._chatter.diverted():
                 deadline_s = self._deadline_s()
                 begin(capture)
+                self._company.require_equal_terms()
                 state = optimizers.state(watcher.modules.values(), watcher.device)
                 self._memory.optimizers = Optimizers(
                     state, optimizers.steps(), optimizers.inputs(watcher.device)
@@ -165,7 +173,7 @@ class Pipeline:
         )
 
         parts = [
-            (pieces.key_of(replay.subgraph), functools.partial(self._compare_replay, replay, bench, ledger))
+            (pieces.keys[replay.subgraph], functools.partial(self._compare_replay, replay, bench, ledger))
             for replay in pieces.costliest_first()
         ]
         whole: list[tuple[str, follow_ups.Job]] = []
@@ -175,7 +183,7 @@ class Pipeline:
         for replay in pieces.unsplit if options.end_to_end and step is None else ():
             headline = dataclasses.replace(bench, patience=max(_HEADLINE_PATIENCE / len(pieces.unsplit), 1))
             job = functools.partial(self._compare_replay, replay, headline, ledger, is_whole=True)
-            whole.append((f"whole {pieces.key_of(replay.subgraph)}", job))
+            whole.append((f"whole {pieces.keys[replay.subgraph]}", job))
         # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
         # Under a budget it goes last, because it alone could use the budget up.
         jobs = whole + parts if options.budget_s is None else parts + whole
@@ -185,7 +193,7 @@ class Pipeline:
     def _work_through(
         self, jobs: list[tuple[str, follow_ups.Job]], bench: Bench, ledger: tabulate.Ledger
     ) -> None:
-        for done, (position, company) in enumerate(lockstep.schedule("the jobs", _numbered(jobs))):
+        for done, (position, company) in enumerate(lockstep.schedule("the jobs", [name for name, _ in jobs])):
             try:
                 with company, lockstep.attempt("a job"):
                     if bench.is_out_of_time():
@@ -242,12 +250,6 @@ class Pipeline:
 
     def _deadline_s(self) -> float:
         return math.inf if self._options.budget_s is None else time.perf_counter() + self._options.budget_s
-
-
-def _numbered(jobs: Sequence[tuple[str, object]]) -> list[str]:
-    """Their names, told apart where a graph ran at several shapes."""
-    counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
-    return [f"{name} {next(counts[name])}" for name, _ in jobs]
 
 
 def _any_ran(outcomes: tabulate.Outcomes) -> bool:

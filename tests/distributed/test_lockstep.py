@@ -184,3 +184,48 @@ def _profile_with_other_backends(rank):
 def test_ranks_with_different_backends_are_refused(on_two_ranks):
     for message in on_two_ranks(_profile_with_other_backends):
         assert "All ranks need the same backends, not ['eager'] and ['eager', 'aot_eager']" in message
+
+
+def _profile_ddp_alone(rank):
+    model, twin, x = wrapped("ddp"), wrapped("ddp"), batch("ddp", rank)
+    for step in range(4):
+        if rank == 0 and step == 2:
+            with pytest.raises(wb.WorkbenchError, match="can't be profiled without rank 1"):
+                profile(model, x, all_ranks=False)
+        train(model, x), train(twin, x)
+    assert_same_weights(model, twin)
+
+
+def test_ddp_on_one_rank_alone_is_refused_and_training_goes_on(on_two_ranks):
+    on_two_ranks(_profile_ddp_alone)
+
+
+def _profile_unrelated(rank):
+    if rank:
+        return wb.profile(torch.sin, torch.ones(2), backends=()).name
+    return wb.profile(torch.cos, torch.ones(2), backends=()).name
+
+
+def test_unrelated_calls_at_the_same_time_make_separate_runs(on_two_ranks):
+    assert on_two_ranks(_profile_unrelated) == ["cos", "sin"]
+    assert [wb.load(name).meta["ranks"] for name in ("cos", "sin")] == [[0], [1]]
+
+
+def _fail_in_own_code(rank, how):
+    def step(x):
+        return x.sin() * (1 // (1 - rank))
+
+    with pytest.raises(ZeroDivisionError if rank else wb.WorkbenchError):
+        if how == "profile":
+            profile(step, torch.ones(2))
+        with wb.capture(backends=("eager",), name="step"):
+            torch.compile(torch.cos, backend="eager")(torch.ones(2))
+            step(torch.ones(2))
+
+
+@pytest.mark.parametrize(("how", "graphs"), [("profile", 0), ("capture", 1)])
+def test_a_rank_whose_own_code_raises_is_named_by_an_incomplete_run(on_two_ranks, how, graphs):
+    on_two_ranks(_fail_in_own_code, how)
+    run = wb.load("step")
+    assert "without rank 1: it ended on ZeroDivisionError" in finding(run, "incomplete").message
+    assert len(run.rank(0).graphs) == graphs

@@ -170,6 +170,26 @@ def test_a_scheduled_learning_rate_is_cured_by_a_tensor(rate, recompiles):
     assert set(run.breaks.cause) <= {"optimizer", "disabled"}
 
 
+def test_a_function_that_reached_the_limit_before_the_capture_is_pointed_out():
+    compiled = torch.compile(lambda x, option: x * len(option), backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for option in "abc":
+            compiled(torch.ones(2), option)
+        with wb.capture(backends=()) as recording:
+            compiled(torch.ones(2), "d")
+    found = finding(recording.run, "recompiled-before")
+    assert found.severity == "warning" and "compiled 2 times" in found.message
+
+
+def test_dynamic_is_not_prescribed_where_it_is_set():
+    compiled = torch.compile(lambda x: x * 2, backend="eager", dynamic=True)
+    with wb.capture(backends=()) as recording:
+        for size in (3, 5):
+            torch._dynamo.mark_static(x := torch.ones(size), 0)
+            compiled(x)
+    assert finding(recording.run, "recompile").fix.startswith("dynamic=True is set")
+
+
 def test_torchs_layers_that_a_hook_lets_out_are_followed():
     layers = [nn.Linear(2, size, bias=False) for size in (3, 4)]
     for layer in layers:

@@ -48,9 +48,13 @@ def _letter(number: int) -> str:
 
 
 def _operations(nodes: pd.DataFrame, rank: int) -> list[dict[str, Any]]:
-    """Those of each graph once, at however many shapes it ran."""
+    """Those of each graph once, at however many shapes it ran and however often it was compiled."""
     own = nodes.loc[nodes["rank_id"] == rank, ["graph", "node", "target", "file", "line"]]
-    return records(own.drop_duplicates(["graph", "node"]))
+    graphs: dict[str, list[dict[str, Any]]] = {}
+    for row in records(own.drop_duplicates(["graph", "node"])):
+        graphs.setdefault(row["graph"], []).append(row)
+    distinct = {tuple(row["target"] for row in rows): rows for rows in graphs.values()}
+    return [row for rows in distinct.values() for row in rows]
 
 
 def rank_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[RankFinding]:
@@ -99,8 +103,8 @@ def _differing(ranks: list[dict[str, Any]], nodes: pd.DataFrame) -> Iterator[Ran
         whose, others_name = units.ranks_named(group), units.ranks_named(usual)
         message = f"The graphs of {whose} differ from those of {others_name}: they {first}."
         fix = (
-            "Look for a branch on the rank, or on its data. While one rank compiles what the others don't, "
-            "they wait for it."
+            "Look for a branch on the rank or its data, or in run.recompiles for a batch of another size. "
+            "While one rank compiles what the others don't, they wait for it."
         )
         place = own or theirs
         yield group[0], Finding("ranks-differ", "warning", message, fix, place["file"], place["line"])

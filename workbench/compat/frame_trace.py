@@ -63,6 +63,10 @@ class FrameTrace:
     is_users: bool = False
     """Whether the user's own ``torch.compile`` asked for it."""
     backend: str | None = None
+    is_dynamic: bool = False
+    """Whether ``dynamic=True`` was in force."""
+    earlier_compiles: int = 0
+    """How many entries the user's own cache had for this code, under the same backend."""
     wrapped_id: int | None = None
     """In the frame that torch puts around its own layers, which layer it is."""
     break_reports: list[str] = field(default_factory=list)
@@ -88,6 +92,7 @@ class FrameTrace:
     def observing(self, frame: Any) -> Iterator[None]:
         """Around Dynamo's work on the frame, which hasn't run yet."""
         log = trace_log.DynamoLog()
+        self.is_dynamic = not torch._dynamo.config.assume_static_by_default
         try:
             with log.listening():
                 yield

@@ -79,6 +79,7 @@ def read(account: str) -> FailedGuard:
         cause = "size-one"
     subject = found.get("subject") or _SUBJECTS.get(cause)
     if subject:
+        subject = re.sub(r"^___from_numpy\((.*)\)$", r"\1", subject)
         subject = re.sub(r"^L\['(\w+)'\]", r"\1", subject).removesuffix("._local_tensor")
     source = next(reversed(parse_stack(account.partition("User stack trace:")[2])), None)
     return FailedGuard(parts["compile_id"], text, cause, subject, found.get("old"), found.get("new"), source)

@@ -121,6 +121,12 @@ def settle(module: Module) -> None:
             _settle_early_fsdp2(state)
 
 
+def reduces_gradients(module: Module) -> bool:
+    """Whether this is DDP, about to prepare for a backward pass that all its ranks must join."""
+    is_ddp = isinstance(module, DistributedDataParallel)
+    return is_ddp and module.training and torch.is_grad_enabled() and bool(module.require_backward_grad_sync)
+
+
 def will_rebuild_buckets(module: Any) -> bool:
     """DDP allocates its buckets anew in its second iteration, in the order in which gradients came."""
     if not isinstance(module, DistributedDataParallel) or module._has_rebuilt_buckets:

@@ -213,6 +213,8 @@ class Route:
             return self._given_up[key]
         self._codes[id(code)] = code
         trace = FrameTrace(code, is_users=callback.is_users, backend=callback.name, wrapped_id=wrapped_id)
+        if self._observe and callback.is_users and wrapped_id is None:
+            trace.earlier_compiles = _count_users_entries(code, callback._torchdynamo_orig_backend.identity)
         result = self._trace(callback, frame, entry, trace)
         trace.limit_hit |= result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
         if _is_eventful(trace) or result.guarded_code is not None:
@@ -388,6 +390,11 @@ def _is_in_use(entry: Any) -> bool:
 
 def _has_users_entries(code: CodeType) -> bool:
     return any(_is_users(entry) for entry in frame_cache._debug_get_cache_entry_list(code))
+
+
+def _count_users_entries(code: CodeType, backend: object) -> int:
+    entries = frame_cache._debug_get_cache_entry_list(code)
+    return sum(_is_users(entry) and entry.backend == backend for entry in entries)
 
 
 def _retire(entry: Any) -> None:

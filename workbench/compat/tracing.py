@@ -120,6 +120,10 @@ def around_backward(before: Callable[[], None], after: Callable[[], None]) -> It
         yield
 
 
+def recompile_limit() -> int:
+    return int(torch._dynamo.config.recompile_limit)
+
+
 def why_dynamo_is_off() -> str | None:
     """The setting that stops ``torch.compile`` from tracing anything, if there is one."""
     if os.environ.get("TORCHDYNAMO_DISABLE") == "1":

@@ -31,7 +31,7 @@ CAUSES = {
     ),
     "ddp": Cause(
         "DistributedDataParallel's own bookkeeping runs outside graphs",
-        f"{_NOTHING_TO_MEND} The model inside is still compiled.",
+        f"{_NOTHING_TO_MEND} A module of your own inside it is still compiled.",
         report=r"\bDistributedDataParallel\b",
         files=r"/nn/parallel/distributed\.py|/_composable/replicate\.py",
         is_expected=True,

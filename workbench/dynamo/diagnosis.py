@@ -129,6 +129,7 @@ class Diagnosis:
         findings = [
             *(failures.finding_of(trace) for trace in traces if trace.failure and not trace.limit_hit),
             *recompile_findings.findings(changes, calls),
+            *recompile_findings.earlier(traces),
             *breaks.findings(rows, is_warm=self.is_repeating),
         ]
         compiles = [

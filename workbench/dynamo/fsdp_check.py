@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 from torch.nn import Module
 
@@ -47,6 +47,12 @@ class FsdpCheck:
         )
         self._found.append(Finding("fsdp-use-orig-params", "error", message, _FIX, *place))
 
-    def explaining(self, findings: Iterable[Finding]) -> list[Finding]:
-        """Its own findings, and then `findings` with the true cause of there being no graph."""
-        return [*self._found, *(_NO_GRAPHS if self._found and f.code == "no-graphs" else f for f in findings)]
+    def explaining(self, findings: Sequence[Finding]) -> list[Finding]:
+        """Its own findings and the others. If there is no graph, the cause replaces its symptoms."""
+        if not self._found or all(finding.code != "no-graphs" for finding in findings):
+            return [*self._found, *findings]
+        return [
+            *self._found,
+            _NO_GRAPHS,
+            *(f for f in findings if f.code not in ("no-graphs", "graph-break")),
+        ]

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from workbench import units
+from workbench.compat import tracing
 from workbench.compat.frame_trace import FrameTrace
 from workbench.dynamo.recompiles import SIZE_CAUSES, Change, summary
 from workbench.record.schema import Finding, Severity
@@ -72,6 +73,20 @@ def findings(changes: Sequence[Change], calls: Mapping[FrameTrace, Call]) -> Ite
             groups[id(first.trace.code) if is_by_size else _topic(first)].append(chain)
     for chains in groups.values():
         yield _recompile_finding(chains, calls)
+
+
+def earlier(traces: Sequence[FrameTrace]) -> Iterator[Finding]:
+    """Capture compiles afresh, and so would hide what had become of warm code."""
+    for trace in {id(trace.code): trace for trace in traces if trace.earlier_compiles > 1}.values():
+        count, limit, source = trace.earlier_compiles, tracing.recompile_limit(), trace.source
+        message = (
+            f"{trace.naming.function} had been compiled {count} times before this run, which starts afresh."
+        )
+        if count >= limit:
+            message += f" At the limit of {limit}, new kinds of input run eagerly outside the workbench."
+        fix = "To see why, capture the calls that led there, from the first."
+        severity: Severity = "warning" if count >= limit else "info"
+        yield Finding("recompiled-before", severity, message, fix, source.file, source.line)
 
 
 def _topic(change: Change) -> object:
@@ -189,6 +204,12 @@ def _for_shapes(changes: Sequence[Change], name: str) -> str:
                 only_ones &= all(min(pairs[dimension]) < 2 for dimension in dimensions)
     if varying and only_ones:
         return _CURES["size-one"]
+    if changes[0].trace.is_dynamic and "Parameter" not in kinds and changes[0].row.cause == "shape":
+        unwrap = ", or unwrap the DTensors with to_local()" * is_sharded
+        return (
+            "dynamic=True is set, but the code, mark_static or an uneven shard fixes that size. "
+            f"Pad {name} to one shape{unwrap}."
+        )
     if is_sharded:
         return (
             "Compile with dynamic=True. Where each shard can be worked on alone, you can also unwrap the "
@@ -242,7 +263,10 @@ def _for_value(change: Change, name: str) -> str:
         return (
             f"If {name} picks a layer's entry from a list, pass the entry itself. Else hold it in a tensor."
         )
+    if re.search(r"(^|[._])(p|dropout|pdrop|dim|axis)$", change.row.argument):
+        return f"An operator needs {name} as a constant, and takes no tensor for it. Keep to a few values."
     if "." in change.row.argument:
         return f"Hold {name} in a tensor, such as a buffer, and change it in place."
-    as_size = " If it is a size or an index, compile with dynamic=True." if change.kind() == "int" else ""
+    may_be_dynamic = change.kind() == "int" and not change.trace.is_dynamic
+    as_size = " If it is a size or an index, compile with dynamic=True." * may_be_dynamic
     return f"Pass {name} as a tensor, with torch.tensor(...), and don't branch on it.{as_size}"

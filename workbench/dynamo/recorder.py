@@ -76,6 +76,11 @@ class Recorder:
                 cause, fix = f"Dynamo is switched off: {self._dynamo_is_off}", "Switch it on."
             elif any(finding.code == "dynamo-error" for finding in capture.findings):
                 cause, fix = "compiling failed before there was one", "Mend that failure first."
+            elif capture.breaks and all(row.cause in ("ddp", "fsdp") for row in capture.breaks):
+                cause = "under DDP or FSDP, Dynamo compiles neither torch's bare layers nor a checkpoint"
+                fix = (
+                    "Call the layers from a module of your own, and put checkpoints inside the FSDP wrappers."
+                )
             elif capture.breaks:
                 cause = "graph breaks left no tensor operation for Dynamo to compile"
                 fix = "Mend the breaks, starting with any that makes Dynamo skip a function."

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat import autograd, dispatch, routing, subclasses, tracing
+from workbench import units
+from workbench.compat import autograd, dispatch, parallel, routing, subclasses, tracing
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
@@ -36,12 +37,12 @@ class Step:
         self.seeds = GradientSeeds()
         self._owner = getattr(fn, "__self__", fn)
         self._vault = vault
+        self._track = track.Track()
         self.state = self._users_state = self._present_state()
 
     @property
     def name(self) -> str:
-        fn = tracing.uncompiled(self._owner if isinstance(self._owner, torch.nn.Module) else self.fn)
-        return getattr(fn, "__name__", type(fn).__name__).strip("<>")
+        return name_of(self.fn)
 
     def under_dynamo(self) -> Callable[..., Any]:
         """The function as torch.compile sees it. One that is compiled already keeps its own settings."""
@@ -70,7 +71,7 @@ class Step:
             self._users_state.restore_thoroughly()
 
     def _present_state(self) -> UserState:
-        return UserState((self._args, self._kwargs, self._owner), self._vault)
+        return UserState((self._args, self._kwargs, self._owner), self._vault, _require_its_ranks)
 
     def _survey_once(self) -> None:
         with self._in_lockstep(), routing.all_eager(), self.state.surveying():
@@ -83,11 +84,17 @@ class Step:
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
         try:
-            with track.once():
+            with self._track.execution() as start:
+                start()
                 yield
         except Exception:
-            self.state.recover()
+            self.recover()
             raise
+
+    def recover(self) -> None:
+        """After a failed step. It makes DDP communicate later on, so it is for all ranks or none."""
+        if not lockstep.absent_ranks():
+            self.state.recover()
 
     def first_forward(self) -> tuple[Any, Tensor | None]:
         """Calls the function eagerly, and decides from its output what the step is."""
@@ -214,6 +221,20 @@ class Step:
                 f"The function reads a tensor of shape {list(tensor.shape)} that has autograd history from "
                 "before the call, which a backward pass would use up. Detach it, or pass it as an argument."
             )
+
+
+def name_of(fn: Any) -> str:
+    owner = getattr(fn, "__self__", fn)
+    fn = tracing.uncompiled(owner if isinstance(owner, torch.nn.Module) else fn)
+    return getattr(fn, "__name__", type(fn).__name__).strip("<>")
+
+
+def _require_its_ranks(wrapper: torch.nn.Module) -> None:
+    if parallel.reduces_gradients(wrapper) and (absent := lockstep.absent_ranks()):
+        raise OptionError(
+            f"A DDP model can't be profiled without {units.ranks_named(absent)}. Make the same call on every "
+            "rank, after dist.barrier() if they come far apart. Or profile its .module with all_ranks=False."
+        )
 
 
 def _is_training(module: torch.nn.Module) -> bool:

@@ -52,7 +52,7 @@ class _CompiledStep(Compiled):
         self._step = step
 
     def recover(self) -> None:
-        self._step.state.recover()
+        self._step.recover()
 
 
 class _PlainStep(_CompiledStep):

@@ -7,7 +7,9 @@ on every rank. Outside a distributed run, every function here does the obvious t
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -33,6 +35,7 @@ class Team:
     """The ranks that measure something together. Without a channel, this rank alone."""
 
     rank: int
+    world_size: int
     channel: Channel | None
     depth: int = 0
 
@@ -72,7 +75,7 @@ class Team:
 def _parted(said: dict[int, _Message], mine: _Message) -> OtherRankError:
     for rank, message in said.items():
         if message.error and message.value:
-            return OtherRankError(f"it failed on rank {rank}: {message.error}")
+            return OtherRankError.failed_on(rank, message.error)
     rank, theirs = next((rank, message) for rank, message in said.items() if message != mine)
     return OtherRankError(
         f"the ranks parted ways: this one was at {mine.topic}, rank {rank} at {theirs.topic}"
@@ -94,6 +97,11 @@ def as_member(of: Team | None) -> Iterator[None]:
         yield
     finally:
         _team = outer
+
+
+def absent_ranks() -> list[int]:
+    """Those of the job that take no part in what is being measured."""
+    return [] if _team is None else sorted(set(range(_team.world_size)) - set(_team.ranks))
 
 
 def gather(topic: str, value: Any) -> list[Any]:
@@ -142,9 +150,9 @@ def attempt(topic: str) -> Iterator[None]:
             raise failure
         for rank, message in zip(crew.ranks, messages, strict=True):
             if message.value:
-                raise OtherRankError(f"it failed on rank {rank}: {message.error}")
+                raise OtherRankError.failed_on(rank, message.error)
         if texts := [message.error for message in messages if message.error]:
-            raise OtherRankError(text or texts[0])
+            raise failure or OtherRankError(texts[0])
     finally:
         crew.depth -= 1
         del failure  # Its traceback holds this frame, and the failed run's tensors.
@@ -162,6 +170,12 @@ def points_to_a_death(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _BROKEN_CONNECTION)
 
 
+def numbered(names: Iterable[str]) -> list[str]:
+    """Keys for `schedule`: equal names are told apart by their order."""
+    counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
+    return [f"{name} {next(counts[name])}" for name in names]
+
+
 def schedule(topic: str, keys: Sequence[str]) -> list[tuple[int, contextlib.AbstractContextManager[None]]]:
     """The positions of some pieces of work in the order to do them, each with the context to do it in.
 
@@ -172,5 +186,9 @@ def schedule(topic: str, keys: Sequence[str]) -> list[tuple[int, contextlib.Abst
     positions = {key: position for position, key in enumerate(keys)}
     return [
         *((positions[key], contextlib.nullcontext()) for key in lists[0] if key in shared),
-        *((positions[key], as_member(_team and Team(_team.rank, None))) for key in keys if key not in shared),
+        *(
+            (positions[key], as_member(_team and Team(_team.rank, _team.world_size, None)))
+            for key in keys
+            if key not in shared
+        ),
     ]

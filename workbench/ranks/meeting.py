@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from workbench.compat.collectives import World
 from workbench.errors import RankLostError, describe
@@ -17,7 +17,7 @@ from workbench.ranks.pulse import Pulse, silence_s
 class Meeting:
     """Arriving waits for nobody: it is common to profile on one rank while the others go on training."""
 
-    def __init__(self, world: World, run_id: str) -> None:
+    def __init__(self, world: World, run_id: str, purpose: tuple[str | None, str | None]) -> None:
         self.world = world
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         job = world.connect(f"workbench/{restarts}")
@@ -31,6 +31,7 @@ class Meeting:
         self.channel = Channel(self._store, world.rank, self.pulse)
         self.ranks: list[int] | None = None
         """Those that take part, once that is settled."""
+        self._store.set(f"purpose/{world.rank}", json.dumps(purpose))
         self._store.append("here", f"{world.rank} ")
 
     @contextlib.contextmanager
@@ -50,32 +51,40 @@ class Meeting:
                 if self.world.rank == 0:
                     wait_until(lambda: self._store.add("gone", 0) >= len(self.channel.ranks), 5)
 
-    def is_full(self) -> bool:
-        """Whether all ranks come soon. Every rank gets the same answer."""
-        return len(self._decide("early", silence_s() / 2)) == self.world.size
-
     def settle(self, limit_s: float | None = None) -> lockstep.Team:
         """Waits for the other ranks for a while, and goes on with those that have come."""
+        rank = self.world.rank
         if self.ranks is None:
-            self.ranks = [self.world.rank]
-            roster = self._decide("roster", silence_s() if limit_s is None else limit_s)
-            if self.world.rank in roster:
+            self.ranks = [rank]
+            roster = self._call_the_roll(patience_s() if limit_s is None else limit_s)
+            if rank in roster and self._have_one_purpose(roster):
                 self.ranks = roster
             else:
-                self.run_id = self._own_id if self._own_id != self.run_id else f"{self._own_id}-late"
+                self.run_id = self._own_id
             self.channel.ranks = self.ranks
-            self.pulse.watched = [rank for rank in self.ranks if rank != self.world.rank]
-        return lockstep.Team(self.world.rank, self.channel if len(self.ranks) > 1 else None)
+            self.pulse.watched = [other for other in self.ranks if other != rank]
+        return lockstep.Team(rank, self.world.size, self.channel if len(self.ranks) > 1 else None)
 
-    def _decide(self, key: str, limit_s: float) -> list[int]:
+    def _call_the_roll(self, limit_s: float) -> list[int]:
+        """Every rank gets the same answer."""
+
         def present() -> list[int]:
             return sorted(map(int, self._store.get("here").split()))
 
-        wait_until(
-            lambda: (
-                self.pulse.loss is not None or self._store.check([key]) or len(present()) == self.world.size
-            ),
-            limit_s,
+        def is_over() -> bool:
+            return bool(self.pulse.loss or self._store.check(["roster"]) or len(present()) == self.world.size)
+
+        wait_until(is_over, limit_s)
+        roster: list[int] = json.loads(self._store.compare_set("roster", "", json.dumps(present())))
+        return roster
+
+    def _have_one_purpose(self, roster: Sequence[int]) -> bool:
+        """Calls from different lines, for different things, only happen to be made at the same time."""
+        names, lines = zip(
+            *map(json.loads, self._store.multi_get([f"purpose/{n}" for n in roster])), strict=True
         )
-        decided: list[int] = json.loads(self._store.compare_set(key, "", json.dumps(present())))
-        return decided
+        return len(set(names)) == 1 or len(set(lines)) == 1
+
+
+def patience_s() -> float:
+    return 1.5 * silence_s()

@@ -69,6 +69,10 @@ class Pulse:
             self._has_raised = True
             raise self.loss.with_traceback(None)
 
+    @property
+    def is_suspicious(self) -> bool:
+        return time.monotonic() < self._suspects_until_s
+
     def suspect(self) -> None:
         """Says that something points to a death: a signal, or a broken connection."""
         self._suspects_until_s = time.monotonic() + 2 * _SUSPECT_SILENCE_S
@@ -80,7 +84,8 @@ class Pulse:
         while self.loss is None and time.monotonic() < start_s + _SUSPECT_SILENCE_S + 2 * _BEAT_S:
             if all(heard_s > start_s + _BEAT_S for _, heard_s in list(self._heard.values())):
                 break
-            time.sleep(0.05)
+            with contextlib.suppress(RuntimeError):  # A data loader's signal handler reports its workers.
+                time.sleep(0.05)
         self._has_raised = self.loss is not None
         return self.loss
 
@@ -117,9 +122,7 @@ class Pulse:
                 return RankLostError(lost, why)
             if rank not in self._heard or self._heard[rank][0] != count:
                 self._heard[rank] = count, now_s
-        limit_s = (
-            min(self._silence_s, _SUSPECT_SILENCE_S) if now_s < self._suspects_until_s else self._silence_s
-        )
+        limit_s = min(self._silence_s, _SUSPECT_SILENCE_S) if self.is_suspicious else self._silence_s
         silent = [rank for rank in ranks if now_s - self._heard[rank][1] > limit_s]
         self._is_silent = bool(silent)
         return RankLostError(silent, f"died, or gave no sign of life for {limit_s:g} s") if silent else None

@@ -6,7 +6,6 @@ import contextlib
 import dataclasses
 import fnmatch
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -32,13 +31,8 @@ class Partition:
     pieces_of: dict[Subgraph, list[Subgraph]] = field(default_factory=dict)
     """For each of those, its pieces."""
     findings: list[Finding] = field(default_factory=list)
-    places: dict[str, str] = field(default_factory=dict)
-    """For each graph, a name that it has on every rank that has it."""
-
-    def key_of(self, subgraph: Subgraph) -> str:
-        """Equal on the ranks that can measure it together."""
-        place = self.places[subgraph.graph] + subgraph.id.removeprefix(subgraph.graph)
-        return f"{place} {bool(subgraph.gradient_outputs)}"
+    keys: dict[Subgraph, str] = field(default_factory=dict)
+    """For the pieces and the unsplit graphs: a name shared by the ranks that can measure it together."""
 
     def stand_in(self, subgraph: Subgraph) -> Subgraph:
         return self.replays[subgraph.fingerprint].subgraph if subgraph in self.selected else subgraph
@@ -58,17 +52,14 @@ class Partition:
 def partition(capture: Capture, options: Options, vault: Vault, *, backward: bool | None) -> Partition:
     """Splits every graph. `backward` overrides what was recorded of the backward pass, unless it is None."""
     result = Partition()
-    counts: Counter[str] = Counter()
-    for graph in capture.graphs:
-        counts[place := f"{graph.source.function}:{graph.source.line}"] += 1
-        result.places[graph.id] = f"{place}#{counts[place]}"
-    uses = [(graph, number) for graph in capture.graphs for number in range(len(graph.uses))]
-    keys = [f"{result.places[graph.id]} {number}" for graph, number in uses]
+    # Ranks with uneven shards share their calls out among a function's graphs in different ways.
+    uses = [graph for graph in capture.graphs for _ in graph.uses]
+    keys = lockstep.numbered(f"{graph.source.function}:{graph.source.line}" for graph in uses)
     makers = {graph.id: _chains(graph, options, backward, result.findings) for graph in capture.graphs}
     made = {}
     for position, company in lockstep.schedule("the graphs", keys):
         with company:
-            made[position] = next(makers[uses[position][0].id])
+            made[position] = next(makers[uses[position].id])
     chains = [made[position] for position in sorted(made)]
     result.subgraphs = [subgraph for chain in chains for subgraph in chain.subgraphs]
     result.selected = _matching(result.subgraphs, options.only, result.findings)
@@ -80,7 +71,9 @@ def partition(capture: Capture, options: Options, vault: Vault, *, backward: boo
                 wanted.setdefault(subgraph.fingerprint, subgraph)
         with company:
             result.replays.update(chain.replays(list(wanted.values()), vault, for_show=not options.backends))
-    for chain in chains:
+    for key, chain in zip(keys, chains, strict=True):
+        for name, subgraph in [("whole", chain.unsplit), *enumerate(chain.subgraphs)]:
+            result.keys[subgraph] = f"{key} {name} {bool(subgraph.gradient_outputs)}"
         result.unsplit.append(Replay(chain.unsplit, chain.use.inputs, 0.0))
         result.pieces_of[chain.unsplit] = chain.subgraphs
     return result

@@ -6,7 +6,7 @@ import contextlib
 import gc
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -26,7 +26,11 @@ from workbench.state.vault import Vault
 class UserState:
     """Tensors, `.grad`, generators, and the Python state of the arguments, modules and optimizers."""
 
-    def __init__(self, roots: object, vault: Vault) -> None:
+    def __init__(
+        self, roots: object, vault: Vault, admit: Callable[[torch.nn.Module], None] = lambda wrapper: None
+    ) -> None:
+        """`admit` may refuse a DDP or FSDP wrapper, before it has run."""
+        self._admit = admit
         self._usage_maps = parallel.UsageMaps()
         self.footprint = Footprint(vault, self._usage_maps)
         self._modules: dict[int, torch.nn.Module] = {}
@@ -62,6 +66,7 @@ class UserState:
 
     def _include_wrapper(self, module: torch.nn.Module) -> None:
         if parallel.is_wrapper(module):
+            self._admit(module)
             self._wrappers.append(module)
             self.has_unsettled_buckets |= parallel.will_rebuild_buckets(module)
             self._usage_maps.include(module)
