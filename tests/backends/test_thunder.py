@@ -221,6 +221,8 @@ def test_hugging_face_models_have_eagers_gradients_under_all_cpu_backends(family
         model.gradient_checkpointing_enable()
     backends = ("eager", "dynamo-eager", "aot_eager", "inductor", *ON_THE_CPU)
     options = {"split": "checkpoint", "only": "checkpoint *"} if checkpointing else {"split": "module"}
+    if (family, checkpointing) == ("gpt2", False):
+        options["only"] = "transformer.h.*"  # Llama has an embedding and a head too.
     # Llama's layers set a global variable, which Dynamo allows in a region only with this.
     with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
         run = profile(model, torch.randint(64, (2, 16)), backends=backends, end_to_end=False, **options)

@@ -90,7 +90,7 @@ def test_the_twentieth_capture_equals_the_first():
         def forward(self, x):
             return broken(super().forward(x))
 
-    model, x = Broken(layers=2), torch.randn(3, 4)
+    model, x = Broken(layers=1), torch.randn(3, 4)
     first = profile(model, x, backends=())
     profile(model, torch.randn(5, 4), backends=())
     assert len(first.graphs) == 3

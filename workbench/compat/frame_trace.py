@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import traceback
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
@@ -50,8 +51,8 @@ class FrameTrace:
     """All but the first few fields are filled only by a route that observes."""
 
     code: CodeType
-    compiled_code: CodeType | None = None
-    """What runs in place of `code`. With none, the frame runs eagerly."""
+    compiled_code: weakref.ref[CodeType] | None = None
+    """What runs in place of `code`. With none, the frame runs eagerly. While it lives, so do its graphs."""
     compile_id: str | None = None
     start_ns: int = 0
     end_ns: int = 0

@@ -220,7 +220,7 @@ class Route:
         if _is_eventful(trace) or result.guarded_code is not None:
             self.traces.append(trace)
         if (guarded := result.guarded_code) is not None:
-            trace.compiled_code, trace.compile_id = guarded.code, str(guarded.compile_id)
+            trace.compiled_code, trace.compile_id = weakref.ref(guarded.code), str(guarded.compile_id)
             trace.matched_by_id = list(guarded.guard_manager.id_matched_objs)  # type: ignore[attr-defined]
         elif result.apply_to_code and (
             _is_eventful(trace) or (self._observe and trace.is_resumed) or _has_users_entries(code)

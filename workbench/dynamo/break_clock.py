@@ -76,7 +76,8 @@ class BreakClock:
     def enter(self, trace: FrameTrace, caller: CodeType) -> None:
         self._charge()
         payer, top = trace if trace.break_reports else None, self._thread.stretches[-1]
-        if trace.is_resumed and top.frame is not None and top.frame.compiled_code is caller:
+        running = top.frame and top.frame.compiled_code
+        if trace.is_resumed and running and running() is caller:
             self._thread.stretches.pop()
             if trace.compiled_code is None and not (payer or trace.failure or trace.limit_hit):
                 payer = top.payer  # No tensor work is left, and the rest of the function runs as Python.
