@@ -195,7 +195,7 @@ class Route:
             if trace.limit_hit:
                 trace.note_eager_call(frame)
             if result.guarded_code is not None:
-                self._report_matches(result.guarded_code.guard_manager, trace, observer)
+                self._report_matches(result.guarded_code.guard_manager, trace)
             elif result.apply_to_code or not (_is_eventful(trace) or trace.is_resumed):
                 return result
             else:
@@ -255,11 +255,15 @@ class Route:
             finally:
                 trace.end_ns = time.time_ns()
 
-    def _report_matches(self, guards: Any, trace: FrameTrace, observer: Observer) -> None:
+    def _report_matches(self, guards: Any, trace: FrameTrace) -> None:
+        # Weakly: guards outlive their entries, and would keep the user's model alive through the route.
+        held = weakref.ref(self)
+
         def report(frame_locals: object) -> bool:
-            if self.tracing is None:  # Dynamo also runs guards to explain a recompile.
+            # Dynamo also runs guards to explain a recompile.
+            if (route := held()) and route._observer and route.tracing is None:
                 trace.runs += 1
-                observer.enter(trace, sys._getframe(1).f_code)
+                route._observer.enter(trace, sys._getframe(1).f_code)
             return True
 
         # An epilogue guard runs last, and only if all the others passed.
