@@ -9,6 +9,7 @@ python benchmarks/capture_overhead.py [--rounds 5] [--inference]
 from __future__ import annotations
 
 import argparse
+import compileall
 import contextlib
 import json
 import statistics
@@ -16,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 MODES = ("compile", "capture", "profile")
 MOST_RATIO = 1.25
@@ -69,6 +71,8 @@ def main() -> None:
     if arguments.mode:
         print(json.dumps(first_call(arguments.mode, arguments.inference)))
         return
+    # An installed package has its bytecode, as torch has here. A checkout may not.
+    compileall.compile_dir(Path(__file__).parent.parent / "workbench", quiet=1)
     times: dict[str, list[dict[str, float]]] = {mode: [] for mode in MODES}
     for turn in range(arguments.rounds):
         for mode in MODES[turn % 3 :] + MODES[: turn % 3]:
