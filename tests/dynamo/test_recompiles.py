@@ -11,7 +11,7 @@ from torch import nn, ones
 import workbench as wb
 from tests.dynamo.helpers import captured, passing_on, watched
 from tests.models import Spy, broken, finding, line_of, profile
-from workbench.compat import guard_text
+from workbench.compat import guard_text, routing
 
 
 def double(x):
@@ -170,6 +170,7 @@ def test_a_scheduled_learning_rate_is_cured_by_a_tensor(rate, recompiles):
     assert set(run.breaks.cause) <= {"optimizer", "disabled"}
 
 
+@pytest.mark.skipif(not routing._HAS_REGIONS, reason="this release of torch never traces such code again")
 def test_a_function_that_reached_the_limit_before_the_capture_is_pointed_out():
     compiled = torch.compile(lambda x, option: x * len(option), backend="eager")
     with torch._dynamo.config.patch(recompile_limit=2):
@@ -342,6 +343,7 @@ def test_profile_sees_the_recompiles_within_one_step():
 
 @pytest.mark.parametrize("fn", [double, nn.ReLU()], ids=["function", "layer"])
 def test_the_limit_that_the_finding_names_is_the_least_that_suffices(fn):
+    torch._dynamo.reset()  # torch's layers share one wrapper, and so its entries from other tests
     calls = [(ones(size),) for size in (2, 3, 4, 2, 5, 4)]
     with torch._dynamo.config.patch(recompile_limit=2):
         run = captured(fn, *calls, dynamic=False)
