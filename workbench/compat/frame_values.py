@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.compat.graph_meta import example_value, function_name
+from workbench.compat.subclasses import shards_of
 from workbench.units import shortened
 
 GRAD_MODE, AUTOCAST = "<grad mode>", "<autocast>"
@@ -92,17 +93,16 @@ def describe(value: Any) -> Value:
 
 
 def _describe_tensor(tensor: Any) -> TensorValue:
-    local = getattr(tensor, "_local_tensor", None)
-    is_sharded = local is not None and hasattr(tensor, "placements")
+    shards = shards_of(tensor)
     return TensorValue(
-        "Parameter" if getattr(tensor, "_is_param", False) and not is_sharded else type(tensor).__name__,
+        "Parameter" if getattr(tensor, "_is_param", False) and not shards else type(tensor).__name__,
         _whole_numbers(tensor.shape),
         _whole_numbers(tensor.stride()) if tensor.layout == torch.strided else None,
         str(tensor.dtype).removeprefix("torch."),
         str(tensor.device),
         tensor.requires_grad,
-        _whole_numbers(local.shape) if is_sharded and local is not None else None,
-        ", ".join(map(repr, tensor.placements)) if is_sharded else None,
+        _whole_numbers(shards.local_shape) if shards else None,
+        shards.placement if shards else None,
     )
 
 

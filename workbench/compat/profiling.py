@@ -1,9 +1,10 @@
-"""Starting and stopping torch's profiler quietly."""
+"""Starting and stopping torch's profiler quietly, and a clock that waits for the GPU."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,13 @@ import torch
 
 def profiler_is_busy() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
+
+
+def settled_time_s() -> float:
+    """The host's clock, once the GPU has done what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def cheap_range(name: str) -> Any:

@@ -84,8 +84,7 @@ class Step:
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
         try:
-            with self._track.execution() as start:
-                start()
+            with self._track.started():
                 yield
         except Exception:
             self.recover()

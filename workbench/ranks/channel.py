@@ -16,16 +16,15 @@ _QUICK_TRIES = 30
 _LONGEST_NAP_S = 0.02
 
 
-def wait_until(holds: Callable[[], bool], limit_s: float = float("inf")) -> bool:
+def wait_until(holds: Callable[[], bool], limit_s: float = float("inf")) -> None:
     """Asks often at first, so that ranks that are nearly in step leave together."""
     start_s, tries = time.monotonic(), 0
     while not holds():
         waited_s, tries = time.monotonic() - start_s, tries + 1
         if waited_s > limit_s:
-            return False
+            return
         if tries > _QUICK_TRIES:
             time.sleep(min(waited_s / 10, _LONGEST_NAP_S))
-    return True
 
 
 class Channel:

@@ -12,10 +12,9 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from workbench.compat import collectives
 from workbench.compat.collectives import Collective
+from workbench.compat.profiling import settled_time_s
 from workbench.errors import RankLostError
 from workbench.ranks import lockstep
 
@@ -47,6 +46,13 @@ class Track:
             yield from self._guard()
 
     @contextlib.contextmanager
+    def started(self) -> Iterator[None]:
+        """An execution that has nothing to prepare."""
+        with self.execution() as start:
+            start()
+            yield
+
+    @contextlib.contextmanager
     def waiting(self, linger_s: float = 0) -> Iterator[list[float]]:
         """Executions inside finish each collective at once. Gives the seconds of each, waiting included."""
         self._waited_s, self._linger_s = [], linger_s
@@ -60,9 +66,9 @@ class Track:
         if self._waited_s is None:
             yield
             return
-        start_s = _settled_time_s()
+        start_s = settled_time_s()
         yield
-        self._waited_s.append(_settled_time_s() - start_s)
+        self._waited_s.append(settled_time_s() - start_s)
 
     def _free(self) -> Iterator[Callable[[], None]]:
         assert self._script is not None
@@ -111,19 +117,9 @@ class Track:
         repeats = _summaries(script) == _summaries(self._script or ()) and (self._guarded > 0 or not script)
         self._script, self._guarded = script, self._guarded + 1
         votes = lockstep.gather("what an execution showed", [repeats, bool(script), not is_guarding])
-        all_repeat, (self.communicates, self.has_pairs) = (
-            all(vote[0] for vote in votes),
-            (any(vote[position] for vote in votes) for position in (1, 2)),
-        )
-        self.is_free = all_repeat or self._guarded >= _MOST_GUARDED
-
-
-@contextlib.contextmanager
-def once() -> Iterator[Track]:
-    """For code that runs a single time."""
-    with (track := Track()).execution() as start:
-        start()
-        yield track
+        repeating, communicating, pairing = zip(*votes, strict=True)
+        self.communicates, self.has_pairs = any(communicating), any(pairing)
+        self.is_free = all(repeating) or self._guarded >= _MOST_GUARDED
 
 
 def _summaries(script: Any) -> list[tuple[str, list[int]]]:
@@ -134,9 +130,3 @@ def _align() -> None:
     # After the first vote, a rank that had waited long may still be asleep.
     for _ in range(2):
         lockstep.gather("the start of an execution", None)
-
-
-def _settled_time_s() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()

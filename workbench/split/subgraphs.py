@@ -6,7 +6,6 @@ Pieces get their real inputs by running one after another on the graph's recorde
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from workbench.compat import autograd, graph_meta, subclasses
 from workbench.compat.dispatch import plain_parts, unobserved
+from workbench.compat.profiling import settled_time_s
 from workbench.dynamo import gradients
 from workbench.dynamo.captured import GraphUse
 from workbench.errors import RankLostError, describe
@@ -131,9 +131,9 @@ class Chain:
             if piece not in by_piece:
                 return _finished(piece, inputs)
             snapshot = self.use.inputs if len(self._pieces) == 1 else Snapshot(inputs, vault, self._is_stable)
-            start = _settled_time_s()
+            start = settled_time_s()
             outputs = _finished(piece, inputs)
-            found[by_piece[piece].fingerprint] = Replay(by_piece[piece], snapshot, _settled_time_s() - start)
+            found[by_piece[piece].fingerprint] = Replay(by_piece[piece], snapshot, settled_time_s() - start)
             return outputs
 
         with self._undoing_writes() as (inputs, footprint):
@@ -168,7 +168,7 @@ class Chain:
 
     @contextlib.contextmanager
     def _undoing_writes(self) -> Iterator[tuple[list[Any], Footprint]]:
-        with track.once(), contextlib.closing(Vault()) as vault:
+        with track.Track().started(), contextlib.closing(Vault()) as vault:
             inputs, footprint = self.use.inputs.load().fresh(), Footprint(vault)
             try:
                 with self.use.ambient.applied():
@@ -203,12 +203,6 @@ class Chain:
 
 def _finished(piece: Piece, inputs: Sequence[Any]) -> list[Any]:
     return list(map(subclasses.arrived, piece(inputs)))
-
-
-def _settled_time_s() -> float:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter()
 
 
 def _shape_text(value: Any) -> str:
