@@ -16,6 +16,7 @@ from workbench.prediction.estimator import estimate_step
 from workbench.prediction.optimizers import OptimizerChoice
 from workbench.record import schema, store
 from workbench.record.run import Run
+from workbench.record.sources import sources_table
 from workbench.record.writer import all_or_nothing
 from workbench.state.vault import Vault
 
@@ -53,6 +54,7 @@ def estimate(
     tables["findings"] = tabulate.findings_table(
         schema.by_severity([*found.findings, *memory_findings(tables), *state_findings(found.optimizers)])
     )
+    tables["sources"] = sources_table(tables)
     flops = tables["nodes"][["fwd_flops", "bwd_flops"]].sum().sum()
     meta = {
         "status": "complete",

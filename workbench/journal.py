@@ -29,6 +29,7 @@ from workbench.options import Options
 from workbench.rank_ledger import rank_table
 from workbench.record import schema, store
 from workbench.record.run import Run
+from workbench.record.sources import sources_table
 from workbench.record.writer import RunWriter
 from workbench.split.blueprint import blueprint
 from workbench.split.subgraphs import Subgraph
@@ -157,6 +158,7 @@ class Journal:
         self._noted += ledger.partition.findings
         self._ledger = ledger
         self._write(tabulate.split_tables(ledger.partition))
+        self._write({"sources": sources_table(self.tables)})
         self.record_measurements(ledger, {})
 
     def record_measurements(self, ledger: tabulate.Ledger, startup_s: Mapping[str, float]) -> None:
@@ -211,6 +213,7 @@ class Journal:
         if self._writer is not None:
             if self._ledger is not None:
                 self._record_traces_and_memory(self._ledger, self._writer)
+            self._write({"sources": sources_table(self.tables)})
             self._writer.write_log(self._chatter.text())
             self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
             self.run = self._writer.open()

@@ -10,6 +10,7 @@ from workbench.errors import WorkbenchError
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+LABELS = "labels.json"
 LOG = "log.txt"
 
 _REQUIRED = {"id": str, "name": str, "meta": dict, "tables": list, "code": dict}
@@ -40,13 +41,28 @@ def damaged(path: Path, cause: object) -> WorkbenchError:
     return WorkbenchError(f"Can't read {path}: {cause}")
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
-    path = folder / MANIFEST
+def _read_json(path: Path) -> Any:
     try:
         # Given bytes, json detects UTF-8, UTF-16 and a byte-order mark by itself.
-        manifest = json.loads(path.read_bytes())
+        return json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
         raise damaged(path, error) from error
+
+
+def read_labels(folder: Path) -> dict[str, Any]:
+    """A name and tags given later. They aren't in the manifest, which a run at work keeps rewriting."""
+    path = folder / LABELS
+    labels = _read_json(path) if path.exists() else {}
+    if not isinstance(labels, dict) or not isinstance(tags := labels.get("tags", []), list):
+        raise damaged(path, "it holds no name and tags")
+    if not all(isinstance(text, str) for text in (labels.get("name", ""), *tags)):
+        raise damaged(path, "its name and tags aren't texts")
+    return labels
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    path = folder / MANIFEST
+    manifest = _read_json(path)
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise damaged(path, "it isn't the manifest of a run")
     if manifest["format"] > FORMAT_VERSION:

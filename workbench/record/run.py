@@ -71,20 +71,27 @@ class Run:
     nodes = _Table()
     optimizers = _Table()
     ranks = _Table()
+    sources = _Table()
     findings = _Table()
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._manifest = layout.read_manifest(self.path)
         self.id: str = self._manifest["id"]
-        self.name: str = self._manifest["name"]
+        labels = layout.read_labels(self.path)
+        self.name: str = labels.get("name", self._manifest["name"])
+        self.tags: tuple[str, ...] = tuple(labels.get("tags", ()))
         self.meta: Mapping[str, Any] = self._manifest["meta"]
         self._keepsakes: Any = None
         self._home: int | None = None
         folders = {
             rank_id: layout.part_path(self.path, rank_id) for rank_id in self._manifest.get("parts", ())
         }
-        self._parts = {n: Run(part) for n, part in folders.items() if (part / layout.MANIFEST).exists()}
+        self._parts: dict[int, Run] = {
+            n: type(self)(part) for n, part in folders.items() if (part / layout.MANIFEST).exists()
+        }
+        for part in self._parts.values():
+            part.name, part.tags = self.name, self.tags
         if folders and not self._parts:
             raise layout.damaged(self.path / "ranks", "it holds the part of no rank")
         if self._parts:

@@ -135,6 +135,7 @@ _TABLES: dict[str, dict[str, str]] = {
         "phase": _TEXT,
         "compile_s": _NUMBER,
     },
+    "sources": {**_SOURCE, "text": _TEXT},
     "findings": {**_columns(_TEXT, "code severity message fix"), **_SOURCE},
 }
 TABLES = {name: {**columns, "rank_id": _COUNT} for name, columns in _TABLES.items()}

@@ -44,7 +44,7 @@ def scan(store: StorePath = None) -> tuple[list[Run], list[WorkbenchError]]:
 
 def listing(run: Run) -> dict[str, Any]:
     row = {"id": run.id, "name": run.name, **{key: run.meta.get(key) for key in _LISTED[2:]}}
-    return {**row, "backends": ",".join(row["backends"] or ())}
+    return {**row, "backends": ",".join(row["backends"] or ()), "tags": ",".join(run.tags)}
 
 
 def runs(store: StorePath = None) -> pd.DataFrame:
@@ -54,7 +54,7 @@ def runs(store: StorePath = None) -> pd.DataFrame:
     found, errors = scan(store)
     for error in errors:
         warnings.warn(str(error), stacklevel=2)
-    table = pd.DataFrame([listing(run) for run in found], columns=_LISTED)
+    table = pd.DataFrame([listing(run) for run in found], columns=[*_LISTED, "tags"])
     return table.assign(created=pd.to_datetime(table["created"], utc=True, format="ISO8601", errors="coerce"))
 
 

@@ -1,0 +1,55 @@
+"""The `sources` table: the code around each line that a run names, as it was when the run was made."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+import pandas as pd
+
+from workbench import units
+from workbench.record.schema import make_table
+
+_IN_A_FUNCTION, _OUTSIDE = 60, 2
+"""The most lines that are kept on either side. The rest of a script is none of a report's business."""
+
+
+def sources_table(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    named: dict[str, set[int]] = defaultdict(set)
+    for table in tables.values():
+        for columns in (["file", "line"], ["caller_file", "caller_line"]):
+            if columns[0] in table:
+                for file, line in table[columns].dropna().drop_duplicates().itertuples(index=False):
+                    named[file].add(int(line))
+    return make_table("sources", (row for file, lines in named.items() for row in _rows(file, lines)))
+
+
+def _rows(file: str, named: Iterable[int]) -> Iterator[dict[str, object]]:
+    lines = linecache.getlines(file)  # which also has the cells of a notebook
+    functions = _functions("".join(lines))
+    kept: set[int] = set()
+    for line in named:
+        around = [(first, last) for first, last in functions if first <= line <= last]
+        first, last = max(around, default=(line - _OUTSIDE, line + _OUTSIDE))
+        kept.update(range(max(first, line - _IN_A_FUNCTION, 1), min(last, line + _IN_A_FUNCTION) + 1))
+    for line in sorted(line for line in kept if line <= len(lines)):
+        yield {"file": file, "line": line, "text": units.printable(lines[line - 1].rstrip("\r\n"))}
+
+
+@functools.lru_cache(maxsize=32)
+def _functions(text: str) -> list[tuple[int, int]]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Python has warned of the file's escapes once already.
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    return [
+        (node.lineno, node.end_lineno or node.lineno)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+    ]
