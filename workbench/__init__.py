@@ -10,18 +10,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.api import capture, estimate, load_thunder, mixed_backend, plan_checkpoints, profile
-    from workbench.diffing import diff
+    from workbench.diffing import compare, diff
     from workbench.errors import WorkbenchError
     from workbench.importers.snapshot import import_snapshot
     from workbench.importers.trace_run import import_trace
     from workbench.record.run import Run
     from workbench.record.store import load, runs
     from workbench.views import figures
+    from workbench.views.browser import browse
 
 __all__ = [
     "Run",
     "WorkbenchError",
+    "browse",
     "capture",
+    "compare",
     "diff",
     "estimate",
     "figures",
@@ -38,7 +41,9 @@ __all__ = [
 _HOMES = {
     "Run": "workbench.record.run",
     "WorkbenchError": "workbench.errors",
+    "browse": "workbench.views.browser",
     "capture": "workbench.api",
+    "compare": "workbench.diffing",
     "diff": "workbench.diffing",
     "estimate": "workbench.api",
     "import_snapshot": "workbench.importers.snapshot",

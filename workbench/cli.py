@@ -147,7 +147,7 @@ def show(run: RunName, store: Store = None, rank: Rank = None) -> None:
 
 @app.command()
 def report(
-    run: RunName,
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="A run's id, name or folder.")],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Default: the run's name, as .html.")
     ] = None,
@@ -155,11 +155,13 @@ def report(
     store: Store = None,
     rank: Rank = None,
 ) -> None:
-    """Write a run as one HTML file that works offline."""
+    """Write a run, or a comparison of several, as one HTML file that works offline."""
+    from workbench.diffing import compare
     from workbench.views.report import default_file_name
 
-    loaded = _load(run, store, rank)
-    _say(f"Report: {loaded.to_html(output or default_file_name(loaded), source=source)}")
+    loaded = [_load(run, store, rank) for run in runs]
+    subject = compare(loaded) if len(loaded) > 1 else loaded[0]
+    _say(f"Report: {subject.to_html(output or default_file_name(subject), source=source)}")
 
 
 def _load(name: str, store: Path | None, rank_id: int | None) -> Run:

@@ -1,11 +1,14 @@
-"""``diff``, from whatever names two runs."""
+"""``diff`` and ``compare``, from whatever names their runs."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import pandas as pd
+
+from workbench.analysis.comparison import Comparison
 from workbench.analysis.diff import Diff, between, within
 from workbench.errors import OptionError
 from workbench.importers.snapshot import import_snapshot, is_pickle
@@ -34,6 +37,17 @@ def diff(
     if len(names) not in (0, 2):
         raise OptionError(f"A diff within one run takes two backends, not {len(names)}.")
     return within(find(a, store), *(names or (None, None)))
+
+
+def compare(runs: Iterable[RunLike], *, store: StorePath = None) -> Comparison:
+    """Several runs side by side: each a run, a run's name or id, or a file, which is then imported.
+
+    >>> compare(["bert", "gpt2"]).to_html("models.html")
+    """
+    if isinstance(runs, Run | str | os.PathLike) or not isinstance(runs, Iterable):
+        raise OptionError(f"compare takes a list of runs, not {type(runs).__name__}.")
+    # A frame is some rows of wb.runs().
+    return Comparison([find(run, store) for run in (runs["id"] if isinstance(runs, pd.DataFrame) else runs)])
 
 
 def find(run: RunLike, store: StorePath) -> Run:

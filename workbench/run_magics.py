@@ -37,9 +37,10 @@ def as_usage_error() -> Iterator[None]:
 
 
 class _Parser(argparse.ArgumentParser):
-    def __init__(self, magic: str, *options: str) -> None:
+    def __init__(self, magic: str, *options: str, takes_run: bool = True) -> None:
         super().__init__(magic, add_help=False)
-        self.add_argument("run", metavar="RUN")
+        if takes_run:
+            self.add_argument("run", metavar="RUN")
         for option in (*options, "--store"):
             self.add_argument(*option.split())
 
@@ -91,16 +92,30 @@ class RunMagics(Magics):
     @no_var_expand
     @line_magic
     def workbench_report(self, line: str) -> None:
-        """Write a run as one HTML file that works offline.
+        """Write a run, or a comparison of several, as one HTML file that works offline.
 
         %workbench_report run --output report.html --no-source
         """
         parser = _Parser("workbench_report", "-o --output")
+        parser.add_argument("others", metavar="RUN", nargs="*")
         parser.add_argument("--source", action=argparse.BooleanOptionalAction, default=True)
         with as_usage_error():
             given = parser.read(line)
-            run = self._find(given.run, given.store)
-        print(f"Report: {run.to_html(given.output or default_file_name(run), source=given.source)}")
+            runs = [self._find(name, given.store) for name in (given.run, *given.others)]
+        subject = diffing.compare(runs) if given.others else runs[0]
+        print(f"Report: {subject.to_html(given.output or default_file_name(subject), source=given.source)}")
+
+    @no_var_expand
+    @line_magic
+    def workbench_runs(self, line: str) -> None:
+        """Browse the stored runs: open, diff, compare, rename, tag and delete them.
+
+        %workbench_runs --store old-runs
+        """
+        from workbench.views.browser import browse
+
+        with as_usage_error():
+            display(browse(_Parser("workbench_runs", takes_run=False).read(line).store))
 
     @no_var_expand
     @line_magic

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from workbench.analysis.history import ACTIVATIONS
+from workbench.analysis.history import ACTIVATIONS, INPUTS, OPTIMIZER, PARAMETERS
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.record.schema import Finding, records
 from workbench.units import size
@@ -40,6 +40,19 @@ def alive(rows: pd.DataFrame, position: int | None = None) -> pd.DataFrame:
     groups = blocks[blocks["size_bytes"] > 0].groupby(OWNER, dropna=False, sort=False)["size_bytes"]
     table = groups.agg(size_bytes="sum", blocks="count").reset_index()
     return table.sort_values("size_bytes", ascending=False, kind="stable", ignore_index=True)
+
+
+def notable_moments(rows: pd.DataFrame, stretches: int) -> list[int]:
+    """Positions that draw a timeline: of each stretch of events the highest and the lowest, so the peak too.
+
+    What was there from the start is one step up.
+    """
+    rows = rows.reset_index(drop=True)
+    has_times = rows["time_us"].notna().all()
+    is_early = rows["time_us"] == 0 if has_times else rows["category"].isin([PARAMETERS, OPTIMIZER, INPUTS])
+    start = max(int((is_early & (rows["size_bytes"] > 0)).cummin().sum()) - 1, 0)
+    levels = rows["allocated_bytes"][start:].groupby(lambda position: position * stretches // len(rows))
+    return sorted({start, len(rows) - 1, *levels.idxmax().tolist(), *levels.idxmin().tolist()})
 
 
 def memory_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:

@@ -56,3 +56,12 @@ def summarize(events: pd.DataFrame) -> pd.DataFrame:
         }
     )
     return table.sort_values(["self_us", "name"], ascending=[False, True], ignore_index=True)
+
+
+def costliest(ops: pd.DataFrame, most: int, backend: str | None = None) -> pd.DataFrame:
+    """A backend's operators and kernels by self time, over all ranks. By default the first backend's."""
+    backend = backend or next(iter(ops["backend"]), None)
+    work = ops[(ops["backend"] == backend) & ~ops["kind"].isin(["annotation", "python"])]
+    groups = work.groupby(["backend", "kind", "name"], sort=False)
+    sums = groups[["calls", "total_us", "self_us", "device_us"]].sum(min_count=1).reset_index()
+    return sums.nlargest(most, "self_us")

@@ -42,3 +42,9 @@ def _enclosing(module: str) -> list[str]:
     """The module and all that hold it. The whole model is the empty path."""
     parts = module.split(".") if module else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
+
+
+def with_places(by_node: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
+    """A roll-up by node, with each node's module and source line in place of its count of one."""
+    places = nodes[[*_KEYS["node"], "target", "module", "file", "line"]].drop_duplicates(_KEYS["node"])
+    return by_node.drop(columns="nodes").merge(places, on=_KEYS["node"])

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from workbench.analysis.diff import Diff
+    from workbench.views.widget import Workbench
 
 
 class _Table:
@@ -228,24 +229,31 @@ class Run:
             self, row, backend, blueprint, Path(path), self._keepsakes.save_inputs if inputs else None
         )
 
-    def to_html(self, path: str | os.PathLike[str], source: bool = True) -> Path:
-        """Writes a report that works offline. With `source=False` it holds no code and no paths."""
+    def show(self, *, plan: Any = None) -> Workbench:
+        """The workbench, as a widget: the same one that displaying the run shows. Read its `selection`.
+
+        With a `plan` from `plan_checkpoints`, its memory view has the plan's frontier too.
+        """
+        from workbench.views.widget import widget_of
+
+        return widget_of(self, plan)
+
+    def to_html(self, path: str | os.PathLike[str], source: bool = True, *, plan: Any = None) -> Path:
+        """Writes the workbench as one offline file. With `source=False` it holds no code and no paths."""
         from workbench.views.report import write_report
 
-        return write_report(self, Path(path), source=source)
+        return write_report(self, Path(path), source=source, plan=plan)
 
     def __repr__(self) -> str:
         return f"<Run {self.name!r} {self.id} ({self.meta['status']})>"
 
     def _repr_html_(self) -> str:
-        from workbench.views.report import summary_html
+        from workbench.views.summary import summary_html
 
         return summary_html(self)
 
     def _ipython_display_(self) -> None:
-        from workbench.views.notebook import display_run
-
-        display_run(self)
+        self.show()._ipython_display_()
 
     def _find_subgraph(self, name: str) -> dict[str, Any]:
         rows = schema.records(self.subgraphs)
@@ -334,6 +342,15 @@ class Run:
         )
 
 
+def reopened(run: Run, kind: type[Run] = Run) -> Run:
+    """With nothing read yet, and without what the run has only in the process that made it."""
+    again = kind(run.path)
+    again._home = run._home  # noqa: SLF001
+    if "rank_id" in run.meta:
+        again.name, again.tags = run.name, run.tags
+    return again
+
+
 def is_distributed(run: Run) -> bool:
     """Whether it is made of a part for each rank."""
     return bool(run._parts)  # noqa: SLF001
@@ -342,3 +359,8 @@ def is_distributed(run: Run) -> bool:
 def is_profiled(run: Run) -> bool:
     """As against imported or estimated."""
     return not {"imported", "estimated"} & run.meta.keys()
+
+
+def stored_ranks(run: Run) -> dict[int, Run]:
+    """The parts of a distributed run, by rank. A rank that died early has none."""
+    return dict(run._parts)  # noqa: SLF001

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
-
-import pandas as pd
 
 from workbench import units
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import PLACE, Column, Sheet, count, words
+from workbench.views.sheets import PLACE, Column, Sheet, count, time, words
 
 _MOST_RECOMPILES = 50
 _SCOPES = {"capture": "as captured", "step": "whole step", "graph": "whole graphs", "subgraph": "subgraphs"}
@@ -29,29 +25,6 @@ _PHASES = {
     "autotuning": "Autotuning",
     "other": "Other",
 }
-# These findings put the names and values of the user's variables in backticks.
-_QUOTING = ("recompile", "recompile-limit")
-_QUOTED = re.compile(r"`[^`]*`")
-
-
-def sections(run: Run) -> dict[str, Sheet]:
-    return {"Graph breaks": breaks(run), "Recompiles": recompiles(run), "Compile time by phase": phases(run)}
-
-
-def hide_source(run: Run, hidden: Callable[[pd.DataFrame], pd.DataFrame]) -> None:
-    def unquoted(texts: pd.Series) -> pd.Series:
-        return texts.map(lambda text: _QUOTED.sub("[hidden]", text), na_action="ignore")
-
-    run.breaks = hidden(run.breaks).assign(caller_file=None, caller_line=None)
-    run.compiles = hidden(run.compiles)
-    run.recompiles = hidden(run.recompiles).assign(
-        argument=None, old=None, new=None, summary=unquoted(run.recompiles["summary"])
-    )
-    found = run.findings
-    quotes = found["code"].isin(_QUOTING)
-    run.findings = found.assign(
-        **{column: found[column].mask(quotes, unquoted(found[column])) for column in ("message", "fix")}
-    )
 
 
 def breaks(run: Run) -> Sheet:
@@ -60,7 +33,7 @@ def breaks(run: Run) -> Sheet:
         words("Code", "code"),
         Column("Reason", lambda row: row["summary"] or row["reason"], numeric=False),
         count("Hits", "hits"),
-        Column("Outside graphs", lambda row: units.duration(row["cost_us"])),
+        time("Outside graphs", "cost_us"),
         words("Runs eagerly", "skipped"),
         Column("Dynamo's words", lambda row: row["detail"] or row["reason"], numeric=False),
     ]

@@ -10,13 +10,10 @@ import pandas as pd
 from workbench import units
 from workbench.analysis import memory
 from workbench.analysis.history import CATEGORIES
+from workbench.analysis.rollup import with_places
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import Column, Row, Sheet, count, place, words
-
-
-def _size(title: str, name: str) -> Column:
-    return Column(title, lambda row: units.size(row.get(name)))
+from workbench.views.sheets import PLACE, Column, Row, Sheet, amount, count, place, size, time, words
 
 
 def peaks(run: Run) -> Sheet:
@@ -31,8 +28,8 @@ def peaks(run: Run) -> Sheet:
             "reserved": reserved.max() if len(reserved) else None,
         }
         rows.append({"title": title, **peak, **parts})
-    columns = [words("Memory", "title"), _size("Peak", "peak"), _size("Most reserved", "reserved")]
-    return Sheet.of([*columns, *(_size(category.capitalize(), category) for category in CATEGORIES)], rows)
+    columns = [words("Memory", "title"), size("Peak", "peak"), size("Most reserved", "reserved")]
+    return Sheet.of([*columns, *(size(category.capitalize(), category) for category in CATEGORIES)], rows)
 
 
 def optimizers(run: Run) -> Sheet:
@@ -51,15 +48,15 @@ def optimizers(run: Run) -> Sheet:
         words("Optimizer", "optimizer"),
         count("Tensors", "parameters"),
         count("Elements", "elements"),
-        _size("Parameters", "parameter_bytes"),
-        _size("State", "state_bytes"),
-        _size("AdamW's state", "adamw_state_bytes"),
+        size("Parameters", "parameter_bytes"),
+        size("State", "state_bytes"),
+        size("AdamW's state", "adamw_state_bytes"),
         Column("Of AdamW's", share),
     ]
     return Sheet.of(columns, rows)
 
 
-def _owner_columns() -> list[Column]:
+def owner_columns() -> list[Column]:
     def callers(row: Row) -> str:
         frames = (frame.rpartition("/")[2] for frame in (row.get("frames") or "").splitlines())
         return units.shortened(
@@ -76,14 +73,12 @@ def _owner_columns() -> list[Column]:
 
 def owners(run: Run, most: int) -> Sheet:
     table = run.alive_at_peak().head(most) if len(run.memory) else pd.DataFrame()
-    return Sheet.of(
-        [_size("Size", "size_bytes"), count("Blocks", "blocks"), *_owner_columns()], records(table)
-    )
+    return Sheet.of([size("Size", "size_bytes"), count("Blocks", "blocks"), *owner_columns()], records(table))
 
 
 def diff_owners(table: pd.DataFrame) -> Sheet:
     change = Column("Change", lambda row: "+−"[row["delta_bytes"] < 0] + units.size(abs(row["delta_bytes"])))
-    columns = [*_owner_columns(), _size("Before", "size_bytes_a"), _size("After", "size_bytes_b"), change]
+    columns = [*owner_columns(), size("Before", "size_bytes_a"), size("After", "size_bytes_b"), change]
     return Sheet.of(columns, records(table[table["delta_bytes"] != 0]))
 
 
@@ -92,7 +87,7 @@ def segments(run: Run) -> Sheet:
     groups = run.segments.groupby(["device", "pool"], dropna=False)
     table = groups.agg({**sums, "largest_free_bytes": "max", "stream": "count"}).reset_index()
     sizes = (
-        _size(name.removesuffix("_bytes").replace("_", " ").capitalize(), name)
+        size(name.removesuffix("_bytes").replace("_", " ").capitalize(), name)
         for name in (*sums, "largest_free_bytes")
     )
     return Sheet.of(
@@ -103,28 +98,38 @@ def segments(run: Run) -> Sheet:
 
 def modules(run: Run, most: int) -> Sheet:
     """The costliest, in the order of the model."""
-    table = run.rollup() if run.nodes["fwd_out_bytes"].notna().any() else run.rollup()[:0]
-    weight = table[["fwd_us", "bwd_us"] if table["fwd_us"].notna().any() else ["fwd_flops", "bwd_flops"]].sum(
-        axis=1
-    )
+    name = Column("Module", lambda row: row["module"] or "(all)", numeric=False)
+    return _costs([name], _costliest(run, run.rollup(), most).sort_index())
 
+
+def nodes(run: Run, most: int) -> Sheet:
+    """The costliest first."""
+    columns = [words("Node", "node"), words("Module", "module"), PLACE]
+    return _costs(columns, _costliest(run, with_places(run.rollup("node"), run.nodes), most))
+
+
+def _costliest(run: Run, table: pd.DataFrame, most: int) -> pd.DataFrame:
+    table = table if run.nodes["fwd_out_bytes"].notna().any() else table[:0]
+    measures = ["fwd_us", "bwd_us"] if table["fwd_us"].notna().any() else ["fwd_flops", "bwd_flops"]
+    return table.loc[table[measures].sum(axis=1).nlargest(most).index]
+
+
+def _costs(leading: list[Column], table: pd.DataFrame) -> Sheet:
     def rate(title: str, name: str, show: Callable[[float], str]) -> Column:
         def text(row: Row) -> str:
             share = "" if row[f"{name}_share"] is None else f" ({row[f'{name}_share']:.0%})"
             return units.MISSING if row[f"{name}_per_s"] is None else f"{show(row[f'{name}_per_s'])}/s{share}"
 
-        return Column(title, text)
+        return Column(title, text, value=lambda row: row[f"{name}_per_s"])
 
     columns = [
-        Column("Module", lambda row: row["module"] or "(all)", numeric=False),
-        Column("Forward", lambda row: units.duration(row["fwd_us"])),
-        Column("Backward", lambda row: units.duration(row["bwd_us"])),
-        Column(
-            "FLOPs", lambda row: units.flops(row["fwd_flops"] and row["fwd_flops"] + (row["bwd_flops"] or 0))
-        ),
+        *leading,
+        time("Forward", "fwd_us"),
+        time("Backward", "bwd_us"),
+        amount("FLOPs", "flops", units.flops),
         rate("Compute (of limit)", "flops", units.flops),
         rate("Traffic (of limit)", "bytes", units.size),
-        _size("Saved inputs", "fwd_in_bytes"),
-        _size("Saved inside", "fwd_tmp_bytes"),
+        size("Saved inputs", "fwd_in_bytes"),
+        size("Saved inside", "fwd_tmp_bytes"),
     ]
-    return Sheet.of(columns, records(table.loc[sorted(weight.nlargest(most).index)]))
+    return Sheet.of(columns, records(table.assign(flops=table["fwd_flops"] + table["bwd_flops"].fillna(0))))

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from workbench import units
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import Column, Sheet, count, words
+from workbench.views.sheets import Column, Sheet, count, size, time, words
 
 _MOST_ROWS = 16
 
@@ -19,9 +18,6 @@ def ranks(run: Run) -> Sheet:
     def differing(title: str, name: str) -> list[Column]:
         return [words(title, name)] * (len({row[name] for row in rows} - {None}) > 1)
 
-    def time(title: str, name: str) -> Column:
-        return Column(title, lambda row: units.duration(row[name]))
-
     columns = [
         count("Rank", "rank_id"),
         *differing("Host", "host"),
@@ -30,7 +26,7 @@ def ranks(run: Run) -> Sheet:
         time(f"Time under {backend}", "step_us"),
         time("Own work", "own_us"),
         time("In collectives", "communication_us"),
-        Column("Peak memory", lambda row: units.size(row["peak_bytes"])),
+        size("Peak memory", "peak_bytes"),
         count("Graphs", "graphs"),
         *differing("Program", "program"),
     ]

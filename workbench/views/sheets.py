@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from workbench import units
+from workbench.analysis.payback import Payback, payback
 from workbench.analysis.ranks import folded
 from workbench.analysis.totals import weighted_timings
 from workbench.record.run import Run, is_distributed, is_profiled
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 Row = Mapping[str, Any]
 _MOST_RANKS_IN_FULL = 4
+_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
 _STEP_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step"}
 
 
@@ -27,12 +30,15 @@ class Column:
     title: str
     text: Callable[[Row], str]
     numeric: bool = True
+    value: Callable[[Row], float | None] | None = None
+    """What a column of numbers is sorted by."""
 
 
 @dataclass(frozen=True)
 class Sheet:
     columns: list[Column]
     rows: list[list[str]]
+    records: list[dict[str, Any]]
 
     @classmethod
     def of(cls, columns: list[Column], rows: list[dict[str, Any]]) -> Sheet:
@@ -40,15 +46,27 @@ class Sheet:
         kept = [
             column for column in columns if any(column.text(row) not in ("", units.MISSING) for row in rows)
         ]
-        return cls(kept, [[column.text(row) for column in kept] for row in rows])
+        return cls(kept, [[column.text(row) for column in kept] for row in rows], rows)
 
 
 def words(title: str, name: str) -> Column:
     return Column(title, lambda row: row[name] or "", numeric=False)
 
 
+def amount(title: str, name: str, show: Callable[[Any], str]) -> Column:
+    return Column(title, lambda row: show(row.get(name)), value=lambda row: row.get(name))
+
+
 def count(title: str, name: str) -> Column:
-    return Column(title, lambda row: units.MISSING if row[name] is None else f"{row[name]:,}")
+    return amount(title, name, lambda value: units.MISSING if value is None else f"{value:,}")
+
+
+def time(title: str, name: str) -> Column:
+    return amount(title, name, units.duration)
+
+
+def size(title: str, name: str) -> Column:
+    return amount(title, name, units.size)
 
 
 def result_of(row: Row) -> str:
@@ -57,12 +75,20 @@ def result_of(row: Row) -> str:
 
 def place(row: Row) -> str:
     """A source line, short enough for a table: the last two parts of the file's path."""
-    return f"{PurePath(*PurePath(row['file']).parts[-2:])}:{row['line']}" if row["file"] else ""
+    return f"{short_path(row['file'])}:{row['line']}" if row["file"] else ""
 
 
-_RATIO = Column("Ratio (95%)", lambda row: units.ratio(row["ratio"], row["ratio_low"], row["ratio_high"]))
-_RESULT = Column("Verdict", result_of, numeric=False)
-_COMPILE = Column("Compile", lambda row: units.seconds(row["compile_s"]))
+def short_path(file: str) -> str:
+    return "notebook cell" if _CELL.search(file) else str(PurePath(*PurePath(file).parts[-2:]))
+
+
+RATIO = Column(
+    "Ratio (95%)",
+    lambda row: units.ratio(row["ratio"], row["ratio_low"], row["ratio_high"]),
+    value=lambda row: row["ratio"],
+)
+RESULT = Column("Verdict", result_of, numeric=False)
+COMPILE = amount("Compile", "compile_s", units.seconds)
 PLACE = Column("Source", place, numeric=False)
 
 
@@ -106,16 +132,14 @@ def totals(run: Run) -> Sheet:
     columns = [
         *[count("Rank", "rank_id")] * is_distributed(run),
         words("Backend", "backend"),
-        Column(
-            _STEP_TITLES[rows[0]["basis"]] if rows else "Step", lambda row: units.duration(row["step_us"])
-        ),
-        _RATIO,
-        _RESULT,
-        Column("Sum of parts", lambda row: units.duration(row["parts_us"])),
-        Column("Peak memory", lambda row: units.size(row["peak_bytes"])),
+        time(_STEP_TITLES[rows[0]["basis"]] if rows else "Step", "step_us"),
+        RATIO,
+        RESULT,
+        time("Sum of parts", "parts_us"),
+        size("Peak memory", "peak_bytes"),
         Column("Predicted", _prediction),
-        _COMPILE,
-        Column("Items/s", lambda row: units.rate(row["items_per_s"])),
+        COMPILE,
+        amount("Items/s", "items_per_s", units.rate),
     ]
     return Sheet.of(columns, rows)
 
@@ -136,23 +160,57 @@ def distinct_timings(run: Run) -> list[dict[str, Any]]:
     return standing
 
 
-def timings(run: Run) -> Sheet:
+def timings(run: Run, *, in_full: bool = False) -> Sheet:
+    """`in_full` is for a wide table that can be sorted."""
     order = {subgraph: position for position, subgraph in enumerate(run.subgraphs["subgraph"])}
     rows = sorted(distinct_timings(run), key=lambda row: (order[row["subgraph"]], row["phase"] != "forward"))
+    baselines = {(row["subgraph"], row["phase"]): row for row in reversed(rows)}
     for row, previous in zip(rows, [None, *rows], strict=False):
-        row["first"] = previous is None or previous["subgraph"] != row["subgraph"]
+        row["first"] = in_full or previous is None or previous["subgraph"] != row["subgraph"]
+        row["payback"] = payback(row, baselines[row["subgraph"], row["phase"]])
     columns = [
         Column("Subgraph", lambda row: row["title"] if row["first"] else "", numeric=False),
         words("Phase", "phase"),
         words("Backend", "backend"),
-        Column("One call", lambda row: units.duration(row["median_us"])),
-        _RATIO,
-        _RESULT,
-        Column("Memory added", lambda row: units.size(row["peak_bytes"])),
-        _COMPILE,
+        time("One call", "median_us"),
+        RATIO,
+        RESULT,
+        size("Memory added", "peak_bytes"),
+        COMPILE,
+        *[_repaid("call")] * in_full,
         words("Why", "error"),
     ]
     return Sheet.of(columns, rows)
+
+
+def repaid_after(found: Payback | None, unit: str) -> str:
+    if found is None:
+        return units.MISSING
+    if found.calls is None:
+        return found.instead
+    interval = f" ({found.fewest:,}–{found.most:,})" * (found.fewest != found.most)
+    return units.counted(found.calls, unit) + interval
+
+
+def _repaid(unit: str) -> Column:
+    return Column(
+        "Repaid after",
+        lambda row: repaid_after(row["payback"], unit),
+        value=lambda row: row["payback"] and row["payback"].calls,
+    )
+
+
+def paybacks(run: Run) -> Sheet:
+    rows = records(run.totals)
+    rows = [{**row, "payback": payback(row, rows[0])} for row in rows[1:]]
+    columns = [
+        words("Backend", "backend"),
+        COMPILE,
+        Column("From", lambda row: "a warm cache" * bool(row["compile_cached"]), numeric=False),
+        Column("Saves in a step", lambda row: units.duration(row["payback"] and row["payback"].saved_us)),
+        _repaid("step"),
+    ]
+    return Sheet.of(columns, [row for row in rows if row["payback"]])
 
 
 def contrasts(run: Run) -> Sheet:
@@ -163,13 +221,13 @@ def contrasts(run: Run) -> Sheet:
         words("Graph", "graph"),
         words("Backend", "backend"),
         words("Phase", "phase"),
-        Column("Time", lambda row: units.duration(row["median_us"])),
-        _RATIO,
+        time("Time", "median_us"),
+        RATIO,
         Column(
             "Verdict", lambda row: row["verdict"] or ("" if row["status"] == "ok" else row["status"]), False
         ),
-        Column("Memory", lambda row: units.size(row["peak_bytes"])),
-        Column("Memory against", lambda row: units.size(row["against_peak_bytes"])),
+        size("Memory", "peak_bytes"),
+        size("Memory against", "against_peak_bytes"),
         words("Why", "error"),
     ]
     return Sheet.of(columns, records(run.contrasts))

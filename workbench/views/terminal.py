@@ -91,7 +91,7 @@ def summary_text(run: Run) -> str:
 
 
 def print_listing(out: Console, runs: Sequence[Run]) -> None:
-    names = ("id", "name", "status", "device", "headline")
+    names = ("id", "name", *["tags"] * any(run.tags for run in runs), "status", "device", "headline")
     columns = [sheets.Column(name.capitalize(), str, numeric=False) for name in names]
     out.print(_table(columns, [[str(row[name] or "") for name in names] for row in map(listing, runs)]))
 

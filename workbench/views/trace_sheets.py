@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench import units
+from workbench.analysis.operators import costliest
 from workbench.analysis.steps import whole_steps
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import PLACE, Column, Row, Sheet, count, place, words
+from workbench.views.sheets import PLACE, Column, Row, Sheet, amount, count, place, time, words
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -22,10 +23,6 @@ _SHOWN: dict[str, Callable[[Any], str]] = {
     "bytes": units.size,
     "count": lambda value: units.MISSING if value is None else f"{value:,.0f}",
 }
-
-
-def _time(title: str, name: str) -> Column:
-    return Column(title, lambda row: units.duration(row[name]))
 
 
 def _name(title: str, name: str) -> Column:
@@ -52,27 +49,22 @@ def steps(run: Run) -> Sheet:
     columns = [
         *_rank(table),
         words("Device", "device"),
-        *(_time(title, name) for title, name in times.items()),
+        *(time(title, name) for title, name in times.items()),
     ]
     return Sheet.of(columns, records(means))
 
 
-def ops(run: Run, most: int) -> Sheet:
-    """Each backend's costliest operators and kernels, over all steps and ranks."""
-    work = run.ops[~run.ops["kind"].isin(["annotation", "python"])]
-    groups = work.groupby(["backend", "kind", "name"], sort=False)
-    sums = groups[["calls", "total_us", "self_us", "device_us"]].sum(min_count=1).reset_index()
-    top = (rows.nlargest(most, "self_us") for _, rows in sums.groupby("backend", sort=False))
+def ops(run: Run, most: int, backend: str | None = None) -> Sheet:
+    """A backend's costliest operators and kernels, over all steps and ranks. By default the first's."""
     columns = [
-        *[words("Backend", "backend")] * ("imported" not in run.meta),
         words("Kind", "kind"),
         _name("Name", "name"),
         count("Calls", "calls"),
-        _time("Self", "self_us"),
-        _time("Total", "total_us"),
-        _time("Launched on the GPU", "device_us"),
+        time("Self", "self_us"),
+        time("Total", "total_us"),
+        time("Launched on the GPU", "device_us"),
     ]
-    return Sheet.of(columns, [row for rows in top for row in records(rows)])
+    return Sheet.of(columns, records(costliest(run.ops, most, backend)))
 
 
 def diff_summary(diff: Diff) -> Sheet:
@@ -90,15 +82,15 @@ def diff_summary(diff: Diff) -> Sheet:
     return Sheet.of(columns, [row for row in records(diff.summary) if row["a"] or row["b"]])
 
 
-def _changes(table: pd.DataFrame, leading: list[Column], time: str) -> Sheet:
+def _changes(table: pd.DataFrame, leading: list[Column], measure: str) -> Sheet:
     per_step = table["delta_per_step_us"].notna().all()
     delta = "delta_per_step_us" if per_step else "delta_us"
     columns = [
         *leading,
         Column("Calls", lambda row: f"{row['calls_a']:,} → {row['calls_b']:,}"),
-        _time("Before", f"{time}_a"),
-        _time("After", f"{time}_b"),
-        Column("Per step" if per_step else "Change", lambda row: units.change(row[delta])),
+        time("Before", f"{measure}_a"),
+        time("After", f"{measure}_b"),
+        amount("Per step" if per_step else "Change", delta, units.change),
     ]
     return Sheet.of(columns, records(table))
 

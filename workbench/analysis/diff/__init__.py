@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
@@ -14,6 +15,9 @@ from workbench.analysis.diff.side import Side
 from workbench.errors import OptionError, unknown_name
 from workbench.record import schema
 from workbench.record.run import Run, is_profiled
+
+if TYPE_CHECKING:
+    from workbench.views.widget import Workbench
 
 
 class Diff:
@@ -89,18 +93,30 @@ class Diff:
 
     def to_html(self, path: str | os.PathLike[str], source: bool = True) -> Path:
         """Writes a report that works offline. With `source=False` it holds no code and no paths."""
-        from workbench.views.report import write_diff_report
+        from workbench.views.report import write_report
 
-        return write_diff_report(self, Path(path), source=source)
+        return write_report(self, Path(path), source=source)
+
+    def show(self) -> Workbench:
+        from workbench.views.widget import widget_of
+
+        return widget_of(self)
 
     def __repr__(self) -> str:
         marks = ["paired" if self.paired else "unpaired", *["partial"] * self.partial]
         return f"<Diff from {self.a!r} to {self.b!r} ({', '.join(marks)})>"
 
     def _repr_html_(self) -> str:
-        from workbench.views.report import diff_summary_html
+        from workbench.views.summary import summary_html
 
-        return diff_summary_html(self)
+        return summary_html(self)
+
+    def _ipython_display_(self) -> None:
+        self.show()._ipython_display_()
+
+
+def sides(diff: Diff) -> tuple[Side, Side]:
+    return diff._a, diff._b  # noqa: SLF001
 
 
 def between(a: Run, b: Run, backends: tuple[str, ...]) -> Diff:
@@ -109,7 +125,7 @@ def between(a: Run, b: Run, backends: tuple[str, ...]) -> Diff:
     if len(backends) > 2:
         raise OptionError(f"A diff takes one backend, or one for each run, not {len(backends)}.")
     chosen = backends or shared[-1:] or [next(reversed(run.meta["backends"]), None) for run in (a, b)]
-    return Diff(_side(a, chosen[0]), _side(b, chosen[-1]))
+    return Diff(side_of(a, chosen[0]), side_of(b, chosen[-1]))
 
 
 def within(run: Run, a: str | int | None, b: str | int | None) -> Diff:
@@ -120,10 +136,10 @@ def within(run: Run, a: str | int | None, b: str | int | None) -> Diff:
         b = next((choice for choice in known if choice != a), None)
     if a is None or b is None:
         raise OptionError(f"Run {run.id} has no two backends or ranks to compare. Diff it with another run.")
-    return Diff(_side(run, a), _side(run, b))
+    return Diff(side_of(run, a), side_of(run, b))
 
 
-def _side(run: Run, choice: str | int | None) -> Side:
+def side_of(run: Run, choice: str | int | None) -> Side:
     backends, ranks = run.meta["backends"], run.meta.get("ranks", [0])
     if choice is None or choice in backends:
         return Side(run.rank(), choice)  # type: ignore[arg-type]

@@ -1,0 +1,105 @@
+// Draws the blocks of views/pages/blocks.py.
+import { chartBlock } from "./chart.js";
+import { codeBlock } from "./code.js";
+import { h, load, menu, quiet } from "./dom.js";
+import { patchBlock } from "./listing.js";
+import { momentsBlock } from "./moments.js";
+import { runsBlock } from "./runs.js";
+import { tableBlock } from "./table.js";
+import { timelineBlock } from "./timeline.js";
+
+const DRAWERS = {
+  headline: ({ text }) => h("p.wb-answer", {}, text),
+  heading: ({ text, about }) => [h("h3", {}, text), quiet(about)],
+  note: ({ text }) => quiet(text),
+  scoped: ({ scope, blocks }, context) => drawn(blocks, { ...context, scope }),
+  table: (block, context) => tableBlock(block, context),
+  chart: (block, context) => chartBlock(block, context),
+  cards: cardsBlock,
+  links: linksBlock,
+  findings: findingsBlock,
+  fold: foldBlock,
+  choice: choiceBlock,
+  code: (block, context) => later(context, () => codeBlock(block, context)),
+  patch: (block, context) => later(context, () => patchBlock(block, context)),
+  timeline: (block, context) => later(context, () => timelineBlock(block, context)),
+  moments: (block, context) => later(context, () => momentsBlock(block, context)),
+  runs: (block, context) => later(context, () => runsBlock(block, context)),
+};
+
+const drawn = (blocks, context) => blocks.map((block) => DRAWERS[block.type](block, context));
+
+function later({ selection }, make) {
+  const element = h("div");
+  load(element, make).then(() => selection.refresh());
+  return element;
+}
+
+/** Shows one view at a time in `container`. The others keep their zoom and sorting. */
+export function viewer(container, context) {
+  const views = new Map();
+  return (address) => {
+    if (address && !views.has(address)) {
+      views.set(address, later(context, async () => drawn(await context.host.document(address), context)));
+      container.append(views.get(address));
+    }
+    for (const [each, view] of views) view.hidden = each !== address;
+    context.selection.refresh();
+  };
+}
+
+function cardsBlock({ cards }, { goTo }) {
+  const card = ({ title, value, about, tab }) =>
+    h("button.wb-card", { type: "button", onclick: () => goTo(tab) }, h("span", {}, title), h("b", {}, value), h("span.wb-quiet", {}, about));
+  return h("div.wb-cards", {}, cards.map(card));
+}
+
+function linksBlock({ links }, { open }) {
+  return links.map(({ title, about, address }) =>
+    h("p", {}, h("button.wb-link", { type: "button", onclick: () => open(address) }, title), " ", h("span.wb-quiet", {}, about)),
+  );
+}
+
+function findingsBlock({ rows, picks }, { selection, scope }) {
+  return rows.map(({ severity, message, fix, place }, n) => {
+    const onclick = () => selection.set({ ...scope, ...picks[n] }, element);
+    const link = place && h("button.wb-link", { type: "button", onclick }, place);
+    const words = h("p", {}, severity !== "info" && h("b", {}, `${severity === "error" ? "Error" : "Warning"}: `), message, " ", link);
+    const element = h(`div.wb-finding.wb-${severity}`, { "data-inspects": true }, words, quiet(fix));
+    return element;
+  });
+}
+
+function foldBlock({ title, blocks }, context) {
+  const ontoggle = () => {
+    if (element.children.length === 1) element.append(h("div", {}, drawn(blocks, context)));
+    context.selection.refresh();
+  };
+  const element = h("details", { ontoggle }, h("summary", {}, title));
+  return element;
+}
+
+function choiceBlock({ controls, targets, otherwise }, context) {
+  const [body, lacking] = [h("div"), h("p.wb-quiet", {}, otherwise)];
+  const show = viewer(body, context);
+  const menus = controls.map(({ label, options, selected }) => menu(label, options, selected, change));
+  const element = h("div", {}, h("div.wb-controls", {}, menus), lacking, body);
+
+  function change() {
+    const address = targets[menus.map(({ select }) => select.selectedIndex).join(",")];
+    lacking.hidden = Boolean(address);
+    show(address);
+  }
+
+  let seen = null;
+  context.selection.watch(element, (selected) => {
+    if (selected === seen) return;
+    seen = selected;
+    const position = controls[0].label === "Backend" ? controls[0].options.indexOf(selected?.backend) : -1;
+    if (position < 0 || position === menus[0].select.selectedIndex) return;
+    menus[0].select.selectedIndex = position;
+    change();
+  });
+  change();
+  return element;
+}

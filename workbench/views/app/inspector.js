@@ -1,0 +1,73 @@
+// What is selected, with its source. It opens under the block in which it was picked.
+import { button, fill, h, quiet } from "./dom.js";
+import { coloured, listing } from "./listing.js";
+import { describe, lineCosts, placeOf, stretchOf } from "./selection.js";
+import { duration } from "./units.js";
+
+const LINES_AROUND = 3;
+const COSTLIEST_LINES = 5;
+
+export function inspector(context) {
+  const element = h("section.wb-inspector", { "aria-label": "Selection" });
+  let shown = null;
+  return (selected) => {
+    if (selected === shown) return;
+    shown = selected;
+    if (!selected) return element.remove();
+    const hadFocus = element.contains(document.activeElement);
+    fill(element, contents(selected, { ...context, element }));
+    if (hadFocus) element.querySelector("[aria-current]")?.focus();
+    if (!selected.origin?.dataset.inspects || selected.origin.nextSibling === element) return;
+    selected.origin.after(element);
+    element.scrollIntoView({ block: "nearest" });
+  };
+}
+
+function contents(selected, { selection, scope, tabs, goTo }) {
+  const { known, piece, file, line } = selected;
+  const isOwn = selected.index === scope?.index;
+  const links = [
+    isOwn && piece?.graph && tabs.includes("Graphs") && button("Show the code", () => goTo("Graphs", ".wb-code")),
+    isOwn && (piece?.costs.length > 0 || selected.op) && tabs.includes("Trace") && button("Show in the trace", () => goTo("Trace")),
+    button("✕", () => selection.set(null), { "aria-label": "Clear the selection" }),
+  ];
+  const costs = (piece || !(selected.op || selected.nodes || !selected.backend)) && costliest(selected, selection);
+  return [
+    h("header", {}, h("strong", {}, describe(selected)), h("span.wb-controls", {}, links)),
+    quiet(selected.about),
+    piece && quiet(timesOf(piece, selected.phase)),
+    h("div.wb-panes", {}, file && h("div", {}, excerpt(known, file, line)), costs),
+  ];
+}
+
+function timesOf({ times, reason }, phase) {
+  const phases = [...new Set(times.map((row) => row.phase))].filter((each) => !phase || each === phase);
+  const told = (row) => `${row.backend} ${row.text}${row.error ? ` (${row.error})` : ""}`;
+  const sentences = phases.map((each) => `One ${each} call: ${times.filter((row) => row.phase === each).map(told).join(", ")}.`);
+  return sentences.join(" ") || reason;
+}
+
+function excerpt(known, file, line) {
+  const stretch = stretchOf(known, file, line);
+  if (!stretch) return quiet(known.noSource);
+  const rows = stretch.lines
+    .map((text, n) => ({ text, spans: stretch.spans[n], number: stretch.first + n }))
+    .filter((row) => Math.abs(row.number - line) <= LINES_AROUND);
+  const element = listing(rows, "Source");
+  element.mark((row) => row.number === line);
+  return [h("p.wb-quiet.wb-path", { title: file }, placeOf(known, { file, line })), element];
+}
+
+function costliest(selected, selection) {
+  const { known, run, rank_id, index, subgraph, phase } = selected;
+  const { backend, lines } = lineCosts(known, selected);
+  const rows = lines.slice(0, COSTLIEST_LINES).map(({ file, line, time_us }) => {
+    const stretch = stretchOf(known, file, line);
+    const code = stretch && coloured(stretch.lines[line - stretch.first], stretch.spans[line - stretch.first]);
+    const onclick = () => selection.set({ run, rank_id, index, subgraph, phase, backend: selected.backend, file, line });
+    const place = placeOf(known, { file, line });
+    const attributes = { type: "button", onclick, title: place, "aria-current": file === selected.file && line === selected.line };
+    return h("button.wb-cost", attributes, h("b", {}, duration(time_us)), h("span.wb-gutter", {}, String(line)), h("code", {}, code ?? place));
+  });
+  return rows.length > 0 && h("div", {}, quiet(`Costliest lines, traced under ${backend}`), rows);
+}

@@ -1,0 +1,93 @@
+// Lines of code, coloured by the spans of views/pages/listings.py.
+import { h, reveal } from "./dom.js";
+
+export function coloured(text, spans = []) {
+  const parts = [];
+  let done = 0;
+  for (let n = 0; n < spans.length; n += 3) {
+    parts.push(text.slice(done, spans[n]), h(`span.wb-${spans[n + 2]}`, {}, text.slice(spans[n], spans[n + 1])));
+    done = spans[n + 1];
+  }
+  return [...parts, text.slice(done)];
+}
+
+/** A row has `text`, and may have `spans`, a `number`, a `note`, a `kind`, and a `pick` for `onpick`. */
+export function listing(rows, label, onpick = null) {
+  const hasNotes = rows.some((row) => row.note);
+  const lines = rows.map((row) =>
+    h(
+      `div.wb-line${row.kind ? `.wb-${row.kind}` : ""}${row.pick ? ".wb-pickable" : ""}`,
+      {},
+      h("span.wb-gutter", {}, String(row.number ?? "")),
+      hasNotes && h("span.wb-gutter.wb-note", {}, row.note),
+      h("span.wb-text", {}, coloured(row.text, row.spans)),
+    ),
+  );
+  let cursor = -1;
+  const choose = (position) => {
+    cursor = position;
+    onpick(rows[position].pick);
+  };
+  const onclick = ({ target }) => {
+    const position = lines.indexOf(target.closest(".wb-line"));
+    if (rows[position]?.pick && getSelection().isCollapsed) choose(position);
+  };
+  const onkeydown = (event) => {
+    const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+    let next = cursor + step;
+    while (rows[next] && !rows[next].pick) next += step;
+    if (!rows[next]) return;
+    event.preventDefault();
+    choose(next);
+  };
+  const attributes = { tabindex: 0, role: "group", "aria-label": label, ...(onpick && { onclick, onkeydown }) };
+  const element = h("div.wb-listing", attributes, h("div", {}, lines));
+  element.mark = (isMarked) => {
+    const marked = lines.map((line, n) => line.classList.toggle("wb-selected", Boolean(isMarked(rows[n]))));
+    if (!marked[cursor]) cursor = marked.indexOf(true);
+    if (cursor >= 0) reveal(element, lines[cursor]);
+  };
+  return element;
+}
+
+/** The rows of a unified diff from rows `a` to rows `b`, with three equal lines around each change. */
+export function lineDiff(a, b) {
+  const rows = [];
+  let [i, j] = [0, 0];
+  for (const [nextI, nextJ] of [...commonLines(a, b), [a.length, b.length]]) {
+    for (; i < nextI; i++) rows.push({ ...a[i], kind: "removed", note: "−" });
+    for (; j < nextJ; j++) rows.push({ ...b[j], kind: "added", note: "+" });
+    if (j < b.length) rows.push({ ...b[j], kind: null, note: "" });
+    [i, j] = [i + 1, j + 1];
+  }
+  const isNear = rows.map((_, n) => rows.slice(Math.max(n - 3, 0), n + 4).some((row) => row.kind));
+  return rows.flatMap((row, n) => (isNear[n] ? row : n && !isNear[n - 1] ? [] : { text: "⋯", kind: "title" }));
+}
+
+/** A longest common subsequence, as pairs of positions. Indentation doesn't count. */
+function commonLines(a, b) {
+  const places = new Map();
+  b.forEach(({ text }, j) => (places.get(text.trim()) ?? places.set(text.trim(), []).get(text.trim())).unshift(j));
+  // By Hunt and Szymanski: ends[k] is the chain of k + 1 common lines that ends earliest in b.
+  const ends = [];
+  a.forEach(({ text }, i) => {
+    for (const j of places.get(text.trim()) ?? []) {
+      let [low, high] = [0, ends.length];
+      while (low < high) {
+        const middle = (low + high) >> 1;
+        if (ends[middle].j < j) low = middle + 1;
+        else high = middle;
+      }
+      if (ends[low]?.j !== j) ends[low] = { i, j, before: ends[low - 1] };
+    }
+  });
+  const pairs = [];
+  for (let link = ends.at(-1); link; link = link.before) pairs.push([link.i, link.j]);
+  return pairs.reverse();
+}
+
+export async function patchBlock({ address }, { host }) {
+  const { lines } = await host.document(address);
+  const kinds = { "+": "added", "-": "removed", "@": "title" };
+  return listing(lines.map((text, n) => ({ text, kind: n < 2 ? "title" : kinds[text[0]] })), "Changes in the code");
+}

@@ -1,0 +1,147 @@
+// The frame around the views: title, tabs, theme and export.
+//
+// A host has `document(address)` and `plotly()`, which give promises. A notebook's also has `request` and
+// `publish`; a report's has `switchTheme`, and keeps the view's name in `place`.
+import { viewer } from "./blocks.js";
+import { button, fill, h, load, menu } from "./dom.js";
+import { inspector } from "./inspector.js";
+import { Selection, describe } from "./selection.js";
+
+export async function mount(parent, host, front) {
+  // The attribute keeps JupyterLab from reading a key as its own: twice D would delete the cell.
+  const root = h("div.wb-app.tex2jax_ignore.mathjax_ignore", { "data-lm-suppress-shortcuts": "true" });
+  const selection = new Selection(host);
+  const pages = [];
+
+  async function open(address, { replacing = false, tab = null } = {}) {
+    const outline = await host.document(address);
+    if (replacing) close(false);
+    const page = pageOf(outline, address, { host, selection, open, back: pages.length > 0 && (() => close(true)) });
+    if (pages.length) pages.at(-1).hidden = true;
+    pages.push(page);
+    root.append(page);
+    page.goTo(tab);
+    if (pages.length > 1) page.querySelector("button").focus();
+  }
+
+  function close(uncovers) {
+    selection.forget(pages.at(-1));
+    pages.pop().remove();
+    if (uncovers) pages.at(-1).hidden = false;
+    selection.set(null);
+  }
+
+  parent.append(root);
+  const stopFollowing = followTheme(root, () => selection.refresh());
+  root.addEventListener("keydown", ({ key, target }) => key === "Escape" && !target.matches("input") && selection.set(null));
+  await open(front, { tab: host.place?.read() });
+  return {
+    /** For a selection that was made in Python, or in another view of the widget. */
+    select(pick) {
+      const { scope } = pages.at(-1);
+      const isEmpty = Object.values(pick).every((value) => value === null);
+      const isElsewhere = pick.run && pick.run !== scope?.run;
+      if (isEmpty || (scope && !isElsewhere)) selection.set(isEmpty ? null : { ...pick, ...scope });
+    },
+    stop: stopFollowing,
+  };
+}
+
+function pageOf(outline, address, { host, selection, open, back }) {
+  const [titles, addresses] = [outline.tabs.map(([title]) => title), new Map(outline.tabs)];
+  const context = { host, selection, open, goTo, scope: outline.scope, tabs: titles, colours: new Map(outline.colours) };
+  const [body, chip, notice] = [h("div.wb-body", { role: "tabpanel" }), h("span.wb-chip"), h("div")];
+  const [show, inspect] = [viewer(body, context), inspector(context)];
+  const tabs = titles.map((title) => h("button", { type: "button", role: "tab", onclick: () => goTo(title) }, title));
+  let active;
+
+  function goTo(title, target = null) {
+    active = titles.find((each) => each.toLowerCase() === title?.toLowerCase()) ?? titles[0];
+    tabs.forEach((tab, n) => {
+      tab.setAttribute("aria-selected", titles[n] === active);
+      tab.tabIndex = titles[n] === active ? 0 : -1;
+    });
+    if (body.contains(document.activeElement)) tabs[titles.indexOf(active)].focus();
+    body.setAttribute("aria-label", active);
+    if (!back && title) host.place?.write(active);
+    show(addresses.get(active));
+    if (target) whenDrawn(body, `${target} .wb-listing`, () => body.querySelector(target).scrollIntoView({ block: "nearest" }));
+  }
+
+  function onkeydown({ key }) {
+    const position = titles.indexOf(active);
+    const next = { ArrowRight: (position + 1) % tabs.length, ArrowLeft: position - 1, Home: 0, End: -1 }[key];
+    if (next === undefined) return;
+    goTo(titles.at(next));
+    tabs.at(next).focus();
+  }
+
+  const ranks = outline.ranks ?? [];
+  const switchRank = (n) => open(ranks[n][1], { replacing: true, tab: active });
+  const element = h(
+    "div.wb-page",
+    {},
+    h(
+      "header",
+      {},
+      h("span", {}, back && button("← Back", back), h("h2", {}, outline.title), h("span.wb-quiet", {}, outline.about)),
+      h(
+        "span.wb-controls",
+        {},
+        ranks.length > 0 && menu("Details of", ranks.map(([title]) => title), ranks.findIndex(([, each]) => each === address), switchRank),
+        host.request && outline.exports !== false && exporter(host, address, notice),
+        host.switchTheme && button("Light / dark", host.switchTheme),
+      ),
+    ),
+    notice,
+    h("nav", {}, tabs.length > 1 && h("div", { role: "tablist", onkeydown }, tabs), chip),
+    body,
+  );
+  selection.watch(element, (selected) => {
+    const clear = button("✕", () => selection.set(null), { "aria-label": "Clear the selection" });
+    fill(chip, selected && [h("span", { title: describe(selected) }, describe(selected)), clear]);
+    inspect(selected);
+  });
+  return Object.assign(element, { goTo, scope: outline.scope });
+}
+
+function whenDrawn(container, selector, act, tries = 50) {
+  if (container.querySelector(selector)) act();
+  else if (tries) setTimeout(() => whenDrawn(container, selector, act, tries - 1), 100);
+}
+
+/** As a download, because the kernel may be on another machine. */
+function exporter(host, address, notice) {
+  const source = h("input", { type: "checkbox", checked: true });
+  const save = () =>
+    load(notice, async () => {
+      const { name, html } = await host.request("export", address, source.checked);
+      const href = URL.createObjectURL(new Blob([html], { type: "text/html" }));
+      h("a", { href, download: name }).click();
+      setTimeout(() => URL.revokeObjectURL(href), 60_000);
+    });
+  return [h("label.wb-menu", {}, source, h("span", {}, "with source")), button("Export report", save)];
+}
+
+/** The theme is dark where the text around is light. That holds in any front end. */
+function followTheme(root, changed) {
+  const update = () => {
+    if (!root.isConnected) return;
+    const [red, green, blue] = getComputedStyle(root.parentElement).color.match(/[\d.]+/g).map(Number);
+    const theme = red + green + blue > 384 ? "dark" : "light";
+    if (root.dataset.theme === theme) return;
+    root.dataset.theme = theme;
+    changed();
+  };
+  const [attributes, attached, system] = [new MutationObserver(update), new ResizeObserver(() => update() ?? changed()), matchMedia("(prefers-color-scheme: dark)")];
+  for (const element of [document.documentElement, document.body]) attributes.observe(element, { attributes: true });
+  attached.observe(root);
+  system.addEventListener("change", update);
+  root.dataset.theme = "light";
+  update();
+  return () => {
+    attributes.disconnect();
+    attached.disconnect();
+    system.removeEventListener("change", update);
+  };
+}

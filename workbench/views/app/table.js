@@ -1,0 +1,96 @@
+// A table that sorts, filters and selects. Rows are drawn as they are scrolled to.
+import { fill, h, quiet, reveal, searchBox } from "./dom.js";
+import { isSelected } from "./selection.js";
+
+const ROWS_AT_A_TIME = 60;
+const FEWEST_TO_FILTER = 16;
+
+export function swatch(colour) {
+  return colour && h("span.wb-swatch", { style: `background: ${colour}` });
+}
+
+export function tableBlock({ columns, rows, values, picks }, context) {
+  const { selection, scope, colours } = context;
+  const scoped = picks.map((pick) => pick && scope && { ...scope, ...pick });
+  let [order, sorting, words, seen] = [[], null, [], null];
+  const body = h("tbody", { onclick: ({ target }) => getSelection().isCollapsed && choose(target.closest("tr")), onkeydown });
+  const heads = columns.map(({ title, numeric, sorts }, n) => {
+    const label = [swatch(colours.get(title)), title];
+    const sorter = sorts && rows.length > 2 && h("button", { type: "button", onclick: () => sortBy(n) }, label);
+    return h(numeric ? "th.wb-number" : "th", { scope: "col" }, sorter || label);
+  });
+  const onscroll = () => box.scrollTop + 2 * box.clientHeight > box.scrollHeight && drawUpTo(body.rows.length + ROWS_AT_A_TIME);
+  const box = h("div.wb-rows", { onscroll }, h("table", {}, h("thead", {}, h("tr", {}, heads)), body));
+  const filter = searchBox(`Filter ${rows.length.toLocaleString("en-US")} rows`, ({ target }) => {
+    words = target.value.toLowerCase().split(/\s+/);
+    arrange();
+  });
+  const nothing = quiet("No row matches.");
+  const element = h("div.wb-table", { "data-inspects": true }, rows.length >= FEWEST_TO_FILTER && filter, box, nothing);
+
+  function cell(text, n) {
+    const { title, numeric } = columns[n];
+    const kind = numeric ? ".wb-number" : text.length > 60 ? ".wb-long" : text.length < 28 ? ".wb-short" : "";
+    const verdict = title === "Verdict" && /^[a-z]+$/.test(text) ? `.wb-${text}` : "";
+    return h(`td${kind}${verdict}`, {}, title === "Backend" && swatch(colours.get(text)), text);
+  }
+
+  function drawUpTo(count) {
+    for (const n of order.slice(body.rows.length, count)) {
+      const row = h(scoped[n] ? "tr.wb-pickable" : "tr", { tabindex: scoped[n] && -1 }, rows[n].map(cell));
+      row.classList.toggle("wb-selected", isSelected(scoped[n], selection.current));
+      body.append(row);
+    }
+  }
+
+  function arrange() {
+    const holds = (n, word) => [...rows[n], picks[n]?.op ?? ""].some((text) => text.toLowerCase().includes(word));
+    order = [...rows.keys()].filter((n) => words.every((word) => holds(n, word)));
+    if (sorting) order.sort(comparing(sorting));
+    fill(body);
+    box.scrollTop = 0;
+    drawUpTo(ROWS_AT_A_TIME);
+    body.querySelector(".wb-pickable")?.setAttribute("tabindex", 0);
+    nothing.hidden = order.length > 0;
+  }
+
+  /** What is missing comes last, either way. */
+  function comparing({ column, sign }) {
+    if (!columns[column].numeric) return (a, b) => sign * rows[a][column].localeCompare(rows[b][column], "en", { numeric: true });
+    const key = (n) => (values[n][column] === null ? Number.MAX_VALUE : sign * values[n][column]);
+    return (a, b) => key(a) - key(b);
+  }
+
+  function sortBy(column) {
+    sorting = { column, sign: sorting?.column === column ? -sorting.sign : columns[column].numeric ? -1 : 1 };
+    heads.forEach((head) => head.removeAttribute("aria-sort"));
+    heads[column].setAttribute("aria-sort", sorting.sign > 0 ? "ascending" : "descending");
+    arrange();
+  }
+
+  function choose(row) {
+    const pick = scoped[order[row?.sectionRowIndex]];
+    if (pick) selection.set(pick, element);
+  }
+
+  function onkeydown(event) {
+    const pickable = [...body.querySelectorAll(".wb-pickable")];
+    const next = pickable[pickable.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
+    if (next) next.focus();
+    else if (event.key === "Enter" || event.key === " ") choose(event.target);
+    else return;
+    event.preventDefault();
+  }
+
+  selection.watch(element, (selected) => {
+    if (selected === seen) return;
+    seen = selected;
+    const marks = order.map((n) => isSelected(scoped[n], selected));
+    const first = marks.indexOf(true);
+    drawUpTo(first + ROWS_AT_A_TIME);
+    [...body.rows].forEach((row, n) => row.classList.toggle("wb-selected", marks[n]));
+    if (first >= 0 && selected.origin !== element) reveal(box, body.rows[first]);
+  });
+  arrange();
+  return element;
+}

@@ -1,0 +1,140 @@
+// One backend's events on one rank, on a canvas. Times are nanoseconds.
+// The events of a row are in order and don't overlap, so drawing costs a search a pixel, however many there are.
+import { h } from "./dom.js";
+
+const ROW_HEIGHT = 16;
+const TRACK_FONT = "11px system-ui, sans-serif";
+
+/** The first of `count` positions for which `isPast` holds, given that it holds for all later ones. */
+export function firstPast(count, isPast, from = 0) {
+  let [low, high] = [from, count];
+  while (low < high) {
+    const middle = (low + high) >>> 1;
+    if (isPast(middle)) high = middle;
+    else low = middle + 1;
+  }
+  return low;
+}
+
+/** A canvas's context, cleared, at its size on the screen. */
+export function cleared(canvas, width, height) {
+  Object.assign(canvas, { width: width * devicePixelRatio, height: height * devicePixelRatio });
+  Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
+  const pen = canvas.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  return Object.assign(pen, { font: TRACK_FONT, textBaseline: "middle" });
+}
+
+export class Track {
+  constructor({ title, scope }, { lanes, labels, owners, note }, colours, tallest) {
+    Object.assign(this, { title, scope, labels, owners, note, tallest });
+    this.fills = labels.map(([, kind]) => colours[kind]);
+    this.lanes = lanes.map((lane) => ({ ...lane, rows: lane.rows.map((row) => decoded(row, this)) }));
+    this.rows = this.lanes.flatMap((lane) => lane.rows);
+    this.end = this.rows.reduce((latest, row) => Math.max(latest, row.end.at(-1)), 0);
+    this.canvas = h("canvas");
+    this.sheet = h("div", {}, this.canvas);
+    this.box = h("div.wb-track", { style: `max-height: ${tallest}px`, tabindex: -1 }, this.sheet);
+    this.layOut();
+  }
+
+  /** `strips` has a lane's title, or one of its rows, for each step of ROW_HEIGHT. */
+  layOut() {
+    this.strips = this.lanes.flatMap((lane) => [lane, ...(lane.folded ? [] : lane.rows)]);
+    this.sheet.style.height = `${this.strips.length * ROW_HEIGHT}px`;
+  }
+
+  /** Lights the events that `isLit` takes by label and owner, and gives them as `{row, n}`. */
+  light(isLit) {
+    const lit = [];
+    for (const row of this.rows) {
+      row.lit = [];
+      for (let n = 0; isLit && n < row.start.length; n++) {
+        if (isLit(row.label[n], row.owner[n])) row.lit.push(n) && lit.push({ row, n });
+      }
+    }
+    return lit;
+  }
+
+  stripAt(clientY) {
+    return this.strips[Math.floor((clientY - this.sheet.getBoundingClientRect().top) / ROW_HEIGHT)];
+  }
+
+  scrollTo(row) {
+    const lane = this.lanes.find((each) => each.rows.includes(row));
+    if (lane.folded) {
+      lane.folded = false;
+      this.layOut();
+    }
+    const top = this.strips.indexOf(row) * ROW_HEIGHT - this.box.scrollTop;
+    if (top < 0 || top > this.tallest - ROW_HEIGHT) this.box.scrollTop += top - this.tallest / 2;
+  }
+
+  draw({ from, to, width, ink, isDimmed, current, ticks }) {
+    const height = Math.min(this.strips.length * ROW_HEIGHT, this.tallest);
+    const pen = cleared(this.canvas, width, height);
+    const view = { from, to, width, scale: width / (to - from) };
+    pen.fillStyle = "rgba(127, 133, 140, 0.18)";
+    for (const tick of ticks) pen.fillRect(Math.round((tick - from) * view.scale), 0, 1, height);
+    const { scrollTop } = this.box;
+    this.strips.forEach((strip, position) => {
+      const y = position * ROW_HEIGHT - scrollTop;
+      if (y < -ROW_HEIGHT || y > height) return;
+      if (strip.rows) {
+        pen.fillStyle = ink;
+        return pen.fillText(`${strip.folded ? "▸" : "▾"} ${strip.title}`, 3, y + ROW_HEIGHT / 2 + 1);
+      }
+      pen.globalAlpha = isDimmed ? 0.28 : 1;
+      this.#drawRow(pen, strip, null, y, view, isDimmed ? ink : "#111");
+      pen.globalAlpha = 1;
+      if (isDimmed) this.#drawRow(pen, strip, strip.lit, y, view, "#111");
+      if (strip !== current?.row) return;
+      const [left, right] = spanOf(strip, current.n, view);
+      Object.assign(pen, { strokeStyle: ink, lineWidth: 2 }).strokeRect(left, y, right - left, ROW_HEIGHT - 1);
+    });
+  }
+
+  /** `among` lists the events to draw; null is all. */
+  #drawRow(pen, row, among, y, view, ink) {
+    const count = (among ?? row.start).length;
+    const at = (position) => (among ? among[position] : position);
+    let position = firstPast(count, (p) => row.end[at(p)] >= view.from);
+    while (position < count && row.start[at(position)] <= view.to) {
+      const n = at(position);
+      const [left, right] = spanOf(row, n, view);
+      pen.fillStyle = this.fills[row.label[n]];
+      pen.fillRect(left, y, right - left - (right - left > 3), ROW_HEIGHT - 1);
+      const [textLeft, letters] = [Math.max(left, 0) + 3, Math.floor((right - Math.max(left, 0) - 6) / 6)];
+      if (letters > 3) {
+        const [name] = this.labels[row.label[n]];
+        pen.fillStyle = ink;
+        pen.fillText(name.length > letters ? `${name.slice(0, letters - 1)}…` : name, textLeft, y + ROW_HEIGHT / 2, right - textLeft - 3);
+      }
+      const drawnUntil = view.from + right / view.scale;
+      position = firstPast(count, (p) => row.end[at(p)] > drawnUntil, position + 1);
+    }
+  }
+}
+
+/** In pixels: at least one wide, and cut off just outside the canvas. */
+function spanOf(row, n, { from, width, scale }) {
+  const left = Math.max(Math.floor((row.start[n] - from) * scale), -4);
+  return [left, Math.max(Math.min(Math.round((row.end[n] - from) * scale), width + 4), left + 1)];
+}
+
+function decoded({ start: steps, duration: lengths, label, owner }, track) {
+  const [start, end] = [new Float64Array(steps.length), new Float64Array(steps.length)];
+  for (let n = 0, time = 0; n < steps.length; n++) {
+    start[n] = time += steps[n];
+    end[n] = time + lengths[n];
+  }
+  return { start, end, label, owner, track, lit: [] };
+}
+
+/** The event of `row` at `time`, or else the nearest within `reach`. */
+export function eventAt(row, time, reach = Infinity) {
+  const after = firstPast(row.start.length, (n) => row.end[n] >= time);
+  const distance = (n) => Math.max(row.start[n] - time, time - row.end[n], 0);
+  const [n] = [after, after - 1].filter((each) => distance(each) <= reach).sort((a, b) => distance(a) - distance(b));
+  return n === undefined ? null : { row, n };
+}

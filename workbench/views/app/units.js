@@ -1,0 +1,19 @@
+// As workbench/units.py, for the figures that only the page knows.
+
+function threeDigits(value) {
+  if (value >= 99.95) return Math.round(value).toLocaleString("en-US");
+  return value.toFixed(value >= 9.995 ? 1 : 2);
+}
+
+export function duration(us) {
+  if (us >= 999500) return `${threeDigits(us / 1e6)} s`;
+  if (us >= 999.5) return `${threeDigits(us / 1e3)} ms`;
+  return us ? `${threeDigits(us)} µs` : "0";
+}
+
+export function size(bytes) {
+  const [unit, power] = [["GiB", 30], ["MiB", 20], ["KiB", 10]].find(([, n]) => bytes >= 2 ** n) ?? [];
+  return unit ? `${threeDigits(bytes / 2 ** power)} ${unit}` : `${bytes} B`;
+}
+
+export const counted = (count, noun) => `${count.toLocaleString("en-US")} ${noun}${count === 1 ? "" : "s"}`;

@@ -1,0 +1,81 @@
+// The host in a notebook: everything comes from the kernel, the app and plotly.js once for each browser page.
+
+const PATIENCE_MS = 20_000;
+const shared = (globalThis[Symbol.for("dynamo-workbench")] ??= new Map());
+
+/** Joins another widget's load of `key`, unless that one's kernel has stopped answering. */
+async function once(key, make) {
+  if (shared.has(key)) {
+    const waited = new Promise((resolve) => setTimeout(resolve, PATIENCE_MS));
+    const found = await Promise.race([shared.get(key).catch(() => null), waited]);
+    if (found) return found;
+  }
+  return shared.set(key, make()).get(key);
+}
+
+function channel(model) {
+  const pending = new Map();
+  const receive = (message, buffers) => pending.get(message.id)?.(message, buffers);
+  model.on("msg:custom", receive);
+  return (kind, ...given) =>
+    new Promise((resolve, reject) => {
+      const id = Math.random().toString(36).slice(2);
+      pending.set(id, ({ error }, buffers) => {
+        pending.delete(id);
+        if (error) reject(new Error(error));
+        else resolve(new Response(new Blob(buffers).stream().pipeThrough(new DecompressionStream("gzip"))).text());
+      });
+      model.send({ id, kind, arguments: given });
+    });
+}
+
+async function start(model, el) {
+  const text = channel(model);
+  const request = (...given) => text(...given).then(JSON.parse);
+  const { front, version } = await request("hello");
+  const { mount, style } = await once(version, async () => {
+    const app = await request("app");
+    return { mount: new Function(app.script)(), style: app.style };
+  });
+  const documents = new Map();
+  const forgetting = (address) => (error) => Promise.reject(documents.delete(address) && error);
+  let [plotly, published] = [null, null];
+  const host = {
+    request,
+    document: (address) =>
+      documents.get(address) ?? documents.set(address, request("document", address).catch(forgetting(address))).get(address),
+    plotly: () =>
+      (plotly ??= once("plotly", async () => {
+        const module = { exports: {} };
+        new Function("module", "define", await text("plotly"))(module);
+        return module.exports;
+      })),
+    publish(selection) {
+      published = JSON.stringify(selection);
+      model.set("selection", selection);
+      model.save_changes();
+    },
+  };
+  // The summary above stands in for the widget until now, and again in the saved notebook.
+  const still = `.wb-still-${model.get("_token")}`;
+  const textContent = `${style}\n${still}, .jp-OutputArea-child:has(${still}) { display: none; }`;
+  el.replaceChildren(Object.assign(document.createElement("style"), { textContent }));
+  const app = await mount(el, host, front);
+  const follow = () => {
+    const selection = model.get("selection");
+    if (JSON.stringify(selection) !== published) app.select(selection);
+  };
+  model.on("change:selection", follow);
+  follow();
+  return app;
+}
+
+export default {
+  render({ model, el }) {
+    el.textContent = "The interactive views open when the kernel answers.";
+    const started = start(model, el).catch((error) => {
+      el.textContent = `The workbench can't open: ${error.message}`;
+    });
+    return () => started.then((app) => app?.stop());
+  },
+};

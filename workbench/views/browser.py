@@ -1,0 +1,79 @@
+"""``browse``: the stored runs, as a widget."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench import units
+from workbench.analysis.comparison import Comparison
+from workbench.analysis.diff import between
+from workbench.errors import WorkbenchError
+from workbench.record import labels, store
+from workbench.record.run import Run
+from workbench.record.store import StorePath
+from workbench.views import assets, summary
+from workbench.views.pages import blocks
+from workbench.views.pages.front import front_page
+from workbench.views.pages.site import Site, encoded
+from workbench.views.sheets import Sheet, words
+from workbench.views.widget import Workbench
+
+_ROWS_WITHOUT_A_KERNEL = 20
+
+
+def browse(store: StorePath = None) -> Workbench:
+    """Filter the stored runs, open one, diff two or compare many. Rename, tag and delete them."""
+    return _Browser(store)
+
+
+class _Browser(Workbench):
+    def __init__(self, folder: StorePath) -> None:
+        self._root: Path = store.locate(folder)
+        site = Site(is_live=True)
+        tabs = {"Runs": site.link(lambda: [{"type": "runs"}])}
+        front = site.link(
+            lambda: blocks.page("Stored runs", units.printable(self._root), tabs, (), exports=False)
+        )
+        super().__init__(site, front, self._newest)
+        actions: dict[str, Callable[..., Any]] = {
+            "runs": self._listing,
+            "open": self._open,
+            "rename": lambda key, name: labels.rename(self._runs([key])[0], name),
+            "tag": self._tag,
+            "delete": lambda keys: [labels.delete(run) for run in self._runs(keys)],
+        }
+        for kind, act in actions.items():
+            self._requests[kind] = lambda *given, act=act: assets.packed(encoded(act(*given)))
+
+    def _listing(self) -> dict[str, Any]:
+        found, errors = store.scan(self._root)
+        rows = [{**store.listing(run), "tags": run.tags, "key": run.path.name} for run in found]
+        return {"rows": rows, "errors": [*map(str, errors)]}
+
+    def _runs(self, keys: Sequence[str]) -> list[Run]:
+        """By their folders' names: a copied run has its original's id. Only what is listed can be named."""
+        listed = {run.path.name: run for run in store.scan(self._root)[0]}
+        if gone := [key for key in keys if key not in listed]:
+            raise WorkbenchError(f"The run {gone[0]} is no longer in the store.")
+        return [listed[key] for key in keys]
+
+    def _open(self, how: str, keys: Sequence[str]) -> str:
+        runs = self._runs(keys)
+        if how == "diff":
+            older, newer = sorted(runs, key=lambda run: run.meta["created"])
+            return front_page(self._site, between(older, newer, ()))
+        return front_page(self._site, Comparison(runs) if how == "compare" else runs[0])
+
+    def _tag(self, keys: Sequence[str], tags: Sequence[str]) -> None:
+        """One run's tags are replaced. Several runs get them besides their own."""
+        for run in self._runs(keys):
+            labels.tag(run, tags if len(keys) == 1 else [*run.tags, *tags])
+
+    def _newest(self) -> dict[str, str]:
+        found = store.scan(self._root)[0]
+        columns = [words(name.capitalize(), name) for name in ("name", "tags", "id", "status", "headline")]
+        sheet = Sheet.of(columns, [store.listing(run) for run in found[:_ROWS_WITHOUT_A_KERNEL]])
+        count = units.counted(len(found), "stored run")
+        return {"text/html": summary.static_html("newest first", count, tables=[sheet]), "text/plain": count}

@@ -1,0 +1,139 @@
+"""Memory over a step, and what checkpoints would make of it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from workbench import units
+from workbench.analysis.history import CATEGORIES
+from workbench.analysis.memory import notable_moments, timeline
+from workbench.record.run import Run
+from workbench.views.figures import style
+
+_MOST_STRETCHES = 800
+# Paul Tol's light scheme, so that no category has a backend's colour.
+_CATEGORY_COLOURS = dict(
+    zip(
+        (*CATEGORIES, "allocated"),
+        ("#b4b8be", "#ffaabb", "#bbcc33", "#eedd88", "#77aadd", "#ee8866", "#44bb99", "#77aadd"),
+        strict=True,
+    )
+)
+
+
+def memory(
+    run: Run, backend: str | None = None, *, source: str | None = None, device: str | None = None
+) -> go.Figure:
+    """One timeline, stacked by category, with what is reserved and the peaks of the run's other timelines."""
+    run = run.rank()
+    rows = timeline(run.memory, backend, source, device)
+    rows = rows.assign(category=rows["category"].fillna("allocated")).reset_index(drop=True)
+    has_times = rows["time_us"].notna().all()
+    kept = notable_moments(rows, _MOST_STRETCHES)
+    x = (rows["time_us"][kept] / 1000).tolist() if has_times else kept
+    unit, scale = ("GiB", 2**30) if rows["allocated_bytes"].max() >= 2**31 else ("MiB", 2**20)
+    traces = []
+    for category, colour in _CATEGORY_COLOURS.items():
+        if (is_member := rows["category"] == category).any():
+            level = rows["size_bytes"].where(is_member, 0).cumsum()[kept] / scale
+            look = {"line": {"width": 0.8, "shape": "hv", "color": colour}, "fillcolor": colour}
+            traces.append(go.Scatter(x=x, y=level.tolist(), name=category, stackgroup="all", **look))
+    traces[0].customdata = kept
+    if rows["reserved_bytes"].notna().any():
+        line = {"shape": "hv", "color": style.INK, "width": 1.5}
+        y = (rows["reserved_bytes"][kept] / scale).tolist()
+        traces.append(go.Scatter(x=x, y=y, name="reserved", mode="lines", line=line))
+    others = run.memory[run.memory["device"] == rows["device"][0]].groupby(["backend", "source"], sort=False)
+    colours = style.colours(run.meta["backends"])
+    for (label, kind), events in others if others.ngroups > 1 else ():
+        line = {"color": colours[str(label)], "width": 1.5, "dash": "dash" if kind == "measured" else "dot"}
+        name, y = style.escape(f"{label}'s {kind} peak"), [events["allocated_bytes"].max() / scale] * 2
+        traces.append(go.Scatter(x=[x[0], x[-1]], y=y, name=name, mode="lines", line=line, hoverinfo="skip"))
+    whose = rows["device"][0] if "imported" in run.meta else f"{rows['backend'][0]}, {rows['source'][0]}"
+    return _over_a_step(
+        traces, style.escape(f"{'ms' if has_times else 'allocations and frees'} ({whose})"), unit
+    )
+
+
+def memory_overlay(run: Run, *, device: str | None = None) -> go.Figure:
+    """Every backend's timeline in one chart."""
+    run = run.rank()
+    labels = run.memory["backend"].unique().tolist()
+    return _overlaid(run, [timeline(run.memory, label, None, device) for label in labels or [None]])
+
+
+def prediction(run: Run) -> go.Figure:
+    """The predicted timeline over the measured one."""
+    run = run.rank()
+    sources = run.memory.groupby("backend", sort=False)["source"].nunique()
+    if not (sources > 1).any():
+        return style.empty("A prediction is made beside the timeline of an eager backend's whole step.")
+    label = str(sources.idxmax())
+    return _overlaid(run, [timeline(run.memory, label, source) for source in ("measured", "predicted")])
+
+
+def _overlaid(run: Run, timelines: list[pd.DataFrame]) -> go.Figure:
+    """A prediction has no times. Then all are laid out by the bytes allocated so far, which they share."""
+    has_times = all(rows["time_us"].notna().all() for rows in timelines)
+    unit, scale = style.size_scale(max(rows["allocated_bytes"].max() for rows in timelines))
+    colours, traces, drawn = style.colours(run.meta["backends"]), [], set()
+    for rows in (rows.reset_index(drop=True) for rows in timelines):
+        kept, label, source = notable_moments(rows, _MOST_STRETCHES), rows["backend"][0], rows["source"][0]
+        so_far = rows["size_bytes"].clip(lower=0).cumsum()
+        so_far -= so_far[kept[0]]
+        x = rows["time_us"] / 1000 if has_times else 100 * so_far / (so_far.max() or 1)
+        line = {"color": style.BAD, "dash": "dot"} if label in drawn else {"color": colours[label]}
+        drawn.add(label)
+        traces.append(
+            go.Scatter(
+                x=x[kept].tolist(),
+                y=(rows["allocated_bytes"][kept] / scale).tolist(),
+                name=style.escape(f"{label}, {source}: peak {units.size(rows['allocated_bytes'].max())}"),
+                mode="lines",
+                line={**line, "shape": "hv", "width": 1.8},
+            )
+        )
+    figure = _over_a_step(traces, "ms" if has_times else "% of the bytes that the step allocates", unit)
+    return figure.update_layout(height=300)
+
+
+def _over_a_step(traces: list[go.Scatter], title: str, unit: str) -> go.Figure:
+    return style.figure_of(
+        traces,
+        height=380,
+        hovermode="x unified",
+        showlegend=True,
+        legend={**style.LEGEND_ABOVE, "traceorder": "normal"},
+        xaxis=style.value_axis(title, showgrid=False),
+        yaxis=style.value_axis(unit, hoverformat=",.2f", rangemode="tozero"),
+    )
+
+
+def frontier(plan: Any) -> go.Figure:
+    """A checkpoint plan's frontier: time against peak memory, predicted and, after `measure`, measured."""
+    traces = []
+    strategies = plan.frontier.groupby("strategy", sort=False)
+    for (strategy, rows), colour in zip(strategies, style.SPARE_COLOURS, strict=False):
+        for prefix, symbol in (("", "circle"), ("measured_", "x-thin-open")):
+            if rows[f"{prefix}peak_bytes"].notna().any():
+                points = go.Scatter(
+                    x=(rows[f"{prefix}peak_bytes"] / 2**20).tolist(),
+                    y=(rows[f"{prefix}time_us"] / 1000).tolist(),
+                    name=f"{strategy}, measured" if prefix else strategy,
+                    mode="lines+markers" if len(rows) > 1 and not prefix else "markers",
+                    marker={"color": colour, "symbol": symbol, "size": 7 if len(rows) > 1 else 12},
+                )
+                traces.append(points)
+    figure = style.figure_of(
+        traces,
+        height=380,
+        legend=style.LEGEND_ABOVE,
+        xaxis=style.value_axis("peak memory in MiB (the line is the limit)"),
+        yaxis=style.value_axis("ms a step"),
+    )
+    return figure.add_vline(
+        x=plan.memory_limit / 2**20, line={"color": style.INK, "dash": "dash", "width": 1.2}
+    )

@@ -1,0 +1,104 @@
+"""What all figures share: colours, escaping, and a look that reads on light and dark."""
+
+from __future__ import annotations
+
+import html
+import zlib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from workbench import units
+
+INK, GRID = "#7f858c", "rgba(127, 133, 140, 0.25)"
+# From the palettes of Okabe and Ito and of Paul Tol, which colour-blind readers can tell apart.
+GOOD, BAD = "#009e73", "#d55e00"
+SPARE_COLOURS = (GOOD, BAD, "#cc79a7", "#b5a800", "#aa4499", "#6a5acd")
+_COLOURS = {
+    **dict.fromkeys(("eager", "imported"), "#8a8f98"),
+    "inductor": "#0072b2",
+    "aot_eager": "#e69f00",
+    "dynamo-eager": "#56b4e9",
+    "thunder": "#6a5acd",
+    "thunderfx": "#cc79a7",
+}
+KIND_COLOURS = {
+    "op": "#77aadd",
+    "kernel": "#44bb99",
+    "runtime": "#eedd88",
+    **dict.fromkeys(("memcpy", "memset"), "#ee8866"),
+    "annotation": "#c9cdd3",
+    "python": "#ffaabb",
+}
+LEGEND_ABOVE = {
+    "orientation": "h",
+    "x": 0,
+    "y": 1,
+    "xref": "container",
+    "yref": "container",
+    "yanchor": "top",
+}
+
+
+def colours(labels: Iterable[str]) -> dict[str, str]:
+    """A backend has the same colour in every run, unless another in this run has taken it."""
+    labels = list(labels)
+    chosen = {label: _COLOURS[label] for label in labels if label in _COLOURS}
+    for label in (label for label in dict.fromkeys(labels) if label not in _COLOURS):
+        first = zlib.crc32(label.encode(errors="replace")) % len(SPARE_COLOURS)
+        preferred = SPARE_COLOURS[first:] + SPARE_COLOURS[:first]
+        chosen[label] = next((c for c in preferred if c not in chosen.values()), preferred[0])
+    return chosen
+
+
+def escape(text: str, longest: int = 120) -> str:
+    """Plotly reads some HTML tags in labels."""
+    return html.escape(units.shortened(units.printable(text), longest), quote=False)
+
+
+def time_scale(longest_us: float) -> tuple[str, float]:
+    return ("s", 1e6) if longest_us >= 2e6 else ("ms", 1e3) if longest_us >= 2e3 else ("µs", 1)
+
+
+def size_scale(largest_bytes: float) -> tuple[str, float]:
+    return next(
+        ((unit, 2**power) for unit, power in (("GiB", 30), ("MiB", 20)) if largest_bytes >= 2 ** (power + 1)),
+        ("KiB", 2**10),
+    )
+
+
+def row_axis(titles: Sequence[str]) -> dict[str, Any]:
+    """Rows from the top down. They are numbered, so that titles may repeat or look like dates."""
+    return {
+        "tickvals": list(range(len(titles))),
+        "ticktext": list(titles),
+        "ticklabelstandoff": 6,
+        "range": [len(titles) - 0.5, -0.5],
+        "automargin": True,
+        "showgrid": False,
+        "zeroline": False,
+        "fixedrange": True,
+    }
+
+
+def value_axis(title: str, **more: Any) -> dict[str, Any]:
+    return {"title": title, "gridcolor": GRID, "zerolinecolor": GRID, "automargin": True, **more}
+
+
+def figure_of(traces: Sequence[Any], **layout: Any) -> go.Figure:
+    look = {
+        "template": "none",
+        "font": {"color": INK, "size": 12},
+        "paper_bgcolor": "rgba(0,0,0,0)",
+        "plot_bgcolor": "rgba(0,0,0,0)",
+        "margin": {"l": 8, "r": 16, "t": 32, "b": 48},
+    }
+    return go.Figure(list(traces), {**look, **layout})
+
+
+def empty(why: str) -> go.Figure:
+    hidden = {"visible": False}
+    return figure_of(
+        [], annotations=[{"text": why, "showarrow": False}], height=100, xaxis=hidden, yaxis=hidden
+    )

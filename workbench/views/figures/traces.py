@@ -1,0 +1,134 @@
+"""Traces, and what changed between two."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from workbench import units
+from workbench.analysis.lanes import lanes, longest
+from workbench.analysis.operators import costliest
+from workbench.errors import unknown_name
+from workbench.record.run import Run
+from workbench.record.schema import records
+from workbench.views.figures import style
+from workbench.views.picks import pick
+from workbench.views.sheets import Row
+
+if TYPE_CHECKING:
+    from workbench.analysis.diff import Diff
+
+_MOST_BARS, _MOST_EVENTS = 15, 3000
+_NO_TRACE = "There is no trace."
+
+
+def changes(diff: Diff) -> go.Figure:
+    """The largest changes: by FX node where both sides were profiled, else by operator and kernel."""
+    if len(diff.nodes):
+        rows = records(diff.nodes.head(_MOST_BARS))
+        names = [f"{r['module'] or r['subgraph']}: {r['nodes'] or 'no node'} ({r['phase']})" for r in rows]
+    else:
+        rows = records(diff.ops[diff.ops["kind"] != "python"].head(_MOST_BARS))
+        names = [row["name"] for row in rows]
+    if not rows:
+        return style.empty("Both sides need a trace.")
+    per_step = all(row["delta_per_step_us"] is not None for row in rows)
+    deltas_us = [row["delta_per_step_us" if per_step else "delta_us"] for row in rows]
+    bars = go.Bar(
+        x=[delta_us / 1000 for delta_us in deltas_us],
+        marker_color=[style.BAD if delta_us > 0 else style.GOOD for delta_us in deltas_us],
+    )
+    sides = f"from {style.escape(diff.a, 50)} to {style.escape(diff.b, 50)}"
+    title = f"ms{' a step' * per_step}, {sides} (left is faster)"
+    return _ranking(bars, rows, names, [units.change(delta_us) for delta_us in deltas_us], title)
+
+
+def operators(run: Run, backend: str | None = None) -> go.Figure:
+    """The operators and kernels with the most self time, over all steps. By default the first backend's."""
+    rows = records(costliest(run.rank().ops, _MOST_BARS, _known(run, backend)))
+    if not rows:
+        return style.empty(_NO_TRACE)
+    unit, scale = style.time_scale(rows[0]["self_us"])
+    bars = go.Bar(
+        x=[row["self_us"] / scale for row in rows],
+        marker_color=[style.KIND_COLOURS[row["kind"]] for row in rows],
+    )
+    amounts = [f"{units.duration(row['self_us'])} · {row['kind']}" for row in rows]
+    return _ranking(
+        bars, rows, [row["name"] for row in rows], amounts, f"self time in {unit}, over the trace"
+    )
+
+
+def _ranking(
+    bars: go.Bar, rows: Sequence[Row], names: Sequence[str], amounts: Sequence[str], title: str
+) -> go.Figure:
+    bars.update(
+        orientation="h",
+        y=list(range(len(rows))),
+        customdata=[pick(row) for row in rows],
+        hovertext=[f"{style.escape(name)}<br>{amount}" for name, amount in zip(names, amounts, strict=True)],
+        hoverinfo="text",
+    )
+    beside = {"xanchor": "left", "xshift": 2, "showarrow": False, "font": {"size": 11}}
+    least, most = min(0, *bars.x), max(0, *bars.x)
+    return style.figure_of(
+        [bars],
+        height=70 + 22 * len(rows),
+        margin={"l": 8, "r": 16, "t": 8, "b": 48},
+        hovermode="y",
+        annotations=[
+            {**beside, "x": max(bars.x[y], 0), "y": y, "text": text} for y, text in enumerate(amounts)
+        ],
+        xaxis=style.value_axis(
+            title, range=[1.02 * least, most + 0.24 * (most - least or 1)], fixedrange=True
+        ),
+        yaxis=style.row_axis([style.escape(name, 60) for name in names]),
+    )
+
+
+def timeline(run: Run, backend: str | None = None, *, rank_id: int | None = None) -> go.Figure:
+    """A trace's 3,000 longest events, which is what plotly can zoom. The workbench's own timeline has all."""
+    events = (run.rank(rank_id) if "imported" not in run.meta else run).events
+    for column, wanted in (("backend", _known(run, backend)), ("rank_id", rank_id)):
+        events = events[events[column] == (next(iter(events[column]), None) if wanted is None else wanted)]
+    if events.empty:
+        return style.empty(_NO_TRACE)
+    tops, titles, parts = [0], [], []
+    for lane in lanes(longest(events, _MOST_EVENTS)):
+        parts.append(lane.events.assign(y=lane.events["row"] + tops[-1]))
+        tops.append(int(parts[-1]["y"].max()) + 2)
+        titles.append(style.escape(lane.title))
+    traces = [
+        go.Bar(
+            name=kind,
+            orientation="h",
+            base=(rows["start_us"] / 1000).tolist(),
+            x=(rows["duration_us"] / 1000).tolist(),
+            y=rows["y"].tolist(),
+            width=0.9,
+            marker_color=style.KIND_COLOURS[str(kind)],
+            hovertext=[
+                f"{style.escape(r['name'])}<br>{units.duration(r['duration_us'])}" for r in records(rows)
+            ],
+            hoverinfo="text",
+        )
+        for kind, rows in pd.concat(parts).groupby("kind", sort=False)
+    ]
+    left_out = f" (the {_MOST_EVENTS:,} longest of {len(events):,} events)" * (len(events) > _MOST_EVENTS)
+    return style.figure_of(
+        traces,
+        height=110 + 14 * tops[-1],
+        barmode="overlay",
+        legend=style.LEGEND_ABOVE,
+        xaxis=style.value_axis(f"ms{left_out}"),
+        yaxis={**style.row_axis(titles), "tickvals": tops[:-1], "range": [tops[-1] - 1, -1]},
+    )
+
+
+def _known(run: Run, backend: str | None) -> str | None:
+    if backend is not None and backend not in run.meta["backends"]:
+        raise unknown_name("backend", backend, run.meta["backends"])
+    return backend

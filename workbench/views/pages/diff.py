@@ -1,0 +1,155 @@
+"""The view of what changed between two backends, ranks or runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.analysis.diff import Diff, side_of, sides
+from workbench.record import store
+from workbench.record.run import Run
+from workbench.record.schema import records
+from workbench.views import figures, memory_sheets, sheets, summary, trace_sheets
+from workbench.views.pages import blocks, index, trace
+from workbench.views.pages.blocks import Block, View
+from workbench.views.pages.listings import listing
+from workbench.views.pages.site import Exportable, Site
+
+_MOST_ROWS, _MOST_OTHER_RUNS = 300, 30
+_MOST_FOR_ALL_PAIRS, _MOST_RANKS_IN_A_REPORT, _MOST_RANKS = 3, 4, 64
+
+
+@dataclass(frozen=True)
+class _Option:
+    title: str
+    run: Run
+    choice: str | int | None
+
+
+def diff_page(site: Site, diff: Diff) -> str:
+    def make() -> Block:
+        backends = [name for side in sides(diff) for name in side.run.meta["backends"]]
+        tabs = {"Trace diff": site.link(lambda: diff_view(site, diff))}
+        return blocks.page(
+            summary.title(diff), summary.about(diff), tabs, backends, scope=_scopes(site, diff)[1]
+        )
+
+    return site.page(make, Exportable(diff))
+
+
+def picker_view(site: Site, whole: Run, run: Run) -> View:
+    """Any two of the run's backends or ranks; with a kernel, also one of them and another stored run."""
+    backends = [_Option(name, run, name) for name in run.meta["backends"]] or [_Option(run.name, run, None)]
+    ranks = [n for n in whole.meta.get("ranks", ()) if n not in whole.meta.get("missing_ranks", ())]
+    ranks = ranks[: _MOST_RANKS if site.is_live else _MOST_RANKS_IN_A_REPORT] if len(ranks) > 1 else []
+    groups = [
+        backends,
+        [_Option(f"rank {n}", whole, n) for n in ranks],
+        list(_others(whole) if site.is_live else ()),
+    ]
+    options = list(itertools.chain(*groups))
+    edges = itertools.pairwise(itertools.accumulate(map(len, groups), initial=0))
+    own, by_rank, others = (range(*edge) for edge in edges)
+    inner = [*_pairs(site, own), *_pairs(site, by_rank)]
+    offered = [*inner, *itertools.product(others, own), *itertools.product(own, others)]
+    if not offered:
+        return [blocks.note("A diff needs two backends, ranks or runs. For two runs, use wb.diff(a, b).")]
+
+    def make(*at: int) -> View:
+        return diff_view(site, Diff(*(side_of(options[n].run, options[n].choice) for n in at)))
+
+    titles = [option.title for option in options]
+    chosen = inner[0] if inner else (0, 0)
+    controls = [blocks.control(label, titles, n) for label, n in zip(("From", "To"), chosen, strict=True)]
+    hint = (
+        "Pick two backends or two ranks, or this run and another."
+        if site.is_live
+        else "This report lacks that pair."
+    )
+    return [blocks.choice(site, controls, offered, make, hint)]
+
+
+def _pairs(site: Site, positions: range) -> list[tuple[int, ...]]:
+    """A report of many has only the changes from the first."""
+    has_all = site.is_live or len(positions) <= _MOST_FOR_ALL_PAIRS
+    return [pair for pair in itertools.permutations(positions, 2) if has_all or pair[0] == positions[0]]
+
+
+def _others(run: Run) -> Iterator[_Option]:
+    found = [] if "rank_id" in run.meta else store.scan(run.path.parent)[0]
+    for other in [other for other in found if other.id != run.id][:_MOST_OTHER_RUNS]:
+        for backend in other.meta.get("backends") or [None]:
+            yield _Option(" · ".join(filter(None, [other.name, backend, other.id])), other, backend)
+
+
+def diff_view(site: Site, diff: Diff) -> View:
+    tracks = [
+        trace.track(site, side.run, side.backend, rank_id, title)
+        for title, side in zip((diff.a, diff.b), sides(diff), strict=True)
+        for rank_id in [n for n in trace.traced_ranks(side.run, side.backend) if side.rank_id in (None, n)][
+            :1
+        ]
+    ]
+    by_op = trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
+    changes = [
+        blocks.heading("Largest changes", "Click a bar to find it in the timelines."),
+        blocks.chart(figures.changes(diff), "Largest changes"),
+    ]
+    code = [
+        blocks.fold(
+            f"{row['label']}: changes in the {'FX graph' if row['what'] == 'graph' else 'generated code'}",
+            [{"type": "patch", "address": site.link(lambda row=row: listing(row["text"], "text"))}],  # type: ignore[misc]
+        )
+        for row in records(diff.code)
+    ]
+    view = [
+        *blocks.findings(sheets.findings(diff.findings), 4),
+        *changes * (not diff.ops.empty),
+        *blocks.section(
+            "What became what",
+            trace_sheets.diff_nodes(diff.nodes.head(_MOST_ROWS)),
+            "Nodes that share a kernel on either side are one row.",
+        ),
+        *blocks.section("By operator and kernel", by_op) * diff.nodes.empty,
+        *[blocks.heading("Both timelines, on one scale"), trace.timeline(tracks)] * bool(tracks),
+        *blocks.section("Totals", trace_sheets.diff_summary(diff)),
+        *blocks.folds({"By operator and kernel": by_op} if len(diff.nodes) else {}),
+        *blocks.folds(
+            {
+                "By module": trace_sheets.diff_modules(diff.modules.head(_MOST_ROWS)),
+                "By call tree": trace_sheets.diff_calls(diff.calls, 50),
+                "Alive at the peak": memory_sheets.diff_owners(diff.memory.head(_MOST_ROWS)),
+                "Graph breaks": trace_sheets.diff_breaks(diff.breaks),
+                "Recompiles": trace_sheets.diff_recompiles(diff.recompiles),
+                "Environment": trace_sheets.diff_environment(diff),
+            }
+        ),
+        *code,
+    ]
+    _say_whose(view, site, diff)
+    return view
+
+
+def _scopes(site: Site, diff: Diff) -> list[dict[str, Any]]:
+    return [index.scope(site, side.run) for side in sides(diff)]
+
+
+def _say_whose(view: View, site: Site, diff: Diff) -> None:
+    """A row has the second run's names and lines, unless only the first has them. The file may have changed."""
+    first, second = _scopes(site, diff)
+    nodes = sides(diff)[1].run.nodes[["subgraph", "node", "file", "line"]]
+    known = {tuple(row.values()) for row in records(nodes)}
+    for found in _picks(view):
+        places = {
+            (found.get("subgraph"), n, found.get("file"), found.get("line")) for n in found.get("nodes", ())
+        }
+        found.update(first if found.pop("gone", False) or (places and not places & known) else second)
+
+
+def _picks(view: View) -> Iterator[dict[str, Any]]:
+    for block in view:
+        yield from filter(None, block.get("picks", ()))
+        yield from (found for bars in block.get("figure", {}).get("data", ()) for found in bars["customdata"])
+        yield from _picks(block.get("blocks", []))

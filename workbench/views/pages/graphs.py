@@ -1,0 +1,35 @@
+"""The view of what the compiler made of the code: graphs, breaks, pieces and recompiles."""
+
+from __future__ import annotations
+
+from workbench.record.run import Run, is_profiled
+from workbench.views import compile_sheets, figures, sheets
+from workbench.views.pages import blocks
+from workbench.views.pages.blocks import View
+from workbench.views.pages.site import Site
+
+
+def graphs_view(site: Site, run: Run) -> View:
+    if not is_profiled(run):
+        return [
+            blocks.note(
+                "Dynamo wasn't watched in this run. For graphs and code, use wb.profile or %workbench."
+            )
+        ]
+    timed = run.timings.loc[run.timings["status"] == "ok", "backend"].unique().tolist()
+
+    def picture(position: int) -> View:
+        return [
+            blocks.chart(figures.graphs(run, timed[position] if timed else None), "Graphs, pieces and breaks")
+        ]
+
+    code = [blocks.heading("Code", "Click a line to find its nodes in the other panes."), {"type": "code"}]
+    breaks = compile_sheets.breaks(run)
+    return [
+        *(blocks.one_of(site, "Backend", timed, picture) if timed else picture(0)),
+        *code * (not run.subgraphs.empty),
+        *blocks.section("Graph breaks", breaks, otherwise="None was seen."),
+        *blocks.section("Recompiles", compile_sheets.recompiles(run), otherwise="None was seen."),
+        *blocks.folds({"Graphs": sheets.graphs(run), "How the graphs were split": sheets.subgraphs(run)}),
+        *blocks.folds({"Compile time by phase": compile_sheets.phases(run)} if run.timings.empty else {}),
+    ]

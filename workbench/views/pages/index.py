@@ -1,0 +1,118 @@
+"""What ties the views together: a run's subgraphs, their nodes, their costliest lines, and the source."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import re
+from collections import defaultdict
+from typing import Any
+
+from workbench import units
+from workbench.analysis.operators import on_gpu
+from workbench.errors import WorkbenchError
+from workbench.record.run import Run, is_profiled
+from workbench.record.schema import records
+from workbench.views import sheets
+from workbench.views.pages.listings import listing, node_marks
+from workbench.views.pages.site import Site
+from workbench.views.privacy import HIDDEN, BareRun
+
+_QUOTED_LINE = re.compile(r"^\s*# File: (.*):(\d+) in .*?, code: (.*)$", re.MULTILINE)
+
+
+def scope(site: Site, run: Run) -> dict[str, Any]:
+    """Says whose subgraphs and lines are meant. `run` is one process's."""
+    ranks = [run.meta["rank_id"]] if "rank_id" in run.meta else run.meta.get("ranks", [0])
+    address = site.link(lambda: _index(site, run), "index", run.id, ranks[0])
+    return {"run": run.id, "rank_id": ranks[0] if len(ranks) == 1 else None, "index": address}
+
+
+def _index(site: Site, run: Run) -> dict[str, Any]:
+    nodes, times = defaultdict(list), defaultdict(list)
+    for row in records(run.nodes[["subgraph", "node", "target", "module", "file", "line"]]):
+        nodes[row.pop("subgraph")].append(row)
+    for row in records(run.timings):
+        result = units.duration(row["median_us"]) if row["status"] == "ok" else row["status"]
+        times[row["subgraph"]].append(
+            {**{key: row[key] for key in ("backend", "phase", "error")}, "text": result}
+        )
+    costs = _line_costs(run)
+
+    def link(subgraph: str, backend: str | None) -> str:
+        def make() -> dict[str, Any]:
+            page = listing(run.code(subgraph, backend))
+            names = [row["node"] for row in nodes[subgraph]]
+            return {**page, "marks": node_marks(page["lines"], names, is_fx=backend is None)}
+
+        return site.link(make)
+
+    @functools.cache
+    def generated(stand_in: str) -> list[tuple[str, str]] | None:
+        """None if there is no code at all."""
+        if (graph := _code(run, stand_in, None)) is None:
+            return None
+        made = (name for name in run.meta["backends"] if _code(run, stand_in, name) not in (None, graph))
+        return [(backend, link(stand_in, backend)) for backend in made]
+
+    subgraphs = [
+        {
+            **{key: row[key] for key in ("subgraph", "label", "reason", "shapes", "calls", "measured_as")},
+            "nodes": nodes[name],
+            "times": times[name],
+            "costs": costs[name],
+            "graph": None if generated(row["measured_as"]) is None else link(name, None),
+            "generated": generated(row["measured_as"]) or [],
+        }
+        for row in records(run.subgraphs)
+        for name in [row["subgraph"]]
+    ]
+    why_not = "The run holds no source for this line."
+    return {
+        "subgraphs": subgraphs,
+        "sources": _sources(run),
+        "noSource": HIDDEN if isinstance(run, BareRun) else why_not,
+    }
+
+
+def _code(run: Run, subgraph: str, backend: str | None) -> str | None:
+    with contextlib.suppress(WorkbenchError):
+        return run.code(subgraph, backend)
+    return None
+
+
+def _line_costs(run: Run) -> dict[str, list[dict[str, Any]]]:
+    """By subgraph, each line's traced time in a step: the GPU's, if there is one."""
+    costs = defaultdict(list)
+    if is_profiled(run):
+        work = run.events[run.events["kind"].isin(["op", "kernel", "memcpy", "memset"])]
+        work = work[on_gpu(work)] if on_gpu(work).any() else work
+        work = work.assign(time_us=work["self_us"] * work["calls"].astype(float))
+        sums = work.groupby(["subgraph", "backend", "phase", "file", "line"], sort=False)["time_us"].sum()
+        for row in records(sums.round(3).reset_index()):
+            costs[row.pop("subgraph")].append(row)
+    return costs
+
+
+def _sources(run: Run) -> list[dict[str, Any]]:
+    """Stretches of consecutive lines. The disk is never read: the file may have changed, or be another's."""
+    texts = {(row["file"], row["line"]): row["text"] for row in records(run.sources)}
+    if not texts:  # A run stored without them has the single lines that its graphs and breaks quote.
+        graphs = (_code(run, name, None) or "" for name in run.subgraphs["measured_as"].unique())
+        texts = {
+            (file, int(line)): code for text in graphs for file, line, code in _QUOTED_LINE.findall(text)
+        }
+        texts |= {
+            (r["file"], r["line"]): r["code"] for r in records(run.breaks.dropna(subset=["line", "code"]))
+        }
+    stretches = []
+    for (file, _), run_of_lines in itertools.groupby(
+        enumerate(sorted(texts)), lambda e: (e[1][0], e[1][1] - e[0])
+    ):
+        places = [place for _, place in run_of_lines]
+        text = "\n".join(texts[place] or "" for place in places)
+        stretches.append(
+            {"file": file, "title": sheets.short_path(file), "first": places[0][1], **listing(text)}
+        )
+    return stretches

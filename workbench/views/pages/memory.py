@@ -1,0 +1,99 @@
+"""The view of where the memory goes, and of what each node costs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis.memory import OWNER, timeline
+from workbench.record.run import Run, is_profiled
+from workbench.views import figures, memory_sheets
+from workbench.views.pages import blocks
+from workbench.views.pages.blocks import View
+from workbench.views.pages.site import Site, distinct
+from workbench.views.sheets import Sheet
+
+_MOST_ROWS = 500
+
+
+def memory_view(site: Site, run: Run, plan: Any) -> View:
+    view = [
+        *_timelines(site, run),
+        *blocks.section("Peaks by category", memory_sheets.peaks(run)) * ("imported" not in run.meta),
+        *blocks.section("Segments at the end", memory_sheets.segments(run)),
+        *blocks.section("Optimizer state", memory_sheets.optimizers(run)),
+    ]
+    if "imported" not in run.meta:
+        view += _costs(run)
+    if plan is not None:
+        about = "Each point is a way to checkpoint. Down and to the left is better."
+        view += [
+            blocks.heading("Checkpoint frontier", about),
+            blocks.chart(figures.frontier(plan), "Frontier"),
+        ]
+    elif "imported" not in run.meta:
+        how = "For time against memory, make a plan with wb.plan_checkpoints, and pass it as run.show(plan=plan)."
+        view += [blocks.heading("Checkpoint frontier"), blocks.note(how)]
+    return view
+
+
+def _timelines(site: Site, run: Run) -> View:
+    if run.memory.empty:
+        how = {
+            "trace": "Import a CUDA memory snapshot with wb.import_snapshot, or use wb.profile.",
+            "snapshot": "Call torch.cuda.memory._record_memory_history() before the step.",
+        }.get(run.meta.get("imported", ""), "It needs a backend, memory=True and end_to_end=True.")
+        return [blocks.note(f"This run has no memory timeline. {how}")]
+    levels = run.memory.groupby(["backend", "source", "device"], sort=False)["allocated_bytes"].max()
+    keys: list[Any] = list((levels.sort_values(ascending=False) if "imported" in run.meta else levels).index)
+    titles = [
+        device if "imported" in run.meta else f"{backend}, {source}" for backend, source, device in keys
+    ]
+
+    def stacked(position: int) -> View:
+        backend, source, device = keys[position]
+        chart = blocks.chart(figures.memory(run, backend, source=source, device=device), "Memory over a step")
+        address = site.link(lambda: _history(timeline(run.memory, backend, source, device)))
+        return [{**chart, "type": "moments", "address": address}]
+
+    view = blocks.one_of(site, "Timeline", titles, stacked)
+    if run.memory["backend"].nunique() > 1:
+        view += [
+            blocks.heading("Backends overlaid"),
+            blocks.chart(figures.memory_overlay(run), "Backends overlaid"),
+        ]
+    if is_profiled(run):
+        title = "Prediction against measurement"
+        view += [blocks.heading(title), blocks.chart(figures.prediction(run), title)]
+    return view
+
+
+def _history(rows: pd.DataFrame) -> dict[str, Any]:
+    """Every allocation and free, from which the page finds what is alive at any moment."""
+    owner, owners = distinct(rows, OWNER)
+    return {
+        "allocation": pd.factorize(rows["allocation"], use_na_sentinel=False)[0].tolist(),
+        "size": rows["size_bytes"].astype("int64").tolist(),
+        "owner": owner.tolist(),
+        "owners": blocks.table(Sheet.of(memory_sheets.owner_columns(), owners)),
+        "peak": int(rows["allocated_bytes"].argmax()),
+    }
+
+
+def _costs(run: Run) -> View:
+    nodes = memory_sheets.nodes(run, _MOST_ROWS)
+    if not nodes.rows:
+        return [
+            blocks.heading("Costs of nodes"),
+            blocks.note("They need a graph, a backend and memory=True."),
+        ]
+    about = "Nodes with FLOPs, run eagerly; area is time. A point far under the line leaves the machine idle."
+    roofline = [blocks.heading("Roofline", about), blocks.chart(figures.roofline(run), "Roofline")]
+    return [
+        *blocks.section(
+            "Costs of nodes", nodes, "In eager, over a step. Saved is what backward keeps alive."
+        ),
+        *blocks.folds({"By module": memory_sheets.modules(run, _MOST_ROWS)}),
+        *roofline * is_profiled(run),
+    ]

@@ -1,0 +1,121 @@
+"""A run's page, whose first view gives the answer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from workbench import units
+from workbench.analysis.payback import payback
+from workbench.record.run import Run, is_distributed, is_profiled, stored_ranks
+from workbench.record.schema import records
+from workbench.views import sheets, summary
+from workbench.views.pages import blocks, index
+from workbench.views.pages.backends import backends_view
+from workbench.views.pages.blocks import Block, View
+from workbench.views.pages.diff import picker_view
+from workbench.views.pages.graphs import graphs_view
+from workbench.views.pages.memory import memory_view
+from workbench.views.pages.site import Exportable, Site
+from workbench.views.pages.trace import trace_view
+
+_MOST_RANKS_IN_A_REPORT = 4
+_TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, estimated from its pieces"}
+
+
+def run_page(site: Site, whole: Run, plan: Any = None) -> str:
+    """A distributed run has a page for each rank. They share the summary."""
+    first = whole.rank()
+    parts = _ranks(site, whole) if is_distributed(whole) else [first]
+    overview = site.link(lambda: _summary_view(site, whole))
+
+    def make(run: Run) -> Block:
+        tabs = {
+            "Summary": overview,
+            "Backends": site.link(lambda: backends_view(site, run)),
+            "Graphs": site.link(lambda: graphs_view(site, run)),
+            "Trace": site.link(lambda: trace_view(site, whole, run)),
+            "Trace diff": site.link(lambda: picker_view(site, whole, run)),
+            "Memory": site.link(lambda: memory_view(site, run, plan)),
+        }
+        ranks = [
+            (f"rank {part.meta.get('rank_id')}", address) for part, address in zip(parts, pages, strict=True)
+        ]
+        more = {"scope": index.scope(site, run), "ranks": ranks * (len(ranks) > 1)}
+        return blocks.page(whole.name, summary.about(whole), tabs, run.meta["backends"], **more)
+
+    pages = [site.page(lambda run=run: make(run), Exportable(whole, plan)) for run in parts]  # type: ignore[misc]
+    return pages[parts.index(first)]
+
+
+def _ranks(site: Site, whole: Run) -> list[Run]:
+    """A report has the first few, and those that findings single out."""
+    parts = stored_ranks(whole)
+    if site.is_live:
+        return list(parts.values())
+    notable = whole.findings.loc[whole.findings["code"].isin(["straggler", "ranks-differ"]), "rank_id"]
+    wanted = dict.fromkeys(n for n in (whole.rank().meta["rank_id"], *notable, *parts) if n in parts)
+    return [parts[n] for n in sorted(list(wanted)[:_MOST_RANKS_IN_A_REPORT])]
+
+
+def _summary_view(site: Site, whole: Run) -> View:
+    run, found = whole.rank(), sheets.findings_of(whole)
+    title, figure = summary.main_figure(whole)
+    view = [
+        {"type": "headline", "text": summary.headline(whole)},
+        *[{"type": "cards", "cards": cards} for cards in [_cards(run)] if cards],
+        *blocks.findings(found, 3),
+        *[blocks.note("No findings: no graph break, recompile, failure or mismatch.")]
+        * (is_profiled(run) and not found),
+        *([blocks.heading(title, _hint(run)), blocks.chart(figure, title)] if figure.data else []),
+        *(blocks.table(sheet) for sheet in summary.tables(whole) if sheet.rows),
+        *map(blocks.note, sheets.context(whole)),
+    ]
+    return [{"type": "scoped", "scope": index.scope(site, run), "blocks": view}]
+
+
+def _hint(run: Run) -> str:
+    if is_profiled(run):
+        return "Click a bar to see its costliest line."
+    return "Click a bar to find it in the trace." if run.meta.get("imported") == "trace" else ""
+
+
+def _cards(run: Run) -> list[dict[str, str]]:
+    if not is_profiled(run):
+        return []
+    troubles = f"{units.counted(len(run.breaks), 'break')}, {units.counted(len(run.recompiles), 'recompile')}"
+    cards = [("Graphs", f"{len(run.graphs):,}", troubles, "Graphs")]
+    rows = records(run.totals)
+    if rows and rows[0]["status"] == "ok":
+        cards = [*_measured_cards(rows), *cards]
+    return [dict(zip(("title", "value", "about", "tab"), card, strict=True)) for card in cards]
+
+
+def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str]]:
+    """Of the winner: the fastest backend that is clearly faster, else the baseline."""
+    baseline = rows[0]
+    rival = min(
+        (r for r in rows[1:] if r["ratio"]),
+        key=lambda r: (r["verdict"] != "faster", r["ratio"]),
+        default=None,
+    )
+    winner, other = (rival, baseline) if rival and rival["verdict"] == "faster" else (baseline, rival)
+
+    def card(title: str, column: str, show: Any, tab: str) -> list[tuple[str, str, str, str]]:
+        beside = f"; {show(other[column])} under {other['backend']}" if other and other[column] else ""
+        return [(title, show(winner[column]), f"under {winner['backend']}{beside}", tab)] * bool(
+            winner[column]
+        )
+
+    time_column = "parts_us" if baseline["basis"] == "parts" else "step_us"
+    cards = card(_TIME_TITLES[baseline["basis"]], time_column, units.duration, "Backends")
+    cards += card("Peak memory", "peak_bytes", units.size, "Memory")
+    if rival and rival["compile_s"]:
+        found = payback(rival, baseline)
+        when = (
+            f"repaid after {units.counted(found.calls, 'step')}" if found and found.calls is not None else ""
+        )
+        about = ", ".join(
+            filter(None, [rival["backend"], "warm cache" * bool(rival["compile_cached"]), when])
+        )
+        cards.append(("Compile", units.seconds(rival["compile_s"]), about, "Backends"))
+    return cards

@@ -1,0 +1,106 @@
+"""The view of a trace: a timeline of its events, and a table of its operators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench import units
+from workbench.analysis.lanes import lanes, longest
+from workbench.record.run import Run, is_distributed, is_profiled
+from workbench.views import trace_sheets
+from workbench.views.figures import style
+from workbench.views.pages import blocks, index
+from workbench.views.pages.blocks import Block, View
+from workbench.views.pages.site import Site, distinct
+from workbench.views.picks import pick
+from workbench.views.privacy import BareRun
+
+_MOST_EVENTS, _MOST_RANKS, _MOST_OPS = 1_000_000, 16, 2000
+_OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
+
+
+def trace_view(site: Site, whole: Run, run: Run) -> View:
+    """`run` is the rank of `whole` that the table is about."""
+    backends = run.ops["backend"].unique().tolist()
+    if not backends:
+        how = (
+            "Profile with trace=True and at least one backend"
+            if is_profiled(run)
+            else "Use wb.import_trace or wb.profile"
+        )
+        return [blocks.note(f"This run has no trace. {how} to get one.")]
+
+    def of_backend(position: int) -> View:
+        backend = backends[position]
+        every = traced_ranks(whole, backend)
+        shown = every[:_MOST_RANKS]
+        tracks = [track(site, whole, backend, n, f"rank {n}" * (len(every) > 1)) for n in shown]
+        notes = ["Each piece ran once under the profiler, and they are put end to end."] * is_profiled(run)
+        notes += ["Each rank's time counts from its own first event."] * (len(every) > 1)
+        notes += [f"The first {len(shown)} of {len(every)} ranks are drawn."] * (shown != every)
+        over = "a step" if is_profiled(run) else "the whole trace" + ", and all ranks" * (len(every) > 1)
+        about = f"Over {over}. Click one to find it in the timeline."
+        table = blocks.section("Operators and kernels", trace_sheets.ops(run, _MOST_OPS, backend), about)
+        return [timeline(tracks, " ".join(notes)), *table]
+
+    return blocks.one_of(site, "Backend", backends, of_backend)
+
+
+def traced_ranks(run: Run, backend: str | None) -> list[int]:
+    return sorted(run.ops.loc[run.ops["backend"] == backend, "rank_id"].unique().tolist())
+
+
+def timeline(tracks: list[dict[str, Any]], about: str = "") -> Block:
+    return {"type": "timeline", "tracks": tracks, "about": about, "colours": style.KIND_COLOURS}
+
+
+def track(site: Site, whole: Run, backend: str | None, rank_id: int, title: str) -> dict[str, Any]:
+    """One backend's events on one rank."""
+    run = whole.rank(rank_id) if is_distributed(whole) else whole
+    most = _MOST_EVENTS // min(len(traced_ranks(whole, backend)), _MOST_RANKS)
+
+    def make() -> dict[str, Any]:
+        events = run.events[(run.events["backend"] == backend) & (run.events["rank_id"] == rank_id)]
+        return _drawn(events[events["kind"] != "python"] if isinstance(run, BareRun) else events, most)
+
+    return {
+        "title": title,
+        "address": site.link(make, "events", run.id, rank_id, backend),
+        "scope": {**index.scope(site, run), "rank_id": rank_id, "backend": backend},
+    }
+
+
+def _drawn(events: pd.DataFrame, most: int) -> dict[str, Any]:
+    """Whole nanoseconds, with each start counted from the one before it, compress to a few bytes an event."""
+    left_out, events = max(len(events) - most, 0), longest(events, most)
+    (label, labels), (owner, owners) = distinct(events, ["name", "kind"]), distinct(events, _OWNER)
+    drawn = [
+        {
+            "title": lane.title,
+            "folded": lane.is_python,
+            "rows": [
+                {
+                    "start": np.diff(row["start_ns"], prepend=0).tolist(),
+                    "duration": row["duration_ns"].tolist(),
+                    "label": row["label"].tolist(),
+                    "owner": row["owner"].tolist(),
+                }
+                for _, row in lane.events[["row", "start_ns", "duration_ns", "label", "owner"]].groupby("row")
+            ],
+        }
+        for lane in lanes(events.assign(label=label, owner=owner))
+    ]
+    return {
+        "lanes": drawn,
+        "labels": [[row["name"] or "", row["kind"]] for row in labels],
+        "owners": [{"pick": pick(row), "about": _about(row)} for row in owners],
+        "note": f"The {units.counted(left_out, 'shortest event')} aren't drawn." * bool(left_out),
+    }
+
+
+def _about(owner: dict[str, Any]) -> str:
+    where = owner["module"] or owner["subgraph"]
+    return ", ".join(filter(None, [owner["op"] and f"launched by {owner['op']}", where, owner["phase"]]))

@@ -1,0 +1,141 @@
+"""A figure as an image. Plotly's own export needs a browser, and a notebook that isn't trusted runs no script.
+
+It draws what the main figures use: horizontal bars with whiskers and labels, and stepped lines and stacks.
+"""
+
+from __future__ import annotations
+
+import base64
+import html
+import itertools
+import json
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import plotly.graph_objects as go
+
+from workbench.views.figures.style import GRID, INK
+
+_WIDTH, _LETTER, _BELOW = 900, 6.3, 56
+_NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+def data_uri(figure: go.Figure) -> str:
+    svg = "".join(_Drawing(json.loads(figure.to_json())).elements())
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.encode()).decode()
+
+
+def _text(x: float, y: float, label: str, anchor: str = "start") -> str:
+    """`label` is plotly's: the user's part of it is escaped, and the tags are ours."""
+    words = _NOT_XML.sub("\ufffd", re.sub(r"</?b>", "", label).replace("<br>", "; "))
+    return f'<text x="{x:.0f}" y="{y + 4:.0f}" text-anchor="{anchor}">{words}</text>'
+
+
+def _width(label: str) -> float:
+    return _LETTER * len(html.unescape(re.sub(r"</?b>", "", label)))
+
+
+def _line(points: Sequence[tuple[float, float]], stroke: str, fill: str = "none", dash: bool = False) -> str:
+    path = " ".join(pixel for pixel, _ in itertools.groupby(f"{x:.0f},{y:.0f}" for x, y in points))
+    return f'<polyline points="{path}" stroke="{stroke}" fill="{fill}" stroke-dasharray="{5 * dash}"/>'
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 8)
+    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+class _Drawing:
+    def __init__(self, figure: dict[str, Any]) -> None:
+        self._traces, self._layout = figure["data"], figure["layout"]
+        below: list[float] = []
+        for trace in (trace for trace in self._traces if "stackgroup" in trace):
+            trace["y"] = below = [
+                sum(pair) for pair in zip(trace["y"], below or [0] * len(trace["y"]), strict=True)
+            ]
+        self._x_range, self._y_range = (
+            self._layout[f"{axis}axis"].get("range")
+            or [0, room * max(max(t[axis]) for t in self._traces) or 1]
+            for axis, room in (("x", 1), ("y", 1.05))
+        )
+        self._left = 16 + max(map(_width, self._layout["yaxis"].get("ticktext", ["0" * 8])))
+        self._legend = list(self._legend_entries())
+        self._top = 26 + max((y for _, y, _ in self._legend), default=0)
+        self._bottom = self._top + max(self._layout["height"] - 100, 24)
+
+    def _x(self, value: float) -> float:
+        low, high = self._x_range
+        return float(self._left + (_WIDTH - 16 - self._left) * (value - low) / (high - low))
+
+    def _y(self, value: float) -> float:
+        low, high = self._y_range
+        return float(self._bottom - (self._bottom - self._top) * (value - low) / (high - low))
+
+    def _legend_entries(self) -> Iterator[tuple[float, float, dict[str, Any]]]:
+        x, y = 4.0, 10.0
+        for trace in (trace for trace in self._traces if "name" in trace and trace.get("showlegend", True)):
+            if x + _width(trace["name"]) > _WIDTH - 20:
+                x, y = 4, y + 18
+            yield x, y, trace
+            x += 30 + _width(trace["name"])
+
+    def elements(self) -> Iterator[str]:
+        size = f'width="{_WIDTH}" height="{self._bottom + _BELOW:.0f}"'
+        yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11.5" fill="{INK}">'
+        yield from self._axes()
+        for trace in self._traces:
+            yield from self._bars(trace) if trace["type"] == "bar" else ()
+        # A stack is drawn from its top, so that each level covers the foot of the one above.
+        for trace in sorted(reversed(self._traces), key=lambda trace: "stackgroup" not in trace):
+            yield from [self._steps(trace)] if trace["type"] == "scatter" else ()
+        for shape in self._layout.get("shapes", ()):
+            yield _line([(self._x(shape["x0"]), y) for y in (self._top, self._bottom)], INK, dash=True)
+        for note in self._layout.get("annotations", ()):
+            y = self._top - 8 if note.get("yref") == "paper" else self._y(note["y"])
+            yield _text(self._x(note["x"]) + 3, y, note["text"], "start" if "xanchor" in note else "middle")
+        for x, y, trace in self._legend:
+            colour = (trace.get("marker") or trace["line"])["color"]
+            yield f'<rect x="{x:.0f}" y="{y - 5:.0f}" width="10" height="10" fill="{colour}"/>'
+            yield _text(x + 14, y, trace["name"])
+        yield "</svg>"
+
+    def _axes(self) -> Iterator[str]:
+        for tick in _ticks(*self._x_range):
+            yield _line([(self._x(tick), y) for y in (self._top, self._bottom)], GRID)
+            yield _text(self._x(tick), self._bottom + 12, f"{tick:,g}", "middle")
+        yield _text(
+            (self._left + _WIDTH) / 2, self._bottom + 34, self._layout["xaxis"]["title"]["text"], "middle"
+        )
+        axis = self._layout["yaxis"]
+        values = axis.get("tickvals") or _ticks(*self._y_range)
+        labels = axis.get("ticktext") or [f"{value:,g} {axis['title']['text']}" for value in values]
+        for value, label in zip(values, labels, strict=True):
+            yield _text(self._left - 8, self._y(value), label, "end")
+
+    def _bars(self, trace: dict[str, Any]) -> Iterator[str]:
+        colours, whiskers = trace["marker"]["color"], trace.get("error_x", {})
+        height = abs(self._y(trace.get("width", 0.8)) - self._y(0))
+        for n, (length, row) in enumerate(zip(trace["x"], trace["y"], strict=True)):
+            start = trace["base"][n] if "base" in trace else 0
+            left, right = sorted((self._x(start), self._x(start + length)))
+            box = f'x="{left:.1f}" y="{self._y(row) - height / 2:.1f}" width="{max(right - left - 1, 1):.1f}"'
+            yield f'<rect {box} height="{height:.1f}" fill="{colours if isinstance(colours, str) else colours[n]}"/>'
+            if whiskers.get("visible"):
+                ends = length - whiskers["arrayminus"][n], length + whiskers["array"][n]
+                yield _line([(self._x(end), self._y(row)) for end in ends], whiskers["color"])
+
+    def _steps(self, trace: dict[str, Any]) -> str:
+        xs, ys = [*map(self._x, trace["x"])], [*map(self._y, trace["y"])]
+        points = [
+            point
+            for x, after, y in zip(xs, [*xs[1:], xs[-1]], ys, strict=True)
+            for point in ((x, y), (after, y))
+        ]
+        if "stackgroup" in trace:
+            return _line(
+                [(xs[0], self._bottom + 1), *points, (xs[-1], self._bottom + 1)], "none", trace["fillcolor"]
+            )
+        return _line(points, trace["line"]["color"], dash="dash" in trace["line"])
