@@ -42,7 +42,7 @@ class _Browser(Workbench):
             "open": self._open,
             "rename": lambda key, name: labels.rename(self._runs([key])[0], name),
             "tag": self._tag,
-            "delete": lambda keys: [labels.delete(run) for run in self._runs(keys)],
+            "delete": self._delete,
         }
         for kind, act in actions.items():
             self._requests[kind] = lambda *given, act=act: assets.packed(encoded(act(*given)))
@@ -70,6 +70,10 @@ class _Browser(Workbench):
         """One run's tags are replaced. Several runs get them besides their own."""
         for run in self._runs(keys):
             labels.tag(run, tags if len(keys) == 1 else [*run.tags, *tags])
+
+    def _delete(self, keys: Sequence[str]) -> None:
+        for run in self._runs(keys):
+            labels.delete(run)
 
     def _newest(self) -> dict[str, str]:
         found = store.scan(self._root)[0]

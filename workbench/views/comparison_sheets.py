@@ -53,7 +53,7 @@ def in_full(compared: Comparison) -> Sheet:
 def caveats(compared: Comparison) -> list[str]:
     timed = compared.table.dropna(subset="time_us")
     found = [
-        "Only the backends of one run are timed in paired rounds. Between runs, a small difference may be noise."
+        "Only one run's backends are timed in paired rounds. Between runs, a small difference may be noise."
     ]
     if timed["basis"].nunique() > 1:
         kinds = (

@@ -1,4 +1,4 @@
-"""A figure as an image. Plotly's own export needs a browser, and a notebook that isn't trusted runs no script.
+"""A figure as an image. Plotly's own export needs a browser, and an untrusted notebook runs no script.
 
 It draws what the main figures use: horizontal bars with whiskers and labels, and stepped lines and stacks.
 """
@@ -84,12 +84,13 @@ class _Drawing:
 
     def elements(self) -> Iterator[str]:
         size = f'width="{_WIDTH}" height="{self._bottom + _BELOW:.0f}"'
-        yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="11.5" fill="{INK}">'
+        font = f'font-family="Arial, sans-serif" font-size="11.5" fill="{INK}"'
+        yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
         yield from self._axes()
         for trace in self._traces:
             yield from self._bars(trace) if trace["type"] == "bar" else ()
         # A stack is drawn from its top, so that each level covers the foot of the one above.
-        for trace in sorted(reversed(self._traces), key=lambda trace: "stackgroup" not in trace):
+        for trace in sorted(self._traces[::-1], key=lambda trace: "stackgroup" not in trace):
             yield from [self._steps(trace)] if trace["type"] == "scatter" else ()
         for shape in self._layout.get("shapes", ()):
             yield _line([(self._x(shape["x0"]), y) for y in (self._top, self._bottom)], INK, dash=True)
@@ -122,7 +123,8 @@ class _Drawing:
             start = trace["base"][n] if "base" in trace else 0
             left, right = sorted((self._x(start), self._x(start + length)))
             box = f'x="{left:.1f}" y="{self._y(row) - height / 2:.1f}" width="{max(right - left - 1, 1):.1f}"'
-            yield f'<rect {box} height="{height:.1f}" fill="{colours if isinstance(colours, str) else colours[n]}"/>'
+            colour = colours if isinstance(colours, str) else colours[n]
+            yield f'<rect {box} height="{height:.1f}" fill="{colour}"/>'
             if whiskers.get("visible"):
                 ends = length - whiskers["arrayminus"][n], length + whiskers["array"][n]
                 yield _line([(self._x(end), self._y(row)) for end in ends], whiskers["color"])

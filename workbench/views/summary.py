@@ -71,7 +71,9 @@ def main_figure(run: Run) -> tuple[str, go.Figure]:
         return "Costliest operators and kernels", figures.operators(run)
     if run.rank().timings.empty:
         return "Graphs and breaks", figures.graphs(run)
-    return "Where the time goes", figures.backends(run, "ratio" if len(run.meta["backends"]) > 1 else "time")
+    if len(run.meta["backends"]) > 1:
+        return f"Each piece against {run.meta['backends'][0]}, the costliest first", figures.backends(run, pieces=_ROWS)
+    return "Where the time goes", figures.backends(run, "time", pieces=_ROWS)
 
 
 def main_measure(compared: Comparison) -> str:
@@ -110,7 +112,7 @@ def summary_html(subject: Run | Diff | Comparison) -> str:
 
 
 def static_html(about: str, headline: str, **parts: Any) -> str:
-    absent = {"context": [], "tables": [], "findings": [], "chart": None, "largest": None}
+    absent: dict[str, Any] = {"context": [], "tables": [], "findings": [], "chart": None, "largest": None}
     template = templates().get_template("summary.html")
     return units.printable(
         template.render({**absent, **parts}, about=about, headline=headline, shown=_FINDINGS)

@@ -18,7 +18,12 @@ export async function codeBlock(_, context) {
     isDiff = !isDiff;
     draw();
   });
-  const element = h("div.wb-code", {}, h("div.wb-controls", {}, pieces, toggle), body);
+  const onwrap = () => {
+    wrap.setAttribute("aria-pressed", element.classList.toggle("wb-wrapped"));
+    mark();
+  };
+  const wrap = button("Wrap lines", onwrap, { "aria-pressed": "false" });
+  const element = h("div.wb-code", {}, h("div.wb-controls", {}, pieces, toggle, wrap), body);
 
   function pages() {
     const stored = (address) => async () => storedRows(await host.document(address), piece);
@@ -48,7 +53,7 @@ export async function codeBlock(_, context) {
       const onpick = (pick) => selection.set({ ...scope, subgraph: piece.subgraph, ...pick }, element);
       const pane = (rows, label) => (rows.length ? listing(rows, label, onpick) : quiet(known.noSource));
       if (!isDiff) {
-        const panes = texts.map((rows, n) => h("div", {}, menus[n], pane(rows, chosen[n])));
+        const panes = texts.map((rows, n) => h(chosen[n] === "Source" ? "div.wb-wrapped" : "div", {}, menus[n], pane(rows, chosen[n])));
         const isShared = piece.generated.length > 0 && piece.measured_as !== piece.subgraph;
         const note = `The generated code is that of the equal piece ${piece.measured_as}, and has its names.`;
         return [h("div.wb-panes", {}, panes), isShared && quiet(note)];

@@ -23,7 +23,7 @@ export function listing(rows, label, onpick = null) {
       h("span.wb-text", {}, coloured(row.text, row.spans)),
     ),
   );
-  let cursor = -1;
+  let [cursor, isNew] = [-1, true];
   const choose = (position) => {
     cursor = position;
     onpick(rows[position].pick);
@@ -45,7 +45,9 @@ export function listing(rows, label, onpick = null) {
   element.mark = (isMarked) => {
     const marked = lines.map((line, n) => line.classList.toggle("wb-selected", Boolean(isMarked(rows[n]))));
     if (!marked[cursor]) cursor = marked.indexOf(true);
-    if (cursor >= 0) reveal(element, lines[cursor]);
+    const first = cursor < 0 && isNew ? rows.findIndex((row) => row.pick) : cursor; // past the imports
+    if (first >= 0) reveal(element, lines[first]);
+    isNew = false;
   };
   return element;
 }

@@ -30,7 +30,8 @@ export function tableBlock({ columns, rows, values, picks }, context) {
 
   function cell(text, n) {
     const { title, numeric } = columns[n];
-    const kind = numeric ? ".wb-number" : text.length > 60 ? ".wb-long" : text.length < 28 ? ".wb-short" : "";
+    const isShort = text.split("\n").every((line) => line.length < 36);
+    const kind = numeric ? ".wb-number" : isShort ? ".wb-short" : text.length > 60 ? ".wb-long" : "";
     const verdict = title === "Verdict" && /^[a-z]+$/.test(text) ? `.wb-${text}` : "";
     return h(`td${kind}${verdict}`, {}, title === "Backend" && swatch(colours.get(text)), text);
   }

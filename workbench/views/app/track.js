@@ -1,13 +1,13 @@
 // One backend's events on one rank, on a canvas. Times are nanoseconds.
-// The events of a row are in order and don't overlap, so drawing costs a search a pixel, however many there are.
+// The events of a row are in order and don't overlap, so at most one rectangle is drawn for each pixel.
 import { h } from "./dom.js";
 
 const ROW_HEIGHT = 16;
 const TRACK_FONT = "11px system-ui, sans-serif";
 
 /** The first of `count` positions for which `isPast` holds, given that it holds for all later ones. */
-export function firstPast(count, isPast, from = 0) {
-  let [low, high] = [from, count];
+function firstPast(count, isPast) {
+  let [low, high] = [0, count];
   while (low < high) {
     const middle = (low + high) >>> 1;
     if (isPast(middle)) high = middle;
@@ -92,6 +92,7 @@ export class Track {
       const [left, right] = spanOf(strip, current.n, view);
       Object.assign(pen, { strokeStyle: ink, lineWidth: 2 }).strokeRect(left, y, right - left, ROW_HEIGHT - 1);
     });
+    this.box.classList.toggle("wb-more", scrollTop + height < this.strips.length * ROW_HEIGHT - 1);
   }
 
   /** `among` lists the events to draw; null is all. */
@@ -100,8 +101,13 @@ export class Track {
     const at = (position) => (among ? among[position] : position);
     let position = firstPast(count, (p) => row.end[at(p)] >= view.from);
     while (position < count && row.start[at(position)] <= view.to) {
-      const n = at(position);
+      let n = at(position);
       const [left, right] = spanOf(row, n, view);
+      // Of the events that end in these pixels, the longest gives the colour.
+      const drawnUntil = view.from + right / view.scale;
+      for (position++; position < count && row.end[at(position)] <= drawnUntil; position++) {
+        if (row.end[at(position)] - row.start[at(position)] > row.end[n] - row.start[n]) n = at(position);
+      }
       pen.fillStyle = this.fills[row.label[n]];
       pen.fillRect(left, y, right - left - (right - left > 3), ROW_HEIGHT - 1);
       const [textLeft, letters] = [Math.max(left, 0) + 3, Math.floor((right - Math.max(left, 0) - 6) / 6)];
@@ -110,15 +116,13 @@ export class Track {
         pen.fillStyle = ink;
         pen.fillText(name.length > letters ? `${name.slice(0, letters - 1)}…` : name, textLeft, y + ROW_HEIGHT / 2, right - textLeft - 3);
       }
-      const drawnUntil = view.from + right / view.scale;
-      position = firstPast(count, (p) => row.end[at(p)] > drawnUntil, position + 1);
     }
   }
 }
 
 /** In pixels: at least one wide, and cut off just outside the canvas. */
 function spanOf(row, n, { from, width, scale }) {
-  const left = Math.max(Math.floor((row.start[n] - from) * scale), -4);
+  const left = Math.max(Math.round((row.start[n] - from) * scale), -4);
   return [left, Math.max(Math.min(Math.round((row.end[n] - from) * scale), width + 4), left + 1)];
 }
 

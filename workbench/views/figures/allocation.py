@@ -76,7 +76,10 @@ def prediction(run: Run) -> go.Figure:
 
 
 def _overlaid(run: Run, timelines: list[pd.DataFrame]) -> go.Figure:
-    """A prediction has no times. Then all are laid out by the bytes allocated so far, which they share."""
+    """Each is stretched to the same length: recording slows a step, so the times don't compare.
+
+    A prediction has no times. Then all are laid out by the bytes allocated so far.
+    """
     has_times = all(rows["time_us"].notna().all() for rows in timelines)
     unit, scale = style.size_scale(max(rows["allocated_bytes"].max() for rows in timelines))
     colours, traces, drawn = style.colours(run.meta["backends"]), [], set()
@@ -84,8 +87,10 @@ def _overlaid(run: Run, timelines: list[pd.DataFrame]) -> go.Figure:
         kept, label, source = notable_moments(rows, _MOST_STRETCHES), rows["backend"][0], rows["source"][0]
         so_far = rows["size_bytes"].clip(lower=0).cumsum()
         so_far -= so_far[kept[0]]
-        x = rows["time_us"] / 1000 if has_times else 100 * so_far / (so_far.max() or 1)
-        line = {"color": style.BAD, "dash": "dot"} if label in drawn else {"color": colours[label]}
+        progress = rows["time_us"] if has_times else so_far
+        x = 100 * progress / (progress.max() or 1)
+        line: dict[str, Any] = {"color": colours[label], "width": 2.4}
+        line |= {"color": style.BAD, "dash": "dot", "width": 1.4} if label in drawn else {}
         drawn.add(label)
         traces.append(
             go.Scatter(
@@ -93,10 +98,10 @@ def _overlaid(run: Run, timelines: list[pd.DataFrame]) -> go.Figure:
                 y=(rows["allocated_bytes"][kept] / scale).tolist(),
                 name=style.escape(f"{label}, {source}: peak {units.size(rows['allocated_bytes'].max())}"),
                 mode="lines",
-                line={**line, "shape": "hv", "width": 1.8},
+                line={**line, "shape": "hv"},
             )
         )
-    figure = _over_a_step(traces, "ms" if has_times else "% of the bytes that the step allocates", unit)
+    figure = _over_a_step(traces, f"% of {'the time of' if has_times else 'the bytes allocated in'} the step", unit)
     return figure.update_layout(height=300)
 
 

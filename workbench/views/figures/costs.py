@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 Rows = Sequence[tuple[str, Mapping[str, Row]]]
 """Titles, each with its measurements by backend."""
-_MOST_ROWS, _LONGEST_LABEL = 24, 44
+_LONGEST_LABEL = 44
 _PHASES = ("forward", "backward")
 _WHOLE_TITLES = {"step": "whole step", "graphs": "unsplit graphs", "parts": "sum of parts (estimate)"}
 
@@ -44,8 +44,8 @@ _MEASURES = {
 }
 
 
-def backends(run: Run, measure: str = "ratio", *, phase: str | None = None) -> go.Figure:
-    """The whole step, then the costliest pieces, under each backend.
+def backends(run: Run, measure: str = "ratio", *, phase: str | None = None, pieces: int = 24) -> go.Figure:
+    """The whole step, then the costliest `pieces`, under each backend.
 
     `measure` is `ratio` (time over the baseline's, with 95% intervals), `time`, `memory` or `compile`.
     """
@@ -53,7 +53,7 @@ def backends(run: Run, measure: str = "ratio", *, phase: str | None = None) -> g
     _require("measure", measure, [name for name in _MEASURES if name != "throughput"])
     _require("phase", phase or "forward", _PHASES)
     labels: list[str] = run.meta["backends"]
-    rows, left_out = _pieces(run, phase)
+    rows, left_out = _pieces(run, phase, pieces)
     shown = labels[1:] if measure == "ratio" else labels
     if not (shown and rows):
         needs = "two backends" if measure == "ratio" else "a backend"
@@ -94,7 +94,7 @@ def _require(kind: str, name: str, known: Sequence[str]) -> None:
         raise unknown_name(kind, name, known)
 
 
-def _pieces(run: Run, phase: str | None) -> tuple[Rows, int]:
+def _pieces(run: Run, phase: str | None, most: int) -> tuple[Rows, int]:
     """Also the number of cheaper rows that don't fit."""
     totals = records(run.totals)
     if not totals or run.graphs.empty:
@@ -110,7 +110,7 @@ def _pieces(run: Run, phase: str | None) -> tuple[Rows, int]:
     ranked = sorted(pieces, key=lambda key: -(pieces[key][baseline]["time_us"] or 0))
     rows: Rows = [
         (f"{units.shortened(title, _LONGEST_LABEL)}, {name}", pieces[title, name])
-        for title, name in ranked[:_MOST_ROWS]
+        for title, name in ranked[:most]
     ]
     return [*[(_WHOLE_TITLES[totals[0]["basis"]], whole)] * (phase is None), *rows], len(ranked) - len(rows)
 
@@ -188,7 +188,8 @@ def _label(y: float, row: Row, span: Any, measure: _Measure, scale: float) -> di
     label = {"y": y, "xanchor": "left", "showarrow": False, "font": {"size": 11}}
     if span is not None:
         wrong = f" ({row['status']})" * (row["status"] != "ok")
-        return {**label, "x": span[2] / scale, "xshift": 2, "text": measure.show(span[0]) + wrong}
+        end = 1 if measure.column == "ratio" and 0.88 < span[2] < 1 else span[2] / scale  # past the line at 1
+        return {**label, "x": end, "xshift": 2, "text": measure.show(span[0]) + wrong}
     why = "not measured" if row["status"] == "ok" and measure.column != "ratio" else sheets.result_of(row)
     reason = {"hovertext": style.escape(row["error"], 160)} if row["error"] else {}
     return {**label, "x": 0, "text": style.escape(f"{row['backend']}: {why}"), **reason}

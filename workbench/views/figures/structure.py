@@ -198,7 +198,7 @@ def roofline(run: Run) -> go.Figure:
         traces.append(
             go.Scatter(name=name, x=x, y=y, mode="lines", line={"color": style.INK}, hoverinfo="skip")
         )
-    log = {"type": "log", "minorloglabels": "complete"}
+    log = {"type": "log", "minorloglabels": "complete", "dtick": "D2"}
     return style.figure_of(
         traces,
         height=360,

@@ -83,7 +83,8 @@ def row_axis(titles: Sequence[str]) -> dict[str, Any]:
 
 
 def value_axis(title: str, **more: Any) -> dict[str, Any]:
-    return {"title": title, "gridcolor": GRID, "zerolinecolor": GRID, "automargin": True, **more}
+    text = {"text": title, "font": {"size": 12}, "standoff": 8}
+    return {"title": text, "gridcolor": GRID, "zerolinecolor": GRID, "automargin": True, **more}
 
 
 def figure_of(traces: Sequence[Any], **layout: Any) -> go.Figure:

@@ -28,8 +28,11 @@ _NO_TRACE = "There is no trace."
 def changes(diff: Diff) -> go.Figure:
     """The largest changes: by FX node where both sides were profiled, else by operator and kernel."""
     if len(diff.nodes):
-        rows = records(diff.nodes.head(_MOST_BARS))
-        names = [f"{r['module'] or r['subgraph']}: {r['nodes'] or 'no node'} ({r['phase']})" for r in rows]
+        rows = records(diff.nodes.dropna(subset="nodes").head(_MOST_BARS))
+        names = [f"{r['module'] or r['subgraph']}: {r['nodes']} ({r['phase']})" for r in rows]
+        if len(rest := diff.nodes[diff.nodes["nodes"].isna()]):
+            sums = rest[["delta_us", "delta_per_step_us"]].sum(min_count=1).to_frame().T
+            rows, names = [*rows, *records(sums)], [*names, "all work without a node"]
     else:
         rows = records(diff.ops[diff.ops["kind"] != "python"].head(_MOST_BARS))
         names = [row["name"] for row in rows]
@@ -39,7 +42,10 @@ def changes(diff: Diff) -> go.Figure:
     deltas_us = [row["delta_per_step_us" if per_step else "delta_us"] for row in rows]
     bars = go.Bar(
         x=[delta_us / 1000 for delta_us in deltas_us],
-        marker_color=[style.BAD if delta_us > 0 else style.GOOD for delta_us in deltas_us],
+        marker_color=[
+            style.INK if not pick(row) else style.BAD if delta_us > 0 else style.GOOD
+            for row, delta_us in zip(rows, deltas_us, strict=True)
+        ],
     )
     sides = f"from {style.escape(diff.a, 50)} to {style.escape(diff.b, 50)}"
     title = f"ms{' a step' * per_step}, {sides} (left is faster)"

@@ -93,13 +93,14 @@ def diff_view(site: Site, diff: Diff) -> View:
         ]
     ]
     by_op = trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
+    wrappers = " Work without a node is mostly a backend's wrappers, which tracing inflates." * bool(len(diff.nodes))
     changes = [
-        blocks.heading("Largest changes", "Click a bar to find it in the timelines."),
+        blocks.heading("Largest changes", f"Click a bar to find it in the timelines.{wrappers}"),
         blocks.chart(figures.changes(diff), "Largest changes"),
     ]
     code = [
         blocks.fold(
-            f"{row['label']}: changes in the {'FX graph' if row['what'] == 'graph' else 'generated code'}",
+            f"{row['label']}: the {'FX graph' if row['what'] == 'graph' else 'generated code'}",
             [{"type": "patch", "address": site.link(lambda row=row: listing(row["text"], "text"))}],  # type: ignore[misc]
         )
         for row in records(diff.code)
@@ -109,7 +110,7 @@ def diff_view(site: Site, diff: Diff) -> View:
         *changes * (not diff.ops.empty),
         *blocks.section(
             "What became what",
-            trace_sheets.diff_nodes(diff.nodes.head(_MOST_ROWS)),
+            trace_sheets.diff_nodes(diff.nodes.dropna(subset="nodes").head(_MOST_ROWS)),
             "Nodes that share a kernel on either side are one row.",
         ),
         *blocks.section("By operator and kernel", by_op) * diff.nodes.empty,
@@ -118,6 +119,7 @@ def diff_view(site: Site, diff: Diff) -> View:
         *blocks.folds({"By operator and kernel": by_op} if len(diff.nodes) else {}),
         *blocks.folds(
             {
+                "Work without a node": trace_sheets.diff_nodes(diff.nodes[diff.nodes["nodes"].isna()]),
                 "By module": trace_sheets.diff_modules(diff.modules.head(_MOST_ROWS)),
                 "By call tree": trace_sheets.diff_calls(diff.calls, 50),
                 "Alive at the peak": memory_sheets.diff_owners(diff.memory.head(_MOST_ROWS)),
@@ -126,7 +128,7 @@ def diff_view(site: Site, diff: Diff) -> View:
                 "Environment": trace_sheets.diff_environment(diff),
             }
         ),
-        *code,
+        *[blocks.fold("Changes in the code", code)] * bool(code),
     ]
     _say_whose(view, site, diff)
     return view
@@ -137,7 +139,7 @@ def _scopes(site: Site, diff: Diff) -> list[dict[str, Any]]:
 
 
 def _say_whose(view: View, site: Site, diff: Diff) -> None:
-    """A row has the second run's names and lines, unless only the first has them. The file may have changed."""
+    """A row has the second run's names and lines, unless only the first has them."""
     first, second = _scopes(site, diff)
     nodes = sides(diff)[1].run.nodes[["subgraph", "node", "file", "line"]]
     known = {tuple(row.values()) for row in records(nodes)}

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import itertools
 import re
+import textwrap
 from collections import defaultdict
 from typing import Any
 
@@ -111,7 +112,7 @@ def _sources(run: Run) -> list[dict[str, Any]]:
         enumerate(sorted(texts)), lambda e: (e[1][0], e[1][1] - e[0])
     ):
         places = [place for _, place in run_of_lines]
-        text = "\n".join(texts[place] or "" for place in places)
+        text = textwrap.dedent("\n".join(texts[place] or "" for place in places))
         stretches.append(
             {"file": file, "title": sheets.short_path(file), "first": places[0][1], **listing(text)}
         )

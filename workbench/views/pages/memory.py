@@ -33,7 +33,7 @@ def memory_view(site: Site, run: Run, plan: Any) -> View:
             blocks.chart(figures.frontier(plan), "Frontier"),
         ]
     elif "imported" not in run.meta:
-        how = "For time against memory, make a plan with wb.plan_checkpoints, and pass it as run.show(plan=plan)."
+        how = "Make a plan with wb.plan_checkpoints, and pass it as plan= to run.show or run.to_html."
         view += [blocks.heading("Checkpoint frontier"), blocks.note(how)]
     return view
 

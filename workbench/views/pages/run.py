@@ -100,15 +100,16 @@ def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str
     )
     winner, other = (rival, baseline) if rival and rival["verdict"] == "faster" else (baseline, rival)
 
-    def card(title: str, column: str, show: Any, tab: str) -> list[tuple[str, str, str, str]]:
+    def card(title: str, column: str, show: Any, tab: str) -> tuple[str, str, str, str]:
         beside = f"; {show(other[column])} under {other['backend']}" if other and other[column] else ""
-        return [(title, show(winner[column]), f"under {winner['backend']}{beside}", tab)] * bool(
-            winner[column]
-        )
+        about = f"under {winner['backend']}{beside}" if winner[column] else "not measured"
+        return title, show(winner[column]), about, tab
 
     time_column = "parts_us" if baseline["basis"] == "parts" else "step_us"
-    cards = card(_TIME_TITLES[baseline["basis"]], time_column, units.duration, "Backends")
-    cards += card("Peak memory", "peak_bytes", units.size, "Memory")
+    cards = [
+        card(_TIME_TITLES[baseline["basis"]], time_column, units.duration, "Backends"),
+        card("Peak memory", "peak_bytes", units.size, "Memory"),
+    ]
     if rival and rival["compile_s"]:
         found = payback(rival, baseline)
         when = (
