@@ -17,6 +17,8 @@ import workbench as wb
 from tests.models import Tower, assert_all_ok, distorting
 from tests.traces import imported, span, step
 
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
 
 @pytest.fixture
 def shell(tmp_path, monkeypatch):
@@ -36,7 +38,7 @@ def run_cell(shell, text):
 
 
 def test_the_line_magic_shows_the_run_and_binds_it(shell):
-    summary, chart = run_cell(
+    summary, widget = run_cell(
         shell,
         "%workbench --backends eager,aot_eager --split=graph --name 'my run' "
         "--no-end-to-end --out r model(x)",
@@ -46,7 +48,7 @@ def test_the_line_magic_shows_the_run_and_binds_it(shell):
     assert (run.name, len(run.subgraphs), run.meta["options"]["end_to_end"]) == ("my run", 1, False)
     assert run.meta["headline"] in summary["text/html"]
     assert "aot_eager" in summary["text/plain"]
-    assert chart["application/vnd.plotly.v1+json"]["data"][0]["x"][0] == run.totals.ratio[1]
+    assert widget[WIDGET]["model_id"] == run.show().model_id
 
 
 def test_a_call_of_a_model_has_its_arguments_evaluated_once(shell):
@@ -144,7 +146,7 @@ def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path, monke
     Client(notebook, timeout=500, resources={"metadata": {"path": tmp_path}}).execute()
 
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert sum("application/vnd.plotly.v1+json" in output.get("data", ()) for output in outputs) == 2
+    assert sum(WIDGET in output.get("data", ()) for output in outputs) == 3
     assert not [output for output in outputs if output.get("name") == "stderr"]
     assert any("under aot_eager" in line for line in updates)
     assert updates[-1] == ""
@@ -155,11 +157,15 @@ def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path, monke
 
 def test_the_diff_and_report_magics_take_variables_and_names(shell, tmp_path):
     run_cell(shell, "%workbench --backends eager,aot_eager --no-end-to-end --name 'my run' --out r model(x)")
-    (shown,) = run_cell(shell, "%workbench_diff r --backends aot_eager,eager --out d  # backwards")
+    shown, _ = run_cell(shell, "%workbench_diff r --backends aot_eager,eager --out d  # backwards")
     assert (shell.user_ns["d"].a, shell.user_ns["d"].b) == ("aot_eager", "eager")
     assert "aten::addmm" in shown["text/html"]
     run_cell(shell, f"%workbench_report 'my run' -o '{tmp_path}/a b.html' --no-source")
     assert "models.py" not in (tmp_path / "a b.html").read_text()
+    run_cell(shell, "%workbench --backends eager --no-end-to-end --name other model(x)")
+    run_cell(shell, f"%workbench_report r other -o {tmp_path}/both.html")
+    assert "<title>2 runs" in (tmp_path / "both.html").read_text()
+    assert "my run" in run_cell(shell, "%workbench_runs")[0]["text/html"]
     with pytest.raises(UsageError, match="required: RUN"):
         shell.run_line_magic("workbench_diff", "")
 

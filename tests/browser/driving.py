@@ -36,7 +36,7 @@ def chromium():
 
 
 def watched_page(browser, origin="file://", **options):
-    """A page whose `complaints` are its errors, and its requests to anywhere but `origin`, which are refused."""
+    """A page whose `complaints` are its errors, and its (refused) requests to anywhere but `origin`."""
     page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}, **options})
     page.complaints = []
 
@@ -45,7 +45,9 @@ def watched_page(browser, origin="file://", **options):
         route.abort()
 
     page.route(lambda url: not url.startswith((origin, "data:", "blob:")), refuse)
-    page.on("console", lambda m: m.type == "error" and page.complaints.append(f"{m.text} {m.location['url']}"))
+    page.on(
+        "console", lambda m: m.type == "error" and page.complaints.append(f"{m.text} {m.location['url']}")
+    )
     page.on("pageerror", lambda error: page.complaints.append(error.stack))
     return page
 
@@ -71,7 +73,7 @@ def click_on(shape, x=0.5):
     box, page = shape.bounding_box(), shape.page
     spot = box["x"] + x * box["width"], box["y"] + box["height"] / 2
     page.mouse.move(*spot, steps=2)
-    page.wait_for_selector(".hoverlayer > *")
+    page.wait_for_selector(".hoverlayer > g")
     page.mouse.click(*spot)
 
 
@@ -89,7 +91,9 @@ class Lab:
         """With `cells`, it makes the notebook first."""
         if cells is not None:
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-            notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)], metadata=kernel)
+            notebook = nbformat.v4.new_notebook(
+                cells=[*map(nbformat.v4.new_code_cell, cells)], metadata=kernel
+            )
             nbformat.write(notebook, self.folder / name)
         page.goto(f"{self.origin}/lab/workspaces/{secrets.token_hex(4)}/tree/{name}?token={self.token}")
         page.wait_for_selector(".jp-Notebook .jp-Cell", timeout=90_000)
@@ -98,7 +102,10 @@ class Lab:
         page.evaluate("jupyterapp.shell.collapseLeft()")
 
     def command(self, page, name, **arguments):
-        page.evaluate("async ([name, given]) => void (await jupyterapp.commands.execute(name, given))", [name, arguments])
+        page.evaluate(
+            "async ([name, given]) => void (await jupyterapp.commands.execute(name, given))",
+            [name, arguments],
+        )
 
     def run(self, page, position):
         """Runs a cell, and gives its output."""
@@ -129,7 +136,9 @@ def jupyterlab(folder, **environment):
     flags = [f"--{owner}.{name}={value}" for owner, own in options.items() for name, value in own.items()]
     environment = {**os.environ, **places, "IPYTHONDIR": str(home / "ipython"), **environment}
     with (home / "log.txt").open("w") as log:
-        server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *flags], env=environment, stdout=log, stderr=log)
+        server = subprocess.Popen(
+            [sys.executable, "-m", "jupyterlab", *flags], env=environment, stdout=log, stderr=log
+        )
     try:
         for _ in range(900):
             with contextlib.suppress(OSError, ValueError):

@@ -1,100 +1,99 @@
-import html.parser
-import json
+import base64
+import importlib
 import re
+import xml.etree.ElementTree as ET
 
 import pytest
 import torch
 
 import workbench as wb
-from tests.models import Tower, broken, profile, raising
-from workbench import units
+from tests.models import profile
+from tests.reports import HOSTILE, Report
+from tests.traces import imported, span, step
+from workbench.views.pages import trace
 
-HOSTILE = "</script><a href='x'>std::vector<int> \"名\" $x$"
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, path):
-        super().__init__()
-        self.tags, self.addresses, self.text, self.scripts = [], [], "", []
-        self.feed(path.read_text(encoding="utf-8"))
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.addresses += [value for name, value in attributes if name in ("src", "href")]
-
-    def handle_data(self, data):
-        if self.cdata_elem == "script":
-            self.scripts.append(data)
-        elif self.cdata_elem is None:
-            self.text += data
-
-
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    tower = Tower()
-    backends = {"eager": None, HOSTILE: "aot_eager", "bad": raising(OSError(f"can't open {__file__}"))}
-    options = {"name": HOSTILE, "store": tmp_path_factory.mktemp("store"), "end_to_end": False}
-    return profile(lambda x: tower(broken(x)), torch.randn(3, 4), backends=backends, **options)
+pytestmark = pytest.mark.xdist_group("views")
 
 
 def test_the_report_is_one_file_that_names_no_other(run, tmp_path):
-    page = Page(run.to_html(tmp_path / "report.html"))
+    report = Report(run.to_html(tmp_path / "report.html"))
     assert list(tmp_path.iterdir()) == [tmp_path / "report.html"]
-    assert page.addresses == ["data:,"]
-    for expected in (run.meta["headline"], "blocks.0 ×3", "torch._dynamo.graph_break()", "aten.addmm"):
-        assert expected in page.text
+    assert [address[:5] for address in report.addresses] == ["data:", "data:"]
+    assert run.meta["headline"] in report.text
+    assert "a" not in report.tags
+    assert f"{HOSTILE} · {run.id}" in report.text
+    for expected in ("blocks.0 ×3", "torch._dynamo.graph_break()", "aten.addmm", "self.norm(self.linear(x))"):
+        assert expected in report.everything
 
 
-def test_the_users_text_stays_text(run, tmp_path):
-    page = Page(run.to_html(tmp_path / "report.html"))
-    assert "a" not in page.tags
-    assert page.tags.count("script") == 2
-    assert f"{HOSTILE} · {run.id}" in page.text
-    figure = json.loads(re.search(r"\{\.\.\.(.*), config:", page.scripts[-1])[1])
-    assert "<" not in figure["data"][0]["name"]
-    assert html.unescape(figure["data"][0]["name"]) == HOSTILE
-    assert "<a href" not in run._repr_html_()
-
-
-def test_without_source_the_report_has_no_code_and_no_paths(run, tmp_path):
-    text = run.to_html(tmp_path / "bare.html", source=False).read_text()
-    for secret in ("models.py", "test_report.py", "aten.addmm", "GraphModule"):
-        assert secret not in text
-    assert "can&#39;t open [path]" in text
+def test_without_source_no_report_has_code_or_paths(run, tmp_path):
+    for subject in (run, run.diff(), wb.compare([run])):
+        text = Report(subject.to_html(tmp_path / "bare.html", source=False)).everything
+        for secret in (
+            "models.py",
+            "reports.py",
+            "aten.addmm",
+            "GraphModule",
+            "self.linear",
+            "_dynamo.graph_break",
+        ):
+            assert secret not in text
+    assert "can't open [path]" in text
     assert run.graphs.file.notna().all()
 
 
-def test_the_chart_shows_each_ratio_with_its_interval_and_says_what_failed(run):
-    figure = wb.figures.backends(run)
-    bars, total = figure.data[0], run.totals.iloc[1]
-    assert (
-        len(bars.x)
-        == 1 + (run.timings.subgraph.isin(run.subgraphs.measured_as) & (run.timings.backend == "bad")).sum()
+def test_without_source_a_traces_python_frames_are_gone_and_its_operators_stay(tmp_path):
+    frame = span("/home/me/secret.py(7): train", 5, 50, "python_function")
+    run = imported(tmp_path, [step(1, 0, 100), frame, span("aten::mm", 10, 30)])
+    for subject in (run, wb.diff(run, run)):
+        assert "secret" in Report(subject.to_html(tmp_path / "full.html")).everything
+        bare = Report(subject.to_html(tmp_path / "bare.html", source=False)).everything
+        assert "secret" not in bare and "aten::mm" in bare
+
+
+def test_the_summary_has_its_chart_as_an_image_with_the_names_as_typed(run):
+    (encoded,) = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', run._repr_html_())
+    image = ET.fromstring(base64.b64decode(encoded))
+    texts = [element.text for element in image if element.tag.endswith("text")]
+    assert HOSTILE in texts and "bad: failed" in texts
+    assert f"{run.totals.ratio[1]:.2f}" in texts
+    assert len(encoded) < 20_000
+
+
+def test_the_source_is_that_of_when_the_run_was_made_and_only_near_its_lines(tmp_path, monkeypatch):
+    file = tmp_path / "edited_model.py"
+    file.write_text(
+        "KEY = 'a secret'\n\n\n\ndef model(x):\n    y = x.sin()  # 名\n    return y + 1\n", "utf-8"
     )
-    assert (bars.x[0] - bars.error_x.arrayminus[0], bars.x[0] + bars.error_x.array[0]) == pytest.approx(
-        (total.ratio_low, total.ratio_high)
-    )
-    assert "estimate" in figure.layout.yaxis.ticktext[0]
-    assert "bad: failed" in [note.text for note in figure.layout.annotations]
+    monkeypatch.syspath_prepend(tmp_path)
+    run = profile(importlib.import_module("edited_model").model, torch.ones(2), backends=())
+    file.write_text("something else\n" * 9)
+    own = wb.load(run.id).sources.query("file == @file.as_posix()")
+    assert own[["line", "text"]].to_numpy().tolist() == [
+        [5, "def model(x):"],
+        [6, "    y = x.sin()  # 名"],
+        [7, "    return y + 1"],
+    ]
+    text = Report(run.to_html(tmp_path / "report.html")).everything
+    assert "def model(x):" in text and "a secret" not in text and "something else" not in text
+
+
+def test_of_a_huge_trace_the_shortest_events_are_left_out_and_counted(tmp_path, monkeypatch):
+    monkeypatch.setattr(trace, "_MOST_EVENTS", 2)
+    run = imported(tmp_path, [span(f"op{n}", 10 * n, n) for n in (3, 1, 4, 2, 5)])
+    documents = Report(run.to_html(tmp_path / "report.html")).documents
+    (drawn,) = (document for address, document in documents.items() if address.startswith("events/"))
+    assert [name for name, _ in drawn["labels"]] == ["op4", "op5"]
+    assert "3 shortest events" in drawn["note"]
 
 
 def test_a_run_without_measurements_has_a_report_too(tmp_path):
     run = profile(lambda n: n, 1, backends=())
-    assert "No graph was captured" in Page(run.to_html(tmp_path / "empty.html")).text
+    assert "No graph was captured" in Report(run.to_html(tmp_path / "empty.html")).text
 
 
-def test_an_unwritable_report_path_is_named(run, tmp_path):
+def test_a_path_or_a_plan_that_cant_be_used_is_named(run, tmp_path):
     with pytest.raises(wb.WorkbenchError, match="Can't write the report"):
         run.to_html(tmp_path)
-
-
-def test_a_long_list_is_cut_between_names():
-    names = ["aten::mul ×16", "aten::sum ×5", "aten::view"]
-    assert units.listed(names, 39) == ", ".join(names)
-    assert units.listed(names, 38) == "aten::mul ×16, aten::sum ×5, …"
-
-
-def test_units():
-    times = [units.duration(value) for value in (0.5, 12.34, 999.7, 45_600, 2.5e6, None)]
-    assert times == ["0.50 µs", "12.3 µs", "1.00 ms", "45.6 ms", "2.50 s", "–"]
-    assert [units.size(value) for value in (0, 1536, 3 * 2**30)] == ["0 B", "1.50 KiB", "3.00 GiB"]
+    with pytest.raises(wb.WorkbenchError, match="plan_checkpoints"):
+        run.show(plan="2GiB")

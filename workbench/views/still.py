@@ -90,8 +90,8 @@ class _Drawing:
         for trace in self._traces:
             yield from self._bars(trace) if trace["type"] == "bar" else ()
         # A stack is drawn from its top, so that each level covers the foot of the one above.
-        for trace in sorted(self._traces[::-1], key=lambda trace: "stackgroup" not in trace):
-            yield from [self._steps(trace)] if trace["type"] == "scatter" else ()
+        yield from (self._steps(trace) for trace in reversed(self._traces) if "stackgroup" in trace)
+        yield from (self._steps(trace) for trace in self._traces if trace.get("mode") == "lines")
         for shape in self._layout.get("shapes", ()):
             yield _line([(self._x(shape["x0"]), y) for y in (self._top, self._bottom)], INK, dash=True)
         for note in self._layout.get("annotations", ()):

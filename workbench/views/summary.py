@@ -72,7 +72,9 @@ def main_figure(run: Run) -> tuple[str, go.Figure]:
     if run.rank().timings.empty:
         return "Graphs and breaks", figures.graphs(run)
     if len(run.meta["backends"]) > 1:
-        return f"Each piece against {run.meta['backends'][0]}, the costliest first", figures.backends(run, pieces=_ROWS)
+        return f"Each piece against {run.meta['backends'][0]}, the costliest first", figures.backends(
+            run, pieces=_ROWS
+        )
     return "Where the time goes", figures.backends(run, "time", pieces=_ROWS)
 
 

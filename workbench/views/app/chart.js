@@ -44,7 +44,7 @@ function adapted(figure, { width, ink, lit, more }, isDark) {
   layout.shapes = [...(layout.shapes ?? []), ...more];
   Object.assign(layout, { width, uirevision: 1 }); // which keeps the user's zoom
   data.forEach((trace, n) => {
-    if (lit) Object.assign(trace, { selectedpoints: lit[n], unselected: { marker: { opacity: 0.3 } } });
+    if (lit) Object.assign(trace, { selectedpoints: lit[n], unselected: { marker: { opacity: 0.4 } } });
   });
   if (width < NARROW && layout.yaxis?.ticktext) titlesAboveBars(data, layout);
   return { data, layout };

@@ -93,7 +93,7 @@ export async function runsBlock(_, { host, open }) {
       for (const box of body.querySelectorAll("input")) box.checked = all.checked;
     },
   });
-  const filter = searchBox("Filter by name, tag, backend…", () => {
+  const filter = searchBox("Filter by name, tag or more", () => {
     words = filter.value.toLowerCase().split(/\s+/);
     draw();
   });

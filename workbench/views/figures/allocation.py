@@ -101,7 +101,9 @@ def _overlaid(run: Run, timelines: list[pd.DataFrame]) -> go.Figure:
                 line={**line, "shape": "hv"},
             )
         )
-    figure = _over_a_step(traces, f"% of {'the time of' if has_times else 'the bytes allocated in'} the step", unit)
+    figure = _over_a_step(
+        traces, f"% of {'the time of' if has_times else 'the bytes allocated in'} the step", unit
+    )
     return figure.update_layout(height=300)
 
 
@@ -112,7 +114,7 @@ def _over_a_step(traces: list[go.Scatter], title: str, unit: str) -> go.Figure:
         hovermode="x unified",
         showlegend=True,
         legend={**style.LEGEND_ABOVE, "traceorder": "normal"},
-        xaxis=style.value_axis(title, showgrid=False),
+        xaxis=style.value_axis(title, showgrid=False, spikecolor=style.INK, spikethickness=-1),
         yaxis=style.value_axis(unit, hoverformat=",.2f", rangemode="tozero"),
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -66,7 +67,7 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
             y=[y for y, *_ in segments],
             width=0.8,
             marker={"color": style.colours(run.meta["backends"] or [backend])[backend], "line": _CUT},
-            text=[style.escape(piece["label"], 30) for *_, piece in segments],
+            text=[style.escape(_last_parts(piece["label"]), 30) for *_, piece in segments],
             textposition="inside",
             insidetextanchor="middle",
             textangle=0,
@@ -134,6 +135,11 @@ def _in_order(graphs: list[dict[str, Any]], breaks: list[dict[str, Any]]) -> lis
 
     ranked = [*enumerate(graphs), *((follows(row), row) for row in breaks)]
     return [row for _, row in sorted(ranked, key=lambda entry: entry[0])]
+
+
+def _last_parts(label: str) -> str:
+    """`model.layers.3 to model.norm` is `layers.3 to norm`."""
+    return re.sub(r"(?:\w+\.)+(?=[A-Za-z_])", "", label)
 
 
 def _title(row: Row) -> str:

@@ -16,7 +16,8 @@ INK, GRID = "#7f858c", "rgba(127, 133, 140, 0.25)"
 GOOD, BAD = "#009e73", "#d55e00"
 SPARE_COLOURS = (GOOD, BAD, "#cc79a7", "#b5a800", "#aa4499", "#6a5acd")
 _COLOURS = {
-    **dict.fromkeys(("eager", "imported"), "#8a8f98"),
+    "eager": "#8a8f98",
+    "imported": "#997700",
     "inductor": "#0072b2",
     "aot_eager": "#e69f00",
     "dynamo-eager": "#56b4e9",

@@ -93,7 +93,9 @@ def diff_view(site: Site, diff: Diff) -> View:
         ]
     ]
     by_op = trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
-    wrappers = " Work without a node is mostly a backend's wrappers, which tracing inflates." * bool(len(diff.nodes))
+    wrappers = " Work without a node is mostly a backend's wrappers, which tracing inflates." * bool(
+        len(diff.nodes)
+    )
     changes = [
         blocks.heading("Largest changes", f"Click a bar to find it in the timelines.{wrappers}"),
         blocks.chart(figures.changes(diff), "Largest changes"),

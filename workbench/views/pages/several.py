@@ -49,6 +49,7 @@ def _runs_view(site: Site, compared: Comparison) -> View:
     ]
     return [
         *blocks.one_of(site, "Show", [_MEASURES[name] for name in measures], drawn),
+        blocks.note("Whiskers are 95% intervals against each run's own baseline."),
         *map(blocks.note, comparison_sheets.caveats(compared)),
         blocks.heading("Open a run"),
         {"type": "links", "links": links},

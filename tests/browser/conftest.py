@@ -1,0 +1,12 @@
+import pytest
+
+from tests.browser import driving
+
+
+@pytest.fixture(scope="module")  # Playwright holds the thread's event loop, which other tests need.
+def browser():
+    try:
+        with driving.chromium() as launched:
+            yield launched
+    except driving.NoBrowserError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,143 @@
+import shutil
+
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+import workbench as wb
+from tests.browser.driving import bars, click_on, go_to, jupyterlab, settle, watched_page
+from tests.reports import HOSTILE, Report
+from tests.traces import imported, span, step
+
+pytestmark = pytest.mark.xdist_group("JupyterLab")
+expect.set_options(timeout=60_000)
+
+MODEL = """\
+%load_ext workbench
+import torch
+
+def model(x):
+    y = x.relu()
+    return (y @ y).sum()
+
+x = torch.randn(300, 300, requires_grad=True)"""
+
+
+@pytest.fixture(scope="module")
+def lab(browser, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lab")
+    with jupyterlab(folder, WORKBENCH_STORE=str(folder / "store"), OMP_NUM_THREADS="1") as server:
+        yield server
+
+
+@pytest.fixture
+def page(browser, lab):
+    page = watched_page(browser, lab.origin)
+    page.set_default_timeout(90_000)
+    yield page
+    assert page.complaints == []
+    page.close()
+
+
+def test_from_the_magic_to_a_source_line_a_diff_a_report_and_a_saved_notebook(browser, lab, page):
+    sizes = []
+    page.on("websocket", lambda socket: socket.on("framereceived", lambda frame: sizes.append(len(frame))))
+    cells = [
+        MODEL,
+        "%workbench --backends eager,aot_eager --name first --out run model(x)",
+        "print(*map(run.show().selection.get, ['subgraph', 'backend', 'line']))",
+        "run.show().selection = {'node': 'y'}",
+        "run.diff()",
+    ]
+    lab.open(page, "first.ipynb", cells)
+    lab.run(page, 0)
+    app = (output := lab.run(page, 1)).locator(".wb-app")
+    settle(page)
+    run = wb.load("first", lab.folder / "store")
+    expect(output.get_by_text(run.meta["headline"]).filter(visible=True)).to_have_count(1)
+
+    click_on(bars(app).nth(1))
+    expect(app.locator(".wb-inspector .wb-line.wb-selected")).to_contain_text("return (y @ y).sum()")
+    expect(lab.run(page, 2)).to_have_text("g0.s0 aot_eager 6")
+    lab.run(page, 3)
+    expect(app.locator(".wb-chip")).to_contain_text("y · notebook cell:5")
+    for tab, words in (
+        ("Backends", "When compiling pays"),
+        ("Graphs", "y = x.relu()"),
+        ("Memory", "Alive at the peak"),
+        ("Trace diff", "aten::matmul"),
+        ("Trace", "aten::mm"),
+    ):
+        expect(go_to(app, tab)).to_contain_text(words)
+    for key in "dd":  # In JupyterLab, this would delete the cell.
+        app.locator(".wb-stage:visible").press(key)
+    expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(len(cells))
+
+    app.get_by_label("with source").uncheck()
+    with page.expect_download() as download:
+        app.get_by_role("button", name="Export report").click()
+    report = Report(download.value.path())
+    assert download.value.suggested_filename == "first.html"
+    assert run.meta["headline"] in report.text and "y @ y" not in report.everything
+
+    assert (large := sum(size > 1_000_000 for size in sizes)) == 2  # plotly.js, and the report
+    expect(bars(lab.run(page, 4)).first).to_be_attached()
+    assert sum(size > 1_000_000 for size in sizes) == large
+    lab.command(page, "apputils:change-theme", theme="JupyterLab Dark")
+    expect(page.locator(".wb-app").last).to_have_attribute("data-theme", "dark")
+
+    lab.command(page, "docmanager:save")
+    assert (lab.folder / "first.ipynb").stat().st_size < 100_000
+    saved = nbformat.read(lab.folder / "first.ipynb", as_version=4)
+    saved.cells[
+        0
+    ].source = ""  # which makes it a notebook that isn't trusted, with a kernel that knows nothing
+    nbformat.write(saved, lab.folder / "saved.ipynb")
+    lab.open(page, "saved.ipynb")
+    expect(page.get_by_text(run.meta["headline"])).to_be_visible()
+    assert page.get_by_alt_text("Each piece against eager").evaluate("(image) => image.naturalWidth") == 900
+
+
+def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab, page, tmp_path, store):
+    for name, time in (("before", 30), ("after", 10), ("other", 20)):
+        imported(tmp_path, [step(1, 0, 10 * time), span("aten::mm", 1, time)], f"{name}.json")
+    shutil.copytree(store, store := lab.folder / "traces")
+    lab.open(page, "runs.ipynb", ["import workbench as wb\nwb.browse('traces')"])
+    app = lab.run(page, 0).locator(".wb-app")
+
+    def press(name):
+        app.get_by_role("button", name=name, exact=True).click()
+
+    for name in ("after", "before"):
+        app.get_by_label(f"Tick {name}").check()
+    press("Diff")
+    expect(app.locator("h2:visible")).to_have_text("before → after")
+    expect(app.get_by_text("Step time: 200 µs less")).to_be_visible()
+    press("← Back")
+    app.get_by_label("Tick all").check()
+    press("Compare")
+    expect(app.locator(".wb-table:visible td.wb-number")).to_have_text(["100 µs", "300 µs", "200 µs"])
+    press("← Back")
+
+    app.get_by_label("Tick all").uncheck()
+    app.get_by_label("Tick before").check()
+    for action, question, text in (
+        ("Rename", "New name", HOSTILE),
+        ("Tag", "Tags, with commas", "old, slow"),
+    ):
+        press(action)
+        app.get_by_label(question).fill(text)
+        press("Save")
+        expect(app.locator("form")).to_have_count(0)
+    assert wb.load(HOSTILE, store).tags == ("old", "slow")
+    app.get_by_role("searchbox").fill("SLOW")
+    expect(app.locator(".wb-runs .wb-link")).to_have_text([HOSTILE])
+    press("Open")
+    go_to(app, "Trace diff").get_by_label("To", exact=True).select_option(index=1)
+    expect(app.get_by_text("Step time: 100 µs less")).to_be_visible()
+    press("← Back")
+    press("Delete")
+    assert len(wb.runs(store)) == 3
+    press("Yes, delete")
+    expect(app.get_by_text("No run matches.")).to_be_visible()
+    assert wb.runs(store).name.tolist() == ["other", "after"]

@@ -1,0 +1,80 @@
+import gc
+import gzip
+import json
+import shutil
+import weakref
+
+import pytest
+
+import workbench as wb
+from tests.traces import imported, span
+
+pytestmark = pytest.mark.xdist_group("views")
+
+
+def ask(widget, kind, *arguments):
+    """As the front end does."""
+    answers = []
+    widget.send = lambda message, buffers=None: answers.append((message, buffers))
+    widget._handle_custom_msg({"id": 1, "kind": kind, "arguments": arguments}, [])
+    ((message, buffers),) = answers
+    return message.get("error") or json.loads(gzip.decompress(buffers[0]))
+
+
+def test_a_run_has_one_widget_whose_state_is_small_and_which_lets_the_run_go(run):
+    run = wb.Run(run.path)
+    widget, gone = run.show(), weakref.ref(run)
+    assert run.show() is widget
+    assert len(json.dumps(widget.get_state())) < 10_000
+    del run
+    gc.collect()
+    assert gone() is None
+
+
+def test_a_selection_has_every_key_and_refuses_others(run):
+    widget = wb.Run(run.path).show()
+    assert widget.selection["subgraph"] is None
+    widget.selection = {"subgraph": "g1.s1"}
+    assert (widget.selection["subgraph"], widget.selection["node"]) == ("g1.s1", None)
+    with pytest.raises(wb.WorkbenchError, match="Did you mean 'subgraph'"):
+        widget.selection = {"subgrap": "g1.s1"}
+
+
+def test_a_damaged_table_costs_only_its_view_and_is_named(run, store):
+    shutil.copytree(run.path, store / run.id)
+    (store / run.id / "tables" / "memory.parquet").write_bytes(b"junk")
+    widget = wb.load(run.id).show()
+    tabs = dict(ask(widget, "document", ask(widget, "hello")["front"])["tabs"])
+    assert "memory.parquet" in ask(widget, "document", tabs["Memory"])
+    assert ask(widget, "document", tabs["Backends"])[0]["type"] == "choice"
+
+
+def test_a_name_and_tags_last_and_leave_the_stored_run_as_it_was(tmp_path):
+    a, b = (imported(tmp_path, [span("aten::mm", 0, 5)], name) for name in ("a.json", "b.json"))
+    manifest, browser = (a.path / "manifest.json").read_bytes(), wb.browse()
+    ask(browser, "rename", a.id, " ../名 ")
+    ask(browser, "tag", [a.id], ["old", " "])
+    ask(browser, "tag", [a.id, b.id], ["gpu "])
+    assert wb.runs()[["name", "tags"]].to_numpy().tolist() == [["b", "gpu"], ["../名", "old,gpu"]]
+    assert (wb.load("../名").id, wb.load(a.id).tags) == (a.id, ("old", "gpu"))
+    assert (a.path / "manifest.json").read_bytes() == manifest
+    assert "can't be empty" in ask(browser, "rename", a.id, " ")
+
+
+def test_only_runs_of_the_store_are_deleted_and_of_a_link_only_the_link(run, tmp_path, store):
+    own, browser = imported(tmp_path, [span("aten::mm", 0, 5)]), wb.browse()
+    shutil.copytree(run.path, tmp_path / "outside")
+    (store / "link").symlink_to(tmp_path / "outside")
+    assert "no longer in the store" in ask(browser, "delete", [own.id, "../outside"])
+    assert len(wb.runs()) == 2
+    assert ask(browser, "delete", [own.id, "link"]) is None
+    assert list(store.iterdir()) == []
+    assert wb.Run(tmp_path / "outside").totals.equals(run.totals)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"name": 3}', '{"tags": "a"}'])
+def test_damaged_labels_are_named(tmp_path, text):
+    run = imported(tmp_path, [span("aten::mm", 0, 5)])
+    (run.path / "labels.json").write_text(text)
+    (error,) = ask(wb.browse(), "runs")["errors"]
+    assert "labels.json" in error
