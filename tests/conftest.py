@@ -1,11 +1,10 @@
-import gc
-
 import pytest
 import torch
 
+from tests.economies import economize, freeze_the_heap
 from workbench.measure import paired
 
-torch.set_num_threads(1)  # the suite runs in two processes
+economize()
 
 
 @pytest.fixture(autouse=True)
@@ -30,5 +29,5 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would walk all of torch and transformers again.
+def pytest_runtest_logstart():
+    freeze_the_heap()

@@ -52,7 +52,7 @@ def train(model, images):
 
 
 @pytest.fixture(scope="module")
-def case():
+def shared_case():
     torch.manual_seed(0)
     model, images = Net(), torch.randn(8, 8, 32, 32)
     with pytest.raises(wb.WorkbenchError, match="smallest limit") as refusal:
@@ -60,9 +60,14 @@ def case():
     return model, images, int(re.search(r"(\d+) bytes", str(refusal.value))[1])
 
 
+@pytest.fixture
+def case(shared_case):
+    return copy.deepcopy(shared_case)
+
+
 @pytest.mark.parametrize("share", [0, 0.5])
 def test_an_applied_plan_is_within_its_limit_and_trains_as_the_original(case, share):
-    model, images, least_bytes = copy.deepcopy(case)
+    model, images, least_bytes = case
     plain_bytes, expected = train(copy.deepcopy(model), images)
     limit = int(least_bytes + share * (plain_bytes - least_bytes))
     state, random_state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
