@@ -1,19 +1,18 @@
 """Two real gloo ranks that stay up between tests, and run one function on both at a time."""
 
-import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
 import os
 import socket
-import subprocess
-import sys
 import traceback
 from pathlib import Path
 
 import pytest
 
-_LONGEST_S = 240
+from tests.economies import economize, freeze_the_heap
+from tests.processes import LONGEST_S, run_python
+
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(Path(__file__).parent.parent)}
 
 
@@ -40,7 +39,7 @@ def _serve(rank, connection):
 
     from workbench.measure import paired
 
-    torch.set_num_threads(1)
+    economize()
     paired.PATIENCE_S, paired._ENOUGH_ROUNDS = 0.0, paired.FEWEST_ROUNDS
     if rank == 0:
         store = loopback_store()
@@ -55,7 +54,7 @@ def _serve(rank, connection):
         torch._dynamo.reset()
         try:
             function = getattr(importlib.import_module(module), name)
-            gc.freeze()
+            freeze_the_heap()
             connection.send((function(rank, *arguments), None))
         except BaseException:
             connection.send((None, traceback.format_exc()))
@@ -76,7 +75,7 @@ class Ranks:
         answers = {}
         while len(answers) < 2:
             waiting = [connection for connection in self._connections if connection not in answers]
-            ready = multiprocessing.connection.wait(waiting, _LONGEST_S)
+            ready = multiprocessing.connection.wait(waiting, LONGEST_S)
             for connection in ready:
                 answers[connection], error = connection.recv()
                 if error:
@@ -88,6 +87,7 @@ class Ranks:
         return [answers[connection] for connection in self._connections]
 
     def _start(self):
+        # Forked ranks would share hashes and addresses, which would hide an order that differs between ranks.
         context = multiprocessing.get_context("spawn")
         for rank in range(2):
             ours, theirs = context.Pipe()
@@ -112,11 +112,4 @@ def torchrun(*arguments, cwd, env=None):
         "run.main(['--nproc-per-node=2', '--master-addr=127.0.0.1', f'--master-port={store.port}',"
         "*sys.argv[1:]])"
     )
-    return subprocess.run(
-        [sys.executable, "-c", launcher, *map(str, arguments)],
-        cwd=cwd,
-        env={**os.environ, **ENVIRONMENT, **(env or {})},
-        capture_output=True,
-        text=True,
-        timeout=_LONGEST_S,
-    )
+    return run_python(launcher, *arguments, cwd=cwd, env={**ENVIRONMENT, **(env or {})})

@@ -12,6 +12,7 @@ from torch import nn
 
 import workbench as wb
 from tests.models import Spy, Tower, assert_all_ok, finding, profile, statuses
+from tests.processes import on_one_worker, run_python
 
 
 def test_the_whole_step_stands_beside_the_sum_of_its_parts():
@@ -72,13 +73,14 @@ def test_an_interrupt_that_a_backend_wraps_in_its_own_error_still_stops_the_run(
         profile(torch.sin, torch.ones(2), backends={"wrapping": wrapping})
 
 
+@on_one_worker
 def test_a_backend_that_kills_the_process_is_named():
     script = """
 import os, torch, workbench as wb
 backends = {"eager": None, "assassin": lambda gm: os._exit(9)}
 wb.profile(torch.sin, (torch.ones(3),), name="killed", backends=backends)
 """
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    assert run_python(script).returncode == 9
     run = wb.load("killed")
     assert (run.meta["status"], len(run.graphs)) == ("incomplete", 1)
     assert "under assassin" in finding(run, "incomplete").message

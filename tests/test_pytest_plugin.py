@@ -5,8 +5,14 @@ import sys
 
 import pytest
 
+from tests.processes import on_one_worker, run_python
+
+OPTIONS = "-s", "-p", "no:logging"
 SUITE = """
 import pytest, torch
+from workbench.measure import paired
+
+paired.PATIENCE_S = 0.0
 
 def two_graphs(x):
     y = x.sin()
@@ -23,18 +29,19 @@ def test_wrong(workbench_benchmark):
 """
 
 
-def run_pytest(folder, text, *options):
-    (folder / "test_suite.py").write_text(text)
-    command = [sys.executable, "-m", "pytest", "-s", "-p", "no:logging", *options]
-    # pytest-benchmark switches itself off in a worker of pytest-xdist, as this suite's processes are.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")}
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True).stdout
+@pytest.fixture(autouse=True)
+def outside_xdist(monkeypatch):
+    """pytest-benchmark switches itself off in a worker of pytest-xdist, as this suite's processes are."""
+    for name in [name for name in os.environ if name.startswith("PYTEST_") and name != "PYTEST_CURRENT_TEST"]:
+        monkeypatch.delenv(name)
 
 
+@on_one_worker
 def test_each_graph_subgraph_and_backend_is_a_benchmark_that_can_be_grouped(tmp_path):
     pytest.importorskip("pytest_benchmark")
     options = "--benchmark-json=out.json", "--benchmark-group-by=param:graph,param:subgraph"
-    output = run_pytest(tmp_path, SUITE, *options)
+    (tmp_path / "test_suite.py").write_text(SUITE)
+    output = run_python("import pytest; pytest.main()", *OPTIONS, *options, cwd=tmp_path).stdout
 
     results = json.loads((tmp_path / "out.json").read_text())["benchmarks"]
     assert [result["name"] for result in results] == [
@@ -59,4 +66,8 @@ def test_light():
 def test_without_pytest_benchmark(workbench_benchmark):
     pass
 """
-    assert "1 passed, 1 skipped" in run_pytest(tmp_path, suite, "-p", "no:benchmark")
+    (tmp_path / "test_suite.py").write_text(suite)
+    command = [sys.executable, "-m", "pytest", *OPTIONS, "-p", "no:benchmark"]
+    assert (
+        "1 passed, 1 skipped" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    )

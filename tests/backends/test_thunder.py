@@ -1,6 +1,4 @@
 import functools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -18,6 +16,7 @@ from tests.models import (
     profile,
     statuses,
 )
+from tests.processes import on_one_worker, run_python
 from workbench.compat import checkpoints, thunder_api, thunder_import
 
 TRACES = [
@@ -59,9 +58,11 @@ def test_thunders_own_use_of_torch_compile_is_not_taken_for_the_users():
 
 
 @needs_thunder
+@on_one_worker
 def test_loading_thunder_leaves_torch_as_it_was():
     script = """
-import torch, torch._dynamo, workbench as wb
+import sys, torch, torch._dynamo, workbench as wb
+assert "thunder" not in sys.modules
 def state():
     owners = (torch.Tensor, torch.autograd.Function, torch.nn.Module)
     return [dict(vars(owner)) for owner in owners], torch._dynamo.config.get_config_copy()
@@ -69,7 +70,8 @@ before = state()
 assert wb.load_thunder().jit(lambda x: x + 1)(torch.ones(1)) == 2
 assert state() == before
 """
-    subprocess.run([sys.executable, "-c", script], check=True)
+    done = run_python(script)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(

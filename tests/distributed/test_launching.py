@@ -1,13 +1,13 @@
 """Whole jobs, from their start to their end or their death."""
 
-import os
-import subprocess
-import sys
 import textwrap
 
 import workbench as wb
 from tests.models import assert_all_ok, finding
+from tests.processes import Python, on_one_worker
 from tests.ranks import ENVIRONMENT, loopback_store, torchrun
+
+pytestmark = on_one_worker
 
 START = """
 import os, signal, time, torch, torch.distributed as dist
@@ -73,21 +73,10 @@ def test_a_rank_that_hangs_on_a_silent_one_is_ended(tmp_path):
     store = loopback_store()
     settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     settings |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORKBENCH_RANK_TIMEOUT_S": "4"}
-    waiting, frozen = (
-        subprocess.Popen(
-            [sys.executable, path],
-            env={**os.environ, **ENVIRONMENT, **settings, "RANK": str(rank)},
-            stderr=subprocess.PIPE,
-            text=True,
-        )
-        for rank in (0, 1)
-    )
-    try:
-        _, errors = waiting.communicate(timeout=120)
-    finally:
-        for process in (waiting, frozen):
-            process.kill()
-            process.communicate()
-    assert waiting.returncode == 1
-    assert "rank 1 died, or gave no sign of life" in errors
+    code = f"import runpy; runpy.run_path({str(path)!r})"
+    waiting, frozen = (Python(code, env={**ENVIRONMENT, **settings, "RANK": str(rank)}) for rank in (0, 1))
+    with waiting, frozen:
+        done = waiting.wait()
+    assert done.returncode == 1
+    assert "rank 1 died, or gave no sign of life" in done.stderr
     assert "without rank 1" in finding(wb.load("frozen"), "incomplete").message

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,9 +9,10 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import distribute_module
 
 import workbench as wb
-from benchmarks.sharded_prediction import STRATEGIES, compare
+from benchmarks.sharded_prediction import STRATEGIES, Case
 from tests.models import Block, Tower, finding
 from tests.prediction.groups import one_rank  # noqa: F401
+from tests.processes import Python, on_one_worker
 
 WIDTH = 2**13
 LAYER_BYTES = 4 * WIDTH * WIDTH
@@ -35,11 +38,21 @@ def units_in(run):
     return list(dict.fromkeys(allocated(run, "fsdp", "gathered by FSDP").module.fillna("root")))
 
 
+@on_one_worker
 def test_the_estimate_for_two_ranks_is_the_peak_of_two_real_ones(tmp_path):
     names = ["mlp many adamw", "mlp few checkpointed frozen", "mlp few forward"]
-    rows = compare(names, str(tmp_path), timeout_s=240)
-    assert len({measured for _, _, measured, _ in rows}) == len(names) * len(STRATEGIES)
-    assert [error for *_, error in rows] == pytest.approx([0] * len(rows), abs=0.05), rows
+    code = "from benchmarks.sharded_prediction import main; main()"
+    first, second = (
+        Python(code, "rank", rank, tmp_path, *names, env={"GLOO_SOCKET_IFNAME": "lo"}) for rank in (0, 1)
+    )
+    with first, second:
+        predicted = {name: Case.of(name).predicted_peaks(tmp_path / "store") for name in names}
+        for done in (first.wait(), second.wait()):
+            assert done.returncode == 0, done.stderr
+    ranks = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    measured = {(name, way): max(peaks[name][way] for peaks in ranks) for name in names for way in STRATEGIES}
+    assert len(set(measured.values())) == len(names) * len(STRATEGIES)
+    assert {(name, way): predicted[name][way] for name, way in measured} == pytest.approx(measured, rel=0.05)
 
 
 @pytest.mark.parametrize("world_size", [8, 4096])

@@ -1,12 +1,11 @@
-import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
 from tests.models import Block, Checkpointed, Spy, assert_all_ok, needs_thunder, profile
+from tests.processes import on_one_worker, run_python
 from workbench.transforms import ranges
 
 SCRIPT = """
@@ -22,13 +21,14 @@ wb.profile(layer, inputs, backends="eager,aot_eager,thunder")
 
 
 @needs_thunder
+@on_one_worker
 def test_an_nvtx_listener_receives_nested_ranges_once(tmp_path):
     pytest.importorskip("nvtx")
     library, log = tmp_path / "listener.so", tmp_path / "nvtx.log"
     source = Path(__file__).with_name("nvtx_listener.c")
     subprocess.run(["cc", "-shared", "-fPIC", "-o", library, source], check=True)
-    environment = {**os.environ, "NVTX_INJECTION64_PATH": str(library), "NVTX_LOG": str(log)}
-    subprocess.run([sys.executable, "-c", SCRIPT], env=environment, check=True)
+    done = run_python(SCRIPT, env={"NVTX_INJECTION64_PATH": str(library), "NVTX_LOG": str(log)})
+    assert done.returncode == 0, done.stderr
 
     stack, paths = [], []
     for line in log.read_text().splitlines():
