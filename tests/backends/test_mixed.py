@@ -44,7 +44,7 @@ def measured(call_us=0, **options):
 
 
 def test_the_best_backend_is_the_fastest_correct_one():
-    best = measured()[2].best_backends()
+    best = measured(end_to_end=False)[2].best_backends()
     assert best[["label", "backend", "time_us", "baseline_us", "runner_up"]].to_numpy().tolist() == [
         ["stem", "b", 5, 50, "a"],
         *([f"blocks.{number}", "a", 10, 10, "b"] for number in range(3)),
@@ -54,7 +54,7 @@ def test_the_best_backend_is_the_fastest_correct_one():
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_the_mix_applies_that_choice_with_neighbours_in_one_piece(dynamic):
-    model, backends, run = measured()
+    model, backends, run = measured(end_to_end=False)
     for backend in (backends["a"], backends["b"]):
         backend.compiled.clear()
     compiled = torch.compile(model, backend=wb.mixed_backend(run), dynamic=dynamic)

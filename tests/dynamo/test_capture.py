@@ -217,7 +217,7 @@ def test_large_weights_are_not_copied_and_a_later_change_is_reported():
 def test_capture_sees_compiled_callables_and_outermost_modules_once_each():
     tower, inner = Tower(), Block()
     compiled = torch.compile(lambda x: inner(x).tanh(), backend="eager")
-    with wb.capture(backends=CHEAP, split="graph") as recording:
+    with wb.capture(backends=CHEAP, split="graph", trace=False) as recording:
         tower(torch.randn(3, 4))
         compiled(torch.randn(3, 8))
         compiled(torch.randn(3, 8))
@@ -254,7 +254,7 @@ def test_more_of_torchs_own_layers_than_the_recompile_limit_are_all_captured():
 
 @pytest.mark.parametrize(("backward", "phases"), [(False, {"forward"}), (True, {"forward", "backward"})])
 def test_backward_can_be_forced_either_way_in_capture(backward, phases):
-    with wb.capture(backends=("eager",), backward=backward) as recording:
+    with wb.capture(backends=("eager",), backward=backward, trace=False) as recording:
         output = Block()(torch.randn(2, 8))
         if not backward:
             output.sum().backward()

@@ -71,9 +71,11 @@ def test_thunders_symbols_are_tied_to_nodes_forward_and_backward(backend):
 
 
 def test_a_gpt2_block_is_attributed_to_nodes_and_the_node_diff_adds_up():
-    config = transformers.GPT2Config(resid_pdrop=0, attn_pdrop=0, attn_implementation="sdpa")
+    config = transformers.GPT2Config(
+        n_embd=64, n_head=4, resid_pdrop=0, attn_pdrop=0, attn_implementation="sdpa"
+    )
     block = transformers.models.gpt2.modeling_gpt2.GPT2Block(config, 0)
-    run = traced(block, torch.randn(2, 128, 768, requires_grad=True), backends=("eager", "inductor"))
+    run = traced(block, torch.randn(2, 16, 64, requires_grad=True), backends=("eager", "inductor"))
 
     work = run.events[run.events.kind.isin(["op", "kernel"])]
     # What has no node is the wrappers' own work, whose share of the time is in docs/figures.md.
