@@ -1,10 +1,8 @@
+"""Torch is imported late, because xdist's controller loads this file before it starts any worker."""
+
 import pytest
-import torch
 
 from tests.economies import economize, freeze_the_heap
-from workbench.measure import paired
-
-economize()
 
 
 @pytest.fixture(autouse=True)
@@ -16,6 +14,10 @@ def store(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def quick_and_repeatable(monkeypatch, request):
     """No test depends on a measured time, so the rounds can be few."""
+    import torch
+
+    from workbench.measure import paired
+
     monkeypatch.setattr(paired, "PATIENCE_S", 0.0)
     if request.module.__name__ != "tests.measure.test_paired":
         monkeypatch.setattr(paired, "_ENOUGH_ROUNDS", paired.FEWEST_ROUNDS)
@@ -23,11 +25,17 @@ def quick_and_repeatable(monkeypatch, request):
 
 
 def pytest_collection_modifyitems(items):
+    import torch
+
     if not torch.cuda.is_available():
         for item in items:
             if "cuda" in item.keywords:
                 item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
 
-def pytest_runtest_logstart():
+def pytest_collection_finish():
+    economize()
+
+
+def pytest_runtest_setup():
     freeze_the_heap()
