@@ -9,7 +9,7 @@ TORCH_REQUIREMENT := $(if $(filter 0% 1% 2% 3%,$(TORCH)),torch==$(TORCH),$(TORCH
 # Named after TORCH, so that asking for another one installs again.
 INSTALLED := $(VENV)/.installed-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
 
-.PHONY: demo test lint notebooks lab install
+.PHONY: demo test lint notebooks screenshot lab install
 
 demo: $(INSTALLED)
 	$(BIN)/workbench demo
@@ -26,6 +26,9 @@ lint: $(INSTALLED)
 # In a scratch folder, which takes the runs and reports that they write.
 notebooks: $(INSTALLED)
 	scratch=$$(mktemp -d) && cp $(NOTEBOOKS) $$scratch && $(BIN)/jupyter execute $$scratch/*.ipynb && rm -r $$scratch
+
+screenshot: $(INSTALLED)
+	$(BIN)/python -m docs.screenshot
 
 lab: $(INSTALLED)
 	$(BIN)/jupyter lab notebooks

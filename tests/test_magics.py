@@ -134,6 +134,7 @@ def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path, monke
     for cell in notebook.cells:  # `make notebooks` runs it as it is, with Inductor.
         cell.source = cell.source.replace("%workbench --name", "%workbench --backends eager,aot_eager --name")
         cell.source = cell.source.replace("inductor", "aot_eager").replace("(2, 8, 128)", "(2, 1, 16)")
+    notebook.cells[1].source += "\nfrom workbench.measure import paired\npaired.PATIENCE_S = 0"
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     updates = []
 

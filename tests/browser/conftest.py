@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from tests.browser import driving
@@ -9,4 +11,4 @@ def browser():
         with driving.chromium() as launched:
             yield launched
     except driving.NoBrowserError as error:
-        pytest.skip(str(error))
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
