@@ -29,7 +29,7 @@ from workbench.options import Options
 from workbench.rank_ledger import rank_table
 from workbench.record import schema, store
 from workbench.record.run import Run
-from workbench.record.sources import sources_table
+from workbench.record.sources import quoted_lines, sources_table
 from workbench.record.writer import RunWriter
 from workbench.split.blueprint import blueprint
 from workbench.split.subgraphs import Subgraph
@@ -66,6 +66,7 @@ class Journal:
         self.tables: dict[str, pd.DataFrame] = {}
         self._stored: dict[str, pd.DataFrame] = {}
         self._noted: list[schema.Finding] = []
+        self._quoted: set[tuple[str, int]] = set()
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
@@ -152,13 +153,14 @@ class Journal:
         for subgraph in ledger.partition.subgraphs:
             if subgraph.piece not in texts:
                 texts[subgraph.piece] = subgraph.piece.module.print_readable(print_output=False)
+                self._quoted.update(quoted_lines(texts[subgraph.piece]))
             self._writer.write_code(subgraph.id, None, texts[subgraph.piece])
             if self._backends:  # a repro script is for one of them
                 self._writer.write_blueprint(subgraph.id, _blueprint(subgraph))
         self._noted += ledger.partition.findings
         self._ledger = ledger
         self._write(tabulate.split_tables(ledger.partition))
-        self._write({"sources": sources_table(self.tables)})
+        self._write({"sources": sources_table(self.tables, self._quoted)})
         self.record_measurements(ledger, {})
 
     def record_measurements(self, ledger: tabulate.Ledger, startup_s: Mapping[str, float]) -> None:
@@ -213,7 +215,7 @@ class Journal:
         if self._writer is not None:
             if self._ledger is not None:
                 self._record_traces_and_memory(self._ledger, self._writer)
-            self._write({"sources": sources_table(self.tables)})
+            self._write({"sources": sources_table(self.tables, self._quoted)})
             self._writer.write_log(self._chatter.text())
             self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
             self.run = self._writer.open()

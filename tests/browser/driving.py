@@ -72,7 +72,9 @@ def click_on(shape, x=0.5):
     shape.scroll_into_view_if_needed()
     box, page = shape.bounding_box(), shape.page
     spot = box["x"] + x * box["width"], box["y"] + box["height"] / 2
-    page.mouse.move(*spot, steps=2)
+    page.mouse.move(0, 0)
+    page.wait_for_selector(".hoverlayer > g", state="detached")
+    page.mouse.move(*spot)
     page.wait_for_selector(".hoverlayer > g")
     page.mouse.click(*spot)
 

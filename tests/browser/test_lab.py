@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -102,7 +103,9 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
     for name, time in (("before", 30), ("after", 10), ("other", 20)):
         imported(tmp_path, [step(1, 0, 10 * time), span("aten::mm", 1, time)], f"{name}.json")
     shutil.copytree(store, store := lab.folder / "traces")
-    lab.open(page, "runs.ipynb", ["import workbench as wb\nwb.browse('traces')"])
+    ranks = Path(__file__).parents[1] / "record" / "format_2"
+    twice = f"run = wb.load('two ranks', {str(ranks)!r})\ndisplay(run, run)"
+    lab.open(page, "runs.ipynb", ["import workbench as wb\nwb.browse('traces')", twice])
     app = lab.run(page, 0).locator(".wb-app")
 
     def press(name):
@@ -130,7 +133,8 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
         press("Save")
         expect(app.locator("form")).to_have_count(0)
     assert wb.load(HOSTILE, store).tags == ("old", "slow")
-    app.get_by_role("searchbox").fill("SLOW")
+    app.get_by_label("Tick other").check()
+    app.get_by_role("searchbox").fill("SLOW")  # which unticks what it hides
     expect(app.locator(".wb-runs .wb-link")).to_have_text([HOSTILE])
     press("Open")
     go_to(app, "Trace diff").get_by_label("To", exact=True).select_option(index=1)
@@ -141,3 +145,11 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
     press("Yes, delete")
     expect(app.get_by_text("No run matches.")).to_be_visible()
     assert wb.runs(store).name.tolist() == ["other", "after"]
+
+    # Two views of one widget, on different ranks, must not take turns at correcting its selection.
+    (views := lab.run(page, 1).locator(".wb-app")).last.get_by_role("tab").first.wait_for()
+    expect(views.locator("h2")).to_have_count(2)
+    views.first.get_by_label("Details of").select_option("rank 1")
+    expect(views.first).to_contain_text("Rank 1 of 2")
+    go_to(views.first, "Backends").locator("tr.wb-pickable").first.click()
+    expect(views.locator(".wb-chip span")).to_have_count(1)

@@ -73,6 +73,10 @@ def test_a_click_on_a_bar_shows_its_source_line_and_selects_the_piece_in_every_v
     expect(go_to(app, "Trace").locator(".wb-found:visible")).to_have_text(re.compile(r"\d+ events selected"))
     app.page.keyboard.press("Escape")
     expect(app.locator(".wb-chip")).to_be_empty()
+    app.page.go_back()
+    expect(app.get_by_role("tab", selected=True)).to_have_text("Backends")
+    app.get_by_role("figure").first.press("ArrowDown")
+    expect(app.locator(".wb-chip")).to_contain_text(f"the step under {HOSTILE}")
 
 
 def test_a_node_of_an_equal_block_is_found_in_the_source_and_in_the_generated_code(opened, report, run):
@@ -188,15 +192,17 @@ def test_each_rank_has_its_details_and_all_are_in_the_timeline(opened, tmp_path)
     run = next(run for run in (wb.Run(file.parent) for file in stored) if run.meta["status"] == "complete")
     app = opened(run.to_html(tmp_path / "ranks.html"))
     assert go_to(app, "Trace").locator(".wb-track-title:visible").all_inner_texts() == ["rank 0", "rank 1"]
-    go_to(app, "Backends")
     app.get_by_label("Details of").select_option("rank 1")
+    expect(app.get_by_label("Details of")).to_be_focused()
+    expect(go_to(app, "Summary")).to_contain_text("Rank 1 of 2")
+    go_to(app, "Backends")
     expect(
-        app.locator(".wb-body").get_by_text(units.duration(run.rank(1).timings.median_us[0])).first
+        app.locator("td:visible").get_by_text(units.duration(run.rank(1).timings.median_us[0])).first
     ).to_be_visible()
 
 
 def test_the_page_writes_numbers_as_python_does(browser):
-    numbers = [0, 0.004, 9.996, 99.96, 999.4, 999.7, 1536, 45_678, 999_600, 2**20, 3.3 * 2**30, 4e12]
+    numbers = [0, 0.004, 9.996, 99.96, 999.4, 999.7, 1536, 4224, 45_678, 999_600, 2**20, 3.3 * 2**30, 4e12]
     script = assets.text_of("units.js").replace("export ", "")
     page = browser.new_page()
     written = page.evaluate(

@@ -47,6 +47,7 @@ def test_the_graphs_pieces_lie_end_to_end_and_add_up_to_the_sum_of_parts(run):
     last = [n for n, y in enumerate(pieces.y) if y == pieces.y[-1]]
     assert [pieces.base[n] for n in last[1:]] == pytest.approx(np.cumsum([pieces.x[n] for n in last[:-1]]))
     assert (breaks.y, breaks.customdata[0]["line"]) == ((1,), run.breaks.line[0])
+    assert pieces.customdata[0]["backend"] == "eager"
     assert "nothing was timed" in wb.figures.graphs(run, "bad").layout.xaxis.title.text
 
 

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.models import profile
+from tests.models import Checkpointed, line_of, profile, raising
 from tests.reports import HOSTILE, Report
 from tests.traces import imported, span, step
+from workbench.views import privacy
 from workbench.views.pages import trace
 
 pytestmark = pytest.mark.xdist_group("views")
@@ -35,7 +36,7 @@ def test_without_source_no_report_has_code_or_paths(run, tmp_path):
             "aten.addmm",
             "GraphModule",
             "self.linear",
-            "_dynamo.graph_break",
+            "y.cos()",
         ):
             assert secret not in text
     assert "can't open [path]" in text
@@ -49,6 +50,31 @@ def test_without_source_a_traces_python_frames_are_gone_and_its_operators_stay(t
         assert "secret" in Report(subject.to_html(tmp_path / "full.html")).everything
         bare = Report(subject.to_html(tmp_path / "bare.html", source=False)).everything
         assert "secret" not in bare and "aten::mm" in bare
+
+
+@pytest.mark.parametrize(
+    ("error", "shown"),
+    [
+        ("no symbol (/home/me/My Secret Projects/secret/ops.py)", "no symbol ([path])"),
+        (r"in C:\Users\Secret Name\secret\k.cu, at last", "in [path], at last"),
+        ("g++ -I/home/secret/include failed", "g++ [path] failed"),
+        ("secret/k.cpp:12: error: 3 tokens/s", None),
+        ("at secret.py:3, 1/2 of a/b", "at [path], 1/2 of a/b"),
+    ],
+)
+def test_without_source_paths_of_every_shape_are_masked(error, shown):
+    masked = privacy._PATH.sub("[path]", error)
+    assert "secret" not in masked.lower() and shown in (None, masked)
+
+
+def test_a_checkpointed_region_has_its_source_and_a_failed_rival_leaves_a_chart(tmp_path):
+    backends = {"eager": None, "bad": raising(OSError())}
+    run = profile(Checkpointed(layers=1), torch.ones(2, 16), backends=backends, end_to_end=False)
+    report = Report(run.to_html(tmp_path / "report.html"))
+    (piece,) = report.documents[f"index/{run.id}/0"]["subgraphs"]
+    assert [place["line"] for place in piece["inner"]] == [line := line_of(Checkpointed.region, "tanh")]
+    assert line in run.sources.line.tolist()
+    assert "Where the time goes" in report.everything
 
 
 def test_the_summary_has_its_chart_as_an_image_with_the_names_as_typed(run):

@@ -31,13 +31,26 @@ def test_a_run_has_one_widget_whose_state_is_small_and_which_lets_the_run_go(run
     assert gone() is None
 
 
-def test_a_selection_has_every_key_and_refuses_others(run):
-    widget = wb.Run(run.path).show()
-    assert widget.selection["subgraph"] is None
-    widget.selection = {"subgraph": "g1.s1"}
-    assert (widget.selection["subgraph"], widget.selection["node"]) == ("g1.s1", None)
-    with pytest.raises(wb.WorkbenchError, match="Did you mean 'subgraph'"):
-        widget.selection = {"subgrap": "g1.s1"}
+def test_a_selection_from_python_is_completed_and_drops_what_is_left_over(run):
+    widget, node = wb.Run(run.path).show(), run.nodes.iloc[-1]
+    assert set(widget.selection.values()) == {None}
+    widget.selection = {"node": node.node}
+    assert [widget.selection[key] for key in ("run", "subgraph", "line")] == [
+        run.id,
+        node.subgraph,
+        node.line,
+    ]
+    other = run.subgraphs.iloc[-2]
+    widget.selection = {**widget.selection, "subgraph": other.label}
+    assert [widget.selection[key] for key in ("subgraph", "node", "line")] == [other.subgraph, None, None]
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"subgrap": "g0.s0"}, {"subgraph": "g9"}, {"node": "sinn"}, {"backend": "x"}]
+)
+def test_a_selection_of_what_the_run_lacks_is_refused(run, wrong):
+    with pytest.raises(wb.WorkbenchError, match="Unknown"):
+        run.show().selection = wrong
 
 
 def test_a_damaged_table_costs_only_its_view_and_is_named(run, store):

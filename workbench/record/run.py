@@ -121,7 +121,7 @@ class Run:
         `subgraph` is an id, or a label that only one subgraph has. A backend that generates nothing,
         such as eager, ran the FX text, which is then what comes back.
         """
-        row = self._find_subgraph(subgraph)
+        row = find_subgraph(self, subgraph)
         stored = self._manifest["code"]
         file_name = stored.get(row["subgraph"], {}).get("fx")
         if backend is not None:
@@ -213,7 +213,7 @@ class Run:
         """
         from workbench.views.repro import write_repro
 
-        row = self._find_subgraph(subgraph)
+        row = find_subgraph(self, subgraph)
         self._require_backend(backend)
         stored = self._manifest["code"].get(row["subgraph"], {})
         try:
@@ -254,16 +254,6 @@ class Run:
 
     def _ipython_display_(self) -> None:
         self.show()._ipython_display_()
-
-    def _find_subgraph(self, name: str) -> dict[str, Any]:
-        rows = schema.records(self.subgraphs)
-        matches = [r for r in rows if r["subgraph"] == name] or [r for r in rows if r["label"] == name]
-        if not matches:
-            raise unknown_name("subgraph", name, (row[key] for key in ("subgraph", "label") for row in rows))
-        if len(matches) > 1:
-            ids = ", ".join(row["subgraph"] for row in matches)
-            raise WorkbenchError(f"Several subgraphs are labelled {name!r}. Choose one of {ids}.")
-        return matches[0]
 
     def _read_text(self, file_name: str | None, subgraph: str) -> str:
         if file_name is None:
@@ -340,6 +330,18 @@ class Run:
             f"This run is incomplete: {cause}. It was {activity}.",
             "What it had measured is kept. If a backend ends the process, run again without it.",
         )
+
+
+def find_subgraph(run: Run, name: str) -> dict[str, Any]:
+    """By its id, or by a label that only it has."""
+    rows = schema.records(run.subgraphs)
+    matches = [r for r in rows if r["subgraph"] == name] or [r for r in rows if r["label"] == name]
+    if not matches:
+        raise unknown_name("subgraph", name, (row[key] for key in ("subgraph", "label") for row in rows))
+    if len(matches) > 1:
+        ids = ", ".join(row["subgraph"] for row in matches)
+        raise WorkbenchError(f"Several subgraphs are labelled {name!r}. Choose one of {ids}.")
+    return matches[0]
 
 
 def reopened(run: Run, kind: type[Run] = Run) -> Run:

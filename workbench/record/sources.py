@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import functools
 import linecache
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,12 +15,20 @@ import pandas as pd
 from workbench import units
 from workbench.record.schema import make_table
 
+_QUOTED = re.compile(r"^ *# File: (.*?):(\d+) in .*?, code: (.*)$", re.MULTILINE)
 _IN_A_FUNCTION, _OUTSIDE = 60, 2
 """The most lines that are kept on either side. The rest of a script is none of a report's business."""
 
 
-def sources_table(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+def quoted_lines(graph: str) -> dict[tuple[str, int], str]:
+    """By file and line, the code that an FX text quotes. That includes checkpointed regions."""
+    return {(file, int(line)): code for file, line, code in _QUOTED.findall(graph)}
+
+
+def sources_table(tables: Mapping[str, pd.DataFrame], more: Iterable[tuple[str, int]] = ()) -> pd.DataFrame:
     named: dict[str, set[int]] = defaultdict(set)
+    for file, line in more:
+        named[file].add(line)
     for table in tables.values():
         for columns in (["file", "line"], ["caller_file", "caller_line"]):
             if columns[0] in table:

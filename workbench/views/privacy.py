@@ -15,18 +15,14 @@ from workbench.record import schema
 from workbench.record.run import Run, reopened
 
 HIDDEN = "This report leaves out code and paths."
+_PART = r"""[^\s'"()<>,/\\]"""
+_DEEPER = rf"(?:[/\\]+{_PART}+)"
+# A word with two slashes, or with one and a suffix; then more of it after spaces, as in "My Projects/a.py".
 _PATH = re.compile(
-    r"""(?<![\w)\]])(?:[A-Za-z]:\\|~?/|\.{1,2}/)(?:[^\s'"()<>:,/\\]+[/\\])+[^\s'"()<>:,]*"""
-    r"|[\w./-]+\.py(?::\d+|\(\d+\))"
+    rf"(?<!{_PART})(?:{_PART}*{_DEEPER}{{2,}}|{_PART}*{_DEEPER}\.[A-Za-z]{_PART}*|{_PART}+\.py(?::\d+|(?=\(\d)))"
+    rf"(?:(?: {_PART}+){{1,3}}{_DEEPER}+)*(?:\(\d+\))?"
 )
-_BLANKED = {
-    "file",
-    "line",
-    "caller_file",
-    "caller_line",
-    "frames",
-    "detail",
-    "guard",
+_BLANKED = {"file", "line", "caller_file", "caller_line", "frames", "detail", "guard"} | {
     "argument",
     "old",
     "new",

@@ -64,6 +64,12 @@ def tables(run: Run) -> list[Sheet]:
     return [sheets.totals(run), rank_sheets.ranks(run), trace_sheets.steps(run), *peaks]
 
 
+def has_ratios(run: Run) -> bool:
+    """Without a sound baseline and a sound rival, there are times at most."""
+    timings = run.rank().timings
+    return bool((timings["ratio"].notna() & (timings["verdict"] != "baseline")).any())
+
+
 def main_figure(run: Run) -> tuple[str, go.Figure]:
     if not is_profiled(run):
         if len(run.memory):
@@ -71,7 +77,7 @@ def main_figure(run: Run) -> tuple[str, go.Figure]:
         return "Costliest operators and kernels", figures.operators(run)
     if run.rank().timings.empty:
         return "Graphs and breaks", figures.graphs(run)
-    if len(run.meta["backends"]) > 1:
+    if has_ratios(run):
         return f"Each piece against {run.meta['backends'][0]}, the costliest first", figures.backends(
             run, pieces=_ROWS
         )

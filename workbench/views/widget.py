@@ -13,13 +13,13 @@ import anywidget
 import traitlets
 from IPython.display import display
 
-from workbench.errors import WorkbenchError, describe, unknown_name
+from workbench.errors import WorkbenchError, describe
 from workbench.record.run import Run, reopened
 from workbench.views import assets, report, summary, terminal
 from workbench.views.pages.front import front_page
 from workbench.views.pages.site import Site, Subject, encoded
+from workbench.views.selection import NOTHING, completed
 
-SELECTED = ("run", "rank_id", "subgraph", "node", "nodes", "backend", "phase", "op", "file", "line")
 _WIDGETS: weakref.WeakKeyDictionary[Subject, tuple[Workbench, object]] = weakref.WeakKeyDictionary()
 
 
@@ -37,12 +37,16 @@ class Workbench(anywidget.AnyWidget):
 
     _esm = assets.text_of("widget.js")
     _token = traitlets.Unicode().tag(sync=True)
-    selection = traitlets.Dict(default_value=dict.fromkeys(SELECTED)).tag(sync=True)
+    selection = traitlets.Dict(default_value=NOTHING).tag(sync=True)
 
     def __init__(self, site: Site, front: str, static: Callable[[], dict[str, str]]) -> None:
         """`static` gives the output that stands in for the widget where there is no kernel."""
+        self._clicked: object = None
+        self._run: Run | None = None
         super().__init__(_token=secrets.token_hex(6))
         self._site, self._front, self._static = site, front, static
+        if front in site.exportables and isinstance(subject := site.exportables[front].subject, Run):
+            self._run = subject
         self._requests: dict[str, Callable[..., bytes]] = {
             "hello": self._hello,
             "app": lambda: assets.packed(_app()),
@@ -52,11 +56,14 @@ class Workbench(anywidget.AnyWidget):
         }
         self.on_msg(self._answer)
 
+    def set_state(self, sync_data: Mapping[str, Any]) -> None:
+        self._clicked = sync_data.get("selection")
+        super().set_state(sync_data)
+
     @traitlets.validate("selection")
-    def _whole_selection(self, proposal: Mapping[str, Any]) -> dict[str, Any]:
-        for key in proposal["value"].keys() - set(SELECTED):
-            raise unknown_name("part of a selection", key, SELECTED)
-        return {**dict.fromkeys(SELECTED), **proposal["value"]}
+    def _completed(self, proposal: Mapping[str, Any]) -> dict[str, Any]:
+        given: dict[str, Any] = proposal["value"]
+        return given if given == self._clicked else completed(given, self.selection, self._run)
 
     def _hello(self) -> bytes:
         version = hashlib.sha256(_app()).hexdigest()[:16]

@@ -12,7 +12,6 @@ const DRAWERS = {
   headline: ({ text }) => h("p.wb-answer", {}, text),
   heading: ({ text, about }) => [h("h3", {}, text), quiet(about)],
   note: ({ text }) => quiet(text),
-  scoped: ({ scope, blocks }, context) => drawn(blocks, { ...context, scope }),
   table: (block, context) => tableBlock(block, context),
   chart: (block, context) => chartBlock(block, context),
   cards: cardsBlock,
@@ -40,7 +39,10 @@ export function viewer(container, context) {
   const views = new Map();
   return (address) => {
     if (address && !views.has(address)) {
-      views.set(address, later(context, async () => drawn(await context.host.document(address), context)));
+      views.set(
+        address,
+        later(context, async () => drawn(await context.host.document(address), context)),
+      );
       container.append(views.get(address));
     }
     for (const [each, view] of views) view.hidden = each !== address;
@@ -50,13 +52,25 @@ export function viewer(container, context) {
 
 function cardsBlock({ cards }, { goTo }) {
   const card = ({ title, value, about, tab }) =>
-    h("button.wb-card", { type: "button", onclick: () => goTo(tab) }, h("span", {}, title), h("b", {}, value), h("span.wb-quiet", {}, about));
+    h(
+      "button.wb-card",
+      { type: "button", onclick: () => goTo(tab) },
+      h("span", {}, title),
+      h("b", {}, value),
+      h("span.wb-quiet", {}, about),
+    );
   return h("div.wb-cards", {}, cards.map(card));
 }
 
 function linksBlock({ links }, { open }) {
   return links.map(({ title, about, address }) =>
-    h("p", {}, h("button.wb-link", { type: "button", onclick: () => open(address) }, title), " ", h("span.wb-quiet", {}, about)),
+    h(
+      "p",
+      {},
+      h("button.wb-link", { type: "button", onclick: () => open(address) }, title),
+      " ",
+      h("span.wb-quiet", {}, about),
+    ),
   );
 }
 
@@ -64,7 +78,14 @@ function findingsBlock({ rows, picks }, { selection, scope }) {
   return rows.map(({ severity, message, fix, place }, n) => {
     const onclick = () => selection.set({ ...scope, ...picks[n] }, element);
     const link = place && h("button.wb-link", { type: "button", onclick }, place);
-    const words = h("p", {}, severity !== "info" && h("b", {}, `${severity === "error" ? "Error" : "Warning"}: `), message, " ", link);
+    const words = h(
+      "p",
+      {},
+      severity !== "info" && h("b", {}, `${severity === "error" ? "Error" : "Warning"}: `),
+      message,
+      " ",
+      link,
+    );
     const element = h(`div.wb-finding.wb-${severity}`, { "data-inspects": true }, words, quiet(fix));
     return element;
   });

@@ -27,11 +27,17 @@ function contents(selected, { selection, scope, tabs, goTo }) {
   const { known, piece, file, line } = selected;
   const isOwn = selected.index === scope?.index;
   const links = [
-    isOwn && piece?.graph && tabs.includes("Graphs") && button("Show the code", () => goTo("Graphs", ".wb-code")),
-    isOwn && (piece?.costs.length > 0 || selected.op) && tabs.includes("Trace") && button("Show in the trace", () => goTo("Trace")),
+    isOwn &&
+      piece?.graph &&
+      tabs.includes("Graphs") &&
+      button("Show the code", () => goTo("Graphs", ".wb-code")),
+    isOwn &&
+      (piece?.costs.length > 0 || selected.op) &&
+      tabs.includes("Trace") &&
+      button("Show in the trace", () => goTo("Trace")),
     button("✕", () => selection.set(null), { "aria-label": "Clear the selection" }),
   ];
-  const costs = (piece || !(selected.op || selected.nodes || !selected.backend)) && costliest(selected, selection);
+  const costs = (piece || selected.isWhole) && costliest(selected, selection);
   return [
     h("header", {}, h("strong", {}, describe(selected)), h("span.wb-controls", {}, links)),
     quiet(selected.about),
@@ -43,7 +49,13 @@ function contents(selected, { selection, scope, tabs, goTo }) {
 function timesOf({ times, reason }, phase) {
   const phases = [...new Set(times.map((row) => row.phase))].filter((each) => !phase || each === phase);
   const told = (row) => `${row.backend} ${row.text}${row.error ? ` (${row.error})` : ""}`;
-  const sentences = phases.map((each) => `One ${each} call: ${times.filter((row) => row.phase === each).map(told).join(", ")}.`);
+  const sentences = phases.map(
+    (each) =>
+      `One ${each} call: ${times
+        .filter((row) => row.phase === each)
+        .map(told)
+        .join(", ")}.`,
+  );
   return sentences.join(" ") || reason;
 }
 
@@ -63,11 +75,26 @@ function costliest(selected, selection) {
   const { backend, lines } = lineCosts(known, selected);
   const rows = lines.slice(0, COSTLIEST_LINES).map(({ file, line, time_us }) => {
     const stretch = stretchOf(known, file, line);
-    const code = stretch && coloured(stretch.lines[line - stretch.first], stretch.spans[line - stretch.first]);
-    const onclick = () => selection.set({ run, rank_id, index, subgraph, phase, backend: selected.backend, file, line });
+    const code =
+      stretch && coloured(stretch.lines[line - stretch.first], stretch.spans[line - stretch.first]);
+    const onclick = () =>
+      selection.set({ run, rank_id, index, subgraph, phase, backend: selected.backend, file, line });
     const place = placeOf(known, { file, line });
-    const attributes = { type: "button", onclick, title: place, "aria-current": file === selected.file && line === selected.line };
-    return h("button.wb-cost", attributes, h("b", {}, duration(time_us)), h("span.wb-gutter", {}, String(line)), h("code", {}, code ?? place));
+    const attributes = {
+      type: "button",
+      onclick,
+      title: place,
+      "aria-current": file === selected.file && line === selected.line,
+    };
+    return h(
+      "button.wb-cost",
+      attributes,
+      h("b", {}, duration(time_us)),
+      h("span.wb-gutter", {}, String(line)),
+      h("code", {}, code ?? place),
+    );
   });
-  return rows.length > 0 && h("div", {}, quiet(`Costliest lines, traced under ${backend}`), rows);
+  if (!rows.length)
+    return selected.isWhole && quiet("No traced time is tied to these lines, so the costliest is unknown.");
+  return h("div", {}, quiet(`Costliest lines, traced under ${backend}`), rows);
 }

@@ -5,7 +5,10 @@ export function coloured(text, spans = []) {
   const parts = [];
   let done = 0;
   for (let n = 0; n < spans.length; n += 3) {
-    parts.push(text.slice(done, spans[n]), h(`span.wb-${spans[n + 2]}`, {}, text.slice(spans[n], spans[n + 1])));
+    parts.push(
+      text.slice(done, spans[n]),
+      h(`span.wb-${spans[n + 2]}`, {}, text.slice(spans[n], spans[n + 1])),
+    );
     done = spans[n + 1];
   }
   return [...parts, text.slice(done)];
@@ -40,7 +43,12 @@ export function listing(rows, label, onpick = null) {
     event.preventDefault();
     choose(next);
   };
-  const attributes = { tabindex: 0, role: "group", "aria-label": label, ...(onpick && { onclick, onkeydown }) };
+  const attributes = {
+    tabindex: 0,
+    role: "group",
+    "aria-label": label,
+    ...(onpick && { onclick, onkeydown }),
+  };
   const element = h("div.wb-listing", attributes, h("div", {}, lines));
   element.mark = (isMarked) => {
     const marked = lines.map((line, n) => line.classList.toggle("wb-selected", Boolean(isMarked(rows[n]))));
@@ -63,13 +71,17 @@ export function lineDiff(a, b) {
     [i, j] = [i + 1, j + 1];
   }
   const isNear = rows.map((_, n) => rows.slice(Math.max(n - 3, 0), n + 4).some((row) => row.kind));
-  return rows.flatMap((row, n) => (isNear[n] ? row : n && !isNear[n - 1] ? [] : { text: "⋯", kind: "title" }));
+  return rows.flatMap((row, n) =>
+    isNear[n] ? row : n && !isNear[n - 1] ? [] : { text: "⋯", kind: "title" },
+  );
 }
 
 /** A longest common subsequence, as pairs of positions. Indentation doesn't count. */
 function commonLines(a, b) {
   const places = new Map();
-  b.forEach(({ text }, j) => (places.get(text.trim()) ?? places.set(text.trim(), []).get(text.trim())).unshift(j));
+  b.forEach(({ text }, j) =>
+    (places.get(text.trim()) ?? places.set(text.trim(), []).get(text.trim())).unshift(j),
+  );
   // By Hunt and Szymanski: ends[k] is the chain of k + 1 common lines that ends earliest in b.
   const ends = [];
   a.forEach(({ text }, i) => {
@@ -91,5 +103,8 @@ function commonLines(a, b) {
 export async function patchBlock({ address }, { host }) {
   const { lines } = await host.document(address);
   const kinds = { "+": "added", "-": "removed", "@": "title" };
-  return listing(lines.map((text, n) => ({ text, kind: n < 2 ? "title" : kinds[text[0]] })), "Changes in the code");
+  return listing(
+    lines.map((text, n) => ({ text, kind: n < 2 ? "title" : kinds[text[0]] })),
+    "Changes in the code",
+  );
 }

@@ -15,14 +15,23 @@ export async function momentsBlock(block, context) {
     shapes: () => [{ type: "line", x0: x[moment], x1: x[moment], yref: "paper", y0: 0, y1: 1, line }],
   });
   const oninput = () => show(slider.valueAsNumber);
-  const slider = h("input", { type: "range", min: 0, max: positions.length - 1, "aria-label": "Moment", oninput });
+  const slider = h("input", {
+    type: "range",
+    min: 0,
+    max: positions.length - 1,
+    "aria-label": "Moment",
+    oninput,
+  });
   const [title, owners] = [h("h3", { "aria-live": "polite" }), h("div")];
 
   function show(chosen) {
     slider.value = moment = chosen;
     const alive = aliveAt(history, positions[moment]);
     const [bytes, blocks] = ["bytes", "blocks"].map((key) => alive.reduce((sum, row) => sum + row[key], 0));
-    fill(title, `Alive at ${moment === atPeak ? "the peak" : "this moment"}: ${size(bytes)} in ${counted(blocks, "block")}`);
+    fill(
+      title,
+      `Alive at ${moment === atPeak ? "the peak" : "this moment"}: ${size(bytes)} in ${counted(blocks, "block")}`,
+    );
     context.selection.forget(owners);
     fill(owners, alive.length > 0 && tableBlock(aliveTable(alive, history.owners), context));
     chart.draw();
@@ -30,7 +39,20 @@ export async function momentsBlock(block, context) {
 
   show(atPeak);
   const hint = h("span.wb-quiet", {}, "Click a moment in the chart, or slide to it.");
-  return h("div.wb-moments", {}, chart, title, h("div.wb-controls", {}, slider, button("Peak", () => show(atPeak)), hint), owners);
+  return h(
+    "div.wb-moments",
+    {},
+    chart,
+    title,
+    h(
+      "div.wb-controls",
+      {},
+      slider,
+      button("Peak", () => show(atPeak)),
+      hint,
+    ),
+    owners,
+  );
 }
 
 /** As analysis.memory.alive: a block is alive if its last event so far allocated it. */
@@ -48,8 +70,15 @@ function aliveAt({ allocation, size: sizes, owner }, position) {
 
 function aliveTable(alive, owners) {
   return {
-    columns: [...["Size", "Blocks"].map((title) => ({ title, numeric: true, sorts: true })), ...owners.columns],
-    rows: alive.map((row) => [size(row.bytes), row.blocks.toLocaleString("en-US"), ...owners.rows[row.owner]]),
+    columns: [
+      ...["Size", "Blocks"].map((title) => ({ title, numeric: true, sorts: true })),
+      ...owners.columns,
+    ],
+    rows: alive.map((row) => [
+      size(row.bytes),
+      row.blocks.toLocaleString("en-US"),
+      ...owners.rows[row.owner],
+    ]),
     values: alive.map((row) => [row.bytes, row.blocks]),
     picks: alive.map((row) => owners.picks[row.owner]),
   };

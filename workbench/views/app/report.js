@@ -2,11 +2,15 @@
 
 async function embedded(script) {
   if (script.type === "application/json") return script.textContent;
-  const bytes = Uint8Array.fromBase64?.(script.textContent) ?? Uint8Array.from(atob(script.textContent), (c) => c.charCodeAt(0));
+  const bytes =
+    Uint8Array.fromBase64?.(script.textContent) ??
+    Uint8Array.from(atob(script.textContent), (c) => c.charCodeAt(0));
   return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).text();
 }
 
-const scripts = new Map([...document.querySelectorAll("script[data-address]")].map((each) => [each.dataset.address, each]));
+const scripts = new Map(
+  [...document.querySelectorAll("script[data-address]")].map((each) => [each.dataset.address, each]),
+);
 const plotly = embedded(document.getElementById("plotly")).then(async (text) => {
   await new Promise((resolve) => setTimeout(resolve)); // The answer is on the screen first.
   const module = { exports: {} };

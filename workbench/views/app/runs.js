@@ -1,5 +1,5 @@
 // The list of stored runs, with what can be done to the ticked ones.
-import { button, fill, h, quiet, searchBox } from "./dom.js";
+import { button, fill, h, isShown, quiet, searchBox } from "./dom.js";
 import { counted } from "./units.js";
 
 const MOST_RUNS_LISTED = 200;
@@ -10,7 +10,12 @@ export async function runsBlock(_, { host, open }) {
   const [body, form, notes] = [h("tbody"), h("div"), h("div")];
   const keys = () => [...ticked];
   const chosen = () => rows.filter((row) => ticked.has(row.key));
-  const matching = () => rows.filter((row) => words.every((word) => Object.values(row).join(" ").toLowerCase().includes(word)));
+  const matching = () =>
+    rows.filter((row) =>
+      words.every((word) =>
+        word === "complete" ? row.status === word : Object.values(row).join(" ").toLowerCase().includes(word),
+      ),
+    );
 
   async function attempt(act) {
     try {
@@ -20,7 +25,11 @@ export async function runsBlock(_, { host, open }) {
     }
   }
 
-  const show = (how, which) => attempt(async () => open(await host.request("open", how, which)));
+  const show = (how, which) =>
+    attempt(async () => {
+      const address = await host.request("open", how, which);
+      if (isShown(body)) await open(address); // A double click asks twice.
+    });
 
   /** Asks first. With a `value`, it asks for a text. */
   function ask(question, verb, act, value = null) {
@@ -30,7 +39,17 @@ export async function runsBlock(_, { host, open }) {
       attempt(() => act(input?.value).finally(refresh));
     };
     const cancel = button("Cancel", () => fill(form));
-    fill(form, h("form.wb-controls", { onsubmit }, h("span", {}, question), input, h("button.wb-button", {}, verb), cancel));
+    fill(
+      form,
+      h(
+        "form.wb-controls",
+        { onsubmit },
+        h("span", {}, question),
+        input,
+        h("button.wb-button", {}, verb),
+        cancel,
+      ),
+    );
     (input || cancel).focus();
   }
 
@@ -38,49 +57,116 @@ export async function runsBlock(_, { host, open }) {
     ["Open", (n) => n === 1, () => show("run", keys())],
     ["Diff", (n) => n === 2, () => show("diff", keys())],
     ["Compare", (n) => n > 1, () => show("compare", keys())],
-    ["Rename", (n) => n === 1, () => ask("New name", "Save", (name) => host.request("rename", keys()[0], name), chosen()[0].name)],
-    ["Tag", (n) => n > 0, () => {
-      const [question, tags] = ticked.size > 1 ? ["Tags to add, with commas", []] : ["Tags, with commas", chosen()[0].tags];
-      ask(question, "Save", (text) => host.request("tag", keys(), text.split(",")), tags.join(", "));
-    }],
-    ["Delete", (n) => n > 0, () => {
-      const names = chosen().slice(0, 5).map((row) => row.name).join(", ") + (ticked.size > 5 ? ", …" : "");
-      ask(`Delete ${counted(ticked.size, "run")} for good (${names})?`, "Yes, delete", () => host.request("delete", keys()));
-    }],
+    [
+      "Rename",
+      (n) => n === 1,
+      () => ask("New name", "Save", (name) => host.request("rename", keys()[0], name), chosen()[0].name),
+    ],
+    [
+      "Tag",
+      (n) => n > 0,
+      () => {
+        const [question, tags] =
+          ticked.size > 1 ? ["Tags to add, with commas", []] : ["Tags, with commas", chosen()[0].tags];
+        ask(question, "Save", (text) => host.request("tag", keys(), text.split(",")), tags.join(", "));
+      },
+    ],
+    [
+      "Delete",
+      (n) => n > 0,
+      () => {
+        const names =
+          chosen()
+            .slice(0, 5)
+            .map((row) => row.name)
+            .join(", ") + (ticked.size > 5 ? ", …" : "");
+        ask(`Delete ${counted(ticked.size, "run")} for good (${names})?`, "Yes, delete", () =>
+          host.request("delete", keys()),
+        );
+      },
+    ],
   ].map(([title, applies, act]) => Object.assign(button(title, act), { applies }));
 
   function tick(some, isOn) {
     for (const { key } of some) ticked[isOn ? "add" : "delete"](key);
     for (const action of actions) action.disabled = !action.applies(ticked.size);
-    fill(count, ticked.size ? `${ticked.size} ticked` : "Tick one run to open it, two to diff, more to compare.");
+    fill(
+      count,
+      ticked.size ? `${ticked.size} ticked` : "Tick one run to open it, two to diff, more to compare.",
+    );
     fill(form); // Its question was about other runs.
   }
 
   function draw() {
     const found = matching();
+    tick(
+      chosen().filter((row) => !found.includes(row)),
+      false,
+    ); // Nothing is done to a run out of sight.
     const line = (row) =>
       h(
         "tr",
         {},
-        h("td", {}, h("input", { type: "checkbox", checked: ticked.has(row.key), "aria-label": `Tick ${row.name}`, onchange: ({ target }) => tick([row], target.checked) })),
-        h("td", {}, h("button.wb-link", { type: "button", title: row.id, onclick: () => show("run", [row.key]) }, row.name)),
-        h("td", {}, row.tags.map((tag) => h("span.wb-tag", {}, tag))),
+        h(
+          "td",
+          {},
+          h("input", {
+            type: "checkbox",
+            checked: ticked.has(row.key),
+            "aria-label": `Tick ${row.name}`,
+            onchange: ({ target }) => tick([row], target.checked),
+          }),
+        ),
+        h(
+          "td",
+          {},
+          h(
+            "button.wb-link",
+            { type: "button", title: row.id, onclick: () => show("run", [row.key]) },
+            row.name,
+          ),
+        ),
+        h(
+          "td",
+          {},
+          row.tags.map((tag) => h("span.wb-tag", {}, tag)),
+        ),
         h("td.wb-short", {}, new Date(row.created).toLocaleString("sv").slice(0, 16)),
         h("td", {}, row.device),
         h("td", {}, row.backends.replaceAll(",", ", ")),
-        h("td.wb-long", {}, row.status !== "complete" && h("span.wb-failed", {}, `${row.status}. `), row.headline),
+        h(
+          "td.wb-long",
+          {},
+          row.status !== "complete" && h("span.wb-failed", {}, `${row.status}. `),
+          row.headline,
+        ),
       );
     fill(body, found.slice(0, MOST_RUNS_LISTED).map(line));
     all.checked = false;
-    const none = rows.length ? "No run matches." : "The store has no runs yet. Make one with %workbench or wb.profile.";
-    fill(more, found.length > MOST_RUNS_LISTED ? `The newest ${MOST_RUNS_LISTED} of ${found.length} are listed.` : !found.length && none);
+    const none = rows.length
+      ? "No run matches."
+      : "The store has no runs yet. Make one with %workbench or wb.profile.";
+    fill(
+      more,
+      found.length > MOST_RUNS_LISTED
+        ? `The newest ${MOST_RUNS_LISTED} of ${found.length} are listed.`
+        : !found.length && none,
+    );
   }
 
   async function refresh() {
     const listed = await host.request("runs");
     rows = listed.rows;
-    tick(keys().filter((key) => !rows.some((row) => row.key === key)).map((key) => ({ key })), false);
-    fill(notes, listed.errors.map((error) => h("p.wb-failure", {}, error)));
+    tick(
+      keys()
+        .filter((key) => !rows.some((row) => row.key === key))
+        .map((key) => ({ key })),
+      false,
+    );
+    fill(
+      notes,
+      listed.errors.map((error) => h("p.wb-failure", {}, error)),
+    );
     draw();
   }
 
@@ -98,11 +184,20 @@ export async function runsBlock(_, { host, open }) {
     draw();
   });
   await refresh();
-  const heads = [all, "Name", "Tags", "Made", "Device", "Backends", "Result"].map((title) => h("th", {}, title));
+  const heads = [all, "Name", "Tags", "Made", "Device", "Backends", "Result"].map((title) =>
+    h("th", {}, title),
+  );
   return h(
     "div.wb-runs",
     {},
-    h("div.wb-controls", {}, filter, actions, button("Refresh", () => attempt(refresh)), count),
+    h(
+      "div.wb-controls",
+      {},
+      filter,
+      actions,
+      button("Refresh", () => attempt(refresh)),
+      count,
+    ),
     form,
     h("div.wb-rows", {}, h("table", {}, h("thead", {}, h("tr", {}, heads)), body)),
     more,

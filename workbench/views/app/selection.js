@@ -19,20 +19,22 @@ export class Selection {
   }
 
   forget(container) {
-    for (const element of this.#watchers.keys()) if (container.contains(element)) this.#watchers.delete(element);
+    for (const element of this.#watchers.keys())
+      if (container.contains(element)) this.#watchers.delete(element);
   }
 
   refresh() {
     for (const [element, update] of [...this.#watchers]) if (isShown(element)) update(this.current);
   }
 
-  /** `origin` is the block in which it was picked. */
-  async set(pick, origin = null) {
+  /** `origin` is the block in which it was picked. What came from the host must not go back to it. */
+  async set(pick, origin = null, { isFromHost = false } = {}) {
     const turn = ++this.#turn;
     const known = pick && (await this.host.document(pick.index));
     if (turn !== this.#turn) return;
     this.current = pick && { ...completed(pick, known, this.current), known, origin };
-    this.host.publish?.(Object.fromEntries(PUBLISHED.map((key) => [key, this.current?.[key] ?? null])));
+    if (!isFromHost)
+      this.host.publish?.(Object.fromEntries(PUBLISHED.map((key) => [key, this.current?.[key] ?? null])));
     this.refresh();
   }
 }
@@ -42,7 +44,8 @@ function completed(given, known, earlier) {
   if (pick.node) pick.nodes ??= [pick.node];
   const isNamed = (node) => pick.nodes?.includes(node.node);
   const isOnLine = (node) => pick.file && node.file === pick.file && node.line === pick.line;
-  const isMeant = (node) => (pick.nodes ? isNamed(node) : isOnLine(node) && (node.module ?? "").startsWith(pick.module ?? ""));
+  const isMeant = (node) =>
+    pick.nodes ? isNamed(node) : isOnLine(node) && (node.module ?? "").startsWith(pick.module ?? "");
   const holders = known.subgraphs.filter((each) =>
     pick.subgraph ? each.subgraph === pick.subgraph : each.nodes.some(isMeant),
   );
@@ -56,6 +59,7 @@ function completed(given, known, earlier) {
   return {
     ...pick,
     piece,
+    isWhole,
     subgraph: piece?.subgraph,
     node: node?.node,
     nodes: node && nodes.map((each) => each.node),
@@ -82,7 +86,8 @@ export function lineCosts(known, { subgraph, backend, phase }) {
 
 export function isSelected(pick, selected) {
   if (!pick || !selected) return false;
-  if (pick.op) return Boolean(selected.op) && (isNamedBy(pick.op, selected.op) || isNamedBy(selected.op, pick.op));
+  if (pick.op)
+    return Boolean(selected.op) && (isNamedBy(pick.op, selected.op) || isNamedBy(selected.op, pick.op));
   if (pick.phase && selected.phase && pick.phase !== selected.phase) return false;
   // Another run numbers its subgraphs and nodes in its own way.
   if (pick.index !== selected.index) return Boolean(pick.module) && pick.module === selected.module;
@@ -113,7 +118,7 @@ export function placeOf(known, { file, line }) {
 export function describe(selected) {
   const { piece, nodes, op, phase, known } = selected;
   const named = nodes && nodes.slice(0, 4).join(", ") + (nodes.length > 4 ? ", …" : "");
-  const whole = !piece && !op && selected.backend && `the step under ${selected.backend}`;
+  const whole = !piece && selected.isWhole && selected.backend && `the step under ${selected.backend}`;
   return [op, whole, piece && `${piece.subgraph} ${piece.label}`, named, phase, placeOf(known, selected)]
     .filter(Boolean)
     .join(" · ");

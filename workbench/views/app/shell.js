@@ -14,34 +14,48 @@ export async function mount(parent, host, front) {
   const pages = [];
 
   async function open(address, { replacing = false, tab = null } = {}) {
+    const under = pages.at(-1);
     const outline = await host.document(address);
+    if (under !== pages.at(-1)) return; // A double click asks twice.
     if (replacing) close(false);
-    const page = pageOf(outline, address, { host, selection, open, back: pages.length > 0 && (() => close(true)) });
+    const page = pageOf(outline, address, {
+      host,
+      selection,
+      open,
+      back: pages.length > 0 && (() => close(true)),
+    });
     if (pages.length) pages.at(-1).hidden = true;
     pages.push(page);
     root.append(page);
     page.goTo(tab);
-    if (pages.length > 1) page.querySelector("button").focus();
+    if (replacing || pages.length > 1) page.querySelector(replacing ? "select" : "button").focus();
   }
 
   function close(uncovers) {
     selection.forget(pages.at(-1));
     pages.pop().remove();
-    if (uncovers) pages.at(-1).hidden = false;
+    if (uncovers) Object.assign(pages.at(-1), { hidden: false }).focus({ preventScroll: true });
     selection.set(null);
   }
 
   parent.append(root);
   const stopFollowing = followTheme(root, () => selection.refresh());
-  root.addEventListener("keydown", ({ key, target }) => key === "Escape" && !target.matches("input") && selection.set(null));
+  root.addEventListener(
+    "keydown",
+    ({ key, target }) => key === "Escape" && !target.matches("input") && selection.set(null),
+  );
   await open(front, { tab: host.place?.read() });
+  if (host.place) addEventListener("hashchange", () => pages[0].goTo(host.place.read()));
   return {
     /** For a selection that was made in Python, or in another view of the widget. */
     select(pick) {
       const { scope } = pages.at(-1);
       const isEmpty = Object.values(pick).every((value) => value === null);
-      const isElsewhere = pick.run && pick.run !== scope?.run;
-      if (isEmpty || (scope && !isElsewhere)) selection.set(isEmpty ? null : { ...pick, ...scope });
+      const isOurs =
+        scope && ["run", "rank_id"].every((key) => (pick[key] ?? scope[key]) === (scope[key] ?? pick[key]));
+      selection.set(isOurs && !isEmpty ? { ...pick, run: scope.run, index: scope.index } : null, null, {
+        isFromHost: true,
+      });
     },
     stop: stopFollowing,
   };
@@ -49,10 +63,20 @@ export async function mount(parent, host, front) {
 
 function pageOf(outline, address, { host, selection, open, back }) {
   const [titles, addresses] = [outline.tabs.map(([title]) => title), new Map(outline.tabs)];
-  const context = { host, selection, open, goTo, scope: outline.scope, tabs: titles, colours: new Map(outline.colours) };
+  const context = {
+    host,
+    selection,
+    open,
+    goTo,
+    scope: outline.scope,
+    tabs: titles,
+    colours: new Map(outline.colours),
+  };
   const [body, chip, notice] = [h("div.wb-body", { role: "tabpanel" }), h("span.wb-chip"), h("div")];
   const [show, inspect] = [viewer(body, context), inspector(context)];
-  const tabs = titles.map((title) => h("button", { type: "button", role: "tab", onclick: () => goTo(title) }, title));
+  const tabs = titles.map((title) =>
+    h("button", { type: "button", role: "tab", onclick: () => goTo(title) }, title),
+  );
   let active;
 
   function goTo(title, target = null) {
@@ -65,7 +89,10 @@ function pageOf(outline, address, { host, selection, open, back }) {
     body.setAttribute("aria-label", active);
     if (!back && title) host.place?.write(active);
     show(addresses.get(active));
-    if (target) whenDrawn(body, `${target} .wb-listing`, () => body.querySelector(target).scrollIntoView({ block: "nearest" }));
+    if (target)
+      whenDrawn(body, `${target} .wb-listing`, () =>
+        body.querySelector(target).scrollIntoView({ block: "nearest" }),
+      );
   }
 
   function onkeydown({ key }) {
@@ -80,15 +107,27 @@ function pageOf(outline, address, { host, selection, open, back }) {
   const switchRank = (n) => open(ranks[n][1], { replacing: true, tab: active });
   const element = h(
     "div.wb-page",
-    {},
+    { tabindex: -1 },
     h(
       "header",
       {},
-      h("span", {}, back && button("← Back", back), h("h2", {}, outline.title), h("span.wb-quiet", {}, outline.about)),
+      h(
+        "span",
+        {},
+        back && button("← Back", back),
+        h("h2", {}, outline.title),
+        h("span.wb-quiet", {}, outline.about),
+      ),
       h(
         "span.wb-controls",
         {},
-        ranks.length > 0 && menu("Details of", ranks.map(([title]) => title), ranks.findIndex(([, each]) => each === address), switchRank),
+        ranks.length > 0 &&
+          menu(
+            "Details of",
+            ranks.map(([title]) => title),
+            ranks.findIndex(([, each]) => each === address),
+            switchRank,
+          ),
         host.request && outline.exports !== false && exporter(host, address, notice),
         host.switchTheme && button("Light / dark", host.switchTheme),
       ),
@@ -99,8 +138,10 @@ function pageOf(outline, address, { host, selection, open, back }) {
   );
   selection.watch(element, (selected) => {
     const clear = button("✕", () => selection.set(null), { "aria-label": "Clear the selection" });
+    const hadFocus = element.contains(document.activeElement);
     fill(chip, selected && [h("span", { title: describe(selected) }, describe(selected)), clear]);
     inspect(selected);
+    if (hadFocus && !element.contains(document.activeElement)) element.focus({ preventScroll: true });
   });
   return Object.assign(element, { goTo, scope: outline.scope });
 }
@@ -127,14 +168,21 @@ function exporter(host, address, notice) {
 function followTheme(root, changed) {
   const update = () => {
     if (!root.isConnected) return;
-    const [red, green, blue] = getComputedStyle(root.parentElement).color.match(/[\d.]+/g).map(Number);
+    const [red, green, blue] = getComputedStyle(root.parentElement)
+      .color.match(/[\d.]+/g)
+      .map(Number);
     const theme = red + green + blue > 384 ? "dark" : "light";
     if (root.dataset.theme === theme) return;
     root.dataset.theme = theme;
     changed();
   };
-  const [attributes, attached, system] = [new MutationObserver(update), new ResizeObserver(() => update() ?? changed()), matchMedia("(prefers-color-scheme: dark)")];
-  for (const element of [document.documentElement, document.body]) attributes.observe(element, { attributes: true });
+  const [attributes, attached, system] = [
+    new MutationObserver(update),
+    new ResizeObserver(() => update() ?? changed()),
+    matchMedia("(prefers-color-scheme: dark)"),
+  ];
+  for (const element of [document.documentElement, document.body])
+    attributes.observe(element, { attributes: true });
   attached.observe(root);
   system.addEventListener("change", update);
   root.dataset.theme = "light";

@@ -9,31 +9,50 @@ export function swatch(colour) {
   return colour && h("span.wb-swatch", { style: `background: ${colour}` });
 }
 
+/** A long name may wrap between its parts. */
+const breakable = (text) => text.split(/(?<=[a-z][._/])(?=[a-z])/).map((part) => [part, h("wbr")]);
+
 export function tableBlock({ columns, rows, values, picks }, context) {
   const { selection, scope, colours } = context;
   const scoped = picks.map((pick) => pick && scope && { ...scope, ...pick });
   let [order, sorting, words, seen] = [[], null, [], null];
-  const body = h("tbody", { onclick: ({ target }) => getSelection().isCollapsed && choose(target.closest("tr")), onkeydown });
+  const body = h("tbody", {
+    onclick: ({ target }) => getSelection().isCollapsed && choose(target.closest("tr")),
+    onkeydown,
+  });
   const heads = columns.map(({ title, numeric, sorts }, n) => {
     const label = [swatch(colours.get(title)), title];
-    const sorter = sorts && rows.length > 2 && h("button", { type: "button", onclick: () => sortBy(n) }, label);
+    const sorter =
+      sorts && rows.length > 2 && h("button", { type: "button", onclick: () => sortBy(n) }, label);
     return h(numeric ? "th.wb-number" : "th", { scope: "col" }, sorter || label);
   });
-  const onscroll = () => box.scrollTop + 2 * box.clientHeight > box.scrollHeight && drawUpTo(body.rows.length + ROWS_AT_A_TIME);
+  const onscroll = () =>
+    box.scrollTop + 2 * box.clientHeight > box.scrollHeight && drawUpTo(body.rows.length + ROWS_AT_A_TIME);
   const box = h("div.wb-rows", { onscroll }, h("table", {}, h("thead", {}, h("tr", {}, heads)), body));
   const filter = searchBox(`Filter ${rows.length.toLocaleString("en-US")} rows`, ({ target }) => {
     words = target.value.toLowerCase().split(/\s+/);
     arrange();
   });
   const nothing = quiet("No row matches.");
-  const element = h("div.wb-table", { "data-inspects": true }, rows.length >= FEWEST_TO_FILTER && filter, box, nothing);
+  const element = h(
+    "div.wb-table",
+    { "data-inspects": true },
+    rows.length >= FEWEST_TO_FILTER && filter,
+    box,
+    nothing,
+  );
 
   function cell(text, n) {
     const { title, numeric } = columns[n];
-    const isShort = text.split("\n").every((line) => line.length < 36);
+    const isShort = text.split("\n").every((line) => line.length < 24);
     const kind = numeric ? ".wb-number" : isShort ? ".wb-short" : text.length > 60 ? ".wb-long" : "";
     const verdict = title === "Verdict" && /^[a-z]+$/.test(text) ? `.wb-${text}` : "";
-    return h(`td${kind}${verdict}`, {}, title === "Backend" && swatch(colours.get(text)), text);
+    return h(
+      `td${kind}${verdict}`,
+      {},
+      title === "Backend" && swatch(colours.get(text)),
+      isShort ? text : breakable(text),
+    );
   }
 
   function drawUpTo(count) {
@@ -45,7 +64,8 @@ export function tableBlock({ columns, rows, values, picks }, context) {
   }
 
   function arrange() {
-    const holds = (n, word) => [...rows[n], picks[n]?.op ?? ""].some((text) => text.toLowerCase().includes(word));
+    const holds = (n, word) =>
+      [...rows[n], picks[n]?.op ?? ""].some((text) => text.toLowerCase().includes(word));
     order = [...rows.keys()].filter((n) => words.every((word) => holds(n, word)));
     if (sorting) order.sort(comparing(sorting));
     fill(body);
@@ -57,7 +77,8 @@ export function tableBlock({ columns, rows, values, picks }, context) {
 
   /** What is missing comes last, either way. */
   function comparing({ column, sign }) {
-    if (!columns[column].numeric) return (a, b) => sign * rows[a][column].localeCompare(rows[b][column], "en", { numeric: true });
+    if (!columns[column].numeric)
+      return (a, b) => sign * rows[a][column].localeCompare(rows[b][column], "en", { numeric: true });
     const key = (n) => (values[n][column] === null ? Number.MAX_VALUE : sign * values[n][column]);
     return (a, b) => key(a) - key(b);
   }

@@ -6,7 +6,8 @@ import { Track, cleared, eventAt } from "./track.js";
 import { counted, duration } from "./units.js";
 
 const SHORTEST_WINDOW_NS = 50;
-const TIMELINE_HELP = "Drag to pan, Ctrl+scroll to zoom, double-click to fit an event. Keys: W and S zoom, A and D pan, arrows go from event to event.";
+const TIMELINE_HELP =
+  "Drag to pan, Ctrl+scroll to zoom, double-click to fit an event. Keys: W and S zoom, A and D pan, arrows go from event to event.";
 
 export async function timelineBlock(block, context) {
   const documents = await Promise.all(block.tracks.map((track) => context.host.document(track.address)));
@@ -26,14 +27,22 @@ class Timeline {
     Object.assign(this, { tracks, selection, from: 0 });
     this.to = this.end = Math.max(...tracks.map((track) => track.end), SHORTEST_WINDOW_NS);
     const search = searchBox("Search events", () => this.search(search.value));
-    search.addEventListener("keydown", (event) => event.key === "Enter" && this.nextMatch(event.shiftKey ? -1 : 1));
+    search.addEventListener(
+      "keydown",
+      (event) => event.key === "Enter" && this.nextMatch(event.shiftKey ? -1 : 1),
+    );
     const kinds = new Set(tracks.flatMap((track) => track.labels.map(([, kind]) => kind)));
     this.found = h("span.wb-found", { "aria-live": "polite" });
     this.status = h("p.wb-status", { "aria-live": "polite" });
     this.axis = h("canvas.wb-axis");
     this.stage = h(
       "div.wb-stage",
-      { tabindex: 0, role: "application", "aria-label": `Timeline. ${TIMELINE_HELP}`, onkeydown: (event) => this.press(event) },
+      {
+        tabindex: 0,
+        role: "application",
+        "aria-label": `Timeline. ${TIMELINE_HELP}`,
+        onkeydown: (event) => this.press(event),
+      },
       this.axis,
       tracks.map((track) => [track.title && h("p.wb-track-title", {}, track.title), track.box]),
     );
@@ -43,10 +52,21 @@ class Timeline {
       button("Fit", () => this.show(0, this.end)),
       search,
       this.found,
-      h("span.wb-legend", {}, [...kinds].map((kind) => h("span", {}, swatch(colours[kind]), kind))),
+      h(
+        "span.wb-legend",
+        {},
+        [...kinds].map((kind) => h("span", {}, swatch(colours[kind]), kind)),
+      ),
     ];
     const notes = quiet([about, ...new Set(tracks.map((track) => track.note))].join(" ").trim());
-    this.element = h("div.wb-timeline", { "data-inspects": true }, notes, h("div.wb-controls", {}, controls), this.stage, this.status);
+    this.element = h(
+      "div.wb-timeline",
+      { "data-inspects": true },
+      notes,
+      h("div.wb-controls", {}, controls),
+      this.stage,
+      this.status,
+    );
     tracks.forEach((track) => this.listen(track));
     this.tell(null);
     new ResizeObserver(() => this.redraw()).observe(this.stage);
@@ -85,7 +105,8 @@ class Timeline {
       if (!width) return;
       const { color: ink } = getComputedStyle(this.element);
       const ticks = drawAxis(this.axis, from, to, width, ink);
-      for (const track of this.tracks) track.draw({ from, to, width, ink, current, ticks, isDimmed: this.lit.length > 0 });
+      for (const track of this.tracks)
+        track.draw({ from, to, width, ink, current, ticks, isDimmed: this.lit.length > 0 });
       this.stage.dataset.window = `${from} ${to}`;
     });
   }
@@ -100,7 +121,8 @@ class Timeline {
     let [lastX, dragged] = [null, 0];
     box.onscroll = () => this.redraw();
     canvas.onwheel = (event) => {
-      if (event.ctrlKey || event.metaKey) this.zoom(Math.exp(Math.max(Math.min(event.deltaY, 60), -60) / 100), timeOf(event));
+      if (event.ctrlKey || event.metaKey)
+        this.zoom(Math.exp(Math.max(Math.min(event.deltaY, 60), -60) / 100), timeOf(event));
       else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) this.pan(event.deltaX / this.width);
       else return;
       event.preventDefault();
@@ -124,7 +146,8 @@ class Timeline {
       track.layOut();
       this.redraw();
     };
-    canvas.ondblclick = () => this.current && this.fit(this.current.row.start[this.current.n], this.current.row.end[this.current.n]);
+    canvas.ondblclick = () =>
+      this.current && this.fit(this.current.row.start[this.current.n], this.current.row.end[this.current.n]);
   }
 
   press(event) {
@@ -167,13 +190,20 @@ class Timeline {
     this.current = event;
     this.tell(event);
     const { track, label, owner } = event?.row ?? {};
-    const pick = event && { ...track.scope, ...track.owners[owner[event.n]].pick, op: track.labels[label[event.n]][0] };
+    const pick = event && {
+      ...track.scope,
+      ...track.owners[owner[event.n]].pick,
+      op: track.labels[label[event.n]][0],
+    };
     this.selection.set(pick && { ...pick, about: facts(event) }, this.element);
   }
 
   tell(event) {
     const name = event?.row.track.labels[event.row.label[event.n]][0];
-    fill(this.status, event ? [h("b", {}, name), h("span", {}, facts(event))] : h("span.wb-quiet", {}, TIMELINE_HELP));
+    fill(
+      this.status,
+      event ? [h("b", {}, name), h("span", {}, facts(event))] : h("span.wb-quiet", {}, TIMELINE_HELP),
+    );
   }
 
   search(text) {
@@ -194,15 +224,26 @@ class Timeline {
       if (!this.query && !selected) return null;
       if (!this.query && (selected.subgraph || !selected.op)) {
         const isNarrow = (pick) => pick.nodes || !selected.nodes;
-        const owners = track.owners.map(({ pick }) => isNarrow(pick) && isSelected({ ...track.scope, ...pick }, selected));
+        const owners = track.owners.map(
+          ({ pick }) => isNarrow(pick) && isSelected({ ...track.scope, ...pick }, selected),
+        );
         return (_, owner) => owners[owner];
       }
-      const labels = track.labels.map(([op]) => (this.query ? op.toLowerCase().includes(this.query) : isSelected({ op }, selected)));
+      const labels = track.labels.map(([op]) =>
+        this.query ? op.toLowerCase().includes(this.query) : isSelected({ op }, selected),
+      );
       return (label) => labels[label];
     };
-    this.lit = this.tracks.flatMap((track) => track.light(test(track))).sort((a, b) => a.row.start[a.n] - b.row.start[b.n]);
-    const told = this.lit.length ? `${counted(this.lit.length, "event")}; Enter goes to the next` : "No event has that in its name";
-    fill(this.found, this.query ? told : this.lit.length > 0 && `${counted(this.lit.length, "event")} selected`);
+    this.lit = this.tracks
+      .flatMap((track) => track.light(test(track)))
+      .sort((a, b) => a.row.start[a.n] - b.row.start[b.n]);
+    const told = this.lit.length
+      ? `${counted(this.lit.length, "event")}; Enter goes to the next`
+      : "No event has that in its name";
+    fill(
+      this.found,
+      this.query ? told : this.lit.length > 0 && `${counted(this.lit.length, "event")} selected`,
+    );
     this.redraw();
   }
 
@@ -214,7 +255,10 @@ class Timeline {
     if (selected?.origin === this.element) return;
     this.tell((this.current = null));
     if (this.query || !this.lit.length) return;
-    this.fit(this.lit[0].row.start[this.lit[0].n], this.lit.reduce((latest, { row, n }) => Math.max(latest, row.end[n]), 0));
+    this.fit(
+      this.lit[0].row.start[this.lit[0].n],
+      this.lit.reduce((latest, { row, n }) => Math.max(latest, row.end[n]), 0),
+    );
     for (const track of this.tracks) {
       const first = this.lit.find(({ row }) => row.track === track);
       if (first) track.scrollTo(first.row);
@@ -225,15 +269,23 @@ class Timeline {
 function facts({ row, n }) {
   const [[, kind], { about, pick }] = [row.track.labels[row.label[n]], row.track.owners[row.owner[n]]];
   const times = `${kind} of ${duration((row.end[n] - row.start[n]) / 1000)}, at ${duration(row.start[n] / 1000)}`;
-  return [times, row.track.title, about, pick.file && placeOf({ sources: [] }, pick)].filter(Boolean).join(" · ");
+  return [times, row.track.title, about, pick.file && placeOf({ sources: [] }, pick)]
+    .filter(Boolean)
+    .join(" · ");
 }
 
 /** Gives the times of its ticks. */
 function drawAxis(canvas, from, to, width, ink) {
   const pen = Object.assign(cleared(canvas, width, 20), { fillStyle: ink });
   const least = ((to - from) * 110) / width;
-  const step = [1, 2, 5, 10].map((factor) => factor * 10 ** Math.floor(Math.log10(least))).find((each) => each >= least);
-  const [unit, length] = [["s", 1e9], ["ms", 1e6], ["µs", 1e3]].find(([, ns]) => to >= 2 * ns) ?? ["µs", 1e3];
+  const step = [1, 2, 5, 10]
+    .map((factor) => factor * 10 ** Math.floor(Math.log10(least)))
+    .find((each) => each >= least);
+  const [unit, length] = [
+    ["s", 1e9],
+    ["ms", 1e6],
+    ["µs", 1e3],
+  ].find(([, ns]) => to >= 2 * ns) ?? ["µs", 1e3];
   const digits = Math.max(Math.ceil(Math.log10(length / step) - 1e-9), 0);
   const ticks = [];
   for (let tick = Math.ceil(from / step) * step; tick <= to; tick += step) {

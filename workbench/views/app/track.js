@@ -90,7 +90,12 @@ export class Track {
       if (isDimmed) this.#drawRow(pen, strip, strip.lit, y, view, "#111");
       if (strip !== current?.row) return;
       const [left, right] = spanOf(strip, current.n, view);
-      Object.assign(pen, { strokeStyle: ink, lineWidth: 2 }).strokeRect(left, y, right - left, ROW_HEIGHT - 1);
+      Object.assign(pen, { strokeStyle: ink, lineWidth: 2 }).strokeRect(
+        left,
+        y,
+        right - left,
+        ROW_HEIGHT - 1,
+      );
     });
     this.box.classList.toggle("wb-more", scrollTop + height < this.strips.length * ROW_HEIGHT - 1);
   }
@@ -114,7 +119,12 @@ export class Track {
       if (letters > 3) {
         const [name] = this.labels[row.label[n]];
         pen.fillStyle = ink;
-        pen.fillText(name.length > letters ? `${name.slice(0, letters - 1)}…` : name, textLeft, y + ROW_HEIGHT / 2, right - textLeft - 3);
+        pen.fillText(
+          name.length > letters ? `${name.slice(0, letters - 1)}…` : name,
+          textLeft,
+          y + ROW_HEIGHT / 2,
+          right - textLeft - 3,
+        );
       }
     }
   }
@@ -139,6 +149,8 @@ function decoded({ start: steps, duration: lengths, label, owner }, track) {
 export function eventAt(row, time, reach = Infinity) {
   const after = firstPast(row.start.length, (n) => row.end[n] >= time);
   const distance = (n) => Math.max(row.start[n] - time, time - row.end[n], 0);
-  const [n] = [after, after - 1].filter((each) => distance(each) <= reach).sort((a, b) => distance(a) - distance(b));
+  const [n] = [after, after - 1]
+    .filter((each) => distance(each) <= reach)
+    .sort((a, b) => distance(a) - distance(b));
   return n === undefined ? null : { row, n };
 }

@@ -1,8 +1,16 @@
 // As workbench/units.py, for the figures that only the page knows.
 
+const FORMATS = [0, 1, 2].map(
+  (digits) =>
+    new Intl.NumberFormat("en-US", {
+      minimumFractionDigits: digits,
+      maximumFractionDigits: digits,
+      roundingMode: "halfEven",
+    }),
+);
+
 function threeDigits(value) {
-  if (value >= 99.95) return Math.round(value).toLocaleString("en-US");
-  return value.toFixed(value >= 9.995 ? 1 : 2);
+  return FORMATS[value >= 99.95 ? 0 : value >= 9.995 ? 1 : 2].format(value);
 }
 
 export function duration(us) {
@@ -12,7 +20,12 @@ export function duration(us) {
 }
 
 export function size(bytes) {
-  const [unit, power] = [["GiB", 30], ["MiB", 20], ["KiB", 10]].find(([, n]) => bytes >= 2 ** n) ?? [];
+  const [unit, power] =
+    [
+      ["GiB", 30],
+      ["MiB", 20],
+      ["KiB", 10],
+    ].find(([, n]) => bytes >= 2 ** n) ?? [];
   return unit ? `${threeDigits(bytes / 2 ** power)} ${unit}` : `${bytes} B`;
 }
 

@@ -23,9 +23,16 @@ function channel(model) {
       pending.set(id, ({ error }, buffers) => {
         pending.delete(id);
         if (error) reject(new Error(error));
-        else resolve(new Response(new Blob(buffers).stream().pipeThrough(new DecompressionStream("gzip"))).text());
+        else
+          resolve(
+            new Response(new Blob(buffers).stream().pipeThrough(new DecompressionStream("gzip"))).text(),
+          );
       });
-      model.send({ id, kind, arguments: given });
+      try {
+        model.send({ id, kind, arguments: given });
+      } catch {
+        reject(new Error("The kernel that made this output is gone. Run the cell again."));
+      }
     });
 }
 
@@ -39,11 +46,12 @@ async function start(model, el) {
   });
   const documents = new Map();
   const forgetting = (address) => (error) => Promise.reject(documents.delete(address) && error);
-  let [plotly, published] = [null, null];
+  let [plotly, known] = [null, null];
   const host = {
     request,
     document: (address) =>
-      documents.get(address) ?? documents.set(address, request("document", address).catch(forgetting(address))).get(address),
+      documents.get(address) ??
+      documents.set(address, request("document", address).catch(forgetting(address))).get(address),
     plotly: () =>
       (plotly ??= once("plotly", async () => {
         const module = { exports: {} };
@@ -51,7 +59,7 @@ async function start(model, el) {
         return module.exports;
       })),
     publish(selection) {
-      published = JSON.stringify(selection);
+      known = JSON.stringify(selection);
       model.set("selection", selection);
       model.save_changes();
     },
@@ -63,7 +71,8 @@ async function start(model, el) {
   const app = await mount(el, host, front);
   const follow = () => {
     const selection = model.get("selection");
-    if (JSON.stringify(selection) !== published) app.select(selection);
+    if (JSON.stringify(selection) !== known) app.select(selection);
+    known = JSON.stringify(selection);
   };
   model.on("change:selection", follow);
   follow();

@@ -41,6 +41,9 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
         time_us = times_us.get(row["subgraph"])
         size = (time_us or 0) if times_us else row["nodes"]
         pieces.setdefault(row["graph"], []).append({**row, "time_us": time_us, "size": size})
+    for row in records(run.graphs):  # A run that ended early has cut none.
+        whole = {"subgraph": None, "label": row["function"], "reason": None, "time_us": None}
+        pieces.setdefault(row["graph"], [{**row, **whole, "size": 0 if times_us else row["nodes"]}])
     every = [
         {**row, "size": sum(piece["size"] for piece in pieces.get(row["graph"], ()))}
         if "graph" in row
@@ -71,7 +74,7 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
             textposition="inside",
             insidetextanchor="middle",
             textangle=0,
-            customdata=[pick(piece) for *_, piece in segments],
+            customdata=[pick({**piece, "backend": backend if times_us else None}) for *_, piece in segments],
             hovertext=[_about_piece(piece) for *_, piece in segments],
             hoverinfo="text",
         ),
@@ -88,9 +91,12 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
             showlegend=bool(breaks),
         ),
     ]
-    title = f"{unit} in a step, forward and backward" if times_us else "FX nodes (nothing was timed)"
+    phases = ", forward and backward" * bool((run.timings["phase"] == "backward").any())
+    title = f"{unit} in a step{phases}" if times_us else "FX nodes (nothing was timed)"
     if len(every) > len(rows):
         title += f"<br>{len(every) - len(rows)} cheaper rows are left out"
+    # A break's reason stands beside its bar, and needs room.
+    end = max([1.14 * longest, *(2.5 * row["size"] for _, row in breaks)])
     beside = {"xanchor": "left", "xshift": 4, "showarrow": False, "font": {"size": 11}}
     return style.figure_of(
         traces,
@@ -104,7 +110,7 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
             {**beside, "x": row["size"] / scale, "y": y, "text": _beside(row, pieces, bool(times_us))}
             for y, row in enumerate(rows)
         ],
-        xaxis=style.value_axis(title, range=[0, 1.14 * longest / scale]),
+        xaxis=style.value_axis(title, range=[0, end / scale]),
         yaxis=style.row_axis([_title(row) for row in rows]),
     )
 
@@ -161,7 +167,7 @@ def _beside(row: Row, pieces: Mapping[str, list[Row]], is_timed: bool) -> str:
 def _about_piece(piece: Row) -> str:
     counts = f"{units.counted(piece['nodes'], 'node')}, {units.counted(piece['calls'], 'call')}"
     time = f", {units.duration(piece['time_us'])}" * (piece["time_us"] is not None)
-    lines = f"{piece['subgraph']} {piece['label']}", piece["reason"] or "", counts + time
+    lines = f"{piece['subgraph'] or piece['graph']} {piece['label']}", piece["reason"] or "", counts + time
     return "<br>".join(map(style.escape, lines))
 
 
@@ -204,7 +210,8 @@ def roofline(run: Run) -> go.Figure:
         traces.append(
             go.Scatter(name=name, x=x, y=y, mode="lines", line={"color": style.INK}, hoverinfo="skip")
         )
-    log = {"type": "log", "minorloglabels": "complete", "dtick": "D2"}
+    ticks = [factor * 10.0**power for power in range(-3, 8) for factor in (1, 2, 5)]
+    log = {"type": "log", "tickvals": ticks, "ticktext": [f"{tick:,.10g}" for tick in ticks]}
     return style.figure_of(
         traces,
         height=360,

@@ -14,7 +14,7 @@ from workbench import units
 INK, GRID = "#7f858c", "rgba(127, 133, 140, 0.25)"
 # From the palettes of Okabe and Ito and of Paul Tol, which colour-blind readers can tell apart.
 GOOD, BAD = "#009e73", "#d55e00"
-SPARE_COLOURS = (GOOD, BAD, "#cc79a7", "#b5a800", "#aa4499", "#6a5acd")
+SPARE_COLOURS = ("#44aa99", "#aa4499", "#b5a800", "#cc6677", "#228833", "#33bbee")
 _COLOURS = {
     "eager": "#8a8f98",
     "imported": "#997700",

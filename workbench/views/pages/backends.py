@@ -7,7 +7,7 @@ import itertools
 from workbench import units
 from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
-from workbench.views import compile_sheets, figures, sheets
+from workbench.views import compile_sheets, figures, sheets, summary
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site
@@ -40,7 +40,7 @@ def backends_view(site: Site, run: Run) -> View:
                 f"{why}, so there is nothing to compare. The summary and the graphs say what was seen."
             )
         ]
-    measures = list(_MEASURES)[len(run.meta["backends"]) < 2 :]
+    measures = list(_MEASURES)[not summary.has_ratios(run) :]
     phases = [None, *["forward", "backward"] * bool((run.timings["phase"] == "backward").any())]
 
     def drawn(measure: int, phase: int = 0) -> View:

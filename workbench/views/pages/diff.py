@@ -61,7 +61,8 @@ def picker_view(site: Site, whole: Run, run: Run) -> View:
         return diff_view(site, Diff(*(side_of(options[n].run, options[n].choice) for n in at)))
 
     titles = [option.title for option in options]
-    chosen = inner[0] if inner else (0, 0)
+    traced = {n for n in own if trace.traced_ranks(run, options[n].choice)}  # type: ignore[arg-type]
+    chosen = next(iter([*(pair for pair in inner if traced.issuperset(pair)), *inner]), (0, 0))
     controls = [blocks.control(label, titles, n) for label, n in zip(("From", "To"), chosen, strict=True)]
     hint = (
         "Pick two backends or two ranks, or this run and another."
@@ -86,16 +87,12 @@ def _others(run: Run) -> Iterator[_Option]:
 
 def diff_view(site: Site, diff: Diff) -> View:
     tracks = [
-        trace.track(site, side.run, side.backend, rank_id, title)
+        trace.track(site, side.run, side.backend, ranks[0] if side.rank_id is None else side.rank_id, title)
         for title, side in zip((diff.a, diff.b), sides(diff), strict=True)
-        for rank_id in [n for n in trace.traced_ranks(side.run, side.backend) if side.rank_id in (None, n)][
-            :1
-        ]
+        if (ranks := trace.traced_ranks(side.run, side.backend))
     ]
     by_op = trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
-    wrappers = " Work without a node is mostly a backend's wrappers, which tracing inflates." * bool(
-        len(diff.nodes)
-    )
+    wrappers = "" if diff.nodes.empty else " Work without a node is mostly wrappers, which tracing inflates."
     changes = [
         blocks.heading("Largest changes", f"Click a bar to find it in the timelines.{wrappers}"),
         blocks.chart(figures.changes(diff), "Largest changes"),
@@ -108,7 +105,7 @@ def diff_view(site: Site, diff: Diff) -> View:
         for row in records(diff.code)
     ]
     view = [
-        *blocks.findings(sheets.findings(diff.findings), 4),
+        *_findings(diff),
         *changes * (not diff.ops.empty),
         *blocks.section(
             "What became what",
@@ -136,13 +133,24 @@ def diff_view(site: Site, diff: Diff) -> View:
     return view
 
 
+def _findings(diff: Diff) -> View:
+    """What limits the diff's worth is never folded away."""
+    found = sheets.findings(diff.findings)
+    limits = [row for row in found if row["severity"] != "info" or row["code"] in ("traced-once", "unpaired")]
+    rest = [row for row in found if row not in limits]
+    return blocks.findings([*rest[:3], *limits, *rest[3:]], len(rest[:3]) + len(limits))
+
+
 def _scopes(site: Site, diff: Diff) -> list[dict[str, Any]]:
     return [index.scope(site, side.run) for side in sides(diff)]
 
 
 def _say_whose(view: View, site: Site, diff: Diff) -> None:
     """A row has the second run's names and lines, unless only the first has them."""
-    first, second = _scopes(site, diff)
+    first, second = (
+        {**scope, "backend": side.backend}
+        for scope, side in zip(_scopes(site, diff), sides(diff), strict=True)
+    )
     nodes = sides(diff)[1].run.nodes[["subgraph", "node", "file", "line"]]
     known = {tuple(row.values()) for row in records(nodes)}
     for found in _picks(view):

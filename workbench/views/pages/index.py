@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import re
 import textwrap
 from collections import defaultdict
 from typing import Any
@@ -15,12 +14,11 @@ from workbench.analysis.operators import on_gpu
 from workbench.errors import WorkbenchError
 from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
+from workbench.record.sources import quoted_lines
 from workbench.views import sheets
 from workbench.views.pages.listings import listing, node_marks
 from workbench.views.pages.site import Site
 from workbench.views.privacy import HIDDEN, BareRun
-
-_QUOTED_LINE = re.compile(r"^\s*# File: (.*):(\d+) in .*?, code: (.*)$", re.MULTILINE)
 
 
 def scope(site: Site, run: Run) -> dict[str, Any]:
@@ -57,10 +55,19 @@ def _index(site: Site, run: Run) -> dict[str, Any]:
         made = (name for name in run.meta["backends"] if _code(run, stand_in, name) not in (None, graph))
         return [(backend, link(stand_in, backend)) for backend in made]
 
+    @functools.cache
+    def quoted(stand_in: str) -> list[dict[str, Any]]:
+        return [{"file": file, "line": line} for file, line in quoted_lines(_code(run, stand_in, None) or "")]
+
+    def inside_regions(row: dict[str, Any]) -> list[dict[str, Any]]:
+        own = {(node["file"], node["line"]) for node in nodes[row["measured_as"]]}
+        return [place for place in quoted(row["measured_as"]) if (place["file"], place["line"]) not in own]
+
     subgraphs = [
         {
             **{key: row[key] for key in ("subgraph", "label", "reason", "shapes", "calls", "measured_as")},
             "nodes": nodes[name],
+            "inner": inside_regions(row),
             "times": times[name],
             "costs": costs[name],
             "graph": None if generated(row["measured_as"]) is None else link(name, None),
@@ -101,9 +108,7 @@ def _sources(run: Run) -> list[dict[str, Any]]:
     texts = {(row["file"], row["line"]): row["text"] for row in records(run.sources)}
     if not texts:  # A run stored without them has the single lines that its graphs and breaks quote.
         graphs = (_code(run, name, None) or "" for name in run.subgraphs["measured_as"].unique())
-        texts = {
-            (file, int(line)): code for text in graphs for file, line, code in _QUOTED_LINE.findall(text)
-        }
+        texts = {place: code for text in graphs for place, code in quoted_lines(text).items()}
         texts |= {
             (r["file"], r["line"]): r["code"] for r in records(run.breaks.dropna(subset=["line", "code"]))
         }

@@ -8,17 +8,20 @@ import pandas as pd
 
 from workbench.analysis.memory import OWNER, timeline
 from workbench.record.run import Run, is_profiled
-from workbench.views import figures, memory_sheets
+from workbench.views import figures, memory_sheets, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site, distinct
 from workbench.views.sheets import Sheet
 
 _MOST_ROWS = 500
+_FINDINGS = ("memory-by-graph", "partial-history", "out-of-memory", "activation-memory", "prediction-off")
 
 
 def memory_view(site: Site, run: Run, plan: Any) -> View:
+    found = sheets.findings(run.findings[run.findings["code"].isin(_FINDINGS)])
     view = [
+        *blocks.findings(found, len(found)),
         *_timelines(site, run),
         *blocks.section("Peaks by category", memory_sheets.peaks(run)) * ("imported" not in run.meta),
         *blocks.section("Segments at the end", memory_sheets.segments(run)),

@@ -23,14 +23,13 @@ _TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, esti
 
 
 def run_page(site: Site, whole: Run, plan: Any = None) -> str:
-    """A distributed run has a page for each rank. They share the summary."""
+    """A distributed run has a page for each rank."""
     first = whole.rank()
     parts = _ranks(site, whole) if is_distributed(whole) else [first]
-    overview = site.link(lambda: _summary_view(site, whole))
 
     def make(run: Run) -> Block:
         tabs = {
-            "Summary": overview,
+            "Summary": site.link(lambda: _summary_view(whole, run)),
             "Backends": site.link(lambda: backends_view(site, run)),
             "Graphs": site.link(lambda: graphs_view(site, run)),
             "Trace": site.link(lambda: trace_view(site, whole, run)),
@@ -57,10 +56,11 @@ def _ranks(site: Site, whole: Run) -> list[Run]:
     return [parts[n] for n in sorted(list(wanted)[:_MOST_RANKS_IN_A_REPORT])]
 
 
-def _summary_view(site: Site, whole: Run) -> View:
-    run, found = whole.rank(), sheets.findings_of(whole)
-    title, figure = summary.main_figure(whole)
-    view = [
+def _summary_view(whole: Run, run: Run) -> View:
+    """The cards and the chart are of `run`, which is one rank of `whole`."""
+    found = sheets.findings_of(whole)
+    title, figure = summary.main_figure(run)
+    return [
         {"type": "headline", "text": summary.headline(whole)},
         *[{"type": "cards", "cards": cards} for cards in [_cards(run)] if cards],
         *blocks.findings(found, 3),
@@ -68,14 +68,13 @@ def _summary_view(site: Site, whole: Run) -> View:
         * (is_profiled(run) and not found),
         *([blocks.heading(title, _hint(run)), blocks.chart(figure, title)] if figure.data else []),
         *(blocks.table(sheet) for sheet in summary.tables(whole) if sheet.rows),
-        *map(blocks.note, sheets.context(whole)),
+        *map(blocks.note, sheets.context(run)),
     ]
-    return [{"type": "scoped", "scope": index.scope(site, run), "blocks": view}]
 
 
 def _hint(run: Run) -> str:
     if is_profiled(run):
-        return "Click a bar to see its costliest line."
+        return f"Click a bar to see its {'source' if run.ops.empty else 'costliest line'}."
     return "Click a bar to find it in the trace." if run.meta.get("imported") == "trace" else ""
 
 
@@ -84,14 +83,13 @@ def _cards(run: Run) -> list[dict[str, str]]:
         return []
     troubles = f"{units.counted(len(run.breaks), 'break')}, {units.counted(len(run.recompiles), 'recompile')}"
     cards = [("Graphs", f"{len(run.graphs):,}", troubles, "Graphs")]
-    rows = records(run.totals)
-    if rows and rows[0]["status"] == "ok":
+    if rows := [row for row in records(run.totals) if row["status"] == "ok"]:
         cards = [*_measured_cards(rows), *cards]
     return [dict(zip(("title", "value", "about", "tab"), card, strict=True)) for card in cards]
 
 
 def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str]]:
-    """Of the winner: the fastest backend that is clearly faster, else the baseline."""
+    """Of the winner: the fastest backend that is clearly faster, else the first that is sound."""
     baseline = rows[0]
     rival = min(
         (r for r in rows[1:] if r["ratio"]),
