@@ -33,7 +33,7 @@ export function chartBlock({ figure, label }, { host, selection, scope }, { oncl
 
   function choose({ points }) {
     const pick = picks[points[0].curveNumber]?.[points[0].pointIndex];
-    element.focus({ preventScroll: true });
+    element.focus({ preventScroll: true, focusVisible: false });
     cursor = inOrder.findIndex(([, each]) => each === pick);
     if (onclick) onclick(points);
     else if (pick) selection.set(pick, element);

@@ -45,7 +45,7 @@ export function tableBlock({ columns, rows, values, picks }, context) {
   function cell(text, n) {
     const { title, numeric } = columns[n];
     const isShort = text.split("\n").every((line) => line.length < 24);
-    const kind = numeric ? ".wb-number" : isShort ? ".wb-short" : text.length > 60 ? ".wb-long" : "";
+    const kind = numeric ? ".wb-number" : isShort ? ".wb-short" : text.length > 45 ? ".wb-long" : "";
     const verdict = title === "Verdict" && /^[a-z]+$/.test(text) ? `.wb-${text}` : "";
     return h(
       `td${kind}${verdict}`,

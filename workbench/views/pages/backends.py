@@ -30,7 +30,7 @@ def backends_view(site: Site, run: Run) -> View:
     if not is_profiled(run):
         return [
             blocks.note(
-                "Nothing was compiled for this run. To compare backends, use wb.profile or %workbench."
+                "The workbench timed no backends in this run. For that, use wb.profile or %workbench."
             )
         ]
     if run.timings.empty:
