@@ -215,7 +215,8 @@ class Journal:
         if self._writer is not None:
             if self._ledger is not None:
                 self._record_traces_and_memory(self._ledger, self._writer)
-            self._write({"sources": sources_table(self.tables, self._quoted)})
+            if self.tables:  # A run that lost a rank before any capture has none.
+                self._write({"sources": sources_table(self.tables, self._quoted)})
             self._writer.write_log(self._chatter.text())
             self._writer.update(duration_s=time.perf_counter() - self._start_s, **meta)
             self.run = self._writer.open()
