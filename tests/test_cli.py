@@ -1,6 +1,8 @@
+import json
 import sys
 
 import pytest
+import torch
 
 import workbench as wb
 from tests.models import assert_all_ok
@@ -94,3 +96,25 @@ def test_import_and_diff_take_trace_files(workbench, tmp_path):
         html = (tmp_path / page).read_text()
         assert "[red]&lt;/script&gt;&lt;a href=x&gt;" in html and "<a href=x>" not in html
     assert "No such file" in workbench("import", "c.json", code=2)
+
+
+def test_check_exits_by_its_verdict_and_keeps_names_as_text(workbench, tmp_path):
+    for name, time_us in (("a|<b>", 50), ("slow", 60)):
+        (tmp_path / "t.json").write_text(text_of([step(1, 0, time_us), span("aten::mm", 1, 5)]))
+        workbench("import", "t.json", "--name", name)
+    words = "check", "a|<b>", "slow", "--absolute-time"
+    assert "50.0 µs → 60.0 µs (+20.0%)" in workbench(*words, code=1)
+    assert r"against a\|\<b\>" in workbench(*words, "--format", "markdown", code=1)
+    answer = json.loads(workbench(*words, "--format", "json", "--time-tolerance", "25"))
+    assert (answer["passed"], answer["baseline"]["name"], answer["checks"][0]["after"]) == (True, "a|<b>", 60)
+    assert "0 or more" in workbench(*words, "--time-tolerance", "-1", code=2)
+    assert "Both are the run" in workbench("check", "slow", "slow", code=2)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a backend that lacks a GPU")
+def test_doctor_says_what_works_and_what_a_backend_lacks(workbench, store):
+    lines = workbench("doctor", "--backends", "aot_eager,eager+cudagraph", code=1).splitlines()
+    said = {words[0]: " ".join(words[1:]) for words in map(str.split, lines) if words}
+    assert said["aot_eager"] == "ok"
+    assert said["eager+cudagraph"].startswith("unavailable") and "CUDA" in said["eager+cudagraph"]
+    assert not store.exists()

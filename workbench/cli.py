@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
 import runpy
@@ -162,6 +163,54 @@ def report(
     loaded = [_load(run, store, rank) for run in runs]
     subject = compare(loaded) if len(loaded) > 1 else loaded[0]
     _say(f"Report: {subject.to_html(output or default_file_name(subject), source=source)}")
+
+
+class Format(enum.Enum):
+    text = "text"
+    markdown = "markdown"
+    json = "json"
+
+
+@app.command()
+def check(
+    baseline: Annotated[
+        str, typer.Argument(metavar="BASELINE", help="The id, name or folder of a good run.")
+    ],
+    run: RunName,
+    time_tolerance: Annotated[float, typer.Option(help="Percent more time that passes.")] = 10,
+    memory_tolerance: Annotated[float, typer.Option(help="Percent more peak memory that passes.")] = 2,
+    absolute_time: Annotated[
+        bool,
+        typer.Option("--absolute-time", help="Compare times, not ratios to each run's baseline backend."),
+    ] = False,
+    output_format: Annotated[Format, typer.Option("--format")] = Format.text,
+    store: Store = None,
+) -> None:
+    """Exit with 1 if RUN has new breaks, recompiles or mismatches, or takes more memory or time."""
+    from workbench.analysis import gate
+    from workbench.analysis.gate.check import Limits
+    from workbench.views import gate_text
+
+    limits = Limits(time_tolerance / 100, memory_tolerance / 100, absolute_time)
+    runs = run_store.load(baseline, store), run_store.load(run, store)
+    if runs[0].path == runs[1].path:
+        raise WorkbenchError(f"Both are the run {runs[0].id}. A name means the newest run that has it.")
+    checks = gate.checks(*runs, limits)
+    write = {"text": gate_text.as_text, "markdown": gate_text.as_markdown, "json": gate_text.as_json}
+    _say(write[output_format.value](*runs, checks))
+    raise typer.Exit(0 if gate_text.has_passed(checks) else 1)
+
+
+@app.command()
+def doctor(
+    backends: Annotated[str | None, typer.Option(help="Only these, and exit with 1 unless all work.")] = None,
+) -> None:
+    """Try each backend, and say what those that don't work here lack."""
+    from workbench.doctor import examine
+
+    meta, rows = examine(backends)
+    terminal.print_examination(terminal.console(), meta, rows)
+    raise typer.Exit(int(bool(backends) and any(row["status"] != "ok" for row in rows)))
 
 
 def _load(name: str, store: Path | None, rank_id: int | None) -> Run:

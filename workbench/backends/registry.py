@@ -19,6 +19,10 @@ from workbench.options import BackendChoice
 _FAMILIES = (torch_backends, thunder_backends)
 
 
+def names() -> list[str]:
+    return [name for family in _FAMILIES for name in family.names()]
+
+
 def resolve(choice: BackendChoice, *, post_graph: bool = False) -> dict[str, Backend]:
     """The chosen backends in order, baseline first. Refuses a wrong choice without compiling anything."""
     if isinstance(choice, str):
@@ -55,7 +59,7 @@ def _backend(label: str, value: object) -> Backend:
         if name in family.names():
             backend: Backend = family.create(name)
             return dataclasses.replace(backend, name=name)
-    raise unknown_name("backend", name, (known for family in _FAMILIES for known in family.names()))
+    raise unknown_name("backend", name, names())
 
 
 def _from_function(function: Callable[..., Any]) -> Backend:

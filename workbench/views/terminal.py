@@ -96,6 +96,17 @@ def print_listing(out: Console, runs: Sequence[Run]) -> None:
     out.print(_table(columns, [[str(row[name] or "") for name in names] for row in map(listing, runs)]))
 
 
+def print_examination(out: Console, meta: sheets.Row, rows: Sequence[sheets.Row]) -> None:
+    versions = ", ".join(f"{name} {version}" for name, version in meta["versions"].items() if version)
+    out.print(plain(f"{versions}; {meta['platform']}; {meta['device']} ({meta['device_name']})"))
+    columns = [
+        sheets.words("Backend", "backend"),
+        sheets.words("Verdict", "status"),
+        sheets.words("Note", "error"),
+    ]
+    _print_sheets(out, [sheets.Sheet.of(columns, [*map(dict, rows)])])
+
+
 def _table(columns: Sequence[sheets.Column], rows: Sequence[Sequence[str]]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     kept = [position for position, column in enumerate(columns) if column.title not in _TOO_WIDE]

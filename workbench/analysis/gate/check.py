@@ -1,0 +1,41 @@
+"""One result of the gate, and the limits that it is judged by."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from workbench.errors import OptionError
+
+Row = Mapping[str, Any]
+Outcome = Literal["failed", "unchecked", "passed"]
+BAD_STATUSES = ("mismatch", "failed", "oom", "unavailable")
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Tolerances are shares: 0.1 allows a tenth more."""
+
+    time: float
+    memory: float
+    absolute_time: bool = False
+
+    def __post_init__(self) -> None:
+        for tolerance in (self.time, self.memory):
+            if math.isnan(tolerance) or tolerance < 0:
+                raise OptionError(f"A tolerance must be 0 or more, not {100 * tolerance:g}%.")
+
+
+@dataclass(frozen=True)
+class Check:
+    code: str
+    outcome: Outcome
+    message: str
+    backend: str | None = None
+    before: float | None = None
+    after: float | None = None
+    file: str | None = None
+    line: int | None = None
+    rank_id: int | None = None

@@ -1,0 +1,52 @@
+"""The checks of ``workbench check`` as text, Markdown or JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import re
+from collections.abc import Sequence
+
+from workbench import units
+from workbench.analysis.gate.check import Check
+from workbench.record.run import Run
+
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$@#!]")
+
+
+def has_passed(checks: Sequence[Check]) -> bool:
+    return all(check.outcome != "failed" for check in checks)
+
+
+def _title(baseline: Run, run: Run, checks: Sequence[Check]) -> tuple[str, str]:
+    failures = sum(check.outcome == "failed" for check in checks)
+    verdict = f"{units.counted(failures, 'check')} failed" if failures else "Passed"
+    return verdict, f"{run.name} ({run.id}) against {baseline.name} ({baseline.id})"
+
+
+def _cells(check: Check) -> tuple[str, str, str]:
+    whose = "" if check.rank_id is None else f"Rank {check.rank_id}: "
+    return check.outcome, whose + check.message, f"{check.file}:{check.line}" if check.file else ""
+
+
+def as_text(baseline: Run, run: Run, checks: Sequence[Check]) -> str:
+    lines = (f"{outcome:<9}  {message} {place}".rstrip() for outcome, message, place in map(_cells, checks))
+    return "\n".join([": ".join(_title(baseline, run, checks)), *lines])
+
+
+def as_markdown(baseline: Run, run: Run, checks: Sequence[Check]) -> str:
+    def literal(text: str) -> str:
+        return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
+
+    verdict, runs = _title(baseline, run, checks)
+    rows = (f"| {' | '.join(map(literal, _cells(check)))} |" for check in checks)
+    return "\n".join(
+        [f"**{verdict}**: {literal(runs)}", "", "| Outcome | Check | Where |", "|---|---|---|", *rows]
+    )
+
+
+def as_json(baseline: Run, run: Run, checks: Sequence[Check]) -> str:
+    runs = {key: {"id": each.id, "name": each.name} for key, each in (("baseline", baseline), ("run", run))}
+    return json.dumps(
+        {"passed": has_passed(checks), **runs, "checks": [*map(dataclasses.asdict, checks)]}, indent=1
+    )
