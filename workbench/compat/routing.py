@@ -27,6 +27,7 @@ from torch._dynamo.types import ConvertFrameReturn, FrameAction
 from torch._higher_order_ops import utils as higher_order
 from torch.fx import GraphModule
 
+from workbench.compat import compiled_globals
 from workbench.compat.frame_trace import Failure, FrameTrace
 from workbench.compat.tracing import (
     Compiler,
@@ -158,6 +159,8 @@ class Route:
             else:
                 del entries
                 frame_cache.reset_code(code)
+        compiled = (trace.compiled_code() for trace in self.traces if trace.compiled_code)
+        compiled_globals.remove(filter(None, compiled))
         for held in (self._codes, self._callbacks, self._frame_states, self._given_up):
             held.clear()
 
