@@ -285,7 +285,7 @@ class Run:
         if name in self._manifest["tables"]:
             path = layout.table_path(self.path, name)
             try:
-                table = schema.conform(name, pd.read_parquet(path))
+                table = schema.conform(name, pd.read_parquet(path, page_checksum_verification=True))
             except (OSError, ValueError, TypeError, pyarrow.ArrowException) as error:
                 raise layout.damaged(path, error) from error
         if name == "findings" and self.meta["status"] != "complete" and not self.meta.get("partial"):

@@ -63,7 +63,9 @@ class RunWriter:
         files.write(self.folder / layout.MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
-        files.write(layout.table_path(self.folder, name), table.to_parquet(index=False))
+        files.write(
+            layout.table_path(self.folder, name), table.to_parquet(index=False, write_page_checksum=True)
+        )
         if name not in self._tables:
             self._tables.append(name)
 
@@ -73,7 +75,7 @@ class RunWriter:
         empty = schema.to_arrow(name, pd.DataFrame())
         with (
             files.creating(layout.table_path(self.folder, name)) as file,
-            parquet.ParquetWriter(file, empty.schema, **_COMPACT) as stream,
+            parquet.ParquetWriter(file, empty.schema, write_page_checksum=True, **_COMPACT) as stream,
         ):
 
             def add(rows: pd.DataFrame) -> None:
