@@ -16,7 +16,7 @@ import typer
 from workbench.errors import WorkbenchError
 from workbench.options import FLAGS
 from workbench.record import store as run_store
-from workbench.views import terminal
+from workbench.views.console import console, plain, print_listing
 
 if TYPE_CHECKING:
     from workbench.record.run import Run
@@ -121,9 +121,10 @@ def diff_runs(
 ) -> None:
     """Print what changed from A to B."""
     from workbench.diffing import diff
+    from workbench.views import terminal
 
     found = diff(a, b, backends=backends or (), store=store)
-    terminal.print_diff(terminal.console(), found)
+    terminal.print_diff(console(), found)
     if html is not None:
         _say(f"Report: {found.to_html(html, source=source)}")
 
@@ -133,7 +134,7 @@ def list_runs(store: Store = None) -> None:
     """List the stored runs, newest first."""
     runs, errors = run_store.scan(store)
     if runs:
-        terminal.print_listing(terminal.console(), runs)
+        print_listing(console(), runs)
     else:
         _say(f"No runs in {run_store.locate(store)}.")
     for error in errors:
@@ -207,9 +208,10 @@ def doctor(
 ) -> None:
     """Try each backend, and say what those that don't work here lack."""
     from workbench.doctor import examine
+    from workbench.views import terminal
 
     meta, rows = examine(backends)
-    terminal.print_examination(terminal.console(), meta, rows)
+    terminal.print_examination(console(), meta, rows)
     raise typer.Exit(int(bool(backends) and any(row["status"] != "ok" for row in rows)))
 
 
@@ -225,13 +227,15 @@ def _present_once(run: Run, html: Path | None) -> None:
 
 
 def _present(run: Run, html: Path | None) -> None:
-    terminal.print_run(terminal.console(), run)
+    from workbench.views import terminal
+
+    terminal.print_run(console(), run)
     if html is not None:
         _say(f"Report: {run.to_html(html)}")
 
 
 def _say(text: str, *, stderr: bool = False) -> None:
-    terminal.console(stderr=stderr).print(terminal.plain(text), soft_wrap=True)
+    console(stderr=stderr).print(plain(text), soft_wrap=True)
 
 
 def main() -> None:

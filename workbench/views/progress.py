@@ -9,7 +9,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Any
 
-from workbench.views.terminal import plain
+from workbench.views.console import plain
 
 if TYPE_CHECKING:
     from workbench.journal import Progress
