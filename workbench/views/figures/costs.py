@@ -99,7 +99,6 @@ def _pieces(run: Run, phase: str | None, most: int) -> tuple[Rows, int]:
     totals = records(run.totals)
     if not totals or run.graphs.empty:
         return [], 0
-    baseline = totals[0]["backend"]
     time_column = "parts_us" if totals[0]["basis"] == "parts" else "step_us"
     whole = {row["backend"]: {**row, "time_us": row[time_column]} for row in totals}
     pieces: dict[tuple[str, str], dict[str, Row]] = {}
@@ -107,7 +106,10 @@ def _pieces(run: Run, phase: str | None, most: int) -> tuple[Rows, int]:
         if phase in (None, row["phase"]):
             time_us = row["median_us"] and row["median_us"] * row["calls"]
             pieces.setdefault((row["title"], row["phase"]), {})[row["backend"]] = {**row, "time_us": time_us}
-    ranked = sorted(pieces, key=lambda key: -(pieces[key][baseline]["time_us"] or 0))
+    # By the baseline's time, or where it has none, by the next backend's.
+    ranked = sorted(
+        pieces, key=lambda key: -next(filter(None, (r["time_us"] for r in pieces[key].values())), 0)
+    )
     rows: Rows = [
         (f"{units.shortened(title, _LONGEST_LABEL)}, {name}", pieces[title, name])
         for title, name in ranked[:most]

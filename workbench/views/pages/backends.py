@@ -56,7 +56,7 @@ def backends_view(site: Site, run: Run) -> View:
     offered = itertools.product(*(range(len(control["options"])) for control in controls))
     return [
         blocks.choice(site, controls, offered, drawn),
-        *blocks.section("What went wrong", _failures(run), folded=True),
+        *blocks.section("Failed or skipped", _failures(run), folded=True),
         *blocks.section("When compiling pays", sheets.paybacks(run), _startup(run)),
         *blocks.section(
             "Subgraphs by backend",
