@@ -12,6 +12,7 @@ from torch.distributed._functional_collectives import all_reduce
 import workbench as wb
 from tests.distributed.wrappers import assert_same_weights, batch, on_one_worker, train, wrapped
 from tests.models import CHEAP, assert_all_ok, finding, line_of, profile
+from workbench.ranks import lockstep
 
 pytestmark = on_one_worker
 
@@ -146,7 +147,17 @@ def test_ranks_that_send_to_each_other_are_measured(on_two_ranks):
 
 def _profile_on_separate_disks(rank):
     store = f"{os.environ['WORKBENCH_STORE']}/{rank}"
-    return profile(lambda x: x.sin(), torch.ones(4), backends=("eager",), store=store).meta["status"]
+    gather = lockstep.gather
+
+    def dawdling(purpose, *arguments):
+        """Rank 0 clears its parcel away only after rank 1 has posted its own."""
+        answers = gather(purpose, *arguments)
+        time.sleep(0.5 * (rank == 0 and purpose == "a parcel's arrival"))
+        return answers
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lockstep, "gather", dawdling)
+        return profile(lambda x: x.sin(), torch.ones(4), backends=("eager",), store=store).meta["status"]
 
 
 def test_ranks_that_share_no_disk_each_end_up_with_the_whole_run(on_two_ranks, store):

@@ -36,7 +36,9 @@ def _post(channel: Channel, folder: Path) -> list[str]:
         for path in sorted(folder.rglob("*")):
             archive.write(path, path.relative_to(folder))
     content = buffer.getvalue()
-    chunks = {f"parcel/{at}": content[at : at + _CHUNK_BYTES] for at in range(0, len(content), _CHUNK_BYTES)}
+    # Under keys of its own: the previous sender may not have deleted its keys yet.
+    starts = range(0, len(content), _CHUNK_BYTES)
+    chunks = {f"parcel/{channel.rank}/{at}": content[at : at + _CHUNK_BYTES] for at in starts}
     for key, chunk in chunks.items():
         channel.store.set(key, chunk)
     return list(chunks)
