@@ -29,12 +29,16 @@ def headline(totals: pd.DataFrame, graph_count: int) -> str:
         )
     if not others:
         return f"Only {baseline['backend']} was measured."
-    judged = [row for row in others if row["ratio"] is not None]
-    if not judged:
+    if (best := best_rival(others)) is None:
         reasons = ", ".join(f"{row['backend']} has status {row['status']}" for row in others)
         return f"No verdict for the step: {reasons}."
-    best = min(judged, key=lambda row: (row["verdict"] != "faster", row["ratio"]))
     return f"{_comparison(best, baseline['backend'])}, {_SCOPES[best['basis']]}."
+
+
+def best_rival(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """Of these rows of `totals`, the lowest ratio. One that is clearly faster goes first."""
+    judged = (row for row in rows if row["ratio"] is not None)
+    return min(judged, key=lambda row: (row["verdict"] != "faster", row["ratio"]), default=None)
 
 
 def _comparison(row: Mapping[str, Any], baseline: str) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -12,6 +12,11 @@ from workbench.record.schema import records
 
 _WORST_FIRST = ("unavailable", "oom", "failed", "mismatch", "skipped")
 _WEAKEST_FIRST = ("partial", "statistical", "rounding", "elementwise", "reference")
+
+
+def time_column(total: Mapping[str, Any]) -> str:
+    """The column of a row of `totals` that holds the time which it is judged by."""
+    return "parts_us" if total["basis"] == "parts" else "step_us"
 
 
 def weighted_timings(timings: pd.DataFrame, subgraphs: pd.DataFrame) -> pd.DataFrame:

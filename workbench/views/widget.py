@@ -13,6 +13,7 @@ import anywidget
 import traitlets
 from IPython.display import display
 
+from workbench import units
 from workbench.errors import WorkbenchError, describe
 from workbench.record.run import Run, reopened
 from workbench.views import assets, report, summary, terminal
@@ -81,7 +82,7 @@ class Workbench(anywidget.AnyWidget):
             self.send({"id": message["id"]}, [self._requests[message["kind"]](*message["arguments"])])
         except Exception as error:  # An error raised here would reach only the front end's log.
             why = str(error) if isinstance(error, WorkbenchError) else describe(error)
-            self.send({"id": message["id"], "error": why.encode(errors="replace").decode()})
+            self.send({"id": message["id"], "error": units.printable(why)})
 
     def _ipython_display_(self) -> None:
         """Two outputs, because a saved notebook ignores HTML that is in a widget's own."""

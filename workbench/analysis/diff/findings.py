@@ -12,6 +12,7 @@ from workbench.analysis.diff.by_name import IN_STEPS
 from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
 from workbench.analysis.steps import DATA_LOADING
+from workbench.analysis.totals import time_column
 from workbench.record.schema import Finding, records
 from workbench.units import duration, listed, ratio, shortened, size
 
@@ -72,7 +73,7 @@ def _paired_verdict(diff: Diff, a: Side, b: Side) -> Finding | None:
     """Paired rounds compare each backend with the baseline."""
     for label, other, row, base in ((diff.b, diff.a, b.total, a.total), (diff.a, diff.b, a.total, b.total)):
         if base["verdict"] == "baseline" and row["ratio"] is not None and label != other:
-            time = "parts_us" if row["basis"] == "parts" else "step_us"
+            time = time_column(row)
             message = (
                 f"{'Sum of parts' if row['basis'] == 'parts' else 'Step time'}, in paired rounds: "
                 f"{duration(row[time])} under {label} and {duration(base[time])} under {other}, a ratio of "

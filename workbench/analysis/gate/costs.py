@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from workbench import units
 from workbench.analysis.diff import between
 from workbench.analysis.gate.check import Check, Limits, Row
-from workbench.analysis.totals import weighted_timings
+from workbench.analysis.totals import time_column, weighted_timings
 from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
 
@@ -37,7 +37,7 @@ def more_memory(baseline: Run, run: Run, before: Row, after: Row, limits: Limits
 
 
 def more_time(baseline: Run, run: Run, before: Row, after: Row, limits: Limits) -> Iterator[Check]:
-    name, column = before["backend"], "parts_us" if before["basis"] == "parts" else "step_us"
+    name, column = before["backend"], time_column(before)
     if before[column] is None:
         return
     first = run.meta["backends"][0]

@@ -67,7 +67,7 @@ function excerpt(known, file, line) {
     .filter((row) => Math.abs(row.number - line) <= LINES_AROUND);
   const element = listing(rows, "Source");
   element.mark((row) => row.number === line);
-  return [h("p.wb-quiet.wb-path", { title: file }, placeOf(known, { file, line })), element];
+  return [h("p.wb-quiet", { title: file }, placeOf(known, { file, line })), element];
 }
 
 function costliest(selected, selection) {

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import plotly.graph_objects as go
 
 from workbench import units
+from workbench.analysis.totals import time_column
 from workbench.errors import unknown_name
 from workbench.record.run import Run
 from workbench.record.schema import records
@@ -99,8 +100,7 @@ def _pieces(run: Run, phase: str | None, most: int) -> tuple[Rows, int]:
     totals = records(run.totals)
     if not totals or run.graphs.empty:
         return [], 0
-    time_column = "parts_us" if totals[0]["basis"] == "parts" else "step_us"
-    whole = {row["backend"]: {**row, "time_us": row[time_column]} for row in totals}
+    whole = {row["backend"]: {**row, "time_us": row[time_column(row)]} for row in totals}
     pieces: dict[tuple[str, str], dict[str, Row]] = {}
     for row in sheets.distinct_timings(run):
         if phase in (None, row["phase"]):

@@ -30,7 +30,7 @@ def scope(site: Site, run: Run) -> dict[str, Any]:
 
 def _index(site: Site, run: Run) -> dict[str, Any]:
     nodes, times = defaultdict(list), defaultdict(list)
-    for row in records(run.nodes[["subgraph", "node", "target", "module", "file", "line"]]):
+    for row in records(run.nodes[["subgraph", "node", "module", "file", "line"]]):
         nodes[row.pop("subgraph")].append(row)
     for row in records(run.timings):
         result = units.duration(row["median_us"]) if row["status"] == "ok" else row["status"]
@@ -65,7 +65,7 @@ def _index(site: Site, run: Run) -> dict[str, Any]:
 
     subgraphs = [
         {
-            **{key: row[key] for key in ("subgraph", "label", "reason", "shapes", "calls", "measured_as")},
+            **{key: row[key] for key in ("subgraph", "label", "reason", "measured_as")},
             "nodes": nodes[name],
             "inner": inside_regions(row),
             "times": times[name],

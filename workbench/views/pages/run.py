@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from workbench import units
+from workbench.analysis.headline import best_rival
 from workbench.analysis.payback import payback
+from workbench.analysis.totals import time_column
 from workbench.record.run import Run, is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import records
 from workbench.views import sheets, summary
@@ -91,11 +93,7 @@ def _cards(run: Run) -> list[dict[str, str]]:
 def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str]]:
     """Of the winner: the fastest backend that is clearly faster, else the first that is sound."""
     baseline = rows[0]
-    rival = min(
-        (r for r in rows[1:] if r["ratio"]),
-        key=lambda r: (r["verdict"] != "faster", r["ratio"]),
-        default=None,
-    )
+    rival = best_rival(rows[1:])
     winner, other = (rival, baseline) if rival and rival["verdict"] == "faster" else (baseline, rival)
 
     def card(title: str, column: str, show: Any, tab: str) -> tuple[str, str, str, str]:
@@ -103,9 +101,8 @@ def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str
         about = f"under {winner['backend']}{beside}" if winner[column] else "not measured"
         return title, show(winner[column]), about, tab
 
-    time_column = "parts_us" if baseline["basis"] == "parts" else "step_us"
     cards = [
-        card(_TIME_TITLES[baseline["basis"]], time_column, units.duration, "Backends"),
+        card(_TIME_TITLES[baseline["basis"]], time_column(baseline), units.duration, "Backends"),
         card("Peak memory", "peak_bytes", units.size, "Memory"),
     ]
     if rival and rival["compile_s"]:
