@@ -25,7 +25,7 @@ def cutting_later() -> Iterator[None]:
     """A route's backend gets whole graphs, and must pass each to `compile_by_bucket`."""
 
     def compile_fn(cutter: DDPOptimizer, graph: GraphModule, examples: Any, **settings: Any) -> Any:
-        if not getattr(getattr(cutter.backend_compile_fn, "route", None), "_observe", False):
+        if not getattr(getattr(cutter.backend_compile_fn, "route", None), "is_observed", False):
             return _cut_and_compile(cutter, graph, examples, **settings)
         _waiting.append(cutter)
         try:

@@ -2,8 +2,8 @@
 
 Capture has to see code that is compiled already, warm or not, with its own ``fullgraph`` and ``dynamic``
 settings, and must leave the user's caches, limits and shape history as they were. ``set_stance`` does
-neither. Every compiled callable asks one function for its frame callback on entry; a `Route` answers in
-that function's place, with a copy of the callback that compiles into cache entries of the route's own.
+neither. A `Route` gives each compiled callable a copy of its frame callback, which compiles into cache
+entries of the route's own.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import contextlib
 import dataclasses
 import functools
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -22,16 +21,14 @@ from typing import Any, Protocol
 import torch
 from torch._C._dynamo import eval_frame as frame_cache
 from torch._dynamo import convert_frame, eval_frame, pgo
-from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.types import ConvertFrameReturn, FrameAction
-from torch._higher_order_ops import utils as higher_order
 from torch.fx import GraphModule
 
-from workbench.compat import compiled_globals
+from workbench.compat import cache_entries, callbacks, compiled_globals
+from workbench.compat.autograd import is_in_backward
 from workbench.compat.frame_trace import Failure, FrameTrace
 from workbench.compat.tracing import (
     Compiler,
-    as_traced,
     is_compile_wrapper,
     never_traced,
     without_lazy_graphs,
@@ -40,13 +37,7 @@ from workbench.compat.tracing import (
 GraphHandler = Callable[[GraphModule, Sequence[Any], Compiler], Callable[..., Any]]
 """Takes a graph, its example inputs and the backend that the user had chosen for it."""
 
-_users_callback = eval_frame._callback_from_stance
 _HAS_REGIONS = hasattr(frame_cache, "set_eval_frame_isolate_recompiles_id")
-
-# Dynamo counts an entry toward a frame's recompile limit only if the frame holds every live object in
-# the entry's `id_matched_objs`. No frame has a local of this name.
-_UNCOUNTED = "<workbench>"
-_ALWAYS_ALIVE: weakref.ref[object] = weakref.ref(torch)
 
 
 class Observer(Protocol):
@@ -71,50 +62,6 @@ class Observer(Protocol):
         """The frame has ended. Told only of those that run eagerly."""
 
 
-class _Nesting(threading.local):
-    inside_backend = False
-
-
-_nesting = _Nesting()
-
-
-@contextlib.contextmanager
-def _answering(callback_for: Callable[[Any], Any]) -> Iterator[None]:
-    previous = eval_frame._callback_from_stance
-    eval_frame._callback_from_stance = callback_for  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        eval_frame._callback_from_stance = previous
-
-
-def unrouted() -> contextlib.AbstractContextManager[None]:
-    """Suspends whatever route is active."""
-    return _answering(_users_callback)
-
-
-def all_eager() -> contextlib.AbstractContextManager[None]:
-    """Makes compiled callables run as the plain Python that they wrap."""
-
-    def no_callback(callback: Any) -> Any:
-        if _needs_dynamo():
-            return _users_callback(callback)
-        # A callable with fullgraph=True raises if it counted its compiled frames and found none.
-        getattr(frame_cache, "set_fullgraph_compiled_frame_count", int)(-1)
-        return None
-
-    return _answering(no_callback)
-
-
-def _needs_dynamo() -> bool:
-    """Whether the caller is a backend, or an operator such as ``torch.cond`` that compiles internally."""
-    return _nesting.inside_backend or getattr(higher_order, "_in_hop_compile", bool)()
-
-
-def _is_in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
 class Route:
     """While `active`, every compiled callable is traced afresh and its graphs go to `handler`.
 
@@ -126,9 +73,9 @@ class Route:
         self.traces: list[FrameTrace] = []
         self.tracing: FrameTrace | None = None
         self.is_open = True
-        self._handler = handler
+        self.is_observed = observer is not None
+        self.handler = handler
         self._observer = observer
-        self._observe = observer is not None
         self._callbacks: dict[object, _Callback] = {}
         self._regions: dict[int, int] = {}
         self._shape_history: Any = None
@@ -141,7 +88,7 @@ class Route:
     def active(self) -> Iterator[None]:
         users_history, pgo._CODE_STATE = pgo._CODE_STATE, self._shape_history
         try:
-            with _answering(self._callback_for):
+            with callbacks.answering(self._callback_for):
                 yield
         finally:
             self._shape_history, pgo._CODE_STATE = pgo._CODE_STATE, users_history
@@ -150,35 +97,21 @@ class Route:
         """Takes the route's entries and marks out of Dynamo's caches."""
         self.is_open = False
         for code in self._codes.values():
-            entries = frame_cache._debug_get_cache_entry_list(code)
-            if any(_is_in_use(entry) for entry in entries):
-                # Dynamo can't delete a single entry. An invalidated one holds nothing and never matches.
-                for entry in entries:
-                    if self._owns(entry):
-                        _retire(entry)
-            else:
-                del entries
-                frame_cache.reset_code(code)
+            cache_entries.remove(code, self)
         compiled = (trace.compiled_code() for trace in self.traces if trace.compiled_code)
         compiled_globals.remove(filter(None, compiled))
         for held in (self._codes, self._callbacks, self._frame_states, self._given_up):
             held.clear()
 
-    def _owns(self, entry: Any) -> bool:
-        return isinstance(entry.backend, _RoutedBackend) and entry.backend.route is self
-
-    def _shares_limit(self, entry: Any, trace: FrameTrace) -> bool:
-        return self._owns(entry) and entry.backend.is_users == trace.is_users
-
     def _callback_for(self, original: Any) -> Any:
-        callback = _users_callback(original)
+        callback = callbacks.users_callback(original)
         if not isinstance(callback, convert_frame.CatchErrorsWrapper):
             return callback
         if self._observer is not None:
             _until_return(sys._getframe(1), self._observer.calling())
         # What is first met in the backward pass of a measured step is a backend's own: Thunder's, for one.
-        is_backends = not self._observe and original not in self._callbacks and _is_in_backward()
-        if is_backends or _needs_dynamo():
+        is_backends = not self.is_observed and original not in self._callbacks and is_in_backward()
+        if is_backends or callbacks.needs_dynamo():
             return callback
         if _HAS_REGIONS:
             # The calling wrapper puts the region back as it returns.
@@ -216,8 +149,10 @@ class Route:
             return self._given_up[key]
         self._codes[id(code)] = code
         trace = FrameTrace(code, is_users=callback.is_users, backend=callback.name, wrapped_id=wrapped_id)
-        if self._observe and callback.is_users and wrapped_id is None:
-            trace.earlier_compiles = _count_users_entries(code, callback._torchdynamo_orig_backend.identity)
+        if self.is_observed and callback.is_users and wrapped_id is None:
+            trace.earlier_compiles = cache_entries.count_users(
+                code, callback._torchdynamo_orig_backend.identity
+            )
         result = self._trace(callback, frame, entry, trace)
         trace.limit_hit |= result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
         if _is_eventful(trace) or result.guarded_code is not None:
@@ -226,7 +161,7 @@ class Route:
             trace.compiled_code, trace.compile_id = weakref.ref(guarded.code), str(guarded.compile_id)
             trace.matched_by_id = list(guarded.guard_manager.id_matched_objs)  # type: ignore[attr-defined]
         elif result.apply_to_code and (
-            _is_eventful(trace) or (self._observe and trace.is_resumed) or _has_users_entries(code)
+            _is_eventful(trace) or (self.is_observed and trace.is_resumed) or cache_entries.has_users(code)
         ):
             # A mark on the code would stop the user's own compiles, and hide later runs from us.
             result = dataclasses.replace(result, apply_to_code=False)
@@ -274,62 +209,14 @@ class Route:
 
     @contextlib.contextmanager
     def _counting_only_own_entries(self, trace: FrameTrace) -> Iterator[None]:
-        entries = frame_cache._debug_get_cache_entry_list(trace.code)
-        others = [e.guard_manager for e in entries if not self._shares_limit(e, trace)]
-        del entries
-        hidden = [guards for guards in others if _UNCOUNTED not in guards.id_matched_objs]
         config = torch._dynamo.config
-        limits = {"accumulated_recompile_limit": config.accumulated_recompile_limit + len(others)}
-        if _is_torchs_wrapper(trace.code) and not trace.is_users:
-            # All of torch's own layers enter Dynamo through one wrapper, and so would share one limit.
-            limits["recompile_limit"] = config.accumulated_recompile_limit
-        for guards in hidden:
-            guards.id_matched_objs[_UNCOUNTED] = _ALWAYS_ALIVE
-        try:
+        with cache_entries.counting_only(trace.code, self, is_users=trace.is_users) as others:
+            limits = {"accumulated_recompile_limit": config.accumulated_recompile_limit + others}
+            if _is_torchs_wrapper(trace.code) and not trace.is_users:
+                # All of torch's own layers enter Dynamo through one wrapper, and so would share one limit.
+                limits["recompile_limit"] = config.accumulated_recompile_limit
             with config.patch(limits):
                 yield
-        finally:
-            for guards in hidden:
-                del guards.id_matched_objs[_UNCOUNTED]
-
-
-class _RoutedBackend:
-    """What Dynamo files a route's entries under. Equal where the user's backends are equal."""
-
-    __name__ = "workbench"
-
-    def __init__(self, route: Route, users_compiler: Compiler) -> None:
-        self.route = route
-        self.users_compiler = users_compiler
-        self.identity = eval_frame.innermost_backend(users_compiler)
-        self.users_backend = getattr(self.identity, "compiler_fn", self.identity)
-        self.is_users = self.users_backend is not as_traced
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _RoutedBackend) and (self.route, self.identity) == (
-            other.route,
-            other.identity,
-        )
-
-    def __hash__(self) -> int:
-        return id(self.route)
-
-    def __call__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        compiled = _as_backend(self.route._handler)(graph, example_inputs, self.users_compiler)
-        return _as_backend(compiled)
-
-
-def _as_backend(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with routes switched off inside it: a backend may call ``torch.compile`` itself."""
-
-    def call(*args: Any) -> Any:
-        outer, _nesting.inside_backend = _nesting.inside_backend, True
-        try:
-            return fn(*args)
-        finally:
-            _nesting.inside_backend = outer
-
-    return call
 
 
 class _Callback:
@@ -337,7 +224,7 @@ class _Callback:
 
     def __init__(self, route: Route, original: Any) -> None:
         converter = original._torchdynamo_orig_backend
-        backend = _RoutedBackend(route, converter._torchdynamo_orig_backend)
+        backend = cache_entries.RoutedBackend(route, converter._torchdynamo_orig_backend)
         self._route = route
         self._torchdynamo_orig_backend = backend
         self.users_backend, self.is_users = backend.users_backend, backend.is_users
@@ -384,27 +271,3 @@ def _until_return(wrapper: FrameType, context: contextlib.AbstractContextManager
     if is_compile_wrapper(wrapper.f_code):
         context.__enter__()
         wrapper.f_locals["cleanups"].append(lambda: context.__exit__(None, None, None))
-
-
-def _is_users(entry: Any) -> bool:
-    retired = _UNCOUNTED in entry.guard_manager.id_matched_objs
-    return not retired and not isinstance(entry.backend, _RoutedBackend)
-
-
-def _is_in_use(entry: Any) -> bool:
-    return _is_users(entry) or (isinstance(entry.backend, _RoutedBackend) and entry.backend.route.is_open)
-
-
-def _has_users_entries(code: CodeType) -> bool:
-    return any(_is_users(entry) for entry in frame_cache._debug_get_cache_entry_list(code))
-
-
-def _count_users_entries(code: CodeType, backend: object) -> int:
-    entries = frame_cache._debug_get_cache_entry_list(code)
-    return sum(_is_users(entry) and entry.backend == backend for entry in entries)
-
-
-def _retire(entry: Any) -> None:
-    tombstone = DeletedGuardManagerWrapper("the entry of a finished workbench run")
-    tombstone.id_matched_objs[_UNCOUNTED] = _ALWAYS_ALIVE
-    entry.guard_manager.extra_state.invalidate(entry, tombstone)

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.analysis.history import History
-from workbench.compat import collectives, parallel, routing
+from workbench.compat import callbacks, collectives, parallel
 from workbench.compat.dispatch import tensors_in, unobserved
 from workbench.compat.fakes import Fakes
 from workbench.compat.frames import Place
@@ -79,7 +79,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Worl
     for module in step.fn.modules() if isinstance(step.fn, torch.nn.Module) else ():
         _require_plain(module, world)
     with (
-        routing.all_eager(),
+        callbacks.all_eager(),
         step.on_stand_ins(fakes.twin, fakes.originals),
     ):
         with register_module_forward_pre_hook(entering), fakes.active(), tracker.tracking():
