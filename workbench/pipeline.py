@@ -14,7 +14,7 @@ from workbench import follow_ups, tabulate
 from workbench.backends import registry
 from workbench.chatter import Chatter
 from workbench.company import Company
-from workbench.compat import collectives, module_calls, provenance, routing
+from workbench.compat import callbacks, collectives, module_calls, provenance
 from workbench.dynamo.captured import Capture
 from workbench.dynamo.fsdp_check import FsdpCheck
 from workbench.dynamo.sources import Watcher, capture_step
@@ -261,7 +261,7 @@ def _outside_any_capture() -> Iterator[None]:
     """Hides our own calls from a `capture` around us, and leaves generators and modes as they were."""
     random_state = RandomState()
     try:
-        with routing.unrouted(), module_calls.undiverted(), Ambient.current().applied():
+        with callbacks.unrouted(), module_calls.undiverted(), Ambient.current().applied():
             yield
     finally:
         random_state.restore()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench import units
-from workbench.compat import autograd, dispatch, parallel, routing, subclasses, tracing
+from workbench.compat import autograd, callbacks, dispatch, parallel, subclasses, tracing
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
@@ -74,7 +74,7 @@ class Step:
         return UserState((self._args, self._kwargs, self._owner), self._vault, _require_its_ranks)
 
     def _survey_once(self) -> None:
-        with self._in_lockstep(), routing.all_eager(), self.state.surveying():
+        with self._in_lockstep(), callbacks.all_eager(), self.state.surveying():
             output, loss = self.first_forward()
             if self.has_backward:
                 self._require_own_history()

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
-from workbench.compat import graph_meta, provenance, routing, tracing
+from workbench.compat import callbacks, graph_meta, provenance, routing, tracing
 from workbench.dynamo.step import Step
 from workbench.measure.workload import Compiled, Results
 from workbench.state.objects import leaves
@@ -58,7 +58,7 @@ class _CompiledStep(Compiled):
 class _PlainStep(_CompiledStep):
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
-        with routing.all_eager(), self._step.from_the_start():
+        with callbacks.all_eager(), self._step.from_the_start():
             yield _Execution(self._step, tracing.uncompiled(self._step.fn))
 
 
