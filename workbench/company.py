@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from workbench import units
 from workbench.analysis.ranks import joint_headline
-from workbench.compat import collectives
+from workbench.compat import collectives, places
 from workbench.compat.compilers import underlying_error
 from workbench.errors import OptionError, RankLostError
 from workbench.ranks import lockstep, parcels
@@ -116,7 +115,9 @@ class Company:
 
     def _arrive(self) -> None:
         if self._meeting is None and self._all_ranks and (world := collectives.world()):
-            self._meeting = Meeting(world, new_id(), (self.purpose, _calling_line()))
+            caller = places.calling_line()
+            line = f"{Path(caller.file).name}:{caller.line}" if caller else None
+            self._meeting = Meeting(world, new_id(), (self.purpose, line))
             self._stack.enter_context(self._meeting.attended())
 
     def require_equal_terms(self) -> None:
@@ -124,10 +125,3 @@ class Company:
         for terms in others:
             for name in (name for name in first if terms[name] != first[name]):
                 raise OptionError(f"All ranks need the same {name}, not {first[name]!r} and {terms[name]!r}.")
-
-
-def _calling_line() -> str | None:
-    for frame, line in traceback.walk_stack(None):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("workbench", "contextlib"):
-            return f"{Path(frame.f_code.co_filename).name}:{line}"
-    return None

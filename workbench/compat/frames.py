@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import bisect
-import sysconfig
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
@@ -13,9 +11,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from workbench.compat import graph_meta, provenance
+from workbench.compat.places import is_machinery
 
-_PACKAGE = str(Path(__file__).parents[1]) + "/"
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 
 
@@ -80,11 +77,8 @@ class Locator:
         """Whether the frame's code is the user's, or generated from it."""
         code = frame.f_code
         if code not in self._is_users:
-            file = code.co_filename
-            is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen")) and "-packages/" not in file
-            is_ours = file.startswith(_PACKAGE) and not file.endswith("/demo.py")
             self._generated[code] = self._lines_of(frame)
-            self._is_users[code] = not (is_standard or is_ours or graph_meta.is_torchs(file))
+            self._is_users[code] = not is_machinery(code.co_filename)
         return self._is_users[code]
 
     def _lines_of(self, frame: FrameType) -> _ByLine | None:

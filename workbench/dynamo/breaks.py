@@ -11,10 +11,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from workbench import units
-from workbench.compat import routing
+from workbench.compat import places, routing
 from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.graph_meta import SourceLine, function_name
-from workbench.dynamo import places
 from workbench.dynamo.break_causes import CAUSES, OTHER, cause_of
 from workbench.dynamo.break_clock import Charges
 from workbench.dynamo.captured import GraphBreak

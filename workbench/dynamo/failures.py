@@ -5,9 +5,9 @@ from __future__ import annotations
 import traceback
 from collections.abc import Iterable
 
+from workbench.compat import places
 from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.frame_values import TensorValue
-from workbench.dynamo import places
 from workbench.dynamo.break_causes import CAUSES, OTHER
 from workbench.dynamo.breaks import read_report
 from workbench.record.schema import Finding

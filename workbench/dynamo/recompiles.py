@@ -7,11 +7,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from workbench.compat import places
 from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.frame_values import GRAD_MODE, PythonValue, TensorValue, Value
 from workbench.compat.graph_meta import is_torchs
 from workbench.compat.guard_text import FailedGuard
-from workbench.dynamo import places
 from workbench.dynamo.captured import Recompile
 
 # In the order in which they count: a new number of dimensions is a new shape too.
