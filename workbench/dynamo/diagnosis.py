@@ -14,10 +14,10 @@ import torch.distributed as dist
 from torch.fx import GraphModule
 
 from workbench.chatter import Chatter
-from workbench.compat import compile_phases, frame_values, module_calls, tracing
+from workbench.compat import compile_phases, frame_values, module_calls, places, tracing
 from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.graph_meta import SourceLine
-from workbench.dynamo import breaks, compile_times, failures, places, recompile_findings, recompiles
+from workbench.dynamo import breaks, compile_times, failures, recompile_findings, recompiles
 from workbench.dynamo.break_causes import CAUSES, OTHER
 from workbench.dynamo.break_clock import BreakClock, Charges
 from workbench.dynamo.captured import Capture, CapturedGraph, FrameCompile
