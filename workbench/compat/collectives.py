@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from workbench.compat.dispatch import map_leaves, tensors_in, unobserved
+from workbench.compat.dispatch import has_strided_data, map_leaves, operator_name, tensors_in, unobserved
 from workbench.compat.tracing import untraced
 
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
@@ -148,6 +148,21 @@ def wait(result: Any) -> None:
     work = result[-1] if isinstance(result, tuple) else result
     if work is not None and (unboxed := dist.Work.unbox(work)) is not None:
         unboxed.wait()
+
+
+class GlooCopies:
+    """gloo clones a reduce-scatter's input unseen, and splits the clone as the work is waited for."""
+
+    def __init__(self) -> None:
+        self._scattered_bytes: set[int] = set()
+
+    def is_split_by(self, func: Any, read: list[Tensor]) -> bool:
+        """Whether the operator may be splitting such a clone. It must be asked of every operator."""
+        if "reduce_scatter" in (name := operator_name(func)):
+            self._scattered_bytes.update(t.nbytes for t in read if t.device.type == "cpu")
+        if name not in ("split", "chunk") or type(read[0]) is not Tensor or read[0].requires_grad:
+            return False
+        return has_strided_data(read[0]) and read[0].untyped_storage().nbytes() in self._scattered_bytes
 
 
 Interceptor = Callable[[Collective, Callable[[], Any]], Any]

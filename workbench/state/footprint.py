@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from workbench.compat import autograd
-from workbench.compat.dispatch import OperatorObserver, has_strided_data, operator_name, plain_parts
+from workbench.compat.collectives import GlooCopies
+from workbench.compat.dispatch import OperatorObserver, has_strided_data, plain_parts
 from workbench.state.layout import Layout
 from workbench.state.randomness import RandomState
 from workbench.state.vault import Kept, Vault, bytes_of
@@ -84,8 +85,9 @@ class Footprint(OperatorObserver):
         self._seen: dict[int, _Seen] = {}
         self._changing: list[_Seen] = []
         self._guarded_bytes = 0
-        self._scattered_bytes: set[int] = set()
+        self._gloo_copies = GlooCopies()
         self._newest: UntypedStorage | None = None
+        """What the running operator is the first to read."""
         self._results_by_device: Counter[torch.device] = Counter()
 
     @contextlib.contextmanager
@@ -113,7 +115,10 @@ class Footprint(OperatorObserver):
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
     ) -> None:
-        self._forget_gloos_copy(func, read)
+        if self._gloo_copies.is_split_by(func, read) and self._newest is not None:
+            del self._memory[id(self._newest)], self._seen[id(read[0])]
+            self._created.add(self._newest)
+        self._newest = None
         for whole, part in ((tensor, part) for tensor in results for part in plain_parts(tensor)):
             self.dtypes.add(part.dtype)
             self._results_by_device[part.device] += 1
@@ -121,17 +126,6 @@ class Footprint(OperatorObserver):
                 self._created.add(storage)
             else:
                 self._views.update({id(view): view for view in (whole, part) if id(view) not in self._seen})
-
-    def _forget_gloos_copy(self, func: Any, read: list[Tensor]) -> None:
-        """gloo clones a reduce-scatter's input unseen, and splits the clone as the work is waited for."""
-        if "reduce_scatter" in (name := operator_name(func)):
-            self._scattered_bytes.update(t.nbytes for t in read if t.device.type == "cpu")
-        elif name in ("split", "chunk") and (storage := self._newest) is not None:
-            is_plain = type(read[0]) is Tensor and not read[0].requires_grad
-            if is_plain and storage.nbytes() in self._scattered_bytes:
-                del self._memory[id(storage)], self._seen[id(read[0])]
-                self._created.add(storage)
-        self._newest = None
 
     def disregard(self, storages: Iterable[UntypedStorage]) -> None:
         """Treats these as the code's own: they hold nothing between two runs."""
