@@ -31,6 +31,13 @@ def place_of(node: Node) -> Place:
     return Place(graph_meta.module_path(node), *((stack[-1].file, stack[-1].line) if stack else ()))
 
 
+def caller_of(frame: FrameType) -> FrameType | None:
+    """Of a module's ``forward``, the frame outside the module's call."""
+    caller = frame.f_back
+    is_forward = caller is not None and caller.f_code is _MODULE_CALL and frame.f_code.co_name == "forward"
+    return caller.f_back if caller and is_forward else caller
+
+
 class Locator:
     """Generated code stands for the nodes that it came from. Inductor's is looked up in `graphs`."""
 

@@ -17,7 +17,7 @@ import torch
 from workbench.analysis.history import INPUTS, Block, History, Origin
 from workbench.compat import profiling, tracing
 from workbench.compat.allocations import OWN, Allocation, AllocationLog, Span, logging_allocations
-from workbench.compat.frames import NOWHERE, Locator, Place
+from workbench.compat.frames import NOWHERE, Locator, Place, caller_of
 from workbench.measure.workload import Runner, Workload
 
 _PHASE, _PLACE = f"{OWN}phase ", f"{OWN}at "
@@ -143,10 +143,7 @@ class _Follower:
 
     @tracing.never_traced
     def _moved(self, frame: FrameType, event: str, argument: Any) -> Any:
-        caller = frame.f_back
-        if event == "return" and frame.f_code.co_name == "forward" and caller is not None:
-            caller = caller.f_back if caller.f_code.co_name == "_call_impl" else caller
-        place = self._locator.place(caller if event == "return" else frame)
+        place = self._locator.place(caller_of(frame) if event == "return" else frame)
         if place != self._last or event == "line":
             self._last = place
             name = f"{_PLACE}{self.places.setdefault(place, len(self.places))}"

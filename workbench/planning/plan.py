@@ -18,6 +18,7 @@ from workbench import units
 from workbench.backends.backend import Backend
 from workbench.compat import graph_meta
 from workbench.compat.dispatch import tensors_in
+from workbench.compat.modules import Module
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError
 from workbench.measure import clock, paired
@@ -29,7 +30,7 @@ from workbench.options import Options
 from workbench.planning import rotor
 from workbench.planning.chain import Chain, Schedule, Stage, recomputed
 from workbench.planning.cuts import Cuts, find_cuts
-from workbench.planning.planned import Module, Routed, planned, twin_of
+from workbench.planning.planned import Routed, planned, twin_of
 from workbench.planning.program import Program, label_of
 from workbench.planning.survey import dense_bytes, detached, measure_stage, storage_bytes, survey
 from workbench.split import blocks

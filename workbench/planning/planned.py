@@ -5,28 +5,27 @@ from __future__ import annotations
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch.fx import GraphModule
 
 from workbench.compat import compilers, dispatch, graph_meta, module_calls, routing, tracing
+from workbench.compat.frame_trace import Failure
+from workbench.compat.modules import Module, shallow_copy
 from workbench.errors import WorkbenchError, describe
 from workbench.planning.chain import Schedule
 from workbench.planning.cuts import Cuts
 from workbench.planning.program import Program
 from workbench.split.pieces import uncut
 
-Module = TypeVar("Module", bound=torch.nn.Module)
 _abandoned: list[routing.Route] = []
 
 
 def twin_of(model: Module) -> Module:
     """Another module of its class, which holds the very same parameters, buffers and submodules."""
     model = tracing.uncompiled(model)
-    twin = object.__new__(type(model))
-    vars(twin).update(vars(model))
-    vars(twin).pop("_compiled_call_impl", None)
+    twin = shallow_copy(model)
     if isinstance(own := vars(twin).get("forward"), Routed):
         twin.forward = own.original
     if getattr(twin.forward, "__self__", None) is model:
@@ -83,7 +82,7 @@ class Routed:
                 raise cause from None
             if not tracing.is_dynamos(error):
                 raise
-            frames = graph_meta.parse_stack(str(error).partition("from user code:")[2])
+            frames = Failure.of(error).stack
             where = f" at {frames[-1].file}:{frames[-1].line}" if frames else ""
             raise WorkbenchError(
                 f"A checkpoint plan needs one graph, and Dynamo stopped{where}: {describe(error)}"

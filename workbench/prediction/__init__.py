@@ -1,1 +1,1 @@
-"""Costs from shapes alone: the node profile, predicted memory, and the checkpoint planner."""
+"""Costs from shapes alone: the node profile, and predicted memory on one rank or many."""

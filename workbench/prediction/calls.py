@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import re
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +47,7 @@ class Calls(TorchFunctionMode):
         ]
 
     def place(self) -> Place:
-        return self._tracker.locator.place(sys._getframe(1))  # noqa: SLF001
+        return self._tracker.locator.place(inspect.currentframe())
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():  # torch.cond and the like trace their branches.
@@ -69,7 +69,7 @@ class Calls(TorchFunctionMode):
         """Its backward belongs to none of the calls in its forward, so it is a node of its own."""
         if not self._tracker.claim(cost := NodeCost()):
             return
-        if found := autograd.custom_function_around(sys._getframe(1)):  # noqa: SLF001
+        if found := autograd.custom_function_around(inspect.currentframe()):
             name, caller = found
             self._add(name, self._tracker.locator.place(caller), cost)
 

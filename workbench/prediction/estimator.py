@@ -15,6 +15,7 @@ from workbench.compat import callbacks, collectives, parallel
 from workbench.compat.dispatch import tensors_in, unobserved
 from workbench.compat.fakes import Fakes
 from workbench.compat.frames import Place
+from workbench.compat.modules import replace_weights
 from workbench.compat.subclasses import is_distributed, is_wrapper, local_part
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError, describe
@@ -67,7 +68,8 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Worl
 
     def entering(module: torch.nn.Module, _: Any) -> None:
         _require_plain(module, world)
-        _swap_weights(module, fakes)
+        # A custom autograd function, and a checkpoint that runs again, get their tensors past `Calls`.
+        replace_weights(module, fakes.twin)
         if parallel.is_wrapper(module):
             findings.append(_WRAPPED)
         if _may_be_fused(module):
@@ -149,12 +151,6 @@ def _require_plain(module: torch.nn.Module, world: World) -> None:
             f"world_size= takes a plain model, and this {type(module).__name__} has DTensor parameters. "
             "Build it anew on the meta device, or measure it with wb.profile."
         )
-
-
-def _swap_weights(module: torch.nn.Module, fakes: Fakes) -> None:
-    """A custom autograd function, and a checkpoint that runs again, get their tensors past `Calls`."""
-    for held in (vars(module)["_parameters"], vars(module)["_buffers"]):
-        held.update({name: fakes.twin(tensor) for name, tensor in held.items()})
 
 
 def _guess(place: Place, is_drawn: bool) -> Finding:

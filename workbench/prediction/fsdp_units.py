@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from workbench.compat.dispatch import plain_parts
+from workbench.compat.modules import plain_path
 from workbench.errors import OptionError, unknown_name
 
 UnitChoice = str | type[Module] | Module
@@ -114,7 +115,7 @@ def _shapes(module: Module) -> tuple[torch.Size, ...]:
 def named_blocks(
     roots: Sequence[Module], choices: Sequence[UnitChoice], can_be_unit: Callable[[Module], bool]
 ) -> list[Module]:
-    modules = [(path_of(path) or "", module) for root in roots for path, module in root.named_modules()]
+    modules = [(plain_path(path), module) for root in roots for path, module in root.named_modules()]
     blocks = []
     for choice in choices:
         if not (found := [(path, module) for path, module in modules if _matches(choice, path, module)]):
@@ -138,10 +139,6 @@ def _matches(choice: UnitChoice, path: str, module: Module) -> bool:
     return path.count(".") == choice.count(".") and bool(path) and fnmatch.fnmatchcase(path, choice)
 
 
-def path_of(name: str) -> str | None:
-    return ".".join(part for part in name.split(".") if part != "_orig_mod") or None
-
-
 def units_of(
     root: Unit, blocks: Sequence[Module], weigh: Callable[[Tensor, str | None], Weight]
 ) -> list[Unit]:
@@ -150,10 +147,11 @@ def units_of(
     holders: dict[int, list[Unit]] = defaultdict(list)
 
     def visit(module: Module, name: str, unit: Unit) -> None:
+        path = plain_path(name) or None
         if is_block(module):
-            unit = units.setdefault(module, Unit(module, path_of(name), id(module)))
+            unit = units.setdefault(module, Unit(module, path, id(module)))
         for tensor in module.parameters(recurse=False):
-            weight = weigh(tensor, path_of(name))
+            weight = weigh(tensor, path)
             if unit not in (known := holders[id(weight.tensor)]):
                 known.append(unit)
                 unit.weights.append(weight)

@@ -6,8 +6,8 @@ A block is a storage, so views, in-place results and shared tensors count once, 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
-import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -108,7 +108,7 @@ class Tracker(OperatorObserver):
             self._note_sum(args[0], self.blocks[first])
 
     def _place(self) -> Place:
-        place, position = self.locator.place(sys._getframe(1)), autograd.running_position()  # noqa: SLF001
+        place, position = self.locator.place(inspect.currentframe()), autograd.running_position()
         if position != self._step[0]:
             self._step = position, self.tick
         if position is None:
