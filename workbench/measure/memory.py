@@ -2,25 +2,21 @@
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import itertools
-import math
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FrameType
-from typing import Any
 
 import torch
 
 from workbench.analysis.history import INPUTS, Block, History, Origin
-from workbench.compat import profiling, tracing
-from workbench.compat.allocations import OWN, Allocation, AllocationLog, Span, logging_allocations
-from workbench.compat.frames import NOWHERE, Locator, Place, caller_of
+from workbench.compat import profiling
+from workbench.compat.allocations import OWN, AllocationLog, Span, logging_allocations
+from workbench.compat.frames import Locator, Place
+from workbench.measure.allocation_history import Follower, history_of, levels_bytes
 from workbench.measure.workload import Runner, Workload
 
-_PHASE, _PLACE = f"{OWN}phase ", f"{OWN}at "
+_PHASE = f"{OWN}phase "
 # The profiler misses what gloo's own threads free. Given a moment, they let go of a collective before we do.
 _GLOO_LINGER_S = 0.005
 
@@ -93,16 +89,12 @@ def _on_cuda(run: Runner, device: torch.device) -> list[_Stretch]:
 
 
 def _stretch(history: History, span: Span, origin_ns: int) -> _Stretch:
-    bounds = ((time_ns - origin_ns) / 1000 for time_ns in span[:2])
-    first, last = (
-        bisect.bisect_left(history.times_us, bound, hi=len(history.times_us) - 1) for bound in bounds
-    )
-    levels = [0, *history.levels()[2].cumsum()][first : last + 1]
-    return _Stretch(span.name.removeprefix(_PHASE), int(levels[0]), int(max(levels)))
+    levels = levels_bytes(history, origin_ns, span)
+    return _Stretch(span.name.removeprefix(_PHASE), levels[0], max(levels))
 
 
 def _logged(run: Runner, device: torch.device, locator: Locator | None) -> tuple[AllocationLog, list[Place]]:
-    follower = _Follower(locator) if locator else None
+    follower = Follower(locator) if locator else None
 
     @contextlib.contextmanager
     def around(phase: str) -> Iterator[None]:
@@ -119,100 +111,3 @@ def _logged(run: Runner, device: torch.device, locator: Locator | None) -> tuple
     ):
         run(around)
     return log, list(follower.places) if follower else []
-
-
-class _Follower:
-    """Tells the profiler each change of line or module. A hook or a mode would alter what is allocated."""
-
-    def __init__(self, locator: Locator) -> None:
-        self.places: dict[Place, int] = {}
-        self._locator = locator
-        self._last: Place | None = None
-
-    def __enter__(self) -> None:
-        self._debugger = sys.gettrace()
-        sys.settrace(self._called)
-
-    def __exit__(self, *error: object) -> None:
-        sys.settrace(self._debugger)
-
-    @tracing.never_traced
-    def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
-        is_followed = self._locator.has_lines(frame) or frame.f_code.co_name == "forward"
-        return self._moved if is_followed and not torch.compiler.is_compiling() else None
-
-    @tracing.never_traced
-    def _moved(self, frame: FrameType, event: str, argument: Any) -> Any:
-        place = self._locator.place(caller_of(frame) if event == "return" else frame)
-        if place != self._last or event == "line":
-            self._last = place
-            name = f"{_PLACE}{self.places.setdefault(place, len(self.places))}"
-            with profiling.cheap_range(name + ("" if event == "line" else " again")):
-                pass
-        return self._moved
-
-
-def history_of(log: AllocationLog, start_ns: float, end_ns: float, places: Sequence[Place] = ()) -> History:
-    """Of the blocks that were allocated between two times."""
-    history, origins = History(), _Origins(log, places)
-    alive: dict[int, Block] = {}
-    events: list[Allocation] = []
-    for event in log.allocations:
-        if not start_ns <= event.time_ns <= end_ns:
-            continue
-        if event.size_bytes > 0:
-            alive[event.address] = Block(event.size_bytes, len(events), origins.at(event.time_ns))
-            history.blocks.append(alive[event.address])
-        elif event.address in alive:
-            alive.pop(event.address).died = len(events)
-        else:
-            continue
-        events.append(event)
-    times_ns = [event.time_ns for event in events]
-
-    def ticks(first_ns: int, last_ns: int) -> tuple[int, int]:
-        return bisect.bisect_left(times_ns, first_ns), bisect.bisect_right(times_ns, last_ns)
-
-    history.backward = [ticks(*bounds) for bounds in _backward_passes(log)]
-    history.optimizer = [ticks(*span[:2]) for span in log.optimizer]
-    history.times_us = [*((time_ns - start_ns) / 1000 for time_ns in times_ns), 0.0]
-    if any(event.reserved_bytes for event in events):
-        history.reserved_bytes = [*(event.reserved_bytes for event in events), events[0].reserved_bytes]
-    return history
-
-
-def _backward_passes(log: AllocationLog) -> Iterator[tuple[int, int]]:
-    """Runs of autograd's steps with no forward operator between them."""
-    others = sorted(span.start_ns for span in (*log.forward, *log.optimizer))
-    for _, group in itertools.groupby(log.backward, lambda span: bisect.bisect(others, span.start_ns)):
-        steps = list(group)
-        yield steps[0].start_ns, steps[-1].end_ns
-
-
-class _Origins:
-    """A step of autograd's belongs to the line of its forward operator, unless it runs lines of its own."""
-
-    def __init__(self, log: AllocationLog, places: Sequence[Place]) -> None:
-        marks = [span for span in log.own if span.name.startswith(_PLACE)]
-        self._times = [mark.start_ns for mark in marks]
-        self._places = [places[int(mark.name.split()[2])] for mark in marks]
-        self._is_return = [mark.name.endswith(" again") for mark in marks]
-        self._backward = log.backward
-        self._backward_times = [span.start_ns for span in log.backward]
-        self._by_sequence = {span.sequence: self._place(span.start_ns)[0] for span in log.forward}
-
-    def at(self, time_ns: int) -> Origin:
-        place, since_ns = self._place(time_ns)
-        if position := bisect.bisect(self._backward_times, time_ns):
-            step = self._backward[position - 1]
-            if since_ns < step.start_ns and time_ns <= step.end_ns:
-                place = self._by_sequence.get(step.sequence, NOWHERE)
-        return Origin(*place)
-
-    def _place(self, time_ns: int) -> tuple[Place, float]:
-        """And when its line began; never, if it was only returned to."""
-        if not (position := bisect.bisect(self._times, time_ns)):
-            return NOWHERE, -math.inf
-        return self._places[position - 1], -math.inf if self._is_return[position - 1] else self._times[
-            position - 1
-        ]

@@ -17,7 +17,7 @@ from workbench.compat.allocations import AllocationLog, logging_allocations
 from workbench.compat.compile_ids import announcing_compiles
 from workbench.compat.dispatch import plain_parts, tensors_in
 from workbench.compat.subclasses import local_part
-from workbench.measure.memory import history_of
+from workbench.measure.allocation_history import history_of
 from workbench.record.schema import Finding
 from workbench.state.residents import kinds_of
 from workbench.units import size

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -16,8 +15,8 @@ from workbench.compat import profiling
 from workbench.compat.allocations import OWN, logging_allocations
 from workbench.compat.dispatch import storages_in, tensors_in
 from workbench.errors import WorkbenchError
+from workbench.measure.allocation_history import history_of, levels_bytes
 from workbench.measure.clock import HostStopwatch
-from workbench.measure.memory import history_of
 from workbench.planning.chain import Stage
 from workbench.planning.cuts import saving_nothing
 from workbench.split import fingerprint
@@ -139,9 +138,7 @@ def measure_stage(
     def levels(start: str, phase: str) -> list[int]:
         """Of what was allocated since `start` began: as `phase` begins, and after each of its events."""
         history = history_of(log, spans[start].start_ns, spans[phase].end_ns)
-        begins_us = (spans[phase].start_ns - spans[start].start_ns) / 1000
-        first = bisect.bisect_left(history.times_us, begins_us, hi=len(history.times_us) - 1)
-        return [int(level) for level in [0, *history.levels()[2].cumsum()][first:]]
+        return levels_bytes(history, spans[start].start_ns, spans[phase])
 
     return Stage(
         *_times_us(step, device),

@@ -1,0 +1,123 @@
+"""The allocator's events as a history of blocks, each with the line and module that allocated it."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+
+from workbench.analysis.history import Block, History, Origin
+from workbench.compat import profiling, tracing
+from workbench.compat.allocations import OWN, Allocation, AllocationLog, Span
+from workbench.compat.frames import NOWHERE, Locator, Place, caller_of
+
+_PLACE = f"{OWN}at "
+
+
+class Follower:
+    """Tells the profiler each change of line or module. A hook or a mode would alter what is allocated."""
+
+    def __init__(self, locator: Locator) -> None:
+        self.places: dict[Place, int] = {}
+        self._locator = locator
+        self._last: Place | None = None
+
+    def __enter__(self) -> None:
+        self._debugger = sys.gettrace()
+        sys.settrace(self._called)
+
+    def __exit__(self, *error: object) -> None:
+        sys.settrace(self._debugger)
+
+    @tracing.never_traced
+    def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
+        is_followed = self._locator.has_lines(frame) or frame.f_code.co_name == "forward"
+        return self._moved if is_followed and not torch.compiler.is_compiling() else None
+
+    @tracing.never_traced
+    def _moved(self, frame: FrameType, event: str, argument: Any) -> Any:
+        place = self._locator.place(caller_of(frame) if event == "return" else frame)
+        if place != self._last or event == "line":
+            self._last = place
+            name = f"{_PLACE}{self.places.setdefault(place, len(self.places))}"
+            with profiling.cheap_range(name + ("" if event == "line" else " again")):
+                pass
+        return self._moved
+
+
+def history_of(log: AllocationLog, start_ns: float, end_ns: float, places: Sequence[Place] = ()) -> History:
+    """Of the blocks that were allocated between two times."""
+    history, origins = History(), _Origins(log, places)
+    alive: dict[int, Block] = {}
+    events: list[Allocation] = []
+    for event in log.allocations:
+        if not start_ns <= event.time_ns <= end_ns:
+            continue
+        if event.size_bytes > 0:
+            alive[event.address] = Block(event.size_bytes, len(events), origins.at(event.time_ns))
+            history.blocks.append(alive[event.address])
+        elif event.address in alive:
+            alive.pop(event.address).died = len(events)
+        else:
+            continue
+        events.append(event)
+    times_ns = [event.time_ns for event in events]
+
+    def ticks(first_ns: int, last_ns: int) -> tuple[int, int]:
+        return bisect.bisect_left(times_ns, first_ns), bisect.bisect_right(times_ns, last_ns)
+
+    history.backward = [ticks(*bounds) for bounds in _backward_passes(log)]
+    history.optimizer = [ticks(*span[:2]) for span in log.optimizer]
+    history.times_us = [*((time_ns - start_ns) / 1000 for time_ns in times_ns), 0.0]
+    if any(event.reserved_bytes for event in events):
+        history.reserved_bytes = [*(event.reserved_bytes for event in events), events[0].reserved_bytes]
+    return history
+
+
+def levels_bytes(history: History, start_ns: int, span: Span) -> list[int]:
+    """What is alive as the span begins, and after each of its events. The history began at `start_ns`."""
+    bounds_us = ((time_ns - start_ns) / 1000 for time_ns in (span.start_ns, span.end_ns))
+    first, last = (bisect.bisect_left(history.times_us, at, hi=len(history.times_us) - 1) for at in bounds_us)
+    return [int(level) for level in [0, *history.levels()[2].cumsum()][first : last + 1]]
+
+
+def _backward_passes(log: AllocationLog) -> Iterator[tuple[int, int]]:
+    """Runs of autograd's steps with no forward operator between them."""
+    others = sorted(span.start_ns for span in (*log.forward, *log.optimizer))
+    for _, group in itertools.groupby(log.backward, lambda span: bisect.bisect(others, span.start_ns)):
+        steps = list(group)
+        yield steps[0].start_ns, steps[-1].end_ns
+
+
+class _Origins:
+    """A step of autograd's belongs to the line of its forward operator, unless it runs lines of its own."""
+
+    def __init__(self, log: AllocationLog, places: Sequence[Place]) -> None:
+        marks = [span for span in log.own if span.name.startswith(_PLACE)]
+        self._times = [mark.start_ns for mark in marks]
+        self._places = [places[int(mark.name.split()[2])] for mark in marks]
+        self._is_return = [mark.name.endswith(" again") for mark in marks]
+        self._backward = log.backward
+        self._backward_times = [span.start_ns for span in log.backward]
+        self._by_sequence = {span.sequence: self._place(span.start_ns)[0] for span in log.forward}
+
+    def at(self, time_ns: int) -> Origin:
+        place, since_ns = self._place(time_ns)
+        if position := bisect.bisect(self._backward_times, time_ns):
+            step = self._backward[position - 1]
+            if since_ns < step.start_ns and time_ns <= step.end_ns:
+                place = self._by_sequence.get(step.sequence, NOWHERE)
+        return Origin(*place)
+
+    def _place(self, time_ns: int) -> tuple[Place, float]:
+        """And when its line began; never, if it was only returned to."""
+        if not (position := bisect.bisect(self._times, time_ns)):
+            return NOWHERE, -math.inf
+        mark = position - 1
+        return self._places[mark], -math.inf if self._is_return[mark] else self._times[mark]
