@@ -6,21 +6,16 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import Tensor
-from torch.fx import GraphModule
 
 from workbench import units
 from workbench.backends.backend import Backend
-from workbench.compat import graph_meta
-from workbench.compat.dispatch import tensors_in
 from workbench.compat.modules import Module
 from workbench.dynamo.step import Step
-from workbench.errors import OptionError, WorkbenchError
+from workbench.errors import OptionError
 from workbench.measure import clock, paired
 from workbench.measure.failures import classify
 from workbench.measure.memory import measure_peaks
@@ -28,38 +23,15 @@ from workbench.measure.whole_step import StepWorkload
 from workbench.measure.workload import Runner
 from workbench.options import Options
 from workbench.planning import rotor
-from workbench.planning.chain import Chain, Schedule, Stage, recomputed
-from workbench.planning.cuts import Cuts, find_cuts
-from workbench.planning.planned import Routed, planned, twin_of
+from workbench.planning.chain import Chain, Schedule, recomputed
+from workbench.planning.model_survey import Call, Surveyed, survey_model
+from workbench.planning.planned import planned
 from workbench.planning.program import Program, label_of
-from workbench.planning.survey import dense_bytes, detached, measure_stage, storage_bytes, survey
 from workbench.split import blocks
-from workbench.split.pieces import Piece, uncut
-from workbench.state.footprint import Footprint
+from workbench.split.pieces import Piece
 from workbench.state.vault import Vault
 
 _FRONTIER_POINTS = 10
-_BOOKKEEPING_BYTES = 2**13
-"""For each stage: a checkpoint keeps the state of the random number generator."""
-
-
-@dataclass(frozen=True)
-class _Call:
-    model: torch.nn.Module
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    options: Options
-
-    def step(self, model: torch.nn.Module, vault: Vault) -> Step:
-        return Step(model, self.args, self.kwargs, self.options, vault)
-
-
-@dataclass(frozen=True)
-class _Surveyed:
-    chain: Chain
-    cuts: Cuts
-    whole: Piece
-    pieces: list[Piece]
 
 
 class Plan:
@@ -69,7 +41,7 @@ class Plan:
     >>> plan.frontier
     """
 
-    def __init__(self, call: _Call, surveyed: _Surveyed, memory_limit: int, slots: int) -> None:
+    def __init__(self, call: Call, surveyed: Surveyed, memory_limit: int, slots: int) -> None:
         self._call, self._surveyed = call, surveyed
         chain, layers = surveyed.chain, _layer_starts(surveyed.pieces)
         lowest = rotor.smallest(chain)
@@ -155,90 +127,8 @@ def make_plan(
     slots: int,
     options: Options,
 ) -> Plan:
-    call = _Call(model, args, kwargs, options)
-    return Plan(call, _survey(call), memory_limit, slots)
-
-
-def _survey(call: _Call) -> _Surveyed:
-    """Traces the model, and runs its graph with nothing saved, then stage by stage. No trace of it stays."""
-    seen: dict[str, Any] = {}
-
-    def handler(graph: GraphModule) -> Callable[..., Any]:
-        def run(*inputs: Any) -> Sequence[Any]:
-            cuts, outputs = find_cuts(graph, inputs)
-            seen.update(whole=uncut(graph, "", ""), inputs=inputs, cuts=cuts, outputs=detached(outputs))
-            return list(seen["outputs"])
-
-        return run
-
-    twin = twin_of(call.model)
-    twin.forward = Routed(twin, handler, twin)
-    with contextlib.ExitStack() as stack:
-        stack.callback(seen.clear)
-        step = call.step(twin, stack.enter_context(contextlib.closing(Vault())))
-        stack.callback(step.close)
-        if any(tensor.is_meta for tensor in step.tensors()):
-            raise OptionError("The planner runs each stage, so nothing may be on the meta device.")
-        with step.state.surveying():
-            output, loss = step.first_forward()
-        if not seen:
-            raise WorkbenchError("There is nothing to plan: Dynamo gave no graph for this call.")
-        whole, cuts, inputs, device = (
-            seen["whole"],
-            seen["cuts"],
-            seen["inputs"],
-            step.state.footprint.device(),
-        )
-        graph_outputs = seen.pop("outputs")
-        roots = _roots(
-            dict(zip(whole.outputs, graph_outputs, strict=True)), *step.backward_arguments(output, loss)
-        )
-        with step.ambient.applied():
-            for_loss = _read_by_loss(output, call.options.loss, graph_outputs)
-            last = _loss_stage(output, call.options.loss, [*roots.values(), *for_loss], device)
-            root_nodes = list(roots)
-            del output, loss, roots, graph_outputs
-            step.state.restore()
-            pieces = cuts.pieces(whole.module)
-            stages = survey(whole, pieces, inputs, root_nodes, device)
-        named = zip(whole.inputs, inputs, strict=True)
-        changed = [value for node, value in named if graph_meta.input_name(node) in cuts.written]
-        everything = tensors_in([inputs, for_loss, step.tensors(), list(call.model.buffers())])
-        resident_bytes = storage_bytes([tensor for tensor in everything if tensor.device == device])
-        # A checkpoint copies what its stages change, and a recomputation copies it again.
-        resident_bytes += 3 * storage_bytes(changed) + _BOOKKEEPING_BYTES * len(stages)
-    return _Surveyed(Chain([*stages, last], resident_bytes), cuts, whole, pieces)
-
-
-def _roots(outputs: Mapping[Any, Any], starts: list[Tensor], seeds: list[Tensor] | None) -> dict[Any, Tensor]:
-    """The graph's outputs that a gradient reaches."""
-    leaves = {node: o for node, o in outputs.items() if isinstance(o, Tensor) and o.requires_grad}
-    found = torch.autograd.grad(starts, list(leaves.values()), seeds, allow_unused=True)
-    return {node: leaves[node] for node, gradient in zip(leaves, found, strict=True) if gradient is not None}
-
-
-def _read_by_loss(output: Any, loss: Callable[[Any], Tensor] | None, outputs: Sequence[Any]) -> list[Tensor]:
-    """Besides the graph's `outputs`: its targets, and weights of its own."""
-    if loss is None:
-        return []
-    with contextlib.closing(Vault()) as vault:
-        footprint = Footprint(vault)
-        with footprint.surveying():
-            loss(output)
-        footprint.restore()
-    known_bytes = storage_bytes(outputs)
-    return [t for t in footprint.existing_tensors() if storage_bytes([outputs, t]) > known_bytes]
-
-
-def _loss_stage(
-    output: Any, loss: Callable[[Any], Tensor] | None, roots: Sequence[Tensor], device: torch.device
-) -> Stage:
-    """It leaves the gradients of `roots`. Without a loss, those are all that is known of it."""
-    gradient_bytes = dense_bytes(roots)
-    if loss is None:
-        return Stage(0, 0, 0, 0, 0, 0, gradient_bytes, gradient_bytes)
-    stage = measure_stage(lambda *_: [loss(output)], roots, [True], [True], device)
-    return dataclasses.replace(stage, gradient_bytes=gradient_bytes)
+    call = Call(model, args, kwargs, options)
+    return Plan(call, survey_model(call), memory_limit, slots)
 
 
 def _layer_starts(pieces: Sequence[Piece]) -> list[int]:
