@@ -12,7 +12,7 @@ from torch.distributed._functional_collectives import all_reduce
 import workbench as wb
 from tests.distributed.wrappers import assert_same_weights, batch, on_one_worker, train, wrapped
 from tests.models import CHEAP, assert_all_ok, finding, line_of, profile
-from workbench.ranks import lockstep
+from workbench.ranks import lockstep, track
 
 pytestmark = on_one_worker
 
@@ -95,6 +95,22 @@ def test_the_straggler_and_differing_graphs_are_named(on_two_ranks):
     assert run.ranks.program.tolist() == ["A", "B"]
     found = finding(run, "ranks-differ")
     assert "cos in place of exp" in found.message and found.line == line_of(uneven, "total.cos()")
+
+
+def _profile_with_slow_votes(rank):
+    """On a clock that only a vote moves."""
+    meet, votes = lockstep.Team.meet, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(lockstep.Team, "meet", lambda *arguments: votes.append(1) or meet(*arguments))
+        patch.setattr(track, "settled_time_s", lambda: len(votes))
+        run = profile(
+            lambda x: all_reduce(x, "sum", dist.group.WORLD) * 2, torch.ones(4), backends=("eager",)
+        )
+    return run.ranks.communication_us.tolist()
+
+
+def test_the_workbenchs_own_votes_are_no_time_in_collectives(on_two_ranks):
+    assert on_two_ranks(_profile_with_slow_votes)[0] == [0, 0]
 
 
 def _capture_unmatched(rank):

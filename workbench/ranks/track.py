@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from workbench.compat import collectives
@@ -40,7 +40,7 @@ class Track:
         """Gives a function to call when this rank is ready to start. It returns when all are."""
         if self.is_free and not self.communicates:
             yield lambda: None
-        elif self.is_free and self._waited_s is None:
+        elif self.is_free and (self._waited_s is None or not self.has_pairs):
             yield from self._free()
         else:
             yield from self._guard()
@@ -70,6 +70,18 @@ class Track:
         yield
         self._waited_s.append(settled_time_s() - start_s)
 
+    def _finishing_each(self) -> contextlib.AbstractContextManager[None]:
+        """For a free execution inside `waiting`. A guard's votes would count as time in the collective."""
+        if self._waited_s is None:
+            return contextlib.nullcontext()
+        return collectives.intercepting(lambda call, issue: self._finish(issue()), self._clocking)
+
+    def _finish(self, result: Any) -> Any:
+        collectives.wait(result)
+        if self._linger_s:
+            time.sleep(self._linger_s)
+        return result
+
     def _free(self) -> Iterator[Callable[[], None]]:
         assert self._script is not None
         script = [] if self.has_pairs else self._script
@@ -82,7 +94,8 @@ class Track:
 
         with lockstep.attempt("an execution"):
             try:
-                yield start
+                with self._finishing_each():
+                    yield start
             except RankLostError:
                 raise
             except Exception:
@@ -106,11 +119,7 @@ class Track:
                 is_guarding = not lockstep.before_collective(
                     call.summary, call.members, call.is_point_to_point
                 )
-            result = issue()
-            if self._waited_s is not None and is_guarding:
-                collectives.wait(result)
-                time.sleep(self._linger_s)
-            return result
+            return self._finish(issue()) if self._waited_s is not None and is_guarding else issue()
 
         with lockstep.attempt("an execution"), collectives.intercepting(intercept, self._clocking):
             yield _align
@@ -122,7 +131,7 @@ class Track:
         self.is_free = all(repeating) or self._guarded >= _MOST_GUARDED
 
 
-def _summaries(script: Any) -> list[tuple[str, list[int]]]:
+def _summaries(script: Sequence[tuple[Collective, int]]) -> list[tuple[str, list[int]]]:
     return [(call.summary, call.members) for call, _ in script]
 
 
