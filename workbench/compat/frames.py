@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -11,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from workbench.compat import graph_meta, provenance
+from workbench.compat.modules import plain_path
 from workbench.compat.places import is_machinery
 
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
@@ -24,6 +26,13 @@ class Place(NamedTuple):
 
 NOWHERE = Place()
 _ByLine = Callable[[int], Place]
+
+
+class _Code(NamedTuple):
+    code: CodeType
+    """Held, so that its id stays its own."""
+    has_lines: bool
+    generated: _ByLine | None
 
 
 def place_of(node: Node) -> Place:
@@ -43,9 +52,9 @@ class Locator:
 
     def __init__(self, graphs: Sequence[GraphModule] = ()) -> None:
         self._graphs = graphs
-        self._generated: dict[CodeType, _ByLine | None] = {}
-        self._is_users: dict[CodeType, bool] = {}
-        self._paths: dict[int, str] = {}
+        self._codes: dict[int, _Code] = {}
+        """By id: the code of two graphs is equal if their operations are, wherever they came from."""
+        self._paths: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
         self.roots: list[torch.nn.Module] = []
         """The outermost modules that were met."""
 
@@ -54,39 +63,37 @@ class Locator:
         while frame is not None:
             code = frame.f_code
             if code is _MODULE_CALL:
-                if id(module := frame.f_locals["self"]) in self._paths:
+                if (module := frame.f_locals["self"]) in self._paths:
                     break
                 modules.append(module)
             elif file is None and self.has_lines(frame):
-                if (by_line := self._generated[code]) is not None:
+                if (by_line := self._codes[id(code)].generated) is not None:
                     return by_line(frame.f_lineno)
                 file, line = code.co_filename, frame.f_lineno
             frame = frame.f_back
         else:
             module = None
         if modules:
-            self._name(modules[-1], self._paths.get(id(module)))
-        innermost = next((m for m in (*modules, module) if id(m) in self._paths), None)
+            self._name(modules[-1], None if module is None else self._paths[module])
+        path = next((self._paths[m] for m in (*modules, module) if m is not None and m in self._paths), None)
         # One of torch's own layers has no line of the user's inside it.
         while file is None and frame is not None:
-            if self.has_lines(frame) and self._generated[frame.f_code] is None:
+            if self.has_lines(frame) and self._codes[id(frame.f_code)].generated is None:
                 file, line = frame.f_code.co_filename, frame.f_lineno
             frame = frame.f_back
-        return Place(self._paths.get(id(innermost)) or None, file, line)
+        return Place(path or None, file, line)
 
     def _name(self, module: torch.nn.Module, holder: str | None) -> None:
         if holder is None:
             self.roots.append(module)
         for path, inner in module.named_modules():
-            self._paths.setdefault(id(inner), holder or path.removeprefix("_orig_mod").lstrip("."))
+            self._paths.setdefault(inner, holder or plain_path(path))
 
     def has_lines(self, frame: FrameType) -> bool:
         """Whether the frame's code is the user's, or generated from it."""
-        code = frame.f_code
-        if code not in self._is_users:
-            self._generated[code] = self._lines_of(frame)
-            self._is_users[code] = not is_machinery(code.co_filename)
-        return self._is_users[code]
+        if (key := id(code := frame.f_code)) not in self._codes:
+            self._codes[key] = _Code(code, not is_machinery(code.co_filename), self._lines_of(frame))
+        return self._codes[key].has_lines
 
     def _lines_of(self, frame: FrameType) -> _ByLine | None:
         file, package = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
