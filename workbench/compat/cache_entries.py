@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 # the entry's `id_matched_objs`. No frame has a local of this name.
 _UNCOUNTED = "<workbench>"
 _ALWAYS_ALIVE: weakref.ref[object] = weakref.ref(torch)
-_entries_of = frame_cache._debug_get_cache_entry_list
+_entries_of: Callable[[CodeType], list[Any]] = frame_cache._debug_get_cache_entry_list
 
 
 class RoutedBackend:
