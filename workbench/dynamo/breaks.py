@@ -103,19 +103,19 @@ def rows(
         )
         found.append(
             GraphBreak(
-                report.file,
-                report.line,
-                report.title,
-                report.detail,
-                (linecache.getline(report.file or "", report.line or 0).strip() or None),
-                hits,
-                statistics.median(measured) if measured else None,
-                report.cause,
-                CAUSES.get(report.cause, OTHER).summary,
-                ", ".join(skipped) or None,
-                places.library_of(report.file or ""),
-                report.caller.file if report.caller else None,
-                report.caller.line if report.caller else None,
+                file=report.file,
+                line=report.line,
+                reason=report.title,
+                detail=report.detail,
+                code=linecache.getline(report.file or "", report.line or 0).strip() or None,
+                hits=hits,
+                cost_us=statistics.median(measured) if measured else None,
+                cause=report.cause,
+                summary=CAUSES.get(report.cause, OTHER).summary,
+                skipped=", ".join(skipped) or None,
+                library=places.library_of(report.file or ""),
+                caller_file=report.caller.file if report.caller else None,
+                caller_line=report.caller.line if report.caller else None,
             )
         )
     return found

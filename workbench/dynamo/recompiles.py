@@ -188,19 +188,19 @@ def _row(
     where = guard.source if guard.source and not places.is_machinery(guard.source.file) else None
     where = where or places.innermost_own(trace.callers) or trace.source
     return Recompile(
-        trace.naming.function if trace.naming.is_wrapper else trace.source.function,
-        guard.text or None,
-        trace.limit_hit,
-        compile_s,
-        where.file,
-        where.line,
-        guard.cause,
-        summary(guard.cause, argument),
-        argument,
-        old,
-        new,
-        eager_calls,
-        None if is_torchs(trace.source.file) else places.library_of(trace.source.file),
+        function=trace.naming.function if trace.naming.is_wrapper else trace.source.function,
+        guard=guard.text or None,
+        limit_hit=trace.limit_hit,
+        compile_s=compile_s,
+        file=where.file,
+        line=where.line,
+        cause=guard.cause,
+        summary=summary(guard.cause, argument),
+        argument=argument,
+        old=old,
+        new=new,
+        eager_calls=eager_calls,
+        library=None if is_torchs(trace.source.file) else places.library_of(trace.source.file),
     )
 
 
