@@ -28,10 +28,14 @@ def rollup(
     summed = [f"{phase}_{name}" for phase in ("fwd", "bwd") for name in _BY_CALL] + _HELD
     table = groups[summed].sum(min_count=1)
     table["bwd_tmp_bytes"] = groups["bwd_tmp_bytes"].max()
+    # A sum with a node missing, as `only` and `budget_s` leave them, would pass for the whole.
+    times = ["fwd_us", "bwd_us"]
+    table.loc[groups["fwd_us"].count() < groups.size(), times] = float("nan")
+    table.loc[groups["fwd_out_bytes"].count() < groups.size(), table.columns.drop(times)] = float("nan")
     table["nodes"], table["uncounted_nodes"] = groups.size(), groups["uncounted"].count()
     flops = ["fwd_flops", "bwd_flops"]  # The zeros of views say nothing of the operators without a formula.
     table.loc[(table[flops].sum(axis=1) == 0) & (table["uncounted_nodes"] > 0), flops] = float("nan")
-    time_s = table[["fwd_us", "bwd_us"]].sum(axis=1, min_count=1).where(lambda time_us: time_us > 0) / 1e6
+    time_s = table[times].sum(axis=1, min_count=1).where(lambda time_us: time_us > 0) / 1e6
     for name, measure in (("flops", "flops"), ("bytes", "moved_bytes")):
         table[f"{name}_per_s"] = table[[f"fwd_{measure}", f"bwd_{measure}"]].sum(axis=1, min_count=1) / time_s
         table[f"{name}_share"] = table[f"{name}_per_s"] / limits.get(f"{name}_per_s", float("nan"))
