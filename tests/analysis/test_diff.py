@@ -185,3 +185,24 @@ def test_wrong_sides_are_refused_with_the_nearest_name(tmp_path):
         imported(tmp_path, [span("f", 0, 1)]).diff()
     with pytest.raises(wb.WorkbenchError, match="Did you mean 'trace'"):
         wb.diff("trace", "trase")
+
+
+@pytest.fixture
+def two_ranks(request):
+    return wb.load("two ranks", request.config.rootpath / "tests" / "record" / "format_2")
+
+
+def test_two_ranks_are_unpaired_however_they_are_picked(two_ranks):
+    diff = wb.diff(two_ranks.rank(0), two_ranks.rank(1), backends="eager,aot_eager")
+    assert (diff.a, diff.b, diff.paired) == ("rank 0 (eager)", "rank 1 (aot_eager)", False)
+    assert "paired rounds" not in finding(diff, "step-time").message
+
+
+def test_one_rank_is_compared_with_another_by_default(two_ranks):
+    diff = two_ranks.diff(1)
+    assert (diff.a, diff.b) == ("rank 1", "rank 0")
+
+
+def test_a_comparison_tells_the_ranks_of_a_run_apart(two_ranks):
+    times = wb.compare([two_ranks.rank(0), two_ranks.rank(1)]).table.set_index("run").time_us
+    assert times[f"two ranks ({two_ranks.id}, rank 1)"].tolist() == two_ranks.rank(1).totals.step_us.tolist()

@@ -30,7 +30,7 @@ class Comparison:
             raise OptionError("A comparison needs at least one run.")
         self.runs = list({run.path: run for run in runs}.values())
         names = Counter(run.name for run in self.runs)
-        self.labels = [run.name if names[run.name] == 1 else f"{run.name} ({run.id})" for run in self.runs]
+        self.labels = [run.name if names[run.name] == 1 else _full_name(run) for run in self.runs]
         self.table = pd.concat(map(_rows, self.runs, self.labels), ignore_index=True)
 
     def show(self) -> Workbench:
@@ -54,6 +54,12 @@ class Comparison:
 
     def _ipython_display_(self) -> None:
         self.show()._ipython_display_()
+
+
+def _full_name(run: Run) -> str:
+    """The ranks of a run share its name and its id."""
+    rank = f", rank {run.meta['rank_id']}" if "rank_id" in run.meta else ""
+    return f"{run.name} ({run.id}{rank})"
 
 
 def _rows(run: Run, label: str) -> pd.DataFrame:

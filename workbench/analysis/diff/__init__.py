@@ -31,7 +31,7 @@ class Diff:
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = Side.comparable(a, b)
         self.a, self.b = Side.labels(a, b)
-        self.paired: bool = a.run.id == b.run.id and a.rank_id == b.rank_id and not a.is_imported
+        self.paired: bool = a.run.id == b.run.id and a.rank == b.rank and not a.is_imported
         self.partial: bool = a.is_partial or b.is_partial
 
     @functools.cached_property
@@ -129,7 +129,9 @@ def between(a: Run, b: Run, backends: tuple[str, ...]) -> Diff:
 
 
 def within(run: Run, a: str | int | None, b: str | int | None) -> Diff:
-    known = run.meta["backends"] if len(run.meta["backends"]) > 1 else run.meta.get("ranks", ())
+    backends, ranks = run.meta["backends"], run.meta.get("ranks", ())
+    names_a_rank = len(ranks) > 1 and (isinstance(a, int) or isinstance(b, int))
+    known = ranks if names_a_rank or len(backends) < 2 else backends
     if a is None:
         a = next((choice for choice in known if choice != b), None)
     if b is None:

@@ -46,14 +46,19 @@ class Side:
     @staticmethod
     def labels(a: Side, b: Side) -> tuple[str, str]:
         def label(side: Side) -> str:
-            if a.run.id == b.run.id and side.rank_id is not None:
-                return f"rank {side.rank_id}"
+            if a.run.id == b.run.id and a.rank != b.rank and side.rank is not None:
+                return f"rank {side.rank}" + f" ({side.backend})" * (a.backend != b.backend)
             if a.run.id == b.run.id and a.backend != b.backend:
                 return str(side.backend)
             name = side.run.id if a.run.name == b.run.name else side.run.name
             return name if side.is_imported or side.backend is None else f"{name} ({side.backend})"
 
         return label(a), label(b)
+
+    @property
+    def rank(self) -> int | None:
+        """The one that was picked, or else the one whose part its run is."""
+        return self.run.meta.get("rank_id") if self.rank_id is None else self.rank_id
 
     @property
     def is_imported(self) -> bool:
