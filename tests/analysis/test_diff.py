@@ -206,3 +206,17 @@ def test_one_rank_is_compared_with_another_by_default(two_ranks):
 def test_a_comparison_tells_the_ranks_of_a_run_apart(two_ranks):
     times = wb.compare([two_ranks.rank(0), two_ranks.rank(1)]).table.set_index("run").time_us
     assert times[f"two ranks ({two_ranks.id}, rank 1)"].tolist() == two_ranks.rank(1).totals.step_us.tolist()
+
+
+def test_the_time_of_a_captures_graphs_is_named_so_and_isnt_compared_with_a_steps(two_ranks):
+    def as_captured(run):
+        run = wb.Run(run.path)
+        run.totals = run.totals.assign(basis="graphs")
+        return run
+
+    first, second = two_ranks.rank(0), two_ranks.rank(1)
+    for diff in (as_captured(first).diff(), wb.diff(as_captured(first), as_captured(second))):
+        assert finding(diff, "step-time").message.startswith("Time of the unsplit graphs")
+    mixed = wb.diff(first, as_captured(second))
+    assert mixed.summary.set_index("measure").delta.isna()["step time"]
+    assert "step-time" not in set(mixed.findings.code) and "rank 1" in finding(mixed, "basis-differs").message

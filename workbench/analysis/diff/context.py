@@ -31,6 +31,8 @@ def summary(a: Side, b: Side) -> pd.DataFrame:
     table["delta"] = table["b"] - table["a"]
     if bool(a.step_count) != bool(b.step_count) and (a.is_imported or b.is_imported):
         table.loc[table["unit"] == "us", "delta"] = None  # A step doesn't compare with a whole trace.
+    if a.times_graphs != b.times_graphs:
+        table.loc[table["measure"] == "step time", "delta"] = None
     return table
 
 

@@ -23,11 +23,14 @@ Row = Mapping[str, Any]
 _NOTABLE_SHARE = 0.02
 _MOST = 3
 _CODES = {"step time": "step-time", "kernel time": "kernel-time", "peak memory": "peak-memory"}
+_TIME_TITLES = {"step": "Step time", "graphs": "Time of the unsplit graphs", "parts": "Sum of parts"}
 _CAUSES = {"data loading": "data-loading", "exposed communication": "communication"}
 
 
 def derive(diff: Diff, ops: pd.DataFrame, a: Side, b: Side) -> Iterator[Finding]:
     measures = {row["measure"]: row for row in records(diff.summary) if row["delta"] is not None}
+    if a.times_graphs and "step time" in measures:
+        measures["step time"]["measure"] = _TIME_TITLES["graphs"]
     unit = "a step" if a.step_count or b.step_count or not a.is_imported else "in the trace"
     scale_us = max((row["a"] for row in measures.values() if row["unit"] == "us"), default=0)
     if not diff.nodes.empty and not _without_nodes(diff):
@@ -75,7 +78,7 @@ def _paired_verdict(diff: Diff, a: Side, b: Side) -> Finding | None:
         if base["verdict"] == "baseline" and row["ratio"] is not None and label != other:
             time = time_column(row)
             message = (
-                f"{'Sum of parts' if row['basis'] == 'parts' else 'Step time'}, in paired rounds: "
+                f"{_TIME_TITLES[row['basis']]}, in paired rounds: "
                 f"{duration(row[time])} under {label} and {duration(base[time])} under {other}, a ratio of "
                 f"{ratio(row['ratio'], row['ratio_low'], row['ratio_high'])}: {row['verdict']}."
             )
@@ -207,6 +210,10 @@ def _caveats(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
             "Changes are per step. Only delta_us and the totals are raw."
         )
         yield Finding("per-step", "warning", message)
+    if a.times_graphs != b.times_graphs and None not in (a.total["step_us"], b.total["step_us"]):
+        whose = diff.a if a.times_graphs else diff.b
+        message = f"The time of {whose} is that of its unsplit graphs, and doesn't compare with a whole step."
+        yield Finding("basis-differs", "warning", message, "Make both runs in the same way.")
     if not diff.environment.empty:
         message = f"The environments differ in {', '.join(diff.environment['setting'])}."
         yield Finding("environment-differs", "warning", message)

@@ -91,6 +91,11 @@ class Side:
         """Its row of `totals`; of several ranks, the first."""
         return next(iter(schema.records(self._own(self.run.totals))), dict.fromkeys(schema.TABLES["totals"]))
 
+    @property
+    def times_graphs(self) -> bool:
+        """Whether its `step_us` is that of the unsplit graphs, without the rest of the step."""
+        return bool(self.total["basis"] == "graphs")
+
     @functools.cached_property
     def events(self) -> pd.DataFrame:
         events = self._own(self.run.events)
