@@ -13,6 +13,7 @@ from workbench.analysis.diff import Diff, between, within
 from workbench.errors import OptionError
 from workbench.importers.snapshot import import_snapshot, is_pickle
 from workbench.importers.trace_run import import_trace
+from workbench.record.files import as_path
 from workbench.record.run import Run
 from workbench.record.store import StorePath, load
 
@@ -58,9 +59,9 @@ def find(run: RunLike, store: StorePath) -> Run:
     try:
         return load(run, store)
     except OptionError:
-        if not os.path.exists(run):  # noqa: PTH110
+        if not os.path.exists(as_path(run)):  # noqa: PTH110
             raise
-    return import_file(Path(run), store=store)
+    return import_file(as_path(run), store=store)
 
 
 def import_file(path: Path, *, name: str | None = None, store: StorePath = None) -> Run:

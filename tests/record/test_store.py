@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import workbench as wb
+from tests.traces import span, text_of
 from workbench.record import schema
 from workbench.record.writer import RunWriter
 
@@ -113,3 +114,13 @@ def test_a_newer_format_is_refused_with_advice(store):
     (run.path / "manifest.json").write_text('{"format": 999}')
     with pytest.raises(wb.WorkbenchError, match="Upgrade"):
         wb.load(run.id)
+
+
+def test_a_run_or_a_trace_can_be_named_from_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    run = stored(tmp_path / "kept")
+    (tmp_path / "t.json").write_text(text_of([span("aten::mm", 0, 5)]))
+    assert wb.load(f"~/kept/{run.id}").path == run.path
+    assert wb.diff("~/t.json", "~/t.json").ops.calls_a.tolist() == [1]
+    with pytest.raises(wb.WorkbenchError, match="Unknown run"):
+        wb.load("~no such user")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import gzip
+import os
 import secrets
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,11 @@ from typing import BinaryIO
 from workbench.errors import WorkbenchError
 
 _BLOCK_BYTES = 2**20
+
+
+def as_path(given: str | os.PathLike[str]) -> Path:
+    """With `~` expanded, as no shell does for a magic. Unlike pathlib, it passes a `~name` of no user."""
+    return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
 @contextlib.contextmanager

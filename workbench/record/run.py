@@ -191,8 +191,8 @@ class Run:
             snapshot = json.loads(gzip.decompress(stored.read_bytes()))
         except (OSError, EOFError, ValueError, zlib.error) as error:
             raise layout.damaged(stored, error) from error
-        files.write(Path(path), pickle.dumps(snapshot))
-        return Path(path)
+        files.write(target := files.as_path(path), pickle.dumps(snapshot))
+        return target
 
     def best_backends(self) -> pd.DataFrame:
         """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.errors import OptionError, WorkbenchError, unknown_name
+from workbench.record.files import as_path
 from workbench.record.folder import MANIFEST
 from workbench.record.run import Run
 
@@ -67,8 +68,8 @@ def load(name_or_id: str | os.PathLike[str], store: StorePath = None) -> Run:
     for run in found:
         if wanted in (run.id, run.name):
             return run
-    if _holds_run(Path(wanted)):
-        return Run(wanted)
+    if _holds_run(folder := as_path(wanted)):
+        return Run(folder)
     notes = "".join(f" {error}" for error in errors)
     if not found:
         raise OptionError(f"Unknown run {wanted!r}: the store {root} holds no runs.{notes}")
