@@ -31,6 +31,14 @@ def test_a_run_has_one_widget_whose_state_is_small_and_which_lets_the_run_go(run
     assert gone() is None
 
 
+def test_the_widget_of_a_diff_or_a_comparison_lets_its_runs_go_too(run):
+    run = wb.Run(run.path)
+    gone, _widgets = weakref.ref(run), [run.diff().show(), wb.compare([run]).show()]
+    del run
+    gc.collect()
+    assert gone() is None
+
+
 def test_a_selection_from_python_is_completed_and_drops_what_is_left_over(run):
     widget, node = wb.Run(run.path).show(), run.nodes.iloc[-1]
     assert set(widget.selection.values()) == {None}

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Callable
 
 import pandas as pd
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.diff import Diff, sides
 from workbench.errors import WorkbenchError
 from workbench.record import schema
-from workbench.record.run import Run, reopened
+from workbench.record.run import Run
 
 HIDDEN = "This report leaves out code and paths."
 _PART = r"""[^\s'"()<>,/\\]"""
@@ -22,11 +19,8 @@ _PATH = re.compile(
     rf"(?<!{_PART})(?:{_PART}*{_DEEPER}{{2,}}|{_PART}*{_DEEPER}\.[A-Za-z]{_PART}*|{_PART}+\.py(?::\d+|(?=\(\d)))"
     rf"(?:(?: {_PART}+){{1,3}}{_DEEPER}+)*(?:\(\d+\))?"
 )
-_BLANKED = {"file", "line", "caller_file", "caller_line", "frames", "detail", "guard"} | {
-    "argument",
-    "old",
-    "new",
-}
+_PLACES = {"file", "line", "caller_file", "caller_line", "frames"}
+_BLANKED = {*_PLACES, "detail", "guard", "argument", "old", "new"}
 _SEARCHED = {"error", "message", "fix", "reason", "summary", "name", "op", "activity"}
 # These findings put the names and values of the user's variables in backticks.
 _QUOTING = ("recompile", "recompile-limit", "recompiled-before")
@@ -60,11 +54,3 @@ class BareRun(Run):
 
 def _replaced(texts: pd.Series, change: Callable[[str], str]) -> pd.Series:
     return texts.map({text: change(text) for text in texts.dropna().unique()}).astype(texts.dtype)
-
-
-def without_source(subject: Run | Diff | Comparison) -> Run | Diff | Comparison:
-    if isinstance(subject, Diff):
-        return Diff(*(dataclasses.replace(side, run=reopened(side.run, BareRun)) for side in sides(subject)))
-    if isinstance(subject, Comparison):
-        return Comparison([reopened(run, BareRun) for run in subject.runs])
-    return reopened(subject, BareRun)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from workbench.errors import WorkbenchError
 
 if TYPE_CHECKING:
-    from workbench.views.pages.site import Subject
+    from workbench.views.subjects import Subject
 
 # Smaller documents stay plain text, so that a person can search the file for what it gives away.
 _LARGEST_PLAIN_BYTES = 200_000
@@ -25,16 +25,18 @@ def default_file_name(subject: Subject) -> str:
 def report_html(subject: Subject, *, source: bool, plan: object = None) -> bytes:
     from markupsafe import Markup
 
-    from workbench.views import assets, privacy, summary
+    from workbench.views import assets, summary
     from workbench.views.pages.front import front_page
     from workbench.views.pages.site import Site
+    from workbench.views.privacy import BareRun
+    from workbench.views.subjects import with_runs_reopened
 
     def embedded(content: bytes) -> tuple[str, Markup]:
         if len(content) > _LARGEST_PLAIN_BYTES:
             return "application/gzip", Markup(base64.b64encode(assets.packed(content)).decode())
         return "application/json", Markup(content.decode().replace("<", "\\u003c"))
 
-    subject, site = subject if source else privacy.without_source(subject), Site(is_live=False)
+    subject, site = subject if source else with_runs_reopened(subject, BareRun), Site(is_live=False)
     page = summary.templates().get_template("report.html")
     return page.render(
         title=summary.title(subject),

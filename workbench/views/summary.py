@@ -22,6 +22,7 @@ from workbench.views import (
     trace_sheets,
 )
 from workbench.views.sheets import Sheet
+from workbench.views.subjects import Subject
 
 _ROWS, _FINDINGS = 8, 3
 
@@ -37,7 +38,7 @@ def templates() -> jinja2.Environment:
     )
 
 
-def about(subject: Run | Diff | Comparison) -> str:
+def about(subject: Subject) -> str:
     if isinstance(subject, Diff):
         return " · ".join(
             ["diff", "paired" if subject.paired else "unpaired", *["partial"] * subject.partial]
@@ -49,7 +50,7 @@ def about(subject: Run | Diff | Comparison) -> str:
     )
 
 
-def title(subject: Run | Diff | Comparison) -> str:
+def title(subject: Subject) -> str:
     if isinstance(subject, Diff):
         return f"{subject.a} → {subject.b}"
     return units.counted(len(subject.runs), "run") if isinstance(subject, Comparison) else subject.name
@@ -88,7 +89,7 @@ def main_measure(compared: Comparison) -> str:
     return "time" if compared.table["time_us"].notna().any() else "memory"
 
 
-def summary_html(subject: Run | Diff | Comparison) -> str:
+def summary_html(subject: Subject) -> str:
     shown: dict[str, Any]
     if isinstance(subject, Diff):
         nodes = subject.nodes.head(_ROWS)

@@ -15,11 +15,12 @@ from IPython.display import display
 
 from workbench import units
 from workbench.errors import WorkbenchError, describe
-from workbench.record.run import Run, reopened
+from workbench.record.run import Run
 from workbench.views import assets, report, summary, terminal
 from workbench.views.pages.front import front_page
-from workbench.views.pages.site import Site, Subject, encoded
+from workbench.views.pages.site import Site, encoded
 from workbench.views.selection import NOTHING, completed
+from workbench.views.subjects import Subject, without_keepsakes
 
 _WIDGETS: weakref.WeakKeyDictionary[Subject, tuple[Workbench, object]] = weakref.WeakKeyDictionary()
 
@@ -98,7 +99,7 @@ def widget_of(subject: Subject, plan: object = None) -> Workbench:
     widget, its_plan = _WIDGETS.get(subject, (None, None))
     if widget is None or widget.comm is None or (plan is not None and plan is not its_plan):
         # A widget lives as long as the kernel. It must not keep a run's real inputs alive.
-        shown, site = reopened(subject) if isinstance(subject, Run) else subject, Site(is_live=True)
+        shown, site = without_keepsakes(subject), Site(is_live=True)
 
         def static() -> dict[str, str]:
             text = terminal.summary_text(shown) if isinstance(shown, Run) else repr(shown)

@@ -8,7 +8,8 @@ from workbench.errors import OptionError
 from workbench.views.pages.diff import diff_page
 from workbench.views.pages.run import run_page
 from workbench.views.pages.several import comparison_page
-from workbench.views.pages.site import Site, Subject
+from workbench.views.pages.site import Site
+from workbench.views.subjects import Subject
 
 
 def front_page(site: Site, subject: Subject, plan: object = None) -> str:

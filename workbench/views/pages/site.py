@@ -14,12 +14,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.diff import Diff
-from workbench.record.run import Run
 from workbench.record.schema import records
-
-Subject = Run | Diff | Comparison
+from workbench.views.subjects import Subject
 
 
 @dataclass(frozen=True)
