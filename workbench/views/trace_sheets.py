@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from workbench import units
+from workbench.analysis.diff.changes import magnitudes_us
 from workbench.analysis.operators import costliest
 from workbench.analysis.steps import whole_steps
 from workbench.record.run import Run
@@ -121,8 +122,7 @@ def diff_modules(table: pd.DataFrame) -> Sheet:
 
 def diff_calls(table: pd.DataFrame, most: int) -> Sheet:
     """The places that changed most, with their callers."""
-    size = table["delta_per_step_us"].fillna(table["delta_us"]).abs()
-    chosen, needed_depth = set(size.nlargest(most).index), 0
+    chosen, needed_depth = set(magnitudes_us(table).nlargest(most).index), 0
     for position, depth in zip(table.index[::-1], table["depth"][::-1], strict=True):
         if position in chosen or depth < needed_depth:
             chosen.add(position)

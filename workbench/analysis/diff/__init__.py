@@ -42,10 +42,10 @@ class Diff:
     @functools.cached_property
     def ops(self) -> pd.DataFrame:
         """By operator and kernel."""
-        return by_name.public(self._ops)
+        return self._operators.table
 
     @functools.cached_property
-    def _ops(self) -> pd.DataFrame:
+    def _operators(self) -> by_name.Operators:
         return by_name.ops(self._a, self._b)
 
     @functools.cached_property
@@ -88,7 +88,7 @@ class Diff:
 
     @functools.cached_property
     def findings(self) -> pd.DataFrame:
-        found = findings.derive(self, self._ops, self._a, self._b)
+        found = findings.derive(self, self._operators, self._a, self._b)
         return schema.make_table("findings", map(dataclasses.asdict, found)).drop(columns="rank_id")
 
     def to_html(self, path: str | os.PathLike[str], source: bool = True) -> Path:

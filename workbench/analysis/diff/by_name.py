@@ -4,123 +4,106 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from workbench.analysis import nesting
+from workbench.analysis.diff.changes import with_changes
 from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
 from workbench.analysis.operators import STEP_MARKER, parent_positions
 from workbench.analysis.steps import DATA_LOADING
 
-IN_STEPS = "in_steps_"
-"""Begins the name of a measure that leaves out the work outside the steps. No such column is public."""
-_MEASURES = tuple(part + name for part in ("", IN_STEPS) for name in ("calls", "total_us", "self_us"))
+_MEASURES = ("calls", "total_us", "self_us")
 _COLUMNS = [f"{measure}_{side}" for measure in _MEASURES for side in "ab"]
-_SMALLEST_CHANGE = 0.02
 _LONGEST_PATH = 32
+_Places = dict[tuple[int, str, str], int]
+"""Numbers the places in a call tree, by the caller's number and the callee's kind and name."""
 
 
-def ops(a: Side, b: Side) -> pd.DataFrame:
-    parts = (
-        _spread(table, part, letter)
-        for letter, side in (("a", a), ("b", b))
-        for part, table in (("", side.ops), (IN_STEPS, side.step_ops))
+@dataclass(frozen=True)
+class Operators:
+    table: pd.DataFrame
+    in_steps: pd.DataFrame
+    """The calls and times of the same rows, without the work outside the steps."""
+
+
+def ops(a: Side, b: Side) -> Operators:
+    most = None if a.has_trace and b.has_trace else 0
+    whole = _by_canonical_name(a.ops[:most], b.ops[:most])
+    in_steps = _by_canonical_name(a.step_ops[:most], b.step_ops[:most])[_COLUMNS]
+    in_steps = in_steps.reindex(whole.index, fill_value=0.0)
+    table = with_changes(whole, in_steps, a, b, "total_us")
+    return Operators(
+        table.reset_index("kind").reset_index(drop=True), in_steps.reindex(table.index).reset_index(drop=True)
     )
-    rows = pd.concat(parts if a.has_trace and b.has_trace else [_spread(a.ops[:0], "", "a")])
+
+
+def _by_canonical_name(ops_a: pd.DataFrame, ops_b: pd.DataFrame) -> pd.DataFrame:
+    rows = pd.concat([_as_side(ops_a, "a"), _as_side(ops_b, "b")])
     rows = rows[~rows["name"].str.startswith(STEP_MARKER).astype(bool)]
     groups = rows.groupby(["kind", rows["name"].map(canonical).rename("key")])
-    table = groups[_COLUMNS].sum()
+    table, names = groups[_COLUMNS].sum(), groups["name"]
     # A name stays as it is unless it stands for several.
-    table.insert(
-        0,
-        "name",
-        groups["name"].first().where(groups["name"].nunique() == 1, table.index.get_level_values(1)),
-    )
-    table = with_changes(table.reset_index().drop(columns="key"), a, b, "total_us")
-    return largest_first(table).reset_index(drop=True)
+    table.insert(0, "name", names.first().where(names.nunique() == 1, table.index.get_level_values("key")))
+    return table
 
 
-def public(table: pd.DataFrame) -> pd.DataFrame:
-    return table[[name for name in table if not str(name).startswith(IN_STEPS)]]
-
-
-def _spread(table: pd.DataFrame, part: str, side: str) -> pd.DataFrame:
-    """With the measures as those of `side`, and zeros for the others."""
-    measures: dict[str, Any] = {
-        f"{part}{measure}_{side}": table[measure].to_numpy(np.float64) for measure in _MEASURES[:3]
-    }
+def _as_side(table: pd.DataFrame, side: str) -> pd.DataFrame:
+    """With the measures as those of `side`, and zeros for the other."""
+    measures: dict[str, Any] = {f"{name}_{side}": table[name].to_numpy(np.float64) for name in _MEASURES}
     return table[["kind", "name"]].assign(**{**dict.fromkeys(_COLUMNS, 0.0), **measures})
 
 
-def with_changes(table: pd.DataFrame, a: Side, b: Side, time: str) -> pd.DataFrame:
-    calls_a, calls_b = (table[f"calls_{side}"].astype(np.int64) for side in "ab")
-    time_a, time_b = table[f"{time}_a"], table[f"{time}_b"]
-    raw = [f"{measure}_{side}" for measure in ("calls", time) for side in "ab"]
-    inside = [table.get(IN_STEPS + name, table[name]) for name in raw]
-    is_same = _are_alike(calls_a, calls_b, time_a, time_b)
-    if a.step_count and b.step_count:
-        scaled = (values * other.step_count for values, other in zip(inside, (b, a, b, a), strict=True))
-        is_same = is_same.where(inside[0] + inside[1] + inside[2] + inside[3] == 0, _are_alike(*scaled))
-    lacks_a, lacks_b = (calls_a == 0) & (time_a == 0), (calls_b == 0) & (time_b == 0)
-    return table.assign(
-        calls_a=calls_a,
-        calls_b=calls_b,
-        delta_us=(time_b - time_a).round(3),
-        delta_per_step_us=b.per_step(inside[3]) - a.per_step(inside[2]),
-        change=np.select([is_same, lacks_a, lacks_b], ["same", "added", "removed"], "changed"),
-    )
-
-
-def _are_alike(calls_a: pd.Series, calls_b: pd.Series, time_a: pd.Series, time_b: pd.Series) -> pd.Series:
-    return (calls_a == calls_b) & ((time_b - time_a).abs() <= _SMALLEST_CHANGE * time_a)
-
-
-def largest_first(table: pd.DataFrame) -> pd.DataFrame:
-    size = table["delta_per_step_us"].fillna(table["delta_us"]).abs()
-    return table.iloc[np.argsort(-size.to_numpy(np.float64), kind="stable")]
-
-
 def calls(a: Side, b: Side) -> pd.DataFrame:
-    places: dict[tuple[int, str, str], int] = {}
-    sums = [_add_up(side, places) for side in (a, b)] if a.has_trace and b.has_trace else [{}, {}]
-    table = pd.DataFrame(list(places), columns=["caller", "kind", "name"])
-    for measure in _MEASURES:
-        for side, by_measure in zip("ab", sums, strict=True):
-            values = by_measure.get(measure, np.zeros(0))
-            table[f"{measure}_{side}"] = np.pad(values, (0, len(table) - len(values))).round(3)
-    table = largest_first(with_changes(table, a, b, "total_us"))
+    places: _Places = {}
+    most = None if a.has_trace and b.has_trace else 0
+    events_a, events_b = (_placed(side, side.events[:most], places) for side in (a, b))
+    whole = _by_place(events_a, events_b, len(places))
+    in_steps = _by_place(events_a[events_a["is_in_step"]], events_b[events_b["is_in_step"]], len(places))
+    table = pd.DataFrame(list(places), columns=["caller", "kind", "name"]).join(whole)
+    table = with_changes(table, in_steps, a, b, "total_us")
     walk = list(_depth_first(table))
     table = table.loc[[place for place, _, _ in walk]].drop(columns="caller").reset_index(drop=True)
     table.insert(0, "depth", [depth for _, depth, _ in walk])
     table.insert(0, "path", [" > ".join(path) for _, _, path in walk])
-    return public(table)
+    return table
 
 
-def _add_up(side: Side, places: dict[tuple[int, str, str], int]) -> dict[str, Any]:
-    """Each measure by place in the tree. New places are added to `places`."""
-    numbers, rows = [np.zeros(0, np.int64)], [side.events[:0]]
-    for _, events in side.events.groupby("rank_id"):
+def _placed(side: Side, events: pd.DataFrame, places: _Places) -> pd.DataFrame:
+    """The measures of each event that is in the tree, with its `place`. New places are added to `places`."""
+    place = np.full(len(events), -1)
+    for rows in events.groupby("rank_id").indices.values():
+        own = events.iloc[rows]
         # These differ between any two backends, and would keep equal calls apart.
-        is_skipped = side.is_own_range(events, ("backend ", "node ", "symbol ", "kernel "))
-        is_kept = ~(is_skipped | events["name"].str.startswith(STEP_MARKER)).to_numpy(bool)
-        parent = parent_positions(events)
+        is_skipped = side.is_own_range(own, ("backend ", "node ", "symbol ", "kernel "))
+        is_kept = ~(is_skipped | own["name"].str.startswith(STEP_MARKER)).to_numpy(bool)
+        parent = parent_positions(own)
         caller = nesting.pick(nesting.nearest(parent, is_kept), parent)
-        numbers.append(_places_of(events, np.where(is_kept, caller, -1), is_kept, places)[is_kept])
-        rows.append(events.loc[is_kept, ["calls", "duration_us", "self_us"]])
-    place, kept = np.concatenate(numbers), pd.concat(rows)
-    count = kept["calls"].to_numpy(np.float64)
-    weights = count, count * kept["duration_us"].to_numpy(), count * kept["self_us"].to_numpy()
-    is_in_step = side.is_in_step[kept.index].to_numpy()
-    both = zip(_MEASURES, (*weights, *(weight * is_in_step for weight in weights)), strict=True)
-    return {measure: np.bincount(place, weight) for measure, weight in both}
+        place[rows] = _places_of(own, np.where(is_kept, caller, -1), is_kept, places)
+    count = events["calls"].astype(np.float64)
+    measures = {
+        "calls": count,
+        "total_us": count * events["duration_us"],
+        "self_us": count * events["self_us"],
+    }
+    return pd.DataFrame(measures).assign(place=place, is_in_step=side.is_in_step[events.index])[place >= 0]
 
 
-def _places_of(
-    events: pd.DataFrame, caller: nesting.Indices, is_kept: Any, places: dict[tuple[int, str, str], int]
-) -> Any:
+def _by_place(events_a: pd.DataFrame, events_b: pd.DataFrame, count: int) -> pd.DataFrame:
+    sums = {
+        f"{measure}_{side}": np.bincount(rows["place"], rows[measure], count)
+        for measure in _MEASURES
+        for side, rows in (("a", events_a), ("b", events_b))
+    }
+    return pd.DataFrame(sums, dtype=np.float64).round(3)
+
+
+def _places_of(events: pd.DataFrame, caller: nesting.Indices, is_kept: Any, places: _Places) -> Any:
+    """-1 for the events that aren't kept."""
     (name, texts), (kind, kinds) = pd.factorize(events["name"]), pd.factorize(events["kind"])
     names = ["enumerate(DataLoader)" if DATA_LOADING.match(text) else canonical(text) for text in texts]
     depth, place = nesting.depths(caller), np.full(len(events), -1)

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from workbench.analysis import nesting
-from workbench.analysis.diff.by_name import IN_STEPS, largest_first, public, with_changes
+from workbench.analysis.diff.changes import with_changes
 from workbench.analysis.diff.side import Side
 from workbench.analysis.operators import on_gpu, parent_positions
 from workbench.record.schema import records
@@ -26,7 +26,7 @@ _NODE_COLUMNS = ["subgraph", "phase", "nodes", "module", "file", "line", "ops_a"
 _BOOKKEEPING = ("autograd::", "inductor::_reinterpret", "torch::autograd::")
 
 
-def work_of(side: Side, other: Side) -> pd.DataFrame:
+def _work_of(side: Side, other: Side) -> pd.DataFrame:
     """The events that count, each with its `time_us` and the name of the outermost operator or kernel that
     it is `within`. `call` counts those outermost ones.
     """
@@ -71,7 +71,8 @@ def nodes(a: Side, b: Side) -> pd.DataFrame:
         rows = [_row(group) for group in _connected(shares)]
     types = {"line": "Int64", **dict.fromkeys(_TIMES, "float64")}
     table = pd.DataFrame(rows, columns=_NODE_COLUMNS).astype(types)
-    return largest_first(with_changes(table, a, b, "time_us")).reset_index(drop=True)
+    # A profiled run's trace is one step, with nothing outside it.
+    return with_changes(table, table, a, b, "time_us").reset_index(drop=True)
 
 
 def _shares(letter: str, side: Side, other: Side) -> Iterable[_Share]:
@@ -81,7 +82,7 @@ def _shares(letter: str, side: Side, other: Side) -> Iterable[_Share]:
     known = known.assign(position=range(len(known)), nth=known.groupby(place, dropna=False).cumcount())
     by_name = {(n["graph"], n["node"]): {**n, "key": (*map(n.get, place), n["nth"])} for n in records(known)}
     graph_of = dict(zip(side.run.subgraphs["subgraph"], side.run.subgraphs["graph"], strict=True))
-    groups = work_of(side, other).groupby(["subgraph", "phase", "nodes", "within"], dropna=False, sort=False)
+    groups = _work_of(side, other).groupby(["subgraph", "phase", "nodes", "within"], dropna=False, sort=False)
     for row in records(groups[["time_us", "call"]].sum().reset_index()):
         subgraph, names = row["subgraph"], row["nodes"].split(",") if row["nodes"] else []
         members = [by_name[graph_of[subgraph], name] for name in names]
@@ -144,14 +145,18 @@ def _row(group: list[_Share]) -> dict[str, Any]:
 
 def modules(a: Side, b: Side, by_node: pd.DataFrame) -> pd.DataFrame:
     """A kernel that spans modules counts, with what it replaced, for the module that holds them all."""
-    rows = by_node[["module", *_TIMES]]
     if a.is_imported and b.is_imported and all(side.events["module"].notna().any() for side in (a, b)):
-        parts = []
-        for x, side, other in (("a", a, b), ("b", b, a)):
-            work = work_of(side, other)[["module", "call", "time_us"]]
-            for part, chosen in (("", work), (IN_STEPS, work[side.is_in_step[work.index]])):
-                parts.append(chosen.set_axis(["module", f"{part}calls_{x}", f"{part}time_us_{x}"], axis=1))
-        times = [part + name for part in ("", IN_STEPS) for name in _TIMES]
-        rows = pd.concat(parts)[["module", *times]].astype(dict.fromkeys(times, np.float64))
-    table = rows.groupby("module", dropna=False).sum().round(3).reset_index()
-    return public(largest_first(with_changes(table, a, b, "time_us"))).reset_index(drop=True)
+        rows = pd.concat([_module_work("a", a, b), _module_work("b", b, a)])
+    else:
+        rows = by_node.assign(is_in_step=True)
+    whole, in_steps = (
+        chosen.groupby("module", dropna=False)[_TIMES].sum().round(3)
+        for chosen in (rows, rows[rows["is_in_step"]])
+    )
+    return with_changes(whole, in_steps.reindex(whole.index, fill_value=0.0), a, b, "time_us").reset_index()
+
+
+def _module_work(letter: str, side: Side, other: Side) -> pd.DataFrame:
+    work = _work_of(side, other)
+    measures = work[["call", "time_us"]].set_axis([f"calls_{letter}", f"time_us_{letter}"], axis=1)
+    return measures.astype(np.float64).assign(module=work["module"], is_in_step=side.is_in_step[work.index])

@@ -6,9 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from workbench.analysis.diff.by_name import IN_STEPS
+from workbench.analysis.diff.by_name import Operators
 from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
 from workbench.analysis.steps import DATA_LOADING
@@ -27,14 +25,14 @@ _TIME_TITLES = {"step": "Step time", "graphs": "Time of the unsplit graphs", "pa
 _CAUSES = {"data loading": "data-loading", "exposed communication": "communication"}
 
 
-def derive(diff: Diff, ops: pd.DataFrame, a: Side, b: Side) -> Iterator[Finding]:
+def derive(diff: Diff, operators: Operators, a: Side, b: Side) -> Iterator[Finding]:
     measures = {row["measure"]: row for row in records(diff.summary) if row["delta"] is not None}
     if a.times_graphs and "step time" in measures:
         measures["step time"]["measure"] = _TIME_TITLES["graphs"]
     unit = "a step" if a.step_count or b.step_count or not a.is_imported else "in the trace"
     scale_us = max((row["a"] for row in measures.values() if row["unit"] == "us"), default=0)
     if not diff.nodes.empty and not _without_nodes(diff):
-        changes, overhead = list(_node_changes(diff, "a step")), list(_overhead_change(diff))
+        changes, overhead = list(_node_changes(diff)), list(_overhead_change(diff))
     else:
         overhead = []
         changes = [
@@ -43,7 +41,7 @@ def derive(diff: Diff, ops: pd.DataFrame, a: Side, b: Side) -> Iterator[Finding]
                 for name, code in _CAUSES.items()
                 if (m := measures.get(name))
             ),
-            *_op_changes(ops, a, b, unit),
+            *_op_changes(operators, a, b, unit),
         ]
         changes = [change for change in changes if abs(change[0]) > _NOTABLE_SHARE * scale_us]
     ranked = [finding for _, finding in sorted(changes, key=lambda change: -abs(change[0]))]
@@ -86,23 +84,23 @@ def _paired_verdict(diff: Diff, a: Side, b: Side) -> Finding | None:
     return None
 
 
-def _op_changes(ops: pd.DataFrame, a: Side, b: Side, unit: str) -> Iterator[tuple[float, Finding]]:
+def _op_changes(operators: Operators, a: Side, b: Side, unit: str) -> Iterator[tuple[float, Finding]]:
     """By self time, so that a caller doesn't repeat its callee. The loader has a finding of its own."""
-    ops = ops[ops["kind"].isin(["op", "kernel", "memcpy", "runtime"])]
-    ops = ops[~ops["name"].str.match(DATA_LOADING).astype(bool)]
     if bool(a.step_count) != bool(b.step_count):
         return
-    delta = ops[f"{IN_STEPS}self_us_b"] / (b.step_count or 1) - ops[f"{IN_STEPS}self_us_a"] / (
-        a.step_count or 1
-    )
-    for row in records(ops.assign(delta=delta).loc[delta.abs().nlargest(_MOST).index]):
+    in_steps = operators.in_steps
+    delta = in_steps["self_us_b"] / (b.step_count or 1) - in_steps["self_us_a"] / (a.step_count or 1)
+    ops = operators.table.assign(delta=delta)
+    ops = ops[ops["kind"].isin(["op", "kernel", "memcpy", "runtime"])]
+    ops = ops[~ops["name"].str.match(DATA_LOADING).astype(bool)]
+    for row in records(ops.loc[ops["delta"].abs().nlargest(_MOST).index]):
         fate = {"added": ", and is new", "removed": ", and is gone"}.get(row["change"], "")
         amount = _more_or_less(row["delta"], duration(abs(row["delta"])))
         message = f"{shortened(row['name'], 100)} ({row['kind']}) takes {amount} {unit} of its own{fate}."
         yield row["delta"], Finding("op-changed", "info", message)
 
 
-def _node_changes(diff: Diff, unit: str) -> Iterator[tuple[float, Finding]]:
+def _node_changes(diff: Diff) -> Iterator[tuple[float, Finding]]:
     """Equal blocks are told once."""
     alike = defaultdict(list)
     for row in records(diff.nodes.dropna(subset="nodes")):
@@ -117,11 +115,11 @@ def _node_changes(diff: Diff, unit: str) -> Iterator[tuple[float, Finding]]:
         if not delta_us or abs(delta_us) < (0.002 if is_rewritten else 0.05) * whole_us:
             continue
         before, after = (_calls(row[f"ops_{x}"], row[f"calls_{x}"]) for x in "ab")
-        what = f"{before} became {after}, which" if is_rewritten else f"{before}"
+        what = f"{before} became {after}, which" if is_rewritten else before
         where = f"In {row['module']}, {row['phase']}" if row["module"] else row["phase"].capitalize()
         places = f", over {len(rows)} such places" if len(rows) > 1 else ""
         effect = f"saves {duration(-delta_us)}" if delta_us < 0 else f"costs {duration(delta_us)} more"
-        message = f"{where}: {what} {effect} {unit}{places}."
+        message = f"{where}: {what} {effect} a step{places}."
         code = "nodes-rewritten" if is_rewritten else "nodes-changed"
         yield delta_us, Finding(code, "info", message, None, row["file"], row["line"])
 
