@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from workbench.analysis.totals import time_column
 from workbench.errors import OptionError
 from workbench.record.run import Run
+from workbench.record.schema import records
 
 if TYPE_CHECKING:
     from workbench.views.widget import Workbench
@@ -64,8 +66,8 @@ def _full_name(run: Run) -> str:
 
 def _rows(run: Run, label: str) -> pd.DataFrame:
     totals = run.rank().totals.drop_duplicates("backend")
-    is_estimate = totals["basis"] == "parts"
     # Fast and wrong is not faster.
-    time_us = totals["step_us"].mask(is_estimate, totals["parts_us"]).where(totals["status"] == "ok")
+    times_us = [row[time_column(row)] if row["status"] == "ok" else None for row in records(totals)]
+    time_us = pd.Series(times_us, totals.index, "float64")
     rows = totals.assign(run=label, id=run.id, device=run.meta.get("device"), time_us=time_us)
     return rows[["run", "id", "device", "backend", "status", "error", "basis", "time_us", *_FIGURES]]
