@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import pandas as pd
@@ -57,10 +57,10 @@ def _operations(nodes: pd.DataFrame, rank: int) -> list[dict[str, Any]]:
     return [row for rows in distinct.values() for row in rows]
 
 
-def rank_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[RankFinding]:
-    ranks = records(tables["ranks"])
-    yield from _straggler([row for row in ranks if row["own_us"] is not None], tables["subgraphs"])
-    yield from _differing([row for row in ranks if row["program"] is not None], tables["nodes"])
+def rank_findings(ranks: pd.DataFrame, subgraphs: pd.DataFrame, nodes: pd.DataFrame) -> Iterator[RankFinding]:
+    rows = records(ranks)
+    yield from _straggler([row for row in rows if row["own_us"] is not None], subgraphs)
+    yield from _differing([row for row in rows if row["program"] is not None], nodes)
 
 
 def _straggler(ranks: list[dict[str, Any]], subgraphs: pd.DataFrame) -> Iterator[RankFinding]:

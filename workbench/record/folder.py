@@ -1,12 +1,18 @@
-"""A run's folder: where each file lies, and how the manifest is read. See docs/format.md."""
+"""A run's folder: where each file lies, and how it is read. See docs/format.md."""
 
 from __future__ import annotations
 
+import gzip
 import json
+import zlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.errors import WorkbenchError
+from workbench.record import schema
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -41,7 +47,7 @@ def damaged(path: Path, cause: object) -> WorkbenchError:
     return WorkbenchError(f"Can't read {path}: {cause}")
 
 
-def _read_json(path: Path) -> Any:
+def read_json(path: Path) -> Any:
     try:
         # Given bytes, json detects UTF-8, UTF-16 and a byte-order mark by itself.
         return json.loads(path.read_bytes())
@@ -49,10 +55,36 @@ def _read_json(path: Path) -> Any:
         raise damaged(path, error) from error
 
 
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise damaged(path, error) from error
+
+
+def read_table(folder: Path, name: str) -> pd.DataFrame:
+    import pandas as pd
+    import pyarrow
+
+    path = table_path(folder, name)
+    try:
+        return schema.conform(name, pd.read_parquet(path, page_checksum_verification=True))
+    except (OSError, ValueError, TypeError, pyarrow.ArrowException) as error:
+        raise damaged(path, error) from error
+
+
+def read_snapshot(folder: Path, file_name: str) -> Any:
+    path = snapshot_path(folder, file_name)
+    try:
+        return json.loads(gzip.decompress(path.read_bytes()))
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        raise damaged(path, error) from error
+
+
 def read_labels(folder: Path) -> dict[str, Any]:
     """A name and tags given later. They aren't in the manifest, which a run at work keeps rewriting."""
     path = folder / LABELS
-    labels = _read_json(path) if path.exists() else {}
+    labels = read_json(path) if path.exists() else {}
     if not isinstance(labels, dict) or not isinstance(tags := labels.get("tags", []), list):
         raise damaged(path, "it holds no name and tags")
     if not all(isinstance(text, str) for text in (labels.get("name", ""), *tags)):
@@ -62,7 +94,7 @@ def read_labels(folder: Path) -> dict[str, Any]:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
-    manifest = _read_json(path)
+    manifest = read_json(path)
     if not isinstance(manifest, dict) or not isinstance(manifest.get("format"), int):
         raise damaged(path, "it isn't the manifest of a run")
     if manifest["format"] > FORMAT_VERSION:

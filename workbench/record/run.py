@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import gzip
-import json
 import os
 import pickle
-import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, cast, get_args
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from workbench.errors import OptionError, WorkbenchError, unknown_name
 from workbench.record import files, parts, schema
@@ -96,7 +93,7 @@ class Run:
         if folders and not self._parts:
             raise layout.damaged(self.path / "ranks", "it holds the part of no rank")
         if self._parts:
-            self.meta = parts.joined_meta(self._manifest, self._metas())
+            self.meta = parts.joined_meta(self._manifest, {n: part.meta for n, part in self._parts.items()})
 
     def rank(self, rank_id: int | None = None) -> Run:
         """One rank of a distributed run, as a run: by default this process's, else the lowest.
@@ -125,19 +122,18 @@ class Run:
         stored = self._manifest["code"]
         file_name = stored.get(row["subgraph"], {}).get("fx")
         if backend is not None:
-            self._require_backend(backend)
+            require_backend(self, backend)
             generated = stored.get(row["measured_as"], {}).get("backends", {}).get(backend)
             if generated is None:
                 self._require_that_it_ran(row["subgraph"], backend)
             file_name = generated or file_name
-        return self._read_text(file_name, subgraph)
+        return layout.read_text(self._code_path(file_name, subgraph))
 
     def trace_path(self, backend: str | None = None, rank_id: int | None = None) -> Path:
         """A stored trace, which Perfetto opens. By default the first backend's, of the lowest rank."""
         if self._parts:
             return self.rank(min(self._parts) if rank_id is None else rank_id).trace_path(backend)
-        if backend is not None:
-            self._require_backend(backend)
+        require_backend(self, backend)
         for trace in sorted(self._manifest["traces"], key=lambda trace: trace["rank_id"]):
             if backend in (None, trace["backend"]) and rank_id in (None, trace["rank_id"]):
                 return layout.trace_path(self.path, trace["file"])
@@ -181,16 +177,12 @@ class Run:
     @_of_one_rank
     def write_snapshot(self, backend: str, path: str | os.PathLike[str]) -> Path:
         """Writes the snapshot that ``snapshot=True`` stored, as ``_dump_snapshot`` would have."""
-        self._require_backend(backend)
+        require_backend(self, backend)
         if (file_name := self._manifest.get("snapshots", {}).get(backend)) is None:
             raise WorkbenchError(
                 f"Run {self.id} holds no snapshot for {backend}. Profile with snapshot=True, on CUDA."
             )
-        stored = layout.snapshot_path(self.path, file_name)
-        try:
-            snapshot = json.loads(gzip.decompress(stored.read_bytes()))
-        except (OSError, EOFError, ValueError, zlib.error) as error:
-            raise layout.damaged(stored, error) from error
+        snapshot = layout.read_snapshot(self.path, file_name)
         files.write(target := files.as_path(path), pickle.dumps(snapshot))
         return target
 
@@ -214,12 +206,9 @@ class Run:
         from workbench.views.repro import write_repro
 
         row = find_subgraph(self, subgraph)
-        self._require_backend(backend)
+        require_backend(self, backend)
         stored = self._manifest["code"].get(row["subgraph"], {})
-        try:
-            blueprint = json.loads(self._read_text(stored.get("blueprint"), subgraph))
-        except json.JSONDecodeError as error:
-            raise layout.damaged(layout.code_path(self.path, stored["blueprint"]), error) from error
+        blueprint = layout.read_json(self._code_path(stored.get("blueprint"), subgraph))
         if inputs and self._keepsakes is None:
             raise WorkbenchError(
                 "The real inputs are at hand only in the run that profile or capture returned: a stored "
@@ -255,18 +244,10 @@ class Run:
     def _ipython_display_(self) -> None:
         self.show()._ipython_display_()
 
-    def _read_text(self, file_name: str | None, subgraph: str) -> str:
+    def _code_path(self, file_name: str | None, subgraph: str) -> Path:
         if file_name is None:
             raise WorkbenchError(f"Run {self.id} holds no code for {subgraph}.")
-        path = layout.code_path(self.path, file_name)
-        try:
-            return path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise layout.damaged(path, error) from error
-
-    def _require_backend(self, backend: str) -> None:
-        if backend not in self.meta["backends"]:
-            raise unknown_name("backend", backend, self.meta["backends"])
+        return layout.code_path(self.path, file_name)
 
     def _require_that_it_ran(self, subgraph: str, backend: str) -> None:
         timings = self.timings
@@ -276,50 +257,18 @@ class Run:
             raise WorkbenchError(f"{backend} generated no code for {subgraph}: {why}")
 
     def _read_table(self, name: str) -> pd.DataFrame:
-        import pandas as pd
-        import pyarrow
-
         if self._parts:
-            return self._joined(name)
-        table = schema.make_table(name)
-        if name in self._manifest["tables"]:
-            path = layout.table_path(self.path, name)
-            try:
-                table = schema.conform(name, pd.read_parquet(path, page_checksum_verification=True))
-            except (OSError, ValueError, TypeError, pyarrow.ArrowException) as error:
-                raise layout.damaged(path, error) from error
+            from workbench.analysis.joined import joined_table
+
+            return joined_table(self, name)
+        is_stored = name in self._manifest["tables"]
+        table = layout.read_table(self.path, name) if is_stored else schema.make_table(name)
         if name == "findings" and self.meta["status"] != "complete" and not self.meta.get("partial"):
             # Added on reading, because a killed process can't write its own last words.
             table = schema.make_table(name, [dataclasses.asdict(self._unfinished()), *schema.records(table)])
-        return (
-            schema.conform(name, table.assign(rank_id=self.meta["rank_id"]))
-            if "rank_id" in self.meta
-            else table
-        )
-
-    def _metas(self) -> dict[int, Mapping[str, Any]]:
-        return {rank_id: part.meta for rank_id, part in self._parts.items()}
-
-    def _joined(self, name: str) -> pd.DataFrame:
-        import pandas as pd
-
-        from workbench.analysis import ranks
-
-        table = pd.concat([getattr(part, name) for part in self._parts.values()], ignore_index=True)
-        if name == "ranks":
-            letters = ranks.programs(self.nodes, table["rank_id"].tolist())
-            stored = schema.records(table.assign(program=table["rank_id"].map(letters)))
-            return schema.make_table(name, parts.rank_rows(self._manifest["parts"], self._metas(), stored))
-        if name == "findings":
-            joint = [
-                *parts.unfinished(self._manifest["parts"], self._metas()),
-                *ranks.rank_findings({key: getattr(self, key) for key in ("ranks", "subgraphs", "nodes")}),
-            ]
-            rows = [{**dataclasses.asdict(finding), "rank_id": rank_id} for rank_id, finding in joint]
-            rows += schema.records(table[table["code"] != "incomplete"])
-            order = get_args(schema.Severity)
-            return schema.make_table(name, sorted(rows, key=lambda row: order.index(row["severity"])))
-        return schema.conform(name, table)
+        if "rank_id" in self.meta:
+            table = schema.conform(name, table.assign(rank_id=self.meta["rank_id"]))
+        return table
 
     def _unfinished(self) -> schema.Finding:
         cause = self.meta.get("stopped_by", "its process was killed, or is still running")
@@ -342,6 +291,12 @@ def find_subgraph(run: Run, name: str) -> dict[str, Any]:
         ids = ", ".join(row["subgraph"] for row in matches)
         raise WorkbenchError(f"Several subgraphs are labelled {name!r}. Choose one of {ids}.")
     return matches[0]
+
+
+def require_backend(run: Run, backend: str | None) -> None:
+    """None stands for a default, and passes."""
+    if backend is not None and backend not in run.meta["backends"]:
+        raise unknown_name("backend", backend, run.meta["backends"])
 
 
 def reopened(run: Run, kind: type[Run] = Run) -> Run:

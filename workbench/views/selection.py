@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import OptionError, unknown_name
-from workbench.record.run import Run, find_subgraph, is_distributed
+from workbench.record.run import Run, find_subgraph, is_distributed, require_backend
 from workbench.record.schema import records
 
 NOTHING = dict.fromkeys(
@@ -29,8 +29,7 @@ def completed(given: Mapping[str, Any], earlier: Mapping[str, Any], run: Run | N
         is_stale |= any(found[key] not in (None, earlier[key]) for key in keys)
     if is_distributed(run):
         run = run.rank(found["rank_id"])
-    if found["backend"] not in (None, *run.meta["backends"]):
-        raise unknown_name("backend", found["backend"], run.meta["backends"])
+    require_backend(run, found["backend"])
     nodes = run.nodes
     if found["subgraph"] is not None:
         found["subgraph"] = find_subgraph(run, found["subgraph"])["subgraph"]

@@ -12,8 +12,7 @@ import plotly.graph_objects as go
 from workbench import units
 from workbench.analysis.rollup import with_places
 from workbench.analysis.totals import weighted_timings
-from workbench.errors import unknown_name
-from workbench.record.run import Run
+from workbench.record.run import Run, require_backend
 from workbench.record.schema import records
 from workbench.views import sheets
 from workbench.views.figures import style
@@ -30,8 +29,7 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
     The time is the baseline's, or `backend`'s. If nothing was timed, pieces are sized by their nodes.
     """
     run = run.rank()
-    if backend is not None and backend not in run.meta["backends"]:
-        raise unknown_name("backend", backend, run.meta["backends"])
+    require_backend(run, backend)
     if run.graphs.empty:
         return style.empty("No graph was captured.")
     backend = backend or next(iter(run.meta["backends"]), "eager")

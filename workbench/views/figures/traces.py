@@ -11,8 +11,7 @@ import plotly.graph_objects as go
 from workbench import units
 from workbench.analysis.lanes import lanes, longest
 from workbench.analysis.operators import costliest
-from workbench.errors import unknown_name
-from workbench.record.run import Run
+from workbench.record.run import Run, require_backend
 from workbench.record.schema import records
 from workbench.views.figures import style
 from workbench.views.picks import pick
@@ -54,7 +53,8 @@ def changes(diff: Diff) -> go.Figure:
 
 def operators(run: Run, backend: str | None = None) -> go.Figure:
     """The operators and kernels with the most self time, over all steps. By default the first backend's."""
-    rows = records(costliest(run.rank().ops, _MOST_BARS, _known(run, backend)))
+    require_backend(run, backend)
+    rows = records(costliest(run.rank().ops, _MOST_BARS, backend))
     if not rows:
         return style.empty(_NO_TRACE)
     unit, scale = style.time_scale(rows[0]["self_us"])
@@ -97,8 +97,9 @@ def _ranking(
 
 def timeline(run: Run, backend: str | None = None, *, rank_id: int | None = None) -> go.Figure:
     """A trace's 3,000 longest events, which is what plotly can zoom. The workbench's own timeline has all."""
+    require_backend(run, backend)
     events = (run.rank(rank_id) if "imported" not in run.meta else run).events
-    for column, wanted in (("backend", _known(run, backend)), ("rank_id", rank_id)):
+    for column, wanted in (("backend", backend), ("rank_id", rank_id)):
         events = events[events[column] == (next(iter(events[column]), None) if wanted is None else wanted)]
     if events.empty:
         return style.empty(_NO_TRACE)
@@ -132,9 +133,3 @@ def timeline(run: Run, backend: str | None = None, *, rank_id: int | None = None
         xaxis=style.value_axis(f"ms{left_out}"),
         yaxis={**style.row_axis(titles), "tickvals": tops[:-1], "range": [tops[-1] - 1, -1]},
     )
-
-
-def _known(run: Run, backend: str | None) -> str | None:
-    if backend is not None and backend not in run.meta["backends"]:
-        raise unknown_name("backend", backend, run.meta["backends"])
-    return backend

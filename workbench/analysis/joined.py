@@ -1,0 +1,32 @@
+"""The tables of a distributed run: its ranks' rows, and what only the ranks together can show."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import get_args
+
+import pandas as pd
+
+from workbench.analysis import ranks
+from workbench.record import parts, schema
+from workbench.record.run import Run, stored_ranks
+
+
+def joined_table(run: Run, name: str) -> pd.DataFrame:
+    stored = stored_ranks(run)
+    metas = {rank_id: part.meta for rank_id, part in stored.items()}
+    table = pd.concat([getattr(part, name) for part in stored.values()], ignore_index=True)
+    if name == "ranks":
+        letters = ranks.programs(run.nodes, table["rank_id"].tolist())
+        lettered = schema.records(table.assign(program=table["rank_id"].map(letters)))
+        return schema.make_table(name, parts.rank_rows(run.meta["ranks"], metas, lettered))
+    if name == "findings":
+        joint = [
+            *parts.unfinished(run.meta["ranks"], metas),
+            *ranks.rank_findings(run.ranks, run.subgraphs, run.nodes),
+        ]
+        rows = [{**dataclasses.asdict(finding), "rank_id": rank_id} for rank_id, finding in joint]
+        rows += schema.records(table[table["code"] != "incomplete"])
+        order = get_args(schema.Severity)
+        return schema.make_table(name, sorted(rows, key=lambda row: order.index(row["severity"])))
+    return schema.conform(name, table)
