@@ -111,6 +111,7 @@ squash(model(x)).backward()
         ("%workbench --backends inducter model(ran())", "Did you mean 'inductor'"),
         ("%workbench --budget-s soon model(ran())", "needs a number"),
         ("%workbench --out 1st model(ran())", "variable name"),
+        ("%workbench_diff a b --out class", "variable name"),
         ("%workbench --name", "needs a value"),
         ("%workbench", "needs an expression"),
         ("%%workbench --split modul\nran()", "Did you mean 'module'"),

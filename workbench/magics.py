@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import inspect
-import keyword
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,7 +18,7 @@ from workbench.backends import registry
 from workbench.compat.tracing import is_compiled
 from workbench.errors import OptionError, unknown_name
 from workbench.options import FLAGS, SPLITS, Flag, Options
-from workbench.run_magics import RunMagics, as_usage_error
+from workbench.run_magics import RunMagics, as_usage_error, require_variable_name
 
 _FLAGS = {flag.spelling: flag for flag in (*FLAGS.values(), Flag("out", str, "Variable to bind the run to."))}
 _NEGATIONS = {flag.negation: flag for flag in _FLAGS.values() if flag.type is bool}
@@ -160,8 +159,8 @@ def _parse(line: str, namespace: Mapping[str, Any]) -> tuple[dict[str, Any], str
 
 def _convert(flag: Flag, text: str, namespace: Mapping[str, Any]) -> Any:
     variable = namespace.get(text)
-    if flag.name == "out" and (not text.isidentifier() or keyword.iskeyword(text)):
-        raise OptionError(f"--out needs a variable name, not {text!r}.")
+    if flag.name == "out":
+        require_variable_name(text)
     if flag.name == "backends" and isinstance(variable, dict | list | tuple):
         return variable
     if flag.name in ("loss", "split") and callable(variable) and text not in SPLITS:

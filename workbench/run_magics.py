@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import keyword
 import os
 import shlex
 import shutil
@@ -36,6 +37,11 @@ def as_usage_error() -> Iterator[None]:
         raise OptionUsageError(str(error)) from None
 
 
+def require_variable_name(text: str) -> None:
+    if not text.isidentifier() or keyword.iskeyword(text):
+        raise OptionError(f"--out needs a variable name, not {text!r}.")
+
+
 class _Parser(argparse.ArgumentParser):
     def __init__(self, magic: str, *options: str, takes_run: bool = True) -> None:
         super().__init__(magic, add_help=False)
@@ -49,11 +55,8 @@ class _Parser(argparse.ArgumentParser):
 
     def read(self, line: str) -> argparse.Namespace:
         words = shlex.shlex(line, posix=True)
-        words.whitespace_split, words.commenters, words.escape = (
-            True,
-            "",
-            "",
-        )  # A backslash is part of a path.
+        words.whitespace_split, words.commenters = True, ""
+        words.escape = ""  # A backslash is part of a path.
         try:
             arguments = list(words)
         except ValueError as error:
@@ -79,8 +82,8 @@ class RunMagics(Magics):
         parser.add_argument("other", metavar="OTHER", nargs="?")
         with as_usage_error():
             given = parser.read(line)
-            if given.out is not None and not given.out.isidentifier():
-                raise OptionError(f"--out needs a variable name, not {given.out!r}.")
+            if given.out is not None:
+                require_variable_name(given.out)
             runs = [self._find(name, given.store) for name in (given.run, given.other) if name is not None]
             found = diffing.diff(*runs, backends=given.backends or ())
         if given.out is not None:

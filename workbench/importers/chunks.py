@@ -15,13 +15,14 @@ from workbench.importers import limits
 from workbench.importers.damage import Damage
 
 CHUNK_BYTES = 2**20
+GZIP_MAGIC = b"\x1f\x8b"
 _TOO_LARGE = f"it holds more than {limits.TEXT_BYTES >> 30} GiB of text"
 
 
 def utf8_chunks(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
     if os.fstat(file.fileno()).st_size > limits.TEXT_BYTES:
         raise limits.exceeded(_TOO_LARGE)
-    is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
+    is_gzip = file.peek(2)[:2] == GZIP_MAGIC
     chunks = _inflated(file, damage) if is_gzip else iter(lambda: file.read(CHUNK_BYTES), b"")
     first = next(chunks, b"")
     encoding = json.detect_encoding(first)

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from workbench.analysis import nesting
 from workbench.analysis.nesting import Indices, pick
+from workbench.analysis.operators import STEP_MARKER
 from workbench.importers import limits
 from workbench.importers.spans import ANNOTATION, KERNEL, OP, PYTHON, RUNTIME, Spans
 
-_STEP = re.compile(r"ProfilerStep#(\d{1,9})")
+_STEP = re.compile(STEP_MARKER + r"(\d{1,9})")
 _MODULE = "nn.Module: "
 _BACKWARD = "autograd::engine::evaluate_function"
 

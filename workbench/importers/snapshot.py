@@ -15,6 +15,7 @@ import pandas as pd
 
 from workbench.errors import OptionError, WorkbenchError
 from workbench.importers.allocator import Device, devices_of
+from workbench.importers.chunks import GZIP_MAGIC
 from workbench.importers.trace_run import BACKEND
 from workbench.options import Options
 from workbench.record import schema
@@ -26,7 +27,8 @@ from workbench.units import counted, printable, size
 
 _FRAGMENTED = 0.1
 _MOST_FAILURES = 5
-_GZIP, _PICKLE = b"\x1f\x8b", b"\x80"
+_PICKLE = b"\x80"
+_EXPANDABLE = "The free memory is in pieces. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
 
 class _PlainUnpickler(pickle.Unpickler):
@@ -48,7 +50,7 @@ def is_pickle(path: Path) -> bool:
 
 def _opened(path: Path) -> Any:
     with path.open("rb") as file:
-        return gzip.open(path) if file.read(2) == _GZIP else path.open("rb")
+        return gzip.open(path) if file.read(2) == GZIP_MAGIC else path.open("rb")
 
 
 def import_snapshot(path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None) -> Run:
@@ -154,9 +156,6 @@ def _findings(device: Device) -> Iterator[Finding]:
         yield Finding(
             "fragmentation", "warning" if is_bad else "info", message, _EXPANDABLE if is_bad else None
         )
-
-
-_EXPANDABLE = "The free memory is in pieces. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
 
 def _trapped_bytes(segments: Sequence[Mapping[str, Any]]) -> int:

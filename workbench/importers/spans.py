@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from workbench.analysis.operators import STEP_MARKER
 from workbench.importers import limits
 from workbench.importers.damage import Damage
 from workbench.importers.event import Event, Mark
@@ -145,7 +146,7 @@ def _ordered(
     track = columns.pop("track")
     columns["lane"] = np.array([lane_numbers[str(pid), str(tid)] for _, pid, tid in tracks], np.int32)[track]
     kind = columns["kind"] = np.array([_kind(category, pid) for category, pid, _ in tracks], np.int8)[track]
-    is_marker = np.array([name.startswith("ProfilerStep#") for name in names])[columns["name"]]
+    is_marker = np.array([name.startswith(STEP_MARKER) for name in names])[columns["name"]]
     kind[is_marker & (kind == OP)] = ANNOTATION
     columns["name"] = np.argsort(by_name).astype(np.int32)[columns["name"]]
 

@@ -15,7 +15,7 @@ export function inspector(context) {
     shown = selected;
     if (!selected) return element.remove();
     const hadFocus = element.contains(document.activeElement);
-    fill(element, contents(selected, { ...context, element }));
+    fill(element, contents(selected, context));
     if (hadFocus) element.querySelector("[aria-current]")?.focus();
     if (!selected.origin?.dataset.inspects || selected.origin.nextSibling === element) return;
     selected.origin.after(element);

@@ -9,6 +9,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from workbench import units
 from workbench.views.figures import style
 from workbench.views.pages.site import Site
 from workbench.views.picks import pick
@@ -77,7 +78,7 @@ def findings(rows: Sequence[Row], shown: int) -> View:
         }
 
     rest = rows[shown:]
-    more = f"{len(rest)} more finding{'s' * (len(rest) > 1)}"
+    more = units.counted(len(rest), "more finding")
     return [block(rows[:shown])] * bool(rows) + [fold(more, [block(rest)])] * bool(rest)
 
 

@@ -14,7 +14,6 @@ from workbench.record.schema import records
 from workbench.views import figures, memory_sheets, sheets, summary, trace_sheets
 from workbench.views.pages import blocks, index, trace
 from workbench.views.pages.blocks import Block, View
-from workbench.views.pages.listings import listing
 from workbench.views.pages.site import Exportable, Site
 
 _MOST_ROWS, _MOST_OTHER_RUNS = 300, 30
@@ -100,7 +99,7 @@ def diff_view(site: Site, diff: Diff) -> View:
     code = [
         blocks.fold(
             f"{row['label']}: the {'FX graph' if row['what'] == 'graph' else 'generated code'}",
-            [{"type": "patch", "address": site.link(lambda row=row: listing(row["text"], "text"))}],  # type: ignore[misc]
+            [_patch(site, row["text"])],
         )
         for row in records(diff.code)
     ]
@@ -131,6 +130,10 @@ def diff_view(site: Site, diff: Diff) -> View:
     ]
     _say_whose(view, site, diff)
     return view
+
+
+def _patch(site: Site, text: str) -> Block:
+    return {"type": "patch", "address": site.link(lambda: {"lines": text.split("\n")})}
 
 
 def _findings(diff: Diff) -> View:

@@ -29,12 +29,12 @@ _INDUCTOR_NODES = re.compile(r"\s*# FX nodes: (.*)")
 _THUNDER_NODE = re.compile(r"\s*# <eval_with_key>[^:]*:\d+:\s+(\w+) = ")
 
 
-def listing(text: str, language: str = "python") -> dict[str, Any]:
+def listing(text: str) -> dict[str, Any]:
     """`spans` has, for each line, the start, end and class of each coloured stretch."""
     lines = text.split("\n")
     spans: list[list[Any]] = [[] for _ in lines]
     line = column = 0
-    for kind, piece in _tokens(text, language) if len(text) <= _MOST_HIGHLIGHTED else ():
+    for kind, piece in _tokens(text) if len(text) <= _MOST_HIGHLIGHTED else ():
         for position, part in enumerate(piece.split("\n")):
             if position:
                 line, column = line + 1, 0
@@ -48,18 +48,18 @@ def listing(text: str, language: str = "python") -> dict[str, Any]:
     return {"lines": lines, "spans": spans}
 
 
-def _tokens(text: str, language: str) -> Iterator[tuple[str | None, str]]:
+def _tokens(text: str) -> Iterator[tuple[str | None, str]]:
     def lexed(part: str, name: str) -> Iterator[tuple[str | None, str]]:
         tokens = get_lexer_by_name(name).get_tokens_unprocessed(part)
         return ((_class_of(kind), piece) for _, kind, piece in tokens)
 
     done = 0
     for kernel in _KERNEL.finditer(text):
-        yield from lexed(text[done : kernel.start(3)], language)
+        yield from lexed(text[done : kernel.start(3)], "python")
         yield from lexed(kernel[3], "cpp" if kernel[2] == "cpp" else "python")
         yield "string", "'''"
         done = kernel.end() + 3
-    yield from lexed(text[done:], language)
+    yield from lexed(text[done:], "python")
 
 
 @functools.cache
