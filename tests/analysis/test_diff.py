@@ -217,6 +217,7 @@ def test_the_time_of_a_captures_graphs_is_named_so_and_isnt_compared_with_a_step
     first, second = two_ranks.rank(0), two_ranks.rank(1)
     for diff in (as_captured(first).diff(), wb.diff(as_captured(first), as_captured(second))):
         assert finding(diff, "step-time").message.startswith("Time of the unsplit graphs")
+    assert "<td>unsplit graphs</td>" in diff._repr_html_()
     mixed = wb.diff(first, as_captured(second))
     assert mixed.summary.set_index("measure").delta.isna()["step time"]
     assert "step-time" not in set(mixed.findings.code) and "rank 1" in finding(mixed, "basis-differs").message

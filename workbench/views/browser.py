@@ -13,11 +13,12 @@ from workbench.errors import WorkbenchError
 from workbench.record import labels, store
 from workbench.record.run import Run
 from workbench.record.store import StorePath
-from workbench.views import assets, summary
+from workbench.views import assets
 from workbench.views.pages import blocks
 from workbench.views.pages.front import front_page
 from workbench.views.pages.site import Site, encoded
-from workbench.views.sheets import Sheet, words
+from workbench.views.sheets.columns import Sheet, words
+from workbench.views.summary import Summary
 from workbench.views.widget import Workbench
 
 _ROWS_WITHOUT_A_KERNEL = 20
@@ -80,4 +81,4 @@ class _Browser(Workbench):
         columns = [words(name.capitalize(), name) for name in ("name", "tags", "id", "status", "headline")]
         sheet = Sheet.of(columns, [store.listing(run) for run in found[:_ROWS_WITHOUT_A_KERNEL]])
         count = units.counted(len(found), "stored run")
-        return {"text/html": summary.static_html("newest first", count, tables=[sheet]), "text/plain": count}
+        return {"text/html": Summary("newest first", count, tables=[sheet]).html(), "text/plain": count}

@@ -13,7 +13,7 @@ from workbench.analysis.history import CATEGORIES
 from workbench.analysis.rollup import with_places
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import PLACE, Column, Row, Sheet, amount, count, place, size, time, words
+from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, amount, count, place, size, time, words
 
 
 def peaks(run: Run) -> Sheet:

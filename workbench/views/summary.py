@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jinja2
 import plotly.graph_objects as go
@@ -12,16 +13,8 @@ from workbench import units
 from workbench.analysis.comparison import Comparison
 from workbench.analysis.diff import Diff
 from workbench.record.run import Run, is_profiled
-from workbench.views import (
-    comparison_sheets,
-    figures,
-    memory_sheets,
-    rank_sheets,
-    sheets,
-    still,
-    trace_sheets,
-)
-from workbench.views.sheets import Sheet
+from workbench.views import figures, memory_sheets, sheets, still
+from workbench.views.sheets.columns import Row, Sheet
 from workbench.views.subjects import Subject
 
 _ROWS, _FINDINGS = 8, 3
@@ -62,7 +55,7 @@ def headline(run: Run) -> str:
 
 def tables(run: Run) -> list[Sheet]:
     peaks = [] if is_profiled(run) else [memory_sheets.peaks(run), memory_sheets.segments(run)]
-    return [sheets.totals(run), rank_sheets.ranks(run), trace_sheets.steps(run), *peaks]
+    return [sheets.run.totals(run), sheets.ranks.overview(run), sheets.traces.steps(run), *peaks]
 
 
 def has_ratios(run: Run) -> bool:
@@ -79,9 +72,8 @@ def main_figure(run: Run) -> tuple[str, go.Figure]:
     if run.rank().timings.empty:
         return "Graphs and breaks", figures.graphs(run)
     if has_ratios(run):
-        return f"Each piece against {run.meta['backends'][0]}, the costliest first", figures.backends(
-            run, pieces=_ROWS
-        )
+        label = f"Each piece against {run.meta['backends'][0]}, the costliest first"
+        return label, figures.backends(run, pieces=_ROWS)
     return "Where the time goes", figures.backends(run, "time", pieces=_ROWS)
 
 
@@ -89,40 +81,60 @@ def main_measure(compared: Comparison) -> str:
     return "time" if compared.table["time_us"].notna().any() else "memory"
 
 
+@dataclass(frozen=True)
+class Summary:
+    """What `templates/summary.html` shows, from the top."""
+
+    about: str
+    headline: str
+    context: Sequence[str] = ()
+    tables: Sequence[Sheet] = ()
+    findings: Sequence[Row] = ()
+    chart: tuple[str, go.Figure] | None = None
+    """With its label."""
+    largest: Sheet | None = None
+
+    def html(self) -> str:
+        label, figure = self.chart or ("", None)
+        image = still.data_uri(figure) if figure is not None and figure.data else None
+        template = templates().get_template("summary.html")
+        return units.printable(template.render(vars(self), image=image, label=label, shown=_FINDINGS))
+
+
 def summary_html(subject: Subject) -> str:
-    shown: dict[str, Any]
     if isinstance(subject, Diff):
-        nodes = subject.nodes.head(_ROWS)
-        largest = trace_sheets.diff_nodes(nodes) if len(nodes) else trace_sheets.diff_ops(subject.ops, _ROWS)
-        label, figure = "Largest changes", figures.changes(subject)
-        shown = {
-            "tables": [trace_sheets.diff_summary(subject)],
-            "findings": sheets.findings(subject.findings),
-        }
-        shown["largest"] = largest
-    elif isinstance(subject, Comparison):
-        label, figure = "Runs by backend", figures.comparison(subject, main_measure(subject))
-        shown = {
-            "tables": [comparison_sheets.in_full(subject)],
-            "context": comparison_sheets.caveats(subject),
-        }
-    else:
-        label, figure = main_figure(subject)
-        shown = {"about": f"{subject.name} · {about(subject)}", "headline": headline(subject)}
-        shown |= {
-            "context": sheets.context(subject),
-            "tables": tables(subject),
-            "findings": sheets.findings_of(subject),
-        }
-        if not is_profiled(subject) and len(subject.memory):
-            shown["largest"] = memory_sheets.owners(subject, _ROWS)
-    chart = {"label": label, "address": still.data_uri(figure)} if figure.data else None
-    return static_html(**{"about": about(subject), "headline": title(subject), "chart": chart, **shown})
+        return _of_diff(subject).html()
+    return (_of_comparison(subject) if isinstance(subject, Comparison) else _of_run(subject)).html()
 
 
-def static_html(about: str, headline: str, **parts: Any) -> str:
-    absent: dict[str, Any] = {"context": [], "tables": [], "findings": [], "chart": None, "largest": None}
-    template = templates().get_template("summary.html")
-    return units.printable(
-        template.render({**absent, **parts}, about=about, headline=headline, shown=_FINDINGS)
+def _of_run(run: Run) -> Summary:
+    return Summary(
+        f"{run.name} · {about(run)}",
+        headline(run),
+        context=sheets.run.context(run),
+        tables=tables(run),
+        findings=sheets.run.findings_of(run),
+        chart=main_figure(run),
+        largest=None if is_profiled(run) else memory_sheets.owners(run, _ROWS),
+    )
+
+
+def _of_diff(diff: Diff) -> Summary:
+    return Summary(
+        about(diff),
+        title(diff),
+        tables=[sheets.diff.summary(diff)],
+        findings=sheets.run.findings(diff.findings),
+        chart=("Largest changes", figures.changes(diff)),
+        largest=sheets.diff.largest(diff, _ROWS),
+    )
+
+
+def _of_comparison(compared: Comparison) -> Summary:
+    return Summary(
+        about(compared),
+        title(compared),
+        context=sheets.comparison.caveats(compared),
+        tables=[sheets.comparison.in_full(compared)],
+        chart=("Runs by backend", figures.comparison(compared, main_measure(compared))),
     )

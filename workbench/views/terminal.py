@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from workbench.record.run import Run, is_profiled
-from workbench.views import compile_sheets, memory_sheets, rank_sheets, sheets, trace_sheets
+from workbench.views import memory_sheets, sheets
 from workbench.views.console import STYLES, plain, table
+from workbench.views.sheets.columns import Row, Sheet, words
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -22,32 +23,30 @@ _TOO_WIDE = ("Why", "Nodes", "Stack")
 def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     out.print(plain(f"{run.name} · {run.id} · {run.meta['status']}", "dim"))
     out.print(plain(run.meta.get("headline", ""), "bold"))
-    for line in sheets.context(run):
+    for line in sheets.run.context(run):
         out.print(plain(line, "dim"))
 
-    shown = (sheets.timings, sheets.contrasts, compile_sheets.phases) if subgraphs else ()
+    shown = (sheets.run.timings, sheets.run.contrasts, sheets.compiles.phases) if subgraphs else ()
     details = [sheet(run.rank()) for sheet in shown]
     if not is_profiled(run):
-        details = [trace_sheets.steps(run), trace_sheets.ops(run, _MOST_ROWS), memory_sheets.peaks(run)]
+        details = [sheets.traces.steps(run), sheets.traces.ops(run, _MOST_ROWS), memory_sheets.peaks(run)]
         details += [memory_sheets.segments(run), memory_sheets.owners(run, _MOST_ROWS)]
     _print_sheets(
-        out, [sheets.totals(run), rank_sheets.ranks(run), *details, memory_sheets.optimizers(run.rank())]
+        out,
+        [sheets.run.totals(run), sheets.ranks.overview(run), *details, memory_sheets.optimizers(run.rank())],
     )
-    _print_findings(out, sheets.findings_of(run))
+    _print_findings(out, sheets.run.findings_of(run))
 
 
 def print_diff(out: Console, diff: Diff) -> None:
     out.print(plain(f"{diff.a} → {diff.b}", "bold"))
-    _print_findings(out, sheets.findings(diff.findings))
-    nodes = diff.nodes.head(_MOST_ROWS)
-    changes = trace_sheets.diff_nodes(nodes) if len(nodes) else trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
+    _print_findings(out, sheets.run.findings(diff.findings))
+    changes = sheets.diff.largest(diff, _MOST_ROWS)
     owners = memory_sheets.diff_owners(diff.memory.head(0 if changes.rows else _MOST_ROWS))
-    _print_sheets(
-        out, [trace_sheets.diff_summary(diff), changes, owners, trace_sheets.diff_environment(diff)]
-    )
+    _print_sheets(out, [sheets.diff.summary(diff), changes, owners, sheets.diff.environment(diff)])
 
 
-def _print_sheets(out: Console, shown: Sequence[sheets.Sheet]) -> None:
+def _print_sheets(out: Console, shown: Sequence[Sheet]) -> None:
     for sheet in shown:
         if sheet.rows:
             kept = {n: column for n, column in enumerate(sheet.columns) if column.title not in _TOO_WIDE}
@@ -55,7 +54,7 @@ def _print_sheets(out: Console, shown: Sequence[sheets.Sheet]) -> None:
             out.print(table([c.title for c in kept.values()], rows, [c.numeric for c in kept.values()]))
 
 
-def _print_findings(out: Console, findings: Sequence[sheets.Row]) -> None:
+def _print_findings(out: Console, findings: Sequence[Row]) -> None:
     for finding in findings:
         label = plain(f"{finding['severity']}: ", STYLES[finding["severity"]])
         out.print(label + plain(f"{finding['message']} {finding['place']}".strip()))
@@ -69,12 +68,12 @@ def summary_text(run: Run) -> str:
     return text.getvalue().rstrip()
 
 
-def print_examination(out: Console, meta: sheets.Row, rows: Sequence[sheets.Row]) -> None:
+def print_examination(out: Console, meta: Row, rows: Sequence[Row]) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in meta["versions"].items() if version)
     out.print(plain(f"{versions}; {meta['platform']}; {meta['device']} ({meta['device_name']})"))
     columns = [
-        sheets.words("Backend", "backend"),
-        sheets.words("Verdict", "status"),
-        sheets.words("Note", "error"),
+        words("Backend", "backend"),
+        words("Verdict", "status"),
+        words("Note", "error"),
     ]
-    _print_sheets(out, [sheets.Sheet.of(columns, [*map(dict, rows)])])
+    _print_sheets(out, [Sheet.of(columns, [*map(dict, rows)])])

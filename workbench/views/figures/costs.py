@@ -16,7 +16,7 @@ from workbench.record.schema import records
 from workbench.views import sheets
 from workbench.views.figures import style
 from workbench.views.picks import pick
-from workbench.views.sheets import Row
+from workbench.views.sheets.columns import Row, result_of
 
 if TYPE_CHECKING:
     from workbench.analysis.comparison import Comparison
@@ -102,7 +102,7 @@ def _pieces(run: Run, phase: str | None, most: int) -> tuple[Rows, int]:
         return [], 0
     whole = {row["backend"]: {**row, "time_us": row[time_column(row)]} for row in totals}
     pieces: dict[tuple[str, str], dict[str, Row]] = {}
-    for row in sheets.distinct_timings(run):
+    for row in sheets.run.distinct_timings(run):
         if phase in (None, row["phase"]):
             time_us = row["median_us"] and row["median_us"] * row["calls"]
             pieces.setdefault((row["title"], row["phase"]), {})[row["backend"]] = {**row, "time_us": time_us}
@@ -192,7 +192,7 @@ def _label(y: float, row: Row, span: Any, measure: _Measure, scale: float) -> di
         wrong = f" ({row['status']})" * (row["status"] != "ok")
         end = 1 if measure.column == "ratio" and 0.88 < span[2] < 1 else span[2] / scale  # past the line at 1
         return {**label, "x": end, "xshift": 2, "text": measure.show(span[0]) + wrong}
-    why = "not measured" if row["status"] == "ok" and measure.column != "ratio" else sheets.result_of(row)
+    why = "not measured" if row["status"] == "ok" and measure.column != "ratio" else result_of(row)
     reason = {"hovertext": style.escape(row["error"], 160)} if row["error"] else {}
     return {**label, "x": 0, "text": style.escape(f"{row['backend']}: {why}"), **reason}
 

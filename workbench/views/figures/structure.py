@@ -14,10 +14,9 @@ from workbench.analysis.rollup import with_places
 from workbench.analysis.totals import weighted_timings
 from workbench.record.run import Run, require_backend
 from workbench.record.schema import records
-from workbench.views import sheets
 from workbench.views.figures import style
 from workbench.views.picks import pick
-from workbench.views.sheets import Row
+from workbench.views.sheets.columns import Row, place
 
 _MOST_ROWS, _MOST_NODES = 40, 2000
 _CUT = {"color": "rgba(255, 255, 255, 0.85)", "width": 1.5}
@@ -148,7 +147,7 @@ def _last_parts(label: str) -> str:
 
 def _title(row: Row) -> str:
     name = f"{row['graph']} {row['function']}" if "graph" in row else "break"
-    return style.escape(" · ".join(filter(None, [name, sheets.place(row)])), 56)
+    return style.escape(" · ".join(filter(None, [name, place(row)])), 56)
 
 
 def _beside(row: Row, pieces: Mapping[str, list[Row]], is_timed: bool) -> str:

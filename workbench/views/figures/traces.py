@@ -15,7 +15,7 @@ from workbench.record.run import Run, require_backend
 from workbench.record.schema import records
 from workbench.views.figures import style
 from workbench.views.picks import pick
-from workbench.views.sheets import Row
+from workbench.views.sheets.columns import Row
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff

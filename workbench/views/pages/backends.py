@@ -7,10 +7,11 @@ import itertools
 from workbench import units
 from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
-from workbench.views import compile_sheets, figures, sheets, summary
+from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site
+from workbench.views.sheets.columns import Row, Sheet, words
 
 _MEASURES = {
     "ratio": "Time over the baseline's",
@@ -57,23 +58,23 @@ def backends_view(site: Site, run: Run) -> View:
     return [
         blocks.choice(site, controls, offered, drawn),
         *blocks.section("Failed or skipped", _failures(run), folded=True),
-        *blocks.section("When compiling pays", sheets.paybacks(run), _startup(run)),
+        *blocks.section("When compiling pays", sheets.run.paybacks(run), _startup(run)),
         *blocks.section(
             "Subgraphs by backend",
-            sheets.timings(run, in_full=True),
+            sheets.run.timings(run, in_full=True),
             "×4 marks four equal pieces, measured once.",
             folded=True,
         ),
-        *blocks.section("Cuts, checkpoints and the best mix", sheets.contrasts(run)),
-        *blocks.section("Compile time by phase", compile_sheets.phases(run)),
+        *blocks.section("Cuts, checkpoints and the best mix", sheets.run.contrasts(run)),
+        *blocks.section("Compile time by phase", sheets.compiles.phases(run)),
     ]
 
 
-def _failures(run: Run) -> sheets.Sheet:
+def _failures(run: Run) -> Sheet:
     """One row for each backend and reason."""
     whole = [{**row, "title": "the whole"} for row in records(run.totals) if row["basis"] == "step"]
-    groups: dict[tuple[str, ...], list[sheets.Row]] = {}
-    for row in [*sheets.distinct_timings(run), *whole]:
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in [*sheets.run.distinct_timings(run), *whole]:
         if row["status"] != "ok":
             groups.setdefault((row["backend"], row["status"], row["error"]), []).append(row)
     rows = [
@@ -81,7 +82,7 @@ def _failures(run: Run) -> sheets.Sheet:
         for group in groups.values()
     ]
     titles = {"Backend": "backend", "Verdict": "status", "In": "where", "Why": "error"}
-    return sheets.Sheet.of([sheets.words(title, name) for title, name in titles.items()], rows)
+    return Sheet.of([words(title, name) for title, name in titles.items()], rows)
 
 
 def _startup(run: Run) -> str:

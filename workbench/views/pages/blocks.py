@@ -13,7 +13,7 @@ from workbench import units
 from workbench.views.figures import style
 from workbench.views.pages.site import Site
 from workbench.views.picks import pick
-from workbench.views.sheets import Row, Sheet
+from workbench.views.sheets.columns import Row, Sheet
 
 Block = dict[str, Any]
 View = list[Block]

@@ -11,7 +11,7 @@ from workbench.analysis.diff import Diff, side_of, sides
 from workbench.record import store
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views import figures, memory_sheets, sheets, summary, trace_sheets
+from workbench.views import figures, memory_sheets, sheets, summary
 from workbench.views.pages import blocks, index, trace
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.site import Exportable, Site
@@ -90,7 +90,7 @@ def diff_view(site: Site, diff: Diff) -> View:
         for title, side in zip((diff.a, diff.b), sides(diff), strict=True)
         if (ranks := trace.traced_ranks(side.run, side.backend))
     ]
-    by_op = trace_sheets.diff_ops(diff.ops, _MOST_ROWS)
+    by_op = sheets.diff.ops(diff.ops, _MOST_ROWS)
     wrappers = "" if diff.nodes.empty else " Work without a node is mostly wrappers, which tracing inflates."
     changes = [
         blocks.heading("Largest changes", f"Click a bar to find it in the timelines.{wrappers}"),
@@ -108,22 +108,22 @@ def diff_view(site: Site, diff: Diff) -> View:
         *changes * (not diff.ops.empty),
         *blocks.section(
             "What became what",
-            trace_sheets.diff_nodes(diff.nodes.dropna(subset="nodes").head(_MOST_ROWS)),
+            sheets.diff.nodes(diff.nodes.dropna(subset="nodes").head(_MOST_ROWS)),
             "Nodes that share a kernel on either side are one row.",
         ),
         *blocks.section("By operator and kernel", by_op) * diff.nodes.empty,
         *[blocks.heading("Both timelines, on one scale"), trace.timeline(tracks)] * bool(tracks),
-        *blocks.section("Totals", trace_sheets.diff_summary(diff)),
+        *blocks.section("Totals", sheets.diff.summary(diff)),
         *blocks.folds({"By operator and kernel": by_op} if len(diff.nodes) else {}),
         *blocks.folds(
             {
-                "Work without a node": trace_sheets.diff_nodes(diff.nodes[diff.nodes["nodes"].isna()]),
-                "By module": trace_sheets.diff_modules(diff.modules.head(_MOST_ROWS)),
-                "By call tree": trace_sheets.diff_calls(diff.calls, 50),
+                "Work without a node": sheets.diff.nodes(diff.nodes[diff.nodes["nodes"].isna()]),
+                "By module": sheets.diff.modules(diff.modules.head(_MOST_ROWS)),
+                "By call tree": sheets.diff.calls(diff.calls, 50),
                 "Alive at the peak": memory_sheets.diff_owners(diff.memory.head(_MOST_ROWS)),
-                "Graph breaks": trace_sheets.diff_breaks(diff.breaks),
-                "Recompiles": trace_sheets.diff_recompiles(diff.recompiles),
-                "Environment": trace_sheets.diff_environment(diff),
+                "Graph breaks": sheets.diff.breaks(diff.breaks),
+                "Recompiles": sheets.diff.recompiles(diff.recompiles),
+                "Environment": sheets.diff.environment(diff),
             }
         ),
         *[blocks.fold("Changes in the code", code)] * bool(code),
@@ -138,7 +138,7 @@ def _patch(site: Site, text: str) -> Block:
 
 def _findings(diff: Diff) -> View:
     """What limits the diff's worth is never folded away."""
-    found = sheets.findings(diff.findings)
+    found = sheets.run.findings(diff.findings)
     limits = [row for row in found if row["severity"] != "info" or row["code"] in ("traced-once", "unpaired")]
     rest = [row for row in found if row not in limits]
     return blocks.findings([*rest[:3], *limits, *rest[3:]], len(rest[:3]) + len(limits))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from workbench.record.run import Run, is_profiled
-from workbench.views import compile_sheets, figures, sheets
+from workbench.views import figures, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site
@@ -24,12 +24,14 @@ def graphs_view(site: Site, run: Run) -> View:
         ]
 
     code = [blocks.heading("Code", "Click a line to find its nodes in the other panes."), {"type": "code"}]
-    breaks = compile_sheets.breaks(run)
+    breaks = sheets.compiles.breaks(run)
     return [
         *(blocks.one_of(site, "Backend", timed, picture) if timed else picture(0)),
         *code * (not run.subgraphs.empty),
         *blocks.section("Graph breaks", breaks, otherwise="None was seen."),
-        *blocks.section("Recompiles", compile_sheets.recompiles(run), otherwise="None was seen."),
-        *blocks.folds({"Graphs": sheets.graphs(run), "How the graphs were split": sheets.subgraphs(run)}),
-        *blocks.folds({"Compile time by phase": compile_sheets.phases(run)} if run.timings.empty else {}),
+        *blocks.section("Recompiles", sheets.compiles.recompiles(run), otherwise="None was seen."),
+        *blocks.folds(
+            {"Graphs": sheets.run.graphs(run), "How the graphs were split": sheets.run.subgraphs(run)}
+        ),
+        *blocks.folds({"Compile time by phase": sheets.compiles.phases(run)} if run.timings.empty else {}),
     ]

@@ -15,10 +15,10 @@ from workbench.errors import WorkbenchError
 from workbench.record.run import Run, is_profiled
 from workbench.record.schema import records
 from workbench.record.sources import quoted_lines
-from workbench.views import sheets
 from workbench.views.pages.listings import listing, node_marks
 from workbench.views.pages.site import Site
 from workbench.views.privacy import HIDDEN, BareRun
+from workbench.views.sheets.columns import short_path
 
 
 def scope(site: Site, run: Run) -> dict[str, Any]:
@@ -118,7 +118,5 @@ def _sources(run: Run) -> list[dict[str, Any]]:
     ):
         places = [place for _, place in run_of_lines]
         text = textwrap.dedent("\n".join(texts[place] or "" for place in places))
-        stretches.append(
-            {"file": file, "title": sheets.short_path(file), "first": places[0][1], **listing(text)}
-        )
+        stretches.append({"file": file, "title": short_path(file), "first": places[0][1], **listing(text)})
     return stretches

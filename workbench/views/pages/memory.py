@@ -12,14 +12,14 @@ from workbench.views import figures, memory_sheets, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site, distinct
-from workbench.views.sheets import Sheet
+from workbench.views.sheets.columns import Sheet
 
 _MOST_ROWS = 500
 _FINDINGS = ("memory-by-graph", "partial-history", "out-of-memory", "activation-memory", "prediction-off")
 
 
 def memory_view(site: Site, run: Run, plan: Any) -> View:
-    found = sheets.findings(run.findings[run.findings["code"].isin(_FINDINGS)])
+    found = sheets.run.findings(run.findings[run.findings["code"].isin(_FINDINGS)])
     view = [
         *blocks.findings(found, len(found)),
         *_timelines(site, run),

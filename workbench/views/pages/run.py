@@ -60,7 +60,7 @@ def _ranks(site: Site, whole: Run) -> list[Run]:
 
 def _summary_view(whole: Run, run: Run) -> View:
     """The cards and the chart are of `run`, which is one rank of `whole`."""
-    found = sheets.findings_of(whole)
+    found = sheets.run.findings_of(whole)
     title, figure = summary.main_figure(run)
     return [
         {"type": "headline", "text": summary.headline(whole)},
@@ -70,7 +70,7 @@ def _summary_view(whole: Run, run: Run) -> View:
         * (is_profiled(run) and not found),
         *([blocks.heading(title, _hint(run)), blocks.chart(figure, title)] if figure.data else []),
         *(blocks.table(sheet) for sheet in summary.tables(whole) if sheet.rows),
-        *map(blocks.note, sheets.context(run)),
+        *map(blocks.note, sheets.run.context(run)),
     ]
 
 

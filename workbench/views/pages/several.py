@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.analysis.comparison import Comparison
 from workbench.analysis.diff import between
-from workbench.views import comparison_sheets, figures, summary
+from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.diff import diff_view
@@ -40,7 +40,7 @@ def _runs_view(site: Site, compared: Comparison) -> View:
         chart = blocks.chart(figures.comparison(compared, name), _MEASURES[name])
         return [
             chart,
-            *[blocks.table(comparison_sheets.by_backend(compared, name))] * (chart["type"] == "chart"),
+            *[blocks.table(sheets.comparison.by_backend(compared, name))] * (chart["type"] == "chart"),
         ]
 
     links: list[dict[str, Any]] = [
@@ -50,10 +50,10 @@ def _runs_view(site: Site, compared: Comparison) -> View:
     return [
         *blocks.one_of(site, "Show", [_MEASURES[name] for name in measures], drawn),
         blocks.note("Whiskers are 95% intervals against each run's own baseline."),
-        *map(blocks.note, comparison_sheets.caveats(compared)),
+        *map(blocks.note, sheets.comparison.caveats(compared)),
         blocks.heading("Open a run"),
         {"type": "links", "links": links},
-        *blocks.folds({"All figures": comparison_sheets.in_full(compared)}),
+        *blocks.folds({"All figures": sheets.comparison.in_full(compared)}),
     ]
 
 

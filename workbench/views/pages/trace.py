@@ -10,7 +10,7 @@ import pandas as pd
 from workbench import units
 from workbench.analysis.lanes import lanes, longest
 from workbench.record.run import Run, is_distributed, is_profiled
-from workbench.views import trace_sheets
+from workbench.views import sheets
 from workbench.views.figures import style
 from workbench.views.pages import blocks, index
 from workbench.views.pages.blocks import Block, View
@@ -43,7 +43,7 @@ def trace_view(site: Site, whole: Run, run: Run) -> View:
         notes += [f"The first {len(shown)} of {len(every)} ranks are drawn."] * (shown != every)
         over = "a step" if is_profiled(run) else "the whole trace" + ", and all ranks" * (len(every) > 1)
         about = f"Over {over}. Click one to find it in the timeline."
-        table = blocks.section("Operators and kernels", trace_sheets.ops(run, _MOST_OPS, backend), about)
+        table = blocks.section("Operators and kernels", sheets.traces.ops(run, _MOST_OPS, backend), about)
         return [timeline(tracks, " ".join(notes)), *table]
 
     return blocks.one_of(site, "Backend", backends, of_backend)

@@ -1,4 +1,4 @@
-"""Graph breaks, recompiles and compile times as text, ready to read."""
+"""Graph breaks, recompiles and compile times."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from workbench import units
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import PLACE, Column, Sheet, count, time, words
+from workbench.views.sheets.columns import PLACE, Column, Sheet, count, time, words
 
 _MOST_RECOMPILES = 50
 _SCOPES = {"capture": "as captured", "step": "whole step", "graph": "whole graphs", "subgraph": "subgraphs"}

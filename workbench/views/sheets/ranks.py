@@ -1,15 +1,15 @@
-"""The ranks of a distributed run as text, ready to read."""
+"""The ranks of a distributed run."""
 
 from __future__ import annotations
 
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views.sheets import Column, Sheet, count, size, time, words
+from workbench.views.sheets.columns import Column, Sheet, count, size, time, words
 
 _MOST_ROWS = 16
 
 
-def ranks(run: Run) -> Sheet:
+def overview(run: Run) -> Sheet:
     """Of very many, those that are missing or work longest."""
     rows = sorted(records(run.ranks), key=lambda row: (row["status"] != "missing", -(row["own_us"] or 0)))
     rows = sorted(rows[:_MOST_ROWS], key=lambda row: row["rank_id"])

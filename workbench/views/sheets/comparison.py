@@ -1,4 +1,4 @@
-"""Several runs as text, ready to read."""
+"""Several runs side by side."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Any
 from workbench import units
 from workbench.analysis.comparison import Comparison
 from workbench.record.schema import records
-from workbench.views.sheets import COMPILE, RATIO, Column, Sheet, amount, size, time, words
+from workbench.views.sheets.columns import COMPILE, RATIO, Column, Sheet, amount, size, time, words
 
 _COLUMNS = {
     "time": time("Time", "time_us"),
@@ -61,9 +61,7 @@ def caveats(compared: Comparison) -> list[str]:
             for basis, rows in timed.groupby("basis", sort=False)
         )
         found.append(f"The times aren't all of one kind: {'; '.join(kinds)}.")
-    if (
-        len(machines := {f"{run.meta.get('device_name') or run.meta.get('device')}" for run in compared.runs})
-        > 1
-    ):
+    machines = {str(run.meta.get("device_name") or run.meta.get("device")) for run in compared.runs}
+    if len(machines) > 1:
         found.append(f"The devices differ: {'; '.join(sorted(machines))}.")
     return found

@@ -1,12 +1,8 @@
-"""A run's tables as text, ready to read. The notebook, the report and the terminal all show these."""
+"""A run's totals, timings, graphs and findings."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import PurePath
 from typing import TYPE_CHECKING, Any
 
 from workbench import units
@@ -15,81 +11,27 @@ from workbench.analysis.ranks import folded
 from workbench.analysis.totals import weighted_timings
 from workbench.record.run import Run, is_distributed, is_profiled
 from workbench.record.schema import records
+from workbench.views.sheets.columns import (
+    COMPILE,
+    PLACE,
+    RATIO,
+    RESULT,
+    Column,
+    Row,
+    Sheet,
+    amount,
+    count,
+    place,
+    size,
+    time,
+    words,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 
-Row = Mapping[str, Any]
 _MOST_RANKS_IN_FULL = 4
-_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
 _STEP_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step"}
-
-
-@dataclass(frozen=True)
-class Column:
-    title: str
-    text: Callable[[Row], str]
-    numeric: bool = True
-    value: Callable[[Row], float | None] | None = None
-    """What a column of numbers is sorted by."""
-
-
-@dataclass(frozen=True)
-class Sheet:
-    columns: list[Column]
-    rows: list[list[str]]
-    records: list[dict[str, Any]]
-
-    @classmethod
-    def of(cls, columns: list[Column], rows: list[dict[str, Any]]) -> Sheet:
-        """Leaves out the columns that would hold nothing."""
-        kept = [
-            column for column in columns if any(column.text(row) not in ("", units.MISSING) for row in rows)
-        ]
-        return cls(kept, [[column.text(row) for column in kept] for row in rows], rows)
-
-
-def words(title: str, name: str) -> Column:
-    return Column(title, lambda row: row[name] or "", numeric=False)
-
-
-def amount(title: str, name: str, show: Callable[[Any], str]) -> Column:
-    return Column(title, lambda row: show(row.get(name)), value=lambda row: row.get(name))
-
-
-def count(title: str, name: str) -> Column:
-    return amount(title, name, lambda value: units.MISSING if value is None else f"{value:,}")
-
-
-def time(title: str, name: str) -> Column:
-    return amount(title, name, units.duration)
-
-
-def size(title: str, name: str) -> Column:
-    return amount(title, name, units.size)
-
-
-def result_of(row: Row) -> str:
-    return str(row["verdict"] or ("no baseline" if row["status"] == "ok" else row["status"]))
-
-
-def place(row: Row) -> str:
-    """A source line, short enough for a table: the last two parts of the file's path."""
-    return f"{short_path(row['file'])}:{row['line']}" if row["file"] else ""
-
-
-def short_path(file: str) -> str:
-    return "notebook cell" if _CELL.search(file) else str(PurePath(*PurePath(file).parts[-2:]))
-
-
-RATIO = Column(
-    "Ratio (95%)",
-    lambda row: units.ratio(row["ratio"], row["ratio_low"], row["ratio_high"]),
-    value=lambda row: row["ratio"],
-)
-RESULT = Column("Verdict", result_of, numeric=False)
-COMPILE = amount("Compile", "compile_s", units.seconds)
-PLACE = Column("Source", place, numeric=False)
 
 
 def context(run: Run) -> list[str]:
@@ -183,7 +125,7 @@ def timings(run: Run, *, in_full: bool = False) -> Sheet:
     return Sheet.of(columns, rows)
 
 
-def repaid_after(found: Payback | None, unit: str) -> str:
+def _repaid_after(found: Payback | None, unit: str) -> str:
     if found is None:
         return units.MISSING
     if found.calls is None:
@@ -195,7 +137,7 @@ def repaid_after(found: Payback | None, unit: str) -> str:
 def _repaid(unit: str) -> Column:
     return Column(
         "Repaid after",
-        lambda row: repaid_after(row["payback"], unit),
+        lambda row: _repaid_after(row["payback"], unit),
         value=lambda row: row["payback"] and row["payback"].calls,
     )
 

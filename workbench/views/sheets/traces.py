@@ -1,0 +1,49 @@
+"""A trace's steps and operators."""
+
+from __future__ import annotations
+
+import pandas as pd
+
+from workbench.analysis.operators import costliest
+from workbench.analysis.steps import whole_steps
+from workbench.record.run import Run
+from workbench.record.schema import records
+from workbench.views.sheets.columns import NAME, Column, Sheet, count, time, words
+
+
+def _rank(table: pd.DataFrame) -> list[Column]:
+    return [count("Rank", "rank_id")] * (table["rank_id"].nunique() > 1)
+
+
+def steps(run: Run) -> Sheet:
+    """Of an imported trace: the means for each rank and GPU."""
+    table = whole_steps(run.steps) if "imported" in run.meta else run.steps[:0]
+    times = {
+        "Step" if table["step"].notna().any() else "Trace": "duration_us",
+        "Data loading": "data_loading_us",
+        "Compute": "compute_us",
+        "Communication": "communication_us",
+        "Copies": "copy_us",
+        "Overlap": "overlap_us",
+        "Idle": "idle_us",
+    }
+    means = table.groupby(["rank_id", "device"])[list(times.values())].mean().reset_index()
+    columns = [
+        *_rank(table),
+        words("Device", "device"),
+        *(time(title, name) for title, name in times.items()),
+    ]
+    return Sheet.of(columns, records(means))
+
+
+def ops(run: Run, most: int, backend: str | None = None) -> Sheet:
+    """A backend's costliest operators and kernels, over all steps and ranks. By default the first's."""
+    columns = [
+        words("Kind", "kind"),
+        NAME,
+        count("Calls", "calls"),
+        time("Self", "self_us"),
+        time("Total", "total_us"),
+        time("Launched on the GPU", "device_us"),
+    ]
+    return Sheet.of(columns, records(costliest(run.ops, most, backend)))
