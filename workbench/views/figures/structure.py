@@ -12,13 +12,11 @@ import plotly.graph_objects as go
 from workbench import units
 from workbench.analysis.rollup import with_places
 from workbench.analysis.totals import weighted_timings
-from workbench.errors import unknown_name
-from workbench.record.run import Run
+from workbench.record.run import Run, require_backend
 from workbench.record.schema import records
-from workbench.views import sheets
 from workbench.views.figures import style
 from workbench.views.picks import pick
-from workbench.views.sheets import Row
+from workbench.views.sheets.columns import Row, place
 
 _MOST_ROWS, _MOST_NODES = 40, 2000
 _CUT = {"color": "rgba(255, 255, 255, 0.85)", "width": 1.5}
@@ -30,8 +28,7 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
     The time is the baseline's, or `backend`'s. If nothing was timed, pieces are sized by their nodes.
     """
     run = run.rank()
-    if backend is not None and backend not in run.meta["backends"]:
-        raise unknown_name("backend", backend, run.meta["backends"])
+    require_backend(run, backend)
     if run.graphs.empty:
         return style.empty("No graph was captured.")
     backend = backend or next(iter(run.meta["backends"]), "eager")
@@ -150,7 +147,7 @@ def _last_parts(label: str) -> str:
 
 def _title(row: Row) -> str:
     name = f"{row['graph']} {row['function']}" if "graph" in row else "break"
-    return style.escape(" · ".join(filter(None, [name, sheets.place(row)])), 56)
+    return style.escape(" · ".join(filter(None, [name, place(row)])), 56)
 
 
 def _beside(row: Row, pieces: Mapping[str, list[Row]], is_timed: bool) -> str:

@@ -9,10 +9,11 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from workbench import units
 from workbench.views.figures import style
 from workbench.views.pages.site import Site
 from workbench.views.picks import pick
-from workbench.views.sheets import Row, Sheet
+from workbench.views.sheets.columns import Row, Sheet
 
 Block = dict[str, Any]
 View = list[Block]
@@ -77,7 +78,7 @@ def findings(rows: Sequence[Row], shown: int) -> View:
         }
 
     rest = rows[shown:]
-    more = f"{len(rest)} more finding{'s' * (len(rest) > 1)}"
+    more = units.counted(len(rest), "more finding")
     return [block(rows[:shown])] * bool(rows) + [fold(more, [block(rest)])] * bool(rest)
 
 
