@@ -12,7 +12,7 @@ from tests.models import Tower, assert_all_ok, finding, profile
 from tests.prediction.groups import one_rank  # noqa: F401
 from workbench.measure.optimizers import state_sizes
 from workbench.state import vault
-from workbench.views import memory_sheets
+from workbench.views import sheets
 
 needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="torchao is missing")
 SHAPES = [(64, 128), (64, 128), (7,)]
@@ -148,7 +148,7 @@ def test_adamws_state_is_that_of_a_real_one_for_the_parameters_in_training(make,
     expected = [len(trained), sum(w.numel() for w in trained), sum(w.nbytes for w in trained)]
     for run in (recording.run, wb.estimate(model, x, optimizer=make)):
         assert run.optimizers.iloc[0, 1:6].tolist() == [*expected, state_bytes(optimizer), state_bytes(plain)]
-        assert memory_sheets.optimizers(run).rows[0][-1] == share
+        assert sheets.memory.optimizers(run).rows[0][-1] == share
         assert ("optimizer-state" in set(run.findings.code)) == (share != "100%")
 
 

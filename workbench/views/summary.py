@@ -13,7 +13,7 @@ from workbench import units
 from workbench.analysis.comparison import Comparison
 from workbench.analysis.diff import Diff
 from workbench.record.run import Run, is_profiled
-from workbench.views import figures, memory_sheets, sheets, still
+from workbench.views import figures, sheets, still
 from workbench.views.sheets.columns import Row, Sheet
 from workbench.views.subjects import Subject
 
@@ -54,7 +54,7 @@ def headline(run: Run) -> str:
 
 
 def tables(run: Run) -> list[Sheet]:
-    peaks = [] if is_profiled(run) else [memory_sheets.peaks(run), memory_sheets.segments(run)]
+    peaks = [] if is_profiled(run) else [sheets.memory.peaks(run), sheets.memory.segments(run)]
     return [sheets.run.totals(run), sheets.ranks.overview(run), sheets.traces.steps(run), *peaks]
 
 
@@ -115,7 +115,7 @@ def _of_run(run: Run) -> Summary:
         tables=tables(run),
         findings=sheets.run.findings_of(run),
         chart=main_figure(run),
-        largest=None if is_profiled(run) else memory_sheets.owners(run, _ROWS),
+        largest=None if is_profiled(run) else sheets.memory.owners(run, _ROWS),
     )
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 
 from workbench.record.run import Run, is_profiled
-from workbench.views import memory_sheets, sheets
+from workbench.views import sheets
 from workbench.views.console import STYLES, plain, table
 from workbench.views.sheets.columns import Row, Sheet, words
 
@@ -29,11 +29,11 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     shown = (sheets.run.timings, sheets.run.contrasts, sheets.compiles.phases) if subgraphs else ()
     details = [sheet(run.rank()) for sheet in shown]
     if not is_profiled(run):
-        details = [sheets.traces.steps(run), sheets.traces.ops(run, _MOST_ROWS), memory_sheets.peaks(run)]
-        details += [memory_sheets.segments(run), memory_sheets.owners(run, _MOST_ROWS)]
+        details = [sheets.traces.steps(run), sheets.traces.ops(run, _MOST_ROWS), sheets.memory.peaks(run)]
+        details += [sheets.memory.segments(run), sheets.memory.owners(run, _MOST_ROWS)]
     _print_sheets(
         out,
-        [sheets.run.totals(run), sheets.ranks.overview(run), *details, memory_sheets.optimizers(run.rank())],
+        [sheets.run.totals(run), sheets.ranks.overview(run), *details, sheets.memory.optimizers(run.rank())],
     )
     _print_findings(out, sheets.run.findings_of(run))
 
@@ -42,7 +42,7 @@ def print_diff(out: Console, diff: Diff) -> None:
     out.print(plain(f"{diff.a} → {diff.b}", "bold"))
     _print_findings(out, sheets.run.findings(diff.findings))
     changes = sheets.diff.largest(diff, _MOST_ROWS)
-    owners = memory_sheets.diff_owners(diff.memory.head(0 if changes.rows else _MOST_ROWS))
+    owners = sheets.memory.diff_owners(diff.memory.head(0 if changes.rows else _MOST_ROWS))
     _print_sheets(out, [sheets.diff.summary(diff), changes, owners, sheets.diff.environment(diff)])
 
 

@@ -11,7 +11,7 @@ from workbench.analysis.diff import Diff, side_of, sides
 from workbench.record import store
 from workbench.record.run import Run
 from workbench.record.schema import records
-from workbench.views import figures, memory_sheets, sheets, summary
+from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks, index, trace
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.site import Exportable, Site
@@ -120,7 +120,7 @@ def diff_view(site: Site, diff: Diff) -> View:
                 "Work without a node": sheets.diff.nodes(diff.nodes[diff.nodes["nodes"].isna()]),
                 "By module": sheets.diff.modules(diff.modules.head(_MOST_ROWS)),
                 "By call tree": sheets.diff.calls(diff.calls, 50),
-                "Alive at the peak": memory_sheets.diff_owners(diff.memory.head(_MOST_ROWS)),
+                "Alive at the peak": sheets.memory.diff_owners(diff.memory.head(_MOST_ROWS)),
                 "Graph breaks": sheets.diff.breaks(diff.breaks),
                 "Recompiles": sheets.diff.recompiles(diff.recompiles),
                 "Environment": sheets.diff.environment(diff),

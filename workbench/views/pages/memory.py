@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.analysis.memory import OWNER, timeline
 from workbench.record.run import Run, is_profiled
-from workbench.views import figures, memory_sheets, sheets
+from workbench.views import figures, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site, distinct
@@ -23,9 +23,9 @@ def memory_view(site: Site, run: Run, plan: Any) -> View:
     view = [
         *blocks.findings(found, len(found)),
         *_timelines(site, run),
-        *blocks.section("Peaks by category", memory_sheets.peaks(run)) * ("imported" not in run.meta),
-        *blocks.section("Segments at the end", memory_sheets.segments(run)),
-        *blocks.section("Optimizer state", memory_sheets.optimizers(run)),
+        *blocks.section("Peaks by category", sheets.memory.peaks(run)) * ("imported" not in run.meta),
+        *blocks.section("Segments at the end", sheets.memory.segments(run)),
+        *blocks.section("Optimizer state", sheets.memory.optimizers(run)),
     ]
     if "imported" not in run.meta:
         view += _costs(run)
@@ -79,13 +79,13 @@ def _history(rows: pd.DataFrame) -> dict[str, Any]:
         "allocation": pd.factorize(rows["allocation"], use_na_sentinel=False)[0].tolist(),
         "size": rows["size_bytes"].astype("int64").tolist(),
         "owner": owner.tolist(),
-        "owners": blocks.table(Sheet.of(memory_sheets.owner_columns(), owners)),
+        "owners": blocks.table(Sheet.of(sheets.memory.owner_columns(), owners)),
         "peak": int(rows["allocated_bytes"].argmax()),
     }
 
 
 def _costs(run: Run) -> View:
-    nodes = memory_sheets.nodes(run, _MOST_ROWS)
+    nodes = sheets.memory.nodes(run, _MOST_ROWS)
     if not nodes.rows:
         return [
             blocks.heading("Costs of nodes"),
@@ -97,6 +97,6 @@ def _costs(run: Run) -> View:
         *blocks.section(
             "Costs of nodes", nodes, "In eager, over a step. Saved is what backward keeps alive."
         ),
-        *blocks.folds({"By module": memory_sheets.modules(run, _MOST_ROWS)}),
+        *blocks.folds({"By module": sheets.memory.modules(run, _MOST_ROWS)}),
         *roofline * is_profiled(run),
     ]

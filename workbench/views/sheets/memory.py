@@ -1,4 +1,4 @@
-"""Memory and the costs of nodes as text, ready to read."""
+"""Memory and the costs of nodes."""
 
 from __future__ import annotations
 
