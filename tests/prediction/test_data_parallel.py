@@ -79,6 +79,11 @@ def test_each_strategy_holds_its_share_of_a_meta_model(world_size):
     assert not dist.is_initialized()
 
 
+def test_an_estimate_leaves_no_hook_for_torch_compile_to_warn_of():
+    wb.estimate(*layers(), world_size=2)
+    assert not nn.modules.module._has_any_global_hook()
+
+
 def test_the_work_is_the_same_for_any_number_of_ranks():
     few, many = (wb.estimate(*layers(), world_size=world_size).memory for world_size in (2, 2**13))
     assert len(few) == len(many)

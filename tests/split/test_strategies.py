@@ -113,3 +113,4 @@ def test_only_picks_subgraphs_by_label(pattern, labels):
 def test_a_pattern_that_matches_nothing_lists_the_labels():
     run = profile(Tower(), torch.randn(3, 4), backends=("eager",), only="decoder[", end_to_end=False)
     assert "blocks.0" in finding(run, "only-unmatched").fix
+    assert "doesn't match only='decoder['" in run.meta["headline"]

@@ -23,6 +23,8 @@ def headline(totals: pd.DataFrame, graph_count: int) -> str:
     if not rows:
         return f"{graph_count} graph{'' if graph_count == 1 else 's'} captured, and no backend measured."
     baseline, *others = rows
+    if baseline["status"] == "skipped" and baseline["error"]:
+        return f"No verdict for the step, as not all of it was measured: {baseline['error']}."
     if baseline["status"] != "ok":
         return (
             f"No verdict for the step: the baseline, {baseline['backend']}, has status {baseline['status']}."

@@ -48,6 +48,17 @@ def without_global_hooks() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
+    """A global forward hook with keywords. torch's handle leaves a mark behind, of which compiling warns."""
+    home = torch.nn.modules.module
+    with home.register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:
+            home._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
 def diverted(divert: Diverter) -> contextlib.AbstractContextManager[None]:
     """Calls ``divert(module)`` in place of each plain module that this thread calls."""
     return _slot_holding(_Slot(divert))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import sysconfig
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import CodeType
@@ -14,7 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.chatter import Chatter
-from workbench.compat import autograd, ddp, graph_meta, routing, tracing
+from workbench.compat import autograd, ddp, graph_meta, places, routing, tracing
 from workbench.compat.dispatch import has_strided_data, unobserved
 from workbench.compat.frame_trace import FrameTrace
 from workbench.compat.graph_meta import SourceLine
@@ -157,15 +156,7 @@ def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
         if not (only_passes_on and _is_library(start.file)):
             break
     # One of torch's own layers, called by itself, is better found by the line that called it.
-    return (_calling_line() or start) if graph_meta.is_torchs(start.file) else start
-
-
-def _calling_line() -> SourceLine | None:
-    for frame, line in traceback.walk_stack(None):
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package not in ("torch", "workbench", "contextlib"):
-            return SourceLine(frame.f_code.co_filename, line, graph_meta.function_name(frame.f_code.co_name))
-    return None
+    return (places.calling_line() or start) if graph_meta.is_torchs(start.file) else start
 
 
 def _is_library(file: str) -> bool:

@@ -10,11 +10,12 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.analysis.history import Block
 from workbench.compat import autograd
 from workbench.compat.autograd import after_this_backward
+from workbench.compat.module_calls import after_every_module
 from workbench.prediction.node_costs import NodeTracker
 from workbench.state.objects import leaves
 
@@ -58,7 +59,7 @@ class MilestoneTracker(NodeTracker):
     def tracking(self) -> Iterator[None]:
         with (
             register_module_forward_pre_hook(self._entering),
-            register_module_forward_hook(self._leaving, with_kwargs=True),
+            after_every_module(self._leaving),
             self._handles,
             super().tracking(),
         ):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from workbench.compat.dispatch import plain_parts
+from workbench.compat.modules import plain_path
 from workbench.state.objects import leaves
 
 Kinds = dict[int, tuple[str, str | None]]
@@ -25,7 +26,7 @@ def kinds_of(modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.opti
 
     for module in modules:
         for name, tensor in (*module.named_parameters(), *module.named_buffers()):
-            paths[id(tensor)] = path = name.removeprefix("_orig_mod.").rpartition(".")[0] or None
+            paths[id(tensor)] = path = plain_path(name).rpartition(".")[0] or None
             note(tensor, "parameters", path)
             note(tensor.grad if tensor.is_leaf else None, "gradients", path)
     for optimizer in optimizers:

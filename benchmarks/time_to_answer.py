@@ -1,0 +1,143 @@
+"""How long is the wait for eager against Inductor, forward and backward, beside ThunderFX's own tools?
+
+The model is a GPT-2 of width 256 with 2,000 words, on 2 by 64 tokens. Each time is from a fresh process
+with an empty Inductor cache, and the ways take turns. Importing torch, transformers and Thunder and building
+the model aren't timed. Importing the workbench is, and so is storing the run.
+
+python benchmarks/time_to_answer.py peer [--rounds 3]    12 layers, against fx_report and run_benchmark
+python benchmarks/time_to_answer.py depth [--rounds 3]   48 layers against 12
+"""
+
+from __future__ import annotations
+
+import argparse
+import compileall
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+OPTIONS: dict[str, dict[str, Any]] = {"pieces": {"split": "module", "end_to_end": False}, "defaults": {}}
+MOST_OVER_THUNDERFX = {"pieces": 0.5, "defaults": 1.0}
+MOST_OVER_12_LAYERS = 1.5
+
+
+def build(layers: int) -> tuple[Any, dict[str, Any]]:
+    import torch
+    import torch._dynamo
+    import transformers as hf
+
+    torch.manual_seed(0)
+    sizes = {"n_layer": layers, "n_embd": 256, "n_head": 4, "vocab_size": 2000}
+    config = hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False)
+    tokens = torch.randint(2000, (2, 64))
+    return hf.GPT2LMHeadModel(config).train(), {"input_ids": tokens, "labels": tokens}
+
+
+def thunderfx(model: Any, inputs: dict[str, Any]) -> dict[str, float]:
+    import torch
+
+    import workbench as wb
+
+    wb.load_thunder()
+    from thunder.dynamo import benchmark_utils as ways
+    from thunder.dynamo.report import fx_report
+
+    # run_benchmark repeats one backward pass, which donated buffers forbid.
+    torch._functorch.config.donated_buffer = False
+    start_s = time.perf_counter()
+    for graph in fx_report(model)(**inputs).fx_graph_reports:
+        for way in (ways.TorchEagerSpecification(), ways.TorchInductorSpecification()):
+            _, forward, backward = graph.run_benchmark(way, ways.WallTime)
+            assert forward.median > 0 and backward.median > 0
+    return {"wait_s": time.perf_counter() - start_s}
+
+
+def workbench(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as store:
+        start_s = time.perf_counter()
+        import workbench as wb
+
+        run = wb.profile(model, (), inputs, backends=("eager", "inductor"), store=store, **options)
+        wait_s = time.perf_counter() - start_s
+        for table in (run.timings, run.totals):
+            if table.empty or (table["status"] != "ok").any():
+                sys.exit(f"There is no full answer:\n{table.to_string()}")
+        trace_s = run.compiles.query("scope == 'capture'")["compile_s"].sum()
+    return {"wait_s": wait_s, "trace_s": trace_s, "beyond_s": wait_s - trace_s}
+
+
+def in_fresh_process(way: str, layers: int) -> dict[str, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        # Inductor keeps precompiled headers under the temporary folder, wherever its cache is.
+        empty = {"TORCHINDUCTOR_CACHE_DIR": folder, "TMPDIR": folder}
+        command = [sys.executable, __file__, way, "--layers", str(layers)]
+        child = subprocess.run(command, capture_output=True, text=True, env={**os.environ, **empty})
+    if child.returncode:
+        sys.exit(child.stderr)
+    times = json.loads(child.stdout.splitlines()[-1])
+    print(f"{way}, {layers} layers:", ", ".join(f"{k} {v:.1f}" for k, v in times.items()), flush=True)
+    return times
+
+
+def in_turns(cases: list[tuple[str, int]], rounds: int) -> list[list[dict[str, float]]]:
+    """For each case, its times in each round."""
+    # An installed package has its bytecode, as torch has here. A checkout may not.
+    compileall.compile_dir(Path(__file__).parent.parent / "workbench", quiet=1)
+    times: dict[tuple[str, int], list[dict[str, float]]] = {case: [] for case in cases}
+    for turn in range(rounds):
+        for case in cases[turn % len(cases) :] + cases[: turn % len(cases)]:
+            times[case].append(in_fresh_process(*case))
+    return list(times.values())
+
+
+def is_met(
+    title: str, own: list[dict[str, float]], base: list[dict[str, float]], key: str, most: float
+) -> bool:
+    ratios = [a[key] / b[key] for a, b in zip(own, base, strict=True)]
+    own_s, base_s = (statistics.median(times[key] for times in side) for side in (own, base))
+    ratio = statistics.median(ratios)
+    print(
+        f"{title}: {own_s:.1f} s over {base_s:.1f} s, {ratio:.2f}× ({min(ratios):.2f}–{max(ratios):.2f}); "
+        f"the target is {most:g}×"
+    )
+    return ratio <= most
+
+
+def peer(rounds: int) -> bool:
+    theirs, *ours = in_turns([(way, 12) for way in ("thunderfx", *OPTIONS)], rounds)
+    met = [
+        is_met(f"{way} over ThunderFX", own, theirs, "wait_s", MOST_OVER_THUNDERFX[way])
+        for way, own in zip(OPTIONS, ours, strict=True)
+    ]
+    return all(met)
+
+
+def depth(rounds: int) -> bool:
+    shallow, deep = in_turns([("pieces", 12), ("pieces", 48)], rounds)
+    return is_met("Beyond Dynamo's trace, 48 layers over 12", deep, shallow, "beyond_s", MOST_OVER_12_LAYERS)
+
+
+def main() -> None:
+    questions: dict[str, Callable[[int], bool]] = {"peer": peer, "depth": depth}
+    parser = argparse.ArgumentParser()
+    parser.add_argument("what", choices=[*questions, "thunderfx", *OPTIONS])
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--layers", type=int, default=12, help="for one way alone, in this process")
+    arguments = parser.parse_args()
+    if arguments.what == "thunderfx":
+        print(json.dumps(thunderfx(*build(arguments.layers))))
+    elif arguments.what in OPTIONS:
+        print(json.dumps(workbench(*build(arguments.layers), OPTIONS[arguments.what])))
+    elif not questions[arguments.what](arguments.rounds):
+        sys.exit("A target is missed.")
+
+
+if __name__ == "__main__":
+    main()
