@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench import follow_ups, tabulate
 from workbench.backends import registry
+from workbench.backends.head_start import HeadStart
 from workbench.chatter import Chatter
 from workbench.company import Company
 from workbench.compat import callbacks, collectives, module_calls, provenance
@@ -54,6 +55,7 @@ class Pipeline:
         self._backends = registry.resolve(options.backends, post_graph=options.post_graph)
         if self._backends:
             provenance.load_inductor()  # now, so that it is in no backend's compile time
+        self._head_start = HeadStart(self._backends)
         self._chatter = Chatter()
         self._vault = Vault()
         self._symbolic: SymbolicCache = {}
@@ -89,6 +91,8 @@ class Pipeline:
                     step.survey()
                 with self._chatter.diverted():
                     self.journal.announce("capturing graphs")
+                    if self._options.budget_s is None:  # A budget may never reach the backend.
+                        self._head_start.begin(step.state.footprint.device())
                     capture = capture_step(
                         step,
                         self._vault,
@@ -96,6 +100,7 @@ class Pipeline:
                         warm_runs=_WARM_RUNS if self._backends else 1,
                         decide=functools.partial(lockstep.anyone, "the times of breaks"),
                         keep=begin,
+                        settle=self._head_start.wait,
                     )
                     begin(capture)
                     if self._wants_memory:
@@ -170,6 +175,7 @@ class Pipeline:
             snapshots=options.snapshot,
             announce=journal.announce,
             log=self._chatter.add,
+            head_start_s=self._head_start.seconds,
         )
 
         parts = [

@@ -39,3 +39,5 @@ class Backend:
     name: str | None = None
     """The name that gives this backend again; None for a function of the user's."""
     script: Script | None = None
+    groundwork: Callable[[], Callable[[], None]] | None = None
+    """Gives the part of `start` on the CPU that another thread may do beforehand."""

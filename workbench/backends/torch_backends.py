@@ -30,7 +30,10 @@ def create(name: str) -> Backend:
         mode = modes[name]
         script = Script("'inductor'" if mode == "default" else f"'inductor', mode={mode!r}")
         cuda_graphs = compilers.inductor_modes().get(mode, False)
-        return Backend(compilers.inductor(mode), _start_inductor, cuda_graphs, script=script)
+        groundwork = compilers.inductor_groundwork
+        return Backend(
+            compilers.inductor(mode), _start_inductor, cuda_graphs, script=script, groundwork=groundwork
+        )
     name = "eager" if name == "dynamo-eager" else name
     return Backend(
         compilers.registered(name),

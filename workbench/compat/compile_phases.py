@@ -7,6 +7,7 @@ that began last, so the phases add up to the time on the clock.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,7 @@ _EVENTS = {
 }
 _PHASES = {event: phase for phase, events in _EVENTS.items() for event in events.split()}
 _span_ends = Tap(ChromiumEventLogger, "log_event_end")
+_is_heard = contextvars.ContextVar("is_heard", default=True)
 
 
 @dataclass(frozen=True)
@@ -63,11 +65,21 @@ def listening(spans: list[Span]) -> contextlib.AbstractContextManager[None]:
         **later_keywords: Any,
     ) -> None:
         tunes = event_name.endswith(("_template_autotuning", "_template_precompiling"))
-        if phase := "autotuning" if tunes else _PHASES.get(event_name):
+        if _is_heard.get() and (phase := "autotuning" if tunes else _PHASES.get(event_name)):
             compile_id = compile_id or CompileContext.current_compile_id()
             spans.append(Span(phase, start_time_ns, time_ns, str(compile_id) if compile_id else None))
 
     return _span_ends.listening(hear)
+
+
+@contextlib.contextmanager
+def unheard() -> Iterator[None]:
+    """What this thread compiles inside is no part of any graph's compile time."""
+    token = _is_heard.set(False)
+    try:
+        yield
+    finally:
+        _is_heard.reset(token)
 
 
 @contextlib.contextmanager

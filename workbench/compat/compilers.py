@@ -52,6 +52,19 @@ def what_inductor_lacks(device: torch.device) -> str | None:
     return None
 
 
+def inductor_groundwork() -> Callable[[], None]:
+    """Gives a function that probes the processor and precompiles Inductor's headers, and imports nothing."""
+    import torch.utils._filelock
+    import torch.utils.cpp_extension  # noqa: F401
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    def prepare() -> None:
+        # The kernel itself would be built only if somebody asked for the result.
+        CppPythonBindingsCodeCache.load_pybinding_async(["float*"], 'extern "C" void kernel(float*) {}')
+
+    return prepare
+
+
 def require_cuda(device: torch.device) -> None:
     if device.type != "cuda":
         where = f"the step runs on {device}" if torch.cuda.is_available() else "this machine has none"

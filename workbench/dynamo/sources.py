@@ -28,11 +28,12 @@ def capture_step(
     warm_runs: int = 3,
     decide: Callable[[bool], bool] = bool,
     keep: Callable[[Capture], None] = lambda partial: None,
+    settle: Callable[[], None] = lambda: None,
 ) -> Capture:
     """Runs a surveyed step once under Dynamo, and `warm_runs` times more to time its breaks, if it has any.
 
     `decide` is asked once whether it has, so that ranks can agree. If Dynamo's failure ends the step, `keep`
-    gets what came before.
+    gets what came before. `settle` is called between the trace and anything that is timed.
     """
     footprint = step.state.footprint
 
@@ -45,6 +46,7 @@ def capture_step(
     try:
         with recorder.recording():
             step.run(compiled := step.under_dynamo())
+            settle()
             for _ in range(warm_runs if decide(recorder.diagnosis.has_breaks()) else 0):
                 with recorder.diagnosis.repeating():
                     step.run(compiled)

@@ -88,6 +88,8 @@ class Bench:
     announce: Callable[[str], None] = lambda activity: None
     log: Callable[[str], None] = lambda text: None
     startup_s: dict[str, float] = field(default_factory=dict)
+    head_start_s: Mapping[str, float] = field(default_factory=dict)
+    """The part of each backend's start that is done already."""
 
     def is_out_of_time(self) -> bool:
         return lockstep.anyone("the budget", time.perf_counter() >= self.deadline_s)
@@ -221,7 +223,7 @@ class _Entrant:
     def _start_backend(self) -> None:
         if self._backend.start is not None and self._label not in self._bench.startup_s:
             self._bench.announce(f"starting {self._label}")
-            start_s = time.perf_counter()
+            start_s = time.perf_counter() - self._bench.head_start_s.get(self._label, 0)
             self._backend.start(self._device)
             self._bench.startup_s[self._label] = time.perf_counter() - start_s
 
