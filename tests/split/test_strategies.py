@@ -110,6 +110,12 @@ def test_only_picks_subgraphs_by_label(pattern, labels):
     assert run.totals.step_us.notna().all()
 
 
+def test_a_model_whose_argument_breaks_the_graph_goes_by_its_class():
+    model, load = Tower(), torch.compiler.disable(lambda: torch.ones(3, 4))
+    run = profile(lambda: model(load()), backends=())
+    assert list(run.subgraphs.label)[:2] == ["Tower.stem", "Tower.blocks.0"]
+
+
 def test_a_pattern_that_matches_nothing_lists_the_labels():
     run = profile(Tower(), torch.randn(3, 4), backends=("eager",), only="decoder[", end_to_end=False)
     assert "blocks.0" in finding(run, "only-unmatched").fix

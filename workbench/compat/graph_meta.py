@@ -17,6 +17,7 @@ _OWN_FOLDER = str(Path(__file__).parent) + "/"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _OTHER_FILE = re.compile(r"^G\['__import_\w+'\]")
 _GLOBAL = re.compile(r"(?:G\['__import_\w+'\]\.\w+|G\['\w+'\])")
+_ON_THE_STACK = re.compile(r"L\['___stack\d+'\]")
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 
 
@@ -43,9 +44,14 @@ def function_name(code_name: str) -> str:
     return code_name
 
 
+def frames_in(text: str) -> list[SourceLine]:
+    """The frames of a formatted traceback, outermost first."""
+    return [SourceLine(file, int(line), function_name(name)) for file, line, name in _FRAME.findall(text)]
+
+
 def parse_stack(text: str) -> list[SourceLine]:
-    """The frames of a formatted traceback, outermost first. Torch's own count only if there is no other."""
-    frames = [SourceLine(file, int(line), function_name(name)) for file, line, name in _FRAME.findall(text)]
+    """As `frames_in`, but torch's own count only if there is no other."""
+    frames = frames_in(text)
     return [frame for frame in frames if not is_torchs(frame.file)] or frames
 
 
@@ -61,11 +67,15 @@ def module_stack(node: Node) -> list[ModuleCall]:
     """The modules that the node ran in, outermost first, with paths as ``named_modules`` gives them.
 
     A module in a global variable has no such path. It goes under its caller, whose cost it is part of.
+    One that was about to be called when the graph broke has lost its name, and goes by its class.
     """
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     calls: list[ModuleCall] = []
     callers: dict[str, str] = {}
+    nameless = {source: kind for source, kind in stack.values() if _ON_THE_STACK.fullmatch(source)}
     for key, (source, kind) in stack.items():
+        if (root := _ON_THE_STACK.match(source)) and root[0] in nameless:
+            source = getattr(nameless[root[0]], "__name__", "module") + source[root.end() :]
         path = _module_path(_OTHER_FILE.sub("", source))
         if variable := _GLOBAL.search(source):
             path = callers.setdefault(variable[0], f"{calls[-1].path}." if calls else "") + path

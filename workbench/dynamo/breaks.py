@@ -13,7 +13,7 @@ from pathlib import Path
 from workbench import units
 from workbench.compat import places, routing
 from workbench.compat.frame_trace import FrameTrace
-from workbench.compat.graph_meta import SourceLine, function_name
+from workbench.compat.graph_meta import SourceLine, frames_in
 from workbench.dynamo.break_causes import CAUSES, OTHER, cause_of
 from workbench.dynamo.break_clock import Charges
 from workbench.dynamo.captured import GraphBreak
@@ -23,7 +23,6 @@ from workbench.record.schema import Finding
 _CAUSE = re.compile(r"^(?:Graph Break Reason: )?(?P<title>.+)\n\s+Explanation: (?P<detail>.*)", re.MULTILINE)
 _FIRST_LINE = re.compile(r"Graph Break Reason: (?P<title>.*)")
 _USER_STACK = re.compile(r"(?:User code traceback|following user code):\n(.*?)\n\n", re.DOTALL)
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -44,9 +43,7 @@ class Report:
 
 def read_report(text: str, trace: FrameTrace) -> Report:
     section = _USER_STACK.search(text)
-    frames = _FRAME.findall(section[1]) if section else []
-    stack = [SourceLine(file, int(line), function_name(name)) for file, line, name in frames]
-    stack = stack or [*trace.callers, trace.source]
+    stack = frames_in(section[1] if section else "") or [*trace.callers, trace.source]
     found = _CAUSE.search(text) or _FIRST_LINE.search(text)
     title = found["title"].strip() if found else text.strip().splitlines()[0]
     detail = _ADDRESS.sub("", (found and found.groupdict().get("detail")) or title)
