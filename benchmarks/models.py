@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,12 +52,19 @@ def checkpoint_every_block(model: Any) -> None:
 
 
 def measured_peak_bytes(model: Any, inputs: dict[str, Any]) -> int:
-    """From the profiler's allocation events alone, plus the tensors that exist before the step."""
-    model.zero_grad()
-    with torch.profiler.profile(profile_memory=True) as profiler:
+    def step() -> None:
         output = model(**inputs)
         output.loss.backward()
+
+    model.zero_grad()
+    return peak_bytes_of(step, [*model.parameters(), *model.buffers(), *inputs.values()])
+
+
+def peak_bytes_of(step: Callable[[], object], held: list[torch.Tensor]) -> int:
+    """From the profiler's allocation events alone, plus the tensors that exist before the step."""
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     sizes = torch.tensor([event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())])
-    existing = {t.data_ptr(): t.nbytes for t in (*model.parameters(), *model.buffers(), *inputs.values())}
+    existing = {t.data_ptr(): t.nbytes for t in held}
     return int(sizes.cumsum(0).max()) + sum(existing.values())

@@ -50,7 +50,7 @@ def thunderfx(model: Any, inputs: dict[str, Any]) -> dict[str, float]:
     from thunder.dynamo.report import fx_report
 
     # run_benchmark repeats one backward pass, which donated buffers forbid.
-    torch._functorch.config.donated_buffer = False
+    torch._functorch.config.donated_buffer = False  # noqa: SLF001
     start_s = time.perf_counter()
     for graph in fx_report(model)(**inputs).fx_graph_reports:
         for way in (ways.TorchEagerSpecification(), ways.TorchInductorSpecification()):
