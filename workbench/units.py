@@ -50,6 +50,11 @@ def change(delta_us: float | None) -> str:
     return ("+" if delta_us > 0 else "−") + duration(abs(delta_us))
 
 
+def signed_percent(share: float) -> str:
+    text = f"{share:+.1%}".replace("-", "−")
+    return "0.0%" if text[1:] == "0.0%" else text
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.analysis.history import ACTIVATIONS, INPUTS, OPTIMIZER, PARAMETERS
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.record.schema import Finding, records
-from workbench.units import size
+from workbench.units import signed_percent, size
 
 OWNER = ["category", "module", "file", "line", "frames"]
 _MOSTLY = 0.4
@@ -59,8 +59,9 @@ def memory_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
     for row in records(tables["totals"]):
         if abs(row["prediction_error"] or 0) > _POOR_PREDICTION and row["peak_bytes"] > _WORTH_SAYING_BYTES:
             message = (
-                f"The predicted peak, {size(row['predicted_peak_bytes'])}, is {row['prediction_error']:+.1%} "
-                f"from the measured one. An operator needs scratch space that wb.estimate doesn't know of."
+                f"The predicted peak, {size(row['predicted_peak_bytes'])}, is "
+                f"{signed_percent(row['prediction_error'])} from the measured one. "
+                f"An operator needs scratch space that wb.estimate doesn't know of."
             )
             yield Finding("prediction-off", "info", message)
     if (memory := tables.get("memory")) is None or memory.empty:

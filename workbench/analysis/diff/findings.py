@@ -12,7 +12,7 @@ from workbench.analysis.diff.side import Side
 from workbench.analysis.steps import DATA_LOADING
 from workbench.analysis.totals import time_column
 from workbench.record.schema import Finding, records
-from workbench.units import duration, listed, ratio, shortened, size
+from workbench.units import duration, listed, ratio, shortened, signed_percent, size
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import Diff
@@ -65,7 +65,7 @@ def _more_or_less(delta: float, amount: str) -> str:
 def _measure(row: Row, code: str, unit: str) -> Finding:
     show, per = (size, "") if row["unit"] == "bytes" else (duration, f" {unit}")
     change = f"{_more_or_less(row['delta'], show(abs(row['delta'])))}{per}" if row["delta"] else "unchanged"
-    share = f" ({row['delta'] / row['a']:+.1%})".replace("-", "−") if row["a"] and row["delta"] else ""
+    share = f" ({signed_percent(row['delta'] / row['a'])})" if row["a"] and row["delta"] else ""
     title = row["measure"][0].upper() + row["measure"][1:]
     return Finding(code, "info", f"{title}: {change}, from {show(row['a'])} to {show(row['b'])}{share}.")
 

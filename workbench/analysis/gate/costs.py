@@ -13,7 +13,7 @@ from workbench.record.schema import records
 
 
 def _growth(before: float, after: float) -> str:
-    return f"{after / before - 1:+.1%}".replace("-", "−")
+    return units.signed_percent(after / before - 1)
 
 
 def more_memory(baseline: Run, run: Run, before: Row, after: Row, limits: Limits) -> Iterator[Check]:

@@ -65,7 +65,9 @@ def context(run: Run) -> list[str]:
 
 def _prediction(row: Row) -> str:
     error = row["prediction_error"]
-    return "" if error is None else f"{units.size(row['predicted_peak_bytes'])} ({error:+.1%})"
+    return (
+        "" if error is None else f"{units.size(row['predicted_peak_bytes'])} ({units.signed_percent(error)})"
+    )
 
 
 def totals(run: Run) -> Sheet:
