@@ -130,3 +130,32 @@ def test_one_wrong_element_is_found_in_results_that_are_kept_on_disk(monkeypatch
     run = profile(lambda x: x.mul_(2) + 1, torch.arange(101.0), backends=backends)
     assert (statuses(run, "right"), statuses(run, "wrong")) == ({"ok"}, {"mismatch"})
     assert run.totals.max_error.tolist() == [0, 0, 1]
+
+
+def with_relus_later_by(shift):
+    def compile(gm, example_inputs):
+        for node in gm.graph.find_nodes(op="call_method", target="relu"):
+            with gm.graph.inserting_before(node):
+                node.update_arg(0, gm.graph.call_function(torch.sub, (node.args[0], shift)))
+        gm.recompile()
+        return gm
+
+    return compile
+
+
+@pytest.mark.parametrize(
+    ("column", "distance", "status"), [*((column, 2e-7, "ok") for column in range(4)), (0, 2e-4, "mismatch")]
+)
+def test_a_relu_that_rounding_tips_over_is_no_mismatch(column, distance, status):
+    torch.manual_seed(0)
+    linear, x = nn.Linear(8, 4), torch.randn(3, 8) * 10
+    with torch.no_grad():
+        x[0] /= 10
+        linear.bias[column] -= linear(x)[0, column] - distance
+        assert 0 < linear(x)[0, column] < 2 * distance
+
+    run = against(with_relus_later_by(2 * distance), lambda x: linear(x).relu(), x, end_to_end=False)
+
+    backward = run.timings.query("backend == 'other' and phase == 'backward'").iloc[0]
+    assert (backward.status, backward.check) == (status, "rounding" if status == "ok" else "elementwise")
+    assert backward.max_error > 1e-3

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Collection
@@ -46,6 +47,7 @@ class Checker:
             footprint = eager.workload.footprint
             rtol = default_rtol(footprint.dtypes, eager.workload.ambient, footprint.device())
         self._reference = Reference(eager, vault, Tolerance(rtol, atol))
+        self._noises: dict[tuple[int, int], dict[Key, float]] = {}
 
     def check(self, run: Runner) -> dict[str, Check]:
         differences = self._reference.differences(run)
@@ -80,15 +82,23 @@ class Checker:
     def _rounding(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
         if not self._excuses_rounding:
             return set()
-        explained = self._noise
-        return {key for key, difference in failing.items() if difference.rms <= explained.get(key, -1)}
+        excused: set[Key] = set()
+        for probe in noise.PROBES:
+            explained = self._noise(probe)
+            excused |= {
+                key for key, difference in failing.items() if difference.rms <= explained.get(key, -1)
+            }
+            if not lockstep.anyone("another disturbance", failing.keys() - excused):
+                break
+        return excused
 
-    @functools.cached_property
-    def _noise(self) -> dict[Key, float]:
-        try:
-            return noise.rounding_noise(self._reference, self._eager, self._reference.expected)
-        except Exception:  # disturbed values can trip an operator's own checks; then nothing is excused
-            return {}
+    def _noise(self, probe: tuple[int, int]) -> dict[Key, float]:
+        if probe not in self._noises:
+            self._noises[probe] = {}
+            # Disturbed values can trip an operator's own checks. Then nothing is excused.
+            with contextlib.suppress(Exception):
+                self._noises[probe] = noise.rounding_noise(self._reference, self._eager, *probe)
+        return self._noises[probe]
 
     def _verdict(self, differences: dict[Key, Difference], excused: dict[Key, str]) -> Check:
         used = {excused[key] for key in differences if key in excused}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from workbench.compat.dispatch import OperatorObserver, plain_parts, storages_in
+from workbench.compat.dispatch import OperatorObserver, operator_name, plain_parts, storages_in
 from workbench.measure.reference import Key, Reference, each_result, sample_of
 from workbench.measure.workload import Runner
 from workbench.ranks import lockstep
@@ -19,7 +19,11 @@ _STAGES = ((range(1, 9), 6.0), (range(9, 25), 5.0))
 # Each is at least one rounding step of its dtype. Float32 gets about a hundred, so that the rare large
 # effects of rounding, such as a ReLU that tips over, are likelier in the probe than in a backend.
 _JITTER = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
+# The error of a long sum goes with its terms, so a result near zero can change its sign.
+_LONG_SUMS = frozenset(("mm", "addmm", "bmm", "mv", "addmv", "convolution"))
 _NOISE_MARGIN = 4
+# Seeds and signs. A ReLU at its edge tips one way only, so each disturbance is also tried in reverse.
+PROBES = ((0, 1), (0, -1), (1, 1), (1, -1))
 
 
 def equal_in_distribution(
@@ -73,21 +77,22 @@ def _statistics(reference: Reference, run: Runner, keys: Collection[Key], seeds:
     return {key: torch.stack(found) for key, found in rows.items() if len(found) == len(seeds)}
 
 
-def rounding_noise(reference: Reference, eager: Runner, keys: Iterable[Key]) -> dict[Key, float]:
-    """How large an RMS error rounding alone explains in each of `keys`.
+def rounding_noise(reference: Reference, eager: Runner, seed: int, sign: int) -> dict[Key, float]:
+    """How large an RMS error rounding alone explains in each result, by one of `PROBES`.
 
     Some results are ill-conditioned: the gradient of a bias before a norm is zero but for rounding. Eager
     runs again with each operator's result disturbed in its last digits, and shows how far each one moves.
     """
-    jitter = _Jitter()
+    jitter = _Jitter(seed, sign)
     moved = reference.differences(eager, around=lambda phase: jitter)
-    finite = (key for key in keys if key in moved and math.isfinite(moved[key].rms))
+    finite = (key for key in reference.expected if key in moved and math.isfinite(moved[key].rms))
     return {key: _NOISE_MARGIN * moved[key].rms for key in finite}
 
 
 class _Jitter(OperatorObserver):
-    def __init__(self) -> None:
+    def __init__(self, seed: int, sign: int) -> None:
         super().__init__()
+        self._seed, self._sign = seed, sign
         self._generators: dict[torch.device, torch.Generator] = {}
 
     def ran(
@@ -98,11 +103,16 @@ class _Jitter(OperatorObserver):
         inputs = set(map(id, storages_in(read)))
         for result in (part for tensor in results if not tensor.is_sparse for part in plain_parts(tensor)):
             if result.dtype in _JITTER and id(result.untyped_storage()) not in inputs:
-                if result.device not in self._generators:
-                    self._generators[result.device] = torch.Generator(result.device).manual_seed(0)
-                size = _JITTER[result.dtype]
-                noise = torch.empty_like(result).uniform_(
-                    -size, size, generator=self._generators[result.device]
-                )
-                # Whole numbers are masks, counts and positions, which rounding leaves exact.
-                result.copy_(torch.where(result == result.round(), result, result + result * noise))
+                self._disturb(result, is_long_sum=operator_name(func) in _LONG_SUMS)
+
+    def _disturb(self, result: Tensor, *, is_long_sum: bool) -> None:
+        if result.device not in self._generators:
+            self._generators[result.device] = torch.Generator(result.device).manual_seed(self._seed)
+        reach = result.abs().mul_(_JITTER[result.dtype])
+        if is_long_sum and result.numel():
+            summed_in = torch.promote_types(result.dtype, torch.float32)
+            reach += _JITTER[summed_in] * float(sample_of(result).abs().median())
+        noise = torch.empty_like(result).uniform_(-1, 1, generator=self._generators[result.device])
+        disturbed = noise.mul_(reach).mul_(self._sign).add_(result)
+        # Whole numbers are masks, counts and positions, which rounding leaves exact.
+        result.copy_(torch.where(result == result.round(), result, disturbed))
