@@ -40,6 +40,24 @@ def test_blocks_are_found_below_stages_that_differ():
     assert table.fingerprint.nunique() == 4
 
 
+def test_blocks_are_found_though_each_has_a_dynamic_size_of_its_own():
+    class Caching(Block):
+        def forward(self, x, cache):
+            return super().forward(x) + torch.cat([cache, x]).sum(0)
+
+    layers = nn.ModuleList(Caching(4) for _ in range(3))
+
+    def decode(x, caches):
+        for layer, cache in zip(layers, caches, strict=True):
+            x = layer(x, cache)
+        return x
+
+    caches = [torch.randn(5, 4) for _ in layers]
+    for cache in caches:
+        torch._dynamo.mark_dynamic(cache, 0)
+    assert list(subgraphs(decode, torch.randn(1, 4), caches).reason) == ["repeated block Caching"] * 3
+
+
 def test_a_block_that_is_called_twice_is_two_equal_pieces():
     block = Block(4)
     table = subgraphs(lambda x: block(block(x)), torch.randn(3, 4, requires_grad=True))

@@ -79,5 +79,7 @@ def _contents(node: Node) -> list[Node]:
 
 
 def _shape_text(node: Node) -> str:
+    """Dynamic sizes count as alike: each layer's cache has a symbol of its own."""
     value = graph_meta.example_value(node)
-    return str(value.shape) if isinstance(value, torch.Tensor) else ""
+    shape = value.shape if isinstance(value, torch.Tensor) else ()
+    return str([size if isinstance(size, int) else None for size in shape])
