@@ -228,6 +228,14 @@ def test_a_condition_on_a_dynamic_size_is_not_answered_with_dynamic():
     assert captured(limited, (ones(6),), (ones(5),), dynamic=True).recompiles.empty
 
 
+def test_a_size_that_passes_an_upper_bound_is_not_taken_for_a_size_of_one():
+    def limited(x):
+        return x * 2 if len(x) >= 8 else x + 2
+
+    run = captured(limited, (ones(6),), (ones(8),), dynamic=True)
+    assert changes(run) == [["size-condition", "x", "[6]", "[8]"]]
+
+
 def test_sizes_that_were_equal_by_chance_are_cured_by_marks():
     calls = [(ones(3, 3),), (ones(3, 4),)]
     run = captured(double, *calls, dynamic=True)
@@ -315,6 +323,16 @@ def test_a_decorated_function_and_its_arguments_go_by_their_own_names():
         ["shape", "x", "[2]", "[3]"],
     ]
     assert captured(lambda x: second(first(x), x), (ones(2),)).recompiles.empty
+
+
+def test_one_decorator_twice_on_a_function_is_no_object_to_reuse():
+    def interrupted(x):
+        for _ in range(2):
+            torch._dynamo.graph_break()
+        return x * 2
+
+    run = captured(passing_on(passing_on(interrupted)), (ones(2),))
+    assert changes(run) == [["shared-wrapper", "", "", ""]]
 
 
 def test_a_growing_cache_is_told_from_the_step_to_one_token():

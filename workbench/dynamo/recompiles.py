@@ -144,6 +144,9 @@ def _refined(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> Fail
             None, guard.text, "shared-wrapper", None, earlier.naming.function, trace.naming.function
         )
     cause, subject = guard.cause, guard.subject
+    is_enclosed = (subject or "").removesuffix(".__code__") in trace.code.co_freevars
+    if trace.naming.is_wrapper and cause == "identity" and is_enclosed:
+        return FailedGuard(None, guard.text, "shared-wrapper")  # One function has the decorator twice.
     changed = {name: (old, new) for name, old, new in _changed_tensors(earlier, trace)}
     if cause in ("placement", "other") or (cause in _ASPECTS and cause != "type" and subject not in changed):
         holders = (name for name in changed if subject is None or subject.startswith(f"{name}."))
@@ -152,11 +155,17 @@ def _refined(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> Fail
         old, new = changed[subject]
         differing = [name for name, aspect in _ASPECTS.items() if aspect(old) != aspect(new)]
         cause = cause if cause in differing and cause not in ("shape", "strides") else differing[0]
+    elif cause == "size-one" and subject in changed and not _has_size_gone_to_or_from_one(*changed[subject]):
+        cause = "size-condition"  # One guard holds both bounds of a size, and explains only the lower.
     elif cause == "device" and earlier.values.get(GRAD_MODE) != trace.values.get(GRAD_MODE):
         cause, subject = "grad-mode", GRAD_MODE  # Inference mode shows in a tensor's dispatch keys.
     elif cause in ("identity", "python-value") and subject is not None:
         cause = _cause_by_values(guard, earlier.values.get(subject), trace.values.get(subject))
     return dataclasses.replace(guard, cause=cause, subject=subject)
+
+
+def _has_size_gone_to_or_from_one(old: TensorValue, new: TensorValue) -> bool:
+    return any(was != now and min(was, now) < 2 for was, now in zip(old.shape, new.shape, strict=False))
 
 
 def _cause_by_values(guard: FailedGuard, old: Value | None, new: Value | None) -> str:
