@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import workbench as wb
 from tests.models import Block, Tower, broken, finding, profile, raising
@@ -132,7 +133,7 @@ def test_nodes_stay_matched_across_a_new_graph_break():
 
 def test_a_backend_whose_work_has_no_nodes_saves_nothing_by_that():
     def opaque(gm, inputs):
-        return torch.jit.trace(gm, inputs).forward
+        return make_fx(gm)(*inputs).forward
 
     diff = profile(Block(), torch.randn(2, 8), backends={"eager": None, "own": opaque}, trace=True).diff()
     assert "own" in finding(diff, "no-nodes").message
