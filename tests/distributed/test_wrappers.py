@@ -89,6 +89,10 @@ def test_fsdp1_without_original_parameters_is_named_with_the_cure(on_two_ranks):
     assert run.totals.status.tolist() == ["ok", "skipped"] * 2
 
 
+def test_fsdp2_keeps_the_gradients_that_it_had(on_two_ranks):
+    one_run(on_two_ranks(_profile_between_steps, "fsdp2", 8, {"backends": ()}))
+
+
 @needs_thunder
 def test_fsdp2_with_checkpoints_under_inductor_and_thunderfx(on_two_ranks):
     options = {"backends": ("eager", "inductor", "thunderfx"), "memory": True}

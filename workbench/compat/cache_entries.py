@@ -105,7 +105,7 @@ def _retire(entry: Any) -> None:
     """Dynamo can't delete a single entry. An invalidated one holds nothing and never matches."""
     tombstone = DeletedGuardManagerWrapper("the entry of a finished workbench run")
     tombstone.id_matched_objs[_UNCOUNTED] = _ALWAYS_ALIVE
-    if invalidate := getattr(frame_cache, "_invalidate_cache_entry", None):  # torch 2.16 has it, 2.14 not
+    if invalidate := getattr(frame_cache, "_invalidate_cache_entry", None):  # as in torch 2.16
         invalidate(entry.guard_manager, tombstone)
     else:
         entry.guard_manager.extra_state.invalidate(entry, tombstone)

@@ -116,9 +116,24 @@ def settle(module: Module) -> None:
         _settle_fsdp1(module)
     elif (state := _fsdp2_state(module)) is not None and state._is_root:
         if hasattr(state, "_reset_iter_state"):
-            state._reset_iter_state()
+            with _keeping_gradients(state):
+                state._reset_iter_state()
         else:
             _settle_early_fsdp2(state)
+
+
+@contextlib.contextmanager
+def _keeping_gradients(root: Any) -> Iterator[None]:
+    """In torch 2.16, FSDP2's reset also drops the gradients, which may be the user's."""
+    groups = (group for state in root._state_ctx.all_states for group in _groups(state))
+    parameters = [parameter for group in groups for parameter in group.fsdp_params]
+    leaves = (t for p in parameters for t in (p.sharded_param, getattr(p, "_unsharded_param", None)))
+    held = [(leaf, leaf.grad) for leaf in leaves if leaf is not None and leaf.grad is not None]
+    yield
+    for leaf, grad in held:
+        # One of another dtype is what a failed backward pass left.
+        if leaf.grad is None and getattr(leaf, "grad_dtype", None) in (None, grad.dtype):
+            leaf.grad = grad
 
 
 def reduces_gradients(module: Module) -> bool:

@@ -94,7 +94,7 @@ CAUSES = {
         "it calls a function that Dynamo doesn't trace",
         "Call it outside the compiled code and pass in its result. If it works on tensors, register it with "
         "torch.library.custom_op, which stays in the graph.",
-        report=r"marked as skipped|Unsupported (method|function) call|Failed to trace builtin|a time function",
+        report=r"marked as skipped|Unsupported (method|function) call|Failed to trace builtin|time function",
     ),
 }
 OTHER = Cause("Dynamo can't trace it", "Move this line out of the compiled code, or rewrite it.")
