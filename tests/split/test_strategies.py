@@ -58,6 +58,17 @@ def test_blocks_are_found_though_each_has_a_dynamic_size_of_its_own():
     assert list(subgraphs(decode, torch.randn(1, 4), caches).reason) == ["repeated block Caching"] * 3
 
 
+def test_blocks_that_share_a_symbolic_float_are_one_piece_that_is_named_for_all():
+    class Scaling(Block):
+        def forward(self, x):
+            return super().forward(x) * (len(x) / 7)
+
+    model = nn.Sequential(*(Scaling(4) for _ in range(3)), nn.Linear(4, 2))
+    table = subgraphs(model, dynamic=True)
+    assert list(table.label) == ["0 to 2", "3"]
+    assert table.reason[0].startswith("repeated block Scaling, and what follows")
+
+
 def test_a_block_that_is_called_twice_is_two_equal_pieces():
     block = Block(4)
     table = subgraphs(lambda x: block(block(x)), torch.randn(3, 4, requires_grad=True))

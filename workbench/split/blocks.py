@@ -17,6 +17,7 @@ from workbench.split.pieces import operations
 
 _FEWEST_NODES = 2
 _SMALLEST_SHARE = 0.25
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def repeated_blocks(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
@@ -29,7 +30,7 @@ def repeated_blocks(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
     work: dict[tuple[int, ModuleCall], list[tuple[str, str]]] = defaultdict(list)
     for node, stack in stacks.items():
         for depth, call in enumerate(stack):
-            work[depth, call] += [(str(inner.target), _shape_text(inner)) for inner in _contents(node)]
+            work[depth, call] += _work_of(node)
     seen: set[tuple[Any, ...]] = set()
     repeating: set[tuple[int, Any]] = set()
     for (depth, call), done in work.items():
@@ -76,6 +77,12 @@ def modules_around(node: Node) -> list[ModuleCall]:
 
 def _contents(node: Node) -> list[Node]:
     return operations(checkpoints.body_of(node)) if checkpoints.is_region(node) else [node]
+
+
+def _work_of(node: Node) -> list[tuple[str, str]]:
+    """Without arithmetic on symbols, which the first block does for all."""
+    inner = (each for each in _contents(node) if not isinstance(graph_meta.example_value(each), _SYMBOLS))
+    return [(str(each.target), _shape_text(each)) for each in inner]
 
 
 def _shape_text(node: Node) -> str:

@@ -6,6 +6,7 @@ Each piece is a run of consecutive nodes, so writes and random draws keep their 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -66,11 +67,12 @@ def cut(module: GraphModule, groups: Mapping[Node, Group], *, grad_enabled: bool
             starts.append((0, group))
         elif group is not None and possible and group.key != starts[-1][1].key:
             starts.append((_start_of_lead_in(body, position), group))
-    if len(starts) == 1:
-        return [uncut(module, starts[0][1].label, starts[0][1].reason)]
     ends = [start for start, _ in starts[1:]] + [len(body) - 1]
     pieces = []
-    for (start, group), end in zip(starts, ends, strict=True):
+    for (start, first), end in zip(starts, ends, strict=True):
+        group = _named_for_all(first, body[start:end], groups)
+        if len(starts) == 1:
+            return [uncut(module, group.label, group.reason)]
         # The last piece leaves behind what the graph does: a graph may end in another grad mode.
         closing = states[end] if end < len(body) - 1 else None
         pieces.append(_extract(module, body[start:end], group, states[start], closing, grad_enabled))
@@ -94,6 +96,15 @@ def run_pieces(
             if last_user[node] is piece and node not in returned:
                 del values[node]
     return [values[node] if isinstance(node, Node) else node for node in whole.outputs]
+
+
+def _named_for_all(first: Group, nodes: Sequence[Node], groups: Mapping[Node, Group]) -> Group:
+    """A piece that runs on into other groups mustn't pass for its first one."""
+    held = (groups[node] for node in nodes if node in groups and node.target is not operator.getitem)
+    if not (others := [group for group in held if group.key != first.key]):
+        return first
+    label = f"{first.label.partition(' to ')[0]} to {others[-1].label.rpartition(' to ')[2]}"
+    return Group(first.key, label, f"{first.reason}, and what follows up to the next possible cut")
 
 
 def _start_of_lead_in(body: Sequence[Node], position: int) -> int:
