@@ -67,12 +67,13 @@ def cut(module: GraphModule, groups: Mapping[Node, Group], *, grad_enabled: bool
             starts.append((0, group))
         elif group is not None and possible and group.key != starts[-1][1].key:
             starts.append((_start_of_lead_in(body, position), group))
+    if len(starts) == 1:
+        group = _named_for_all(starts[0][1], body, groups)
+        return [uncut(module, group.label, group.reason)]
     ends = [start for start, _ in starts[1:]] + [len(body) - 1]
     pieces = []
     for (start, first), end in zip(starts, ends, strict=True):
         group = _named_for_all(first, body[start:end], groups)
-        if len(starts) == 1:
-            return [uncut(module, group.label, group.reason)]
         # The last piece leaves behind what the graph does: a graph may end in another grad mode.
         closing = states[end] if end < len(body) - 1 else None
         pieces.append(_extract(module, body[start:end], group, states[start], closing, grad_enabled))
