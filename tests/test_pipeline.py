@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import workbench as wb
+from tests.exact_clock import Costed, use_exact_clock
 from tests.models import Spy, Tower, assert_all_ok, finding, profile, statuses
 from tests.processes import on_one_worker, run_python
 
@@ -22,6 +23,17 @@ def test_the_whole_step_stands_beside_the_sum_of_its_parts():
     sums = run.timings.groupby("backend", sort=False).median_us.sum()
     assert run.totals.parts_us.tolist() == pytest.approx(sums.tolist())
     assert run.totals.items_per_s.tolist() == pytest.approx((3e6 / run.totals.step_us).tolist())
+
+
+@pytest.mark.parametrize("shapes", [1, 3, 24])
+def test_a_graph_that_ran_at_many_shapes_counts_once_for_each_call(shapes, monkeypatch):
+    use_exact_clock(monkeypatch)
+    model, backends = Tower(layers=3), {"costed": Costed(block_us=10, rest_us=50)}
+    with torch.no_grad(), wb.capture(backends=backends, trace=False, memory=False) as recording:
+        for rows in range(2, 2 + shapes):
+            model(torch.ones(rows, 4))
+    (total,) = recording.run.totals.itertuples()
+    assert total.step_us == total.parts_us == shapes * (3 * 10 + 2 * 50)
 
 
 def test_without_end_to_end_the_verdict_is_called_an_estimate():

@@ -116,7 +116,9 @@ class Chain:
         self.subgraphs = [
             self._subgraph(f"{graph}.s{first_number + n}", piece) for n, piece in enumerate(pieces)
         ]
-        self.unsplit = self.subgraphs[0] if len(pieces) == 1 else self._subgraph(graph, whole)
+        # Totals join their rows on the id, so the graph needs another one at each set of shapes.
+        whole_id = f"{graph}.from-s{first_number}" if first_number else graph
+        self.unsplit = self.subgraphs[0] if len(pieces) == 1 else self._subgraph(whole_id, whole)
 
     def replays(
         self, wanted: Sequence[Subgraph], vault: Vault, *, for_show: bool = False
