@@ -17,12 +17,12 @@ from pathlib import Path
 import torch
 
 import workbench as wb
-from workbench.demo import Block
+from workbench.commands.demo_model import GPTBlock
 
 WARM_UP, CAPTURES = 10, 50
 
 
-class Broken(Block):
+class Broken(GPTBlock):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.attention(x)
         print(end="")

@@ -18,7 +18,7 @@ import torch
 
 import workbench as wb
 from tests.browser import driving
-from workbench.demo import SmallGPT
+from workbench.commands.demo_model import SmallGPT
 
 EVENTS, LOADS = 300_000, 7
 # By the page's own clock, from the start of navigation until the frame after the element is there.

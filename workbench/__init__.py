@@ -1,4 +1,4 @@
-"""What did ``torch.compile`` do to my model, and what does each piece cost under each backend?
+"""What did ``torch.compile`` do to my model, and what does each subgraph cost under each backend?
 
 The public names load on first use, so importing the package costs nothing and needs no torch.
 """
@@ -9,13 +9,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from workbench.api import capture, estimate, load_thunder, mixed_backend, plan_checkpoints, profile
-    from workbench.diffing import compare, diff
+    from workbench.api.backends import load_thunder, mixed_backend
+    from workbench.api.diffs import compare, diff
+    from workbench.api.estimate import estimate
+    from workbench.api.importing import import_snapshot, import_trace
+    from workbench.api.planning import plan_checkpoints
+    from workbench.api.profiling import capture, profile
+    from workbench.api.run import Run
+    from workbench.api.store import load, runs
     from workbench.errors import WorkbenchError
-    from workbench.importers.snapshot import import_snapshot
-    from workbench.importers.trace_run import import_trace
-    from workbench.record.run import Run
-    from workbench.record.store import load, runs
     from workbench.views import figures
     from workbench.views.browser import browse
 
@@ -39,21 +41,21 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Run": "workbench.record.run",
+    "Run": "workbench.api.run",
     "WorkbenchError": "workbench.errors",
     "browse": "workbench.views.browser",
-    "capture": "workbench.api",
-    "compare": "workbench.diffing",
-    "diff": "workbench.diffing",
-    "estimate": "workbench.api",
-    "import_snapshot": "workbench.importers.snapshot",
-    "import_trace": "workbench.importers.trace_run",
-    "load": "workbench.record.store",
-    "load_thunder": "workbench.api",
-    "mixed_backend": "workbench.api",
-    "plan_checkpoints": "workbench.api",
-    "profile": "workbench.api",
-    "runs": "workbench.record.store",
+    "capture": "workbench.api.profiling",
+    "compare": "workbench.api.diffs",
+    "diff": "workbench.api.diffs",
+    "estimate": "workbench.api.estimate",
+    "import_snapshot": "workbench.api.importing",
+    "import_trace": "workbench.api.importing",
+    "load": "workbench.api.store",
+    "load_thunder": "workbench.api.backends",
+    "mixed_backend": "workbench.api.backends",
+    "plan_checkpoints": "workbench.api.planning",
+    "profile": "workbench.api.profiling",
+    "runs": "workbench.api.store",
 }
 
 
@@ -71,4 +73,4 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by ``%load_ext workbench``."""
-    importlib.import_module("workbench.magics").register(shell)
+    importlib.import_module("workbench.commands.magics").register(shell)

@@ -17,14 +17,15 @@ def workbench_benchmark(request: pytest.FixtureRequest, tmp_path: Path) -> Calla
     benchmark = request.getfixturevalue("benchmark")
 
     def profile(*arguments: Any, **options: Any) -> Any:
-        from workbench.api import profile
+        from workbench.api.profiling import profile
+        from workbench.api.run import live_state_of
         from workbench.compat.pytest_benchmark import add_result
         from workbench.record.schema import records
 
         whole = profile(*arguments, **{"store": tmp_path / "workbench-runs", "end_to_end": False, **options})
         run = whole.rank()
         labels = dict(zip(run.subgraphs["subgraph"], run.subgraphs["label"], strict=True))
-        rounds_us = run._keepsakes.rounds_us  # noqa: SLF001
+        rounds_us = getattr(live_state_of(run), "rounds_us", {})
         for row in records(run.timings):
             names = {key: row[key] for key in ("graph", "subgraph", "backend", "phase")}
             times_us = rounds_us.get((row["subgraph"], row["backend"], row["phase"]))

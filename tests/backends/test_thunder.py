@@ -17,7 +17,9 @@ from tests.models import (
     statuses,
 )
 from tests.processes import on_one_worker, run_python
-from workbench.compat import checkpoints, thunder_api, thunder_import
+from workbench.compat.fx import checkpoints
+from workbench.compat.thunder import api as thunder_api
+from workbench.compat.thunder import loader as thunder_import
 
 TRACES = [
     f"# Thunder's {which} {phase} trace" for phase in ("forward", "backward") for which in ("first", "last")

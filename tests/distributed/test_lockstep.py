@@ -12,7 +12,7 @@ from torch.distributed._functional_collectives import all_reduce
 import workbench as wb
 from tests.distributed.wrappers import assert_same_weights, batch, on_one_worker, train, wrapped
 from tests.models import CHEAP, assert_all_ok, finding, line_of, profile
-from workbench.ranks import lockstep, track
+from workbench.distributed import collective_guard, lockstep
 
 pytestmark = on_one_worker
 
@@ -102,7 +102,7 @@ def _profile_with_slow_votes(rank):
     meet, votes = lockstep.Team.meet, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lockstep.Team, "meet", lambda *arguments: votes.append(1) or meet(*arguments))
-        patch.setattr(track, "settled_time_s", lambda: len(votes))
+        patch.setattr(collective_guard, "settled_time_s", lambda: len(votes))
         run = profile(
             lambda x: all_reduce(x, "sum", dist.group.WORLD) * 2, torch.ones(4), backends=("eager",)
         )

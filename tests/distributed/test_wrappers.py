@@ -111,7 +111,9 @@ def _capture_training(rank, kind):
     model, twin, x = wrapped(kind), wrapped(kind), batch(kind, rank)
     # With no room for copies, weights are borrowed, and those that FSDP frees must not be.
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("workbench.state.vault.Vault.has_memory_for", lambda self, size_bytes: False)
+        patch.setattr(
+            "workbench.state.tensor_store.TensorStore.has_memory_for", lambda self, size_bytes: False
+        )
         with wb.capture(backends=CHEAP, trace=False, memory=False) as recording:
             train(model, x)
     train(twin, x)

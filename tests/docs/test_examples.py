@@ -22,11 +22,11 @@ import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
+from tests.importers.test_snapshots import SNAPSHOT
 
 import workbench as wb
 from tests.docs.pages import PAGES, blocks, links
 from tests.docs.stand_ins import make_cheap
-from tests.importers.test_snapshots import SNAPSHOT
 from tests.processes import Python, on_one_worker, run_python
 from tests.ranks import ENVIRONMENT, loopback_store
 from workbench import cli

@@ -12,11 +12,12 @@ import workbench as wb
 from tests.docs.pages import PAGES, ROOT, quoted, spans, tables
 from tests.models import Tower
 from tests.traces import imported, span, step
-from workbench import cli, run_magics
+from workbench import cli
 from workbench.analysis import findings
 from workbench.analysis.diff import findings as diff_findings
-from workbench.dynamo import break_causes, recompiles
-from workbench.magics import WorkbenchMagics
+from workbench.commands import run_magics
+from workbench.commands.magics import WorkbenchMagics
+from workbench.diagnostics import break_causes, recompiles
 from workbench.options import FLAGS, SPLITS, Options
 from workbench.record.schema import TABLES
 

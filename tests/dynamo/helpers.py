@@ -7,22 +7,23 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from workbench import tabulate
-from workbench.chatter import Chatter
-from workbench.dynamo.sources import Watcher
+from workbench.dynamo.graph_capture import Watcher
 from workbench.dynamo.step import Step
 from workbench.options import Options
-from workbench.state.vault import Vault
+from workbench.record.schema import findings_table
+from workbench.session.tables.graphs import capture_tables
+from workbench.state.output_capture import OutputCapture
+from workbench.state.tensor_store import TensorStore
 
 
 @contextlib.contextmanager
 def watched():
     """Gives the tables of ``wb.capture``, without the splitting and storing that take most of its time."""
-    tables, watcher = SimpleNamespace(), Watcher(Vault(), Chatter(), None)
+    tables, watcher = SimpleNamespace(), Watcher(TensorStore(), OutputCapture(), None)
     with watcher.watching():
         yield tables
     capture = watcher.result()
-    vars(tables).update(tabulate.capture_tables(capture), findings=tabulate.findings_table(capture.findings))
+    vars(tables).update(capture_tables(capture), findings=findings_table(capture.findings))
 
 
 def captured(fn, *calls, backend="eager", **settings):
@@ -36,10 +37,10 @@ def captured(fn, *calls, backend="eager", **settings):
 
 def surveyed(fn, *args):
     """The first arguments of `capture_step`."""
-    vault = Vault()
-    step = Step(fn, args, {}, Options(), vault)
-    step.survey()
-    return step, vault, Chatter()
+    tensor_store = TensorStore()
+    step = Step(fn, args, {}, Options(), tensor_store)
+    step.dry_run()
+    return step, tensor_store, OutputCapture()
 
 
 def passing_on(fn):

@@ -11,7 +11,7 @@ import workbench as wb
 from tests.models import Tower, assert_all_ok, finding, profile
 from tests.prediction.groups import one_rank  # noqa: F401
 from workbench.measure.optimizers import state_sizes
-from workbench.state import vault
+from workbench.state import tensor_store
 from workbench.views import sheets
 
 needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="torchao is missing")
@@ -189,7 +189,7 @@ def test_the_timeline_of_a_compiling_step_has_neither_the_compile_nor_our_copies
         torch.UntypedStorage(2**24)
         return graph
 
-    monkeypatch.setattr(vault.Vault, "has_memory_for", lambda self, size_bytes: False)
+    monkeypatch.setattr(tensor_store.TensorStore, "has_memory_for", lambda self, size_bytes: False)
     optimizer, size_bytes = CompilingMomentum(weights_with_gradients(SHAPES[:2]), wasteful), 64 * 128 * 4
     with wb.capture(backends=("eager",), trace=False) as recording:
         optimizer.step()

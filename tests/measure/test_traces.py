@@ -10,7 +10,7 @@ from torch_tb_profiler.profiler.data import RunProfileData
 import workbench as wb
 from tests.models import Block, Checkpointed, Tower, assert_all_ok, finding, line_of, needs_thunder, profile
 from tests.traces import by_name, kernel, launch, span
-from workbench.measure.excerpts import Recording
+from workbench.measure.trace_excerpts import ProfilerTrace
 from workbench.transforms.ranges import TOKEN, Note
 
 
@@ -153,7 +153,7 @@ def test_inside_another_profiler_no_trace_is_stored_and_a_finding_says_so():
 
 
 def test_an_excerpt_has_the_gpu_work_that_its_phase_launched():
-    class Piece:
+    class FxSubgraph:
         id, calls, nodes = "g0.s0", 1, ()
         piece = property(lambda self: self)
 
@@ -164,8 +164,8 @@ def test_an_excerpt_has_the_gpu_work_that_its_phase_launched():
         kernel("own", 30, 1, 1),
         kernel("other", 12, 1, 2),
     ]
-    recording = Recording({"traceEvents": events}, [Note("phase forward", [], False, False)])
-    excerpt = recording.excerpt(0, Piece(), "forward")
+    recording = ProfilerTrace({"traceEvents": events}, [Note("phase forward", [], False, False)])
+    excerpt = recording.excerpt(0, FxSubgraph(), "forward")
     assert [(event["name"], event["ts"]) for event in excerpt.events] == [
         ("phase forward", 0),
         ("cudaLaunchKernel", 1000),

@@ -7,7 +7,7 @@ from torch import nn
 
 import workbench as wb
 from tests.models import line_of, profile
-from workbench.compat.frames import Locator
+from workbench.compat.runtime.frames import Locator
 
 
 def test_equal_graphs_from_different_lines_keep_their_own_lines():

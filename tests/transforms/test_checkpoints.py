@@ -7,7 +7,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import workbench as wb
 from tests.models import CHEAP, Checkpointed, Spy, assert_all_ok, finding, profile, statuses
-from workbench.compat.checkpoints import regions_of
+from workbench.compat.fx.checkpoints import regions_of
 from workbench.transforms.checkpoints import without_checkpoints
 
 MIB = 2**20

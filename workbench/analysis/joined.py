@@ -9,13 +9,12 @@ import pandas as pd
 
 from workbench.analysis import ranks
 from workbench.record import parts, schema
-from workbench.record.run import Run, stored_ranks
+from workbench.record.run import StoredRun, stored_ranks
 
 
-def joined_table(run: Run, name: str) -> pd.DataFrame:
-    stored = stored_ranks(run)
-    metas = {rank_id: part.meta for rank_id, part in stored.items()}
-    table = pd.concat([getattr(part, name) for part in stored.values()], ignore_index=True)
+def across_ranks(run: StoredRun, name: str, table: pd.DataFrame) -> pd.DataFrame:
+    """Completes `table`, which holds the rows of all ranks, with what a comparison of the ranks shows."""
+    metas = {rank_id: part.meta for rank_id, part in stored_ranks(run).items()}
     if name == "ranks":
         letters = ranks.programs(run.nodes, table["rank_id"].tolist())
         lettered = schema.records(table.assign(program=table["rank_id"].map(letters)))
@@ -29,4 +28,4 @@ def joined_table(run: Run, name: str) -> pd.DataFrame:
         rows += schema.records(table[table["code"] != "incomplete"])
         order = get_args(schema.Severity)
         return schema.make_table(name, sorted(rows, key=lambda row: order.index(row["severity"])))
-    return schema.conform(name, table)
+    return table

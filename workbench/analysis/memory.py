@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import pandas as pd
 
-from workbench.analysis.history import ACTIVATIONS, INPUTS, OPTIMIZER, PARAMETERS
 from workbench.errors import WorkbenchError, unknown_name
+from workbench.record.memory_history import ACTIVATIONS, INPUTS, OPTIMIZER, PARAMETERS
 from workbench.record.schema import Finding, records
 from workbench.units import signed_percent, size
 

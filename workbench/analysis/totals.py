@@ -7,8 +7,8 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.analysis.statistics import Ratio, combine, ratio_columns
 from workbench.record.schema import records
+from workbench.record.statistics import Ratio, combine, ratio_columns
 
 _WORST_FIRST = ("unavailable", "oom", "failed", "mismatch", "skipped")
 _WEAKEST_FIRST = ("partial", "statistical", "rounding", "elementwise", "reference")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import GraphModule
 
-from workbench.compat.tracing import Compiler
+from workbench.compat.dynamo.tracing import Compiler
 from workbench.record.schema import Finding
 
 
@@ -39,5 +39,8 @@ class Backend:
     name: str | None = None
     """The name that gives this backend again; None for a function of the user's."""
     script: Script | None = None
-    groundwork: Callable[[], Callable[[], None]] | None = None
+    warmup: Callable[[], Callable[[], None]] | None = None
     """Gives the part of `start` on the CPU that another thread may do beforehand."""
+
+
+EAGER = Backend(None)

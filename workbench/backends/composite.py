@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from workbench.compat import graph_meta, provenance
-from workbench.compat.standalone import Standalone, compile_standalone
-from workbench.compat.tracing import Compiler, as_traced, without_lazy_graphs
+from workbench.compat.dynamo.standalone import Standalone, compile_standalone
+from workbench.compat.dynamo.tracing import Compiler, as_traced, without_lazy_graphs
+from workbench.compat.fx import graph_meta
+from workbench.compat.inductor import provenance
 from workbench.split import fingerprint
-from workbench.split.pieces import Group, Piece, cut, operations, with_floats_fixed
+from workbench.split.fx_subgraph import FxSubgraph, Group, cut, operations, with_floats_fixed
 
 Choice = tuple[object, Compiler | None]
 """A key, which consecutive nodes of one piece share, and the piece's compiler (None for eager)."""
@@ -59,43 +60,45 @@ class Composite:
         groups = {node: Group(key, "", "") for node, (key, _) in chosen.items()}
         graph = Graph()
         values = {node: graph.placeholder(node.name) for node in module.graph.find_nodes(op="placeholder")}
-        for piece in cut(module, groups, grad_enabled=torch.is_grad_enabled()):
-            compiler = next(chosen[node][1] for node in piece.nodes if node in chosen)
+        for subgraph in cut(module, groups, grad_enabled=torch.is_grad_enabled()):
+            compiler = next(chosen[node][1] for node in subgraph.nodes if node in chosen)
             results = graph.call_function(
-                self._runner(piece, compiler), tuple(values[n] for n in piece.inputs)
+                self._runner(subgraph, compiler), tuple(values[n] for n in subgraph.inputs)
             )
-            for position, node in enumerate(piece.outputs):
+            for position, node in enumerate(subgraph.outputs):
                 if isinstance(node, Node):
                     values[node] = graph.call_function(operator.getitem, (results, position))
         returned = module.graph.find_nodes(op="output")[0].args[0]
         graph.output(map_arg(returned, lambda node: values.get(node) or graph.node_copy(node)))
         return GraphModule(module, graph).forward
 
-    def _runner(self, piece: Piece, compiler: Compiler | None) -> Callable[..., Any]:
-        varying = [position for position, node in enumerate(piece.inputs) if graph_meta.is_symbolic(node)]
+    def _runner(self, subgraph: FxSubgraph, compiler: Compiler | None) -> Callable[..., Any]:
+        varying = [position for position, node in enumerate(subgraph.inputs) if graph_meta.is_symbolic(node)]
         by_sizes: dict[object, Callable[..., Any]] = {}
 
-        def run_piece(*inputs: Any) -> Any:
+        def run_subgraph(*inputs: Any) -> Any:
             sizes = tuple(fingerprint.sizes_of([inputs[position] for position in varying])) if varying else ()
             if sizes not in by_sizes:
                 by_sizes[sizes] = (
-                    piece.eager if compiler is None else self._adapt(self._compile(piece, compiler, inputs))
+                    subgraph.eager
+                    if compiler is None
+                    else self._adapt(self._compile(subgraph, compiler, inputs))
                 )
             return by_sizes[sizes](*inputs)
 
-        return run_piece
+        return run_subgraph
 
-    def _compile(self, piece: Piece, compiler: Compiler, inputs: Sequence[Any]) -> Callable[..., Any]:
+    def _compile(self, subgraph: FxSubgraph, compiler: Compiler, inputs: Sequence[Any]) -> Callable[..., Any]:
         # Code that is to be traced bears its nodes' names, so it can't serve an equal piece.
-        names = list(filter(None, provenance.names_in(piece.module)))
+        names = list(filter(None, provenance.names_in(subgraph.module)))
         family = fingerprint.digest(
-            fingerprint.structure(piece.module), fingerprint.kinds_of(inputs), id(compiler), names
+            fingerprint.structure(subgraph.module), fingerprint.kinds_of(inputs), id(compiler), names
         )
         versions = self._compiled.setdefault(family, [])
         found = next((version for version in versions if version.accepts(inputs)), None)
         if found is None:
             with without_lazy_graphs():
-                versions.append(found := compile_standalone(piece.module, inputs, compiler))
+                versions.append(found := compile_standalone(subgraph.module, inputs, compiler))
         return found.call
 
 

@@ -12,8 +12,10 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
-from workbench.compat import autograd, compilers, graph_meta
-from workbench.compat.tracing import as_traced
+from workbench.compat.dynamo.tracing import as_traced
+from workbench.compat.fx import graph_meta
+from workbench.compat.inductor import compilers
+from workbench.compat.runtime import autograd
 from workbench.errors import UnavailableError
 from workbench.split import fingerprint
 from workbench.state.layout import Layout
@@ -50,18 +52,18 @@ class _Graphed:
     def __init__(self, compiled: Callable[..., Any], is_weight: Sequence[bool]) -> None:
         self._compiled = compiled
         self._is_weight = is_weight
-        self._recordings: dict[object, _Recording] = {}
+        self._recordings: dict[object, _CudaGraph] = {}
 
     def __call__(self, *inputs: Any) -> Any:
         marked = list(zip(inputs, self._is_weight, strict=True))
         addresses = tuple(value.data_ptr() for value, is_weight in marked if is_weight)
         key = addresses, tuple(fingerprint.sizes_of([value for value, is_weight in marked if not is_weight]))
         if key not in self._recordings:
-            self._recordings[key] = _Recording(self._compiled, inputs, self._is_weight)
+            self._recordings[key] = _CudaGraph(self._compiled, inputs, self._is_weight)
         return self._recordings[key].replay(inputs)
 
 
-class _Recording:
+class _CudaGraph:
     """``make_graphed_callables`` takes and gives tensors alone; integers are fixed for one recording."""
 
     def __init__(

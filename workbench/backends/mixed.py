@@ -12,9 +12,9 @@ from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
 from workbench.backends.composite import Choice, compose
-from workbench.compat import graph_meta
+from workbench.compat.fx import graph_meta
 from workbench.record.schema import records
-from workbench.split.pieces import operations
+from workbench.split.fx_subgraph import operations
 from workbench.split.strategies import target_name
 
 _LEAST_LIKENESS = 0.75

@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.backends import cuda_graphs, thunder_backends, torch_backends
 from workbench.backends.backend import Backend, Script
-from workbench.compat import compilers
+from workbench.compat.inductor import compilers
 from workbench.errors import OptionError, unknown_name
 from workbench.options import BackendChoice
 

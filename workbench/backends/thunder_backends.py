@@ -14,10 +14,14 @@ from torch.fx import GraphModule, Node
 
 from workbench.backends.backend import Backend, Script
 from workbench.backends.composite import Choice, Composite, compose
-from workbench.compat import checkpoints, compilers, graph_meta, thunder_api, thunder_import, thunder_ranges
-from workbench.compat.tracing import Compiler, without_lazy_graphs
+from workbench.compat.dynamo.tracing import Compiler, without_lazy_graphs
+from workbench.compat.fx import checkpoints, graph_meta
+from workbench.compat.inductor import compilers
+from workbench.compat.thunder import api as thunder_api
+from workbench.compat.thunder import loader as thunder_import
+from workbench.compat.thunder import symbol_ranges
 from workbench.record.schema import Finding
-from workbench.split.pieces import operations
+from workbench.split.fx_subgraph import operations
 from workbench.split.strategies import target_name
 from workbench.transforms import ranges
 
@@ -149,7 +153,7 @@ def traces_of(compiled: object) -> str | None:
 def with_symbol_ranges(compiled: Any) -> Any:
     """`compiled` with a range around each of Thunder's symbols; itself, if Thunder made no part of it."""
     if thunder_api.is_jitted(compiled):
-        return thunder_ranges.with_symbol_ranges(compiled, ranges.push, ranges.pop)
+        return symbol_ranges.with_symbol_ranges(compiled, ranges.push, ranges.pop)
     if not any(True for _ in _jitted_parts(compiled)):
         return compiled
     if isinstance(compiled, Composite):

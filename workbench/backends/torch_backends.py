@@ -7,8 +7,8 @@ import functools
 import torch
 
 from workbench.backends.backend import Backend, Script
-from workbench.compat import compilers
-from workbench.compat.standalone import compile_standalone
+from workbench.compat.dynamo.standalone import compile_standalone
+from workbench.compat.inductor import compilers
 from workbench.errors import UnavailableError
 from workbench.transforms import node_ranges
 
@@ -30,10 +30,8 @@ def create(name: str) -> Backend:
         mode = modes[name]
         script = Script("'inductor'" if mode == "default" else f"'inductor', mode={mode!r}")
         cuda_graphs = compilers.inductor_modes().get(mode, False)
-        groundwork = compilers.inductor_groundwork
-        return Backend(
-            compilers.inductor(mode), _start_inductor, cuda_graphs, script=script, groundwork=groundwork
-        )
+        warmup = compilers.inductor_warmup
+        return Backend(compilers.inductor(mode), _start_inductor, cuda_graphs, script=script, warmup=warmup)
     name = "eager" if name == "dynamo-eager" else name
     return Backend(
         compilers.registered(name),

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
 
-from workbench.compat.graph_meta import SourceLine
+from workbench.diagnostics.graph_breaks import GraphBreak
+from workbench.diagnostics.recompiles import Recompile
+from workbench.diagnostics.source_lines import SourceLine
 from workbench.dynamo.gradients import GradientRecord
 from workbench.record.schema import Finding
 from workbench.state.ambient import Ambient
@@ -31,45 +33,6 @@ class CapturedGraph:
     module: GraphModule
     source: SourceLine
     uses: list[GraphUse]
-
-
-@dataclass(frozen=True)
-class GraphBreak:
-    """A row of `breaks`."""
-
-    file: str | None
-    line: int | None
-    reason: str
-    detail: str | None
-    code: str | None
-    hits: int
-    cost_us: float | None
-    cause: str
-    summary: str
-    skipped: str | None
-    """The functions that run eagerly from start to end, because Dynamo can't resume after the break."""
-    library: str | None
-    caller_file: str | None
-    caller_line: int | None
-
-
-@dataclass(frozen=True)
-class Recompile:
-    """A row of `recompiles`."""
-
-    function: str
-    guard: str | None
-    limit_hit: bool
-    compile_s: float | None
-    file: str | None
-    line: int | None
-    cause: str
-    summary: str
-    argument: str | None
-    old: str | None
-    new: str | None
-    eager_calls: int | None
-    library: str | None
 
 
 @dataclass(frozen=True)

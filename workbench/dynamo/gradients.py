@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat import autograd, dispatch, subclasses
+from workbench.compat.runtime import autograd, dispatch, subclasses
 
 _MARKS = "workbench"
 

@@ -10,25 +10,33 @@ import torch
 from torch import Tensor
 
 from workbench import units
-from workbench.compat import autograd, callbacks, dispatch, parallel, subclasses, tracing
+from workbench.compat.distributed import parallel
+from workbench.compat.dynamo import callbacks, tracing
+from workbench.compat.runtime import autograd, dispatch, subclasses
+from workbench.distributed import collective_guard, lockstep
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
-from workbench.ranks import lockstep, track
 from workbench.state.ambient import Ambient
 from workbench.state.objects import leaves
+from workbench.state.tensor_store import TensorStore
 from workbench.state.user_state import UserState
-from workbench.state.vault import Vault
 
 
 class Step:
     """Knows how to run the user's function again and again from the same state, once `survey` has run it."""
 
     def __init__(
-        self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, vault: Vault
+        self,
+        fn: Any,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        options: Options,
+        tensor_store: TensorStore,
     ) -> None:
         self.fn = fn
         self.ambient = Ambient.current()
+        self.has_dry_run = False
         self.has_backward = False
         self.records_for_nothing = False
         self.description = ""
@@ -36,8 +44,8 @@ class Step:
         self._options = options
         self.seeds = GradientSeeds()
         self._owner = getattr(fn, "__self__", fn)
-        self._vault = vault
-        self._track = track.Track()
+        self._tensor_store = tensor_store
+        self._guard = collective_guard.CollectiveGuard()
         self.state = self._users_state = self._present_state()
 
     @property
@@ -50,9 +58,9 @@ class Step:
             return self.fn  # type: ignore[no-any-return]
         return tracing.compile_as_traced(self.fn, self._options.dynamic)
 
-    def survey(self) -> None:
+    def dry_run(self) -> None:
         """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
-        self._survey_once()
+        self._dry_run_once()
         # The first steps create an optimizer's state and DDP's buckets. The step to measure is a later one.
         for is_second in (True, False, False):
             is_early = self.state.has_unsettled_buckets or (
@@ -62,7 +70,8 @@ class Step:
                 break
             self.state.restore(optimizers=False)
             self.state = self._present_state()
-            self._survey_once()
+            self._dry_run_once()
+        self.has_dry_run = True
 
     def close(self) -> None:
         """Leaves everything of the user's as it was found."""
@@ -71,10 +80,10 @@ class Step:
             self._users_state.restore_thoroughly()
 
     def _present_state(self) -> UserState:
-        return UserState((self._args, self._kwargs, self._owner), self._vault, _require_its_ranks)
+        return UserState((self._args, self._kwargs, self._owner), self._tensor_store, _require_its_ranks)
 
-    def _survey_once(self) -> None:
-        with self._in_lockstep(), callbacks.all_eager(), self.state.surveying():
+    def _dry_run_once(self) -> None:
+        with self._in_lockstep(), callbacks.all_eager(), self.state.dry_running():
             output, loss = self.first_forward()
             if self.has_backward:
                 self._require_own_history()
@@ -84,7 +93,7 @@ class Step:
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
         try:
-            with self._track.started():
+            with self._guard.started():
                 yield
         except Exception:
             self.recover()
@@ -99,7 +108,7 @@ class Step:
         """Calls the function eagerly, and decides from its output what the step is."""
         kept_graph: list[bool] = []
         with self.ambient.applied():
-            with autograd.announcing_backward(lambda _, keeps: kept_graph.append(keeps)):
+            with autograd.around_backward(lambda _, keeps: kept_graph.append(keeps)):
                 output = self._call(tracing.uncompiled(self.fn))
             self.has_backward, self.description = self._plan(output, not all(kept_graph))
             self.records_for_nothing = not (self.has_backward or kept_graph) and bool(_differentiable(output))
@@ -215,7 +224,7 @@ class Step:
         return loss  # type: ignore[no-any-return]
 
     def _require_own_history(self) -> None:
-        for tensor in self.state.footprint.tensors_with_history():
+        for tensor in self.state.mutations.tensors_with_history():
             raise WorkbenchError(
                 f"The function reads a tensor of shape {list(tensor.shape)} that has autograd history from "
                 "before the call, which a backward pass would use up. Detach it, or pass it as an argument."

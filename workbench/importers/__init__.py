@@ -1,1 +1,5 @@
-"""Files that other tools wrote, as runs. Nothing here imports torch."""
+"""Stores files that other tools wrote as runs, with one package for each format. None imports torch."""
+
+BACKEND = "imported"
+"""The value of the `backend` column in an imported run."""
+GZIP_MAGIC = b"\x1f\x8b"

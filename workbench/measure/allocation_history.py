@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
-from workbench.analysis.history import Block, History, Origin
-from workbench.compat import profiling, tracing
-from workbench.compat.allocations import OWN, Allocation, AllocationLog, Span
-from workbench.compat.frames import NOWHERE, Locator, Place, caller_of
+from workbench.compat.dynamo import tracing
+from workbench.compat.runtime import profiling
+from workbench.compat.runtime.allocations import OWN, Allocation, AllocationLog, ProfilerSpan
+from workbench.compat.runtime.frames import NOWHERE, Locator, Place, caller_of
+from workbench.record.memory_history import Block, History, Origin
 
 _PLACE = f"{OWN}at "
 
 
-class Follower:
+class LineTracker:
     """Tells the profiler each change of line or module. A hook or a mode would alter what is allocated."""
 
     def __init__(self, locator: Locator) -> None:
@@ -80,7 +81,7 @@ def history_of(log: AllocationLog, start_ns: float, end_ns: float, places: Seque
     return history
 
 
-def levels_bytes(history: History, start_ns: int, span: Span) -> list[int]:
+def levels_bytes(history: History, start_ns: int, span: ProfilerSpan) -> list[int]:
     """What is alive as the span begins, and after each of its events. The history began at `start_ns`."""
     bounds_us = ((time_ns - start_ns) / 1000 for time_ns in (span.start_ns, span.end_ns))
     first, last = (bisect.bisect_left(history.times_us, at, hi=len(history.times_us) - 1) for at in bounds_us)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from workbench.compat.compilers import underlying_error
+from workbench.compat.inductor.compilers import underlying_error
 from workbench.errors import OtherRankError, RankLostError, UnavailableError, describe
 from workbench.measure.whole_step import NotRunError
 from workbench.record.schema import Status

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 
 import torch
 
-from workbench.analysis.history import INPUTS, Block, History, Origin
-from workbench.compat import profiling
-from workbench.compat.allocations import OWN, AllocationLog, Span, logging_allocations
-from workbench.compat.frames import Locator, Place
-from workbench.measure.allocation_history import Follower, history_of, levels_bytes
+from workbench.compat.runtime import profiling
+from workbench.compat.runtime.allocations import OWN, AllocationLog, ProfilerSpan, logging_allocations
+from workbench.compat.runtime.frames import Locator, Place
+from workbench.measure.allocation_history import LineTracker, history_of, levels_bytes
 from workbench.measure.workload import Runner, Workload
+from workbench.record.memory_history import INPUTS, Block, History, Origin
 
 _PHASE = f"{OWN}phase "
 # The profiler misses what gloo's own threads free. Given a moment, they let go of a collective before we do.
@@ -58,7 +58,7 @@ def measure_peaks(run: Runner, device: torch.device, *, with_history: bool = Fal
 def with_residents(history: History, workload: Workload) -> History:
     """With what the workload reads, and with categories."""
     kinds, residents = workload.kinds(), []
-    for key, size_bytes in workload.footprint.residents().items():
+    for key, size_bytes in workload.mutations.residents().items():
         category, module = kinds.get(key, (INPUTS, None))
         residents += [Block(size_bytes, origin=Origin(module), category=category)] * bool(size_bytes)
     history.blocks[:0] = residents
@@ -88,17 +88,17 @@ def _on_cuda(run: Runner, device: torch.device) -> list[_Stretch]:
     return stretches
 
 
-def _stretch(history: History, span: Span, origin_ns: int) -> _Stretch:
+def _stretch(history: History, span: ProfilerSpan, origin_ns: int) -> _Stretch:
     levels = levels_bytes(history, origin_ns, span)
     return _Stretch(span.name.removeprefix(_PHASE), levels[0], max(levels))
 
 
 def _logged(run: Runner, device: torch.device, locator: Locator | None) -> tuple[AllocationLog, list[Place]]:
-    follower = Follower(locator) if locator else None
+    line_tracker = LineTracker(locator) if locator else None
 
     @contextlib.contextmanager
     def around(phase: str) -> Iterator[None]:
-        with torch.profiler.record_function(_PHASE + phase), follower or contextlib.nullcontext():
+        with torch.profiler.record_function(_PHASE + phase), line_tracker or contextlib.nullcontext():
             yield
 
     # The follower sees one thread, and on a GPU the backward pass would run in another.
@@ -107,7 +107,7 @@ def _logged(run: Runner, device: torch.device, locator: Locator | None) -> tuple
         profiling.native_stderr_closed(),
         logging_allocations(device) as log,
         torch.autograd.set_multithreading_enabled(False),
-        run.track.waiting(_GLOO_LINGER_S) if device.type == "cpu" else contextlib.nullcontext(),
+        run.guard.waiting(_GLOO_LINGER_S) if device.type == "cpu" else contextlib.nullcontext(),
     ):
         run(around)
-    return log, list(follower.places) if follower else []
+    return log, list(line_tracker.places) if line_tracker else []

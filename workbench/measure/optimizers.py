@@ -11,13 +11,22 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from workbench.analysis.history import GRADIENTS, OPTIMIZER, PARAMETERS, TEMPORARIES, Block, History, Origin
-from workbench.compat import profiling, tracing
-from workbench.compat.allocations import AllocationLog, logging_allocations
-from workbench.compat.compile_ids import announcing_compiles
-from workbench.compat.dispatch import plain_parts, tensors_in
-from workbench.compat.subclasses import local_part
+from workbench.compat.dynamo import tracing
+from workbench.compat.dynamo.compile_ids import announcing_compiles
+from workbench.compat.runtime import profiling
+from workbench.compat.runtime.allocations import AllocationLog, logging_allocations
+from workbench.compat.runtime.dispatch import plain_parts, tensors_in
+from workbench.compat.runtime.subclasses import local_part
 from workbench.measure.allocation_history import history_of
+from workbench.record.memory_history import (
+    GRADIENTS,
+    OPTIMIZER,
+    PARAMETERS,
+    TEMPORARIES,
+    Block,
+    History,
+    Origin,
+)
 from workbench.record.schema import Finding
 from workbench.state.residents import kinds_of
 from workbench.units import size
@@ -30,6 +39,16 @@ class OptimizerStep(History):
     """The temporaries of a first step. One that compiles has none here: its graphs are replayed instead."""
 
     compile_ids: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class OptimizerMemory:
+    sizes: list[dict[str, Any]] = field(default_factory=list)
+    """The rows of the table `optimizers`."""
+    state: list[Block] = field(default_factory=list)
+    steps: list[OptimizerStep] = field(default_factory=list)
+    inputs: list[Block] = field(default_factory=list)
+    """The parameters and gradients that the steps read. These last three are known only under `capture`."""
 
 
 class OptimizerWatch:
@@ -97,26 +116,17 @@ class OptimizerWatch:
                 blocks, times_us=found.times_us, reserved_bytes=found.reserved_bytes
             )
 
-    def state(self, modules: Iterable[torch.nn.Module], device: torch.device) -> list[Block]:
+    def result(self, modules: Iterable[torch.nn.Module], device: torch.device) -> OptimizerMemory:
         kinds = kinds_of(modules, self._steps)
         sizes = _sizes([list(optimizer.state.values()) for optimizer in self._steps], device)
-        return [
+        state = [
             Block(size, origin=Origin(kinds[key][1]), category=OPTIMIZER)
             for key, size in sizes.items()
             if key in kinds
         ]
-
-    def optimizers(self) -> list[torch.optim.Optimizer]:
-        """Those that have stepped."""
-        return list(self._steps)
-
-    def steps(self) -> list[OptimizerStep]:
-        return list(self._steps.values())
-
-    def inputs(self, device: torch.device) -> list[Block]:
-        """What the steps read besides their state."""
         weight_bytes = sum(_sizes(list(map(_weights, self._steps)), device).values())
-        return [Block(weight_bytes, category=PARAMETERS), Block(self._gradient_bytes, category=GRADIENTS)]
+        inputs = [Block(weight_bytes, category=PARAMETERS), Block(self._gradient_bytes, category=GRADIENTS)]
+        return OptimizerMemory(state_sizes(self._steps), state, list(self._steps.values()), inputs)
 
 
 def state_sizes(optimizers: Iterable[torch.optim.Optimizer]) -> list[dict[str, Any]]:

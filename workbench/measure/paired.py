@@ -15,8 +15,8 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from workbench.analysis.statistics import FEWEST_ROUNDS, SMALLEST_DIFFERENCE, Ratio, paired_ratio
-from workbench.ranks import lockstep
+from workbench.distributed import lockstep
+from workbench.record.statistics import FEWEST_ROUNDS, SMALLEST_DIFFERENCE, Ratio, paired_ratio
 
 Contestant = Callable[[], Mapping[str, float]]
 """Runs once, and gives the microseconds of each phase."""

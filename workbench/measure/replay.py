@@ -11,26 +11,26 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.fx import GraphModule
 
-from workbench.analysis.history import PARAMETERS
 from workbench.backends import thunder_backends
-from workbench.backends.backend import Backend
-from workbench.compat import graph_meta, provenance, subclasses
-from workbench.compat.dispatch import plain_parts, unobserved
-from workbench.compat.standalone import Standalone, compile_standalone
-from workbench.compat.trace_log import GeneratedCode
-from workbench.compat.tracing import Compiler
+from workbench.backends.backend import EAGER, Backend
+from workbench.compat.dynamo.compile_log import GeneratedCode
+from workbench.compat.dynamo.standalone import Standalone, compile_standalone
+from workbench.compat.dynamo.tracing import Compiler
+from workbench.compat.fx import graph_meta
+from workbench.compat.inductor import provenance
+from workbench.compat.runtime import subclasses
+from workbench.compat.runtime.dispatch import plain_parts, unobserved
+from workbench.distributed import lockstep
 from workbench.dynamo.gradients import GradientSeeds
-from workbench.measure.workload import Compiled, Results, Runner
-from workbench.ranks import lockstep
+from workbench.measure.compile_cache import CompileCache
+from workbench.measure.workload import Compiled, Context, Results, Runner
+from workbench.record.memory_history import PARAMETERS
 from workbench.split.subgraphs import Replay, Subgraph
-from workbench.state.footprint import Footprint
+from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.residents import Kinds
-from workbench.state.vault import Vault
+from workbench.state.tensor_store import TensorStore
 from workbench.transforms import ranges
-
-SymbolicCache = dict[tuple[str, Backend, int, object], list[Standalone]]
-"""Compiled graphs with open sizes, by family and backend: like Dynamo, we compile once for many sizes."""
 
 
 class SubgraphWorkload:
@@ -39,8 +39,8 @@ class SubgraphWorkload:
     def __init__(
         self,
         replay: Replay,
-        vault: Vault,
-        cache: SymbolicCache,
+        tensor_store: TensorStore,
+        cache: CompileCache,
         to_trace: Sequence[Subgraph] = (),
         *,
         with_history: bool = False,
@@ -48,41 +48,41 @@ class SubgraphWorkload:
         self.subgraph = subgraph = replay.subgraph
         self.title = subgraph.title
         self.to_trace, self.with_history = to_trace, with_history
-        self.module = subgraph.piece.module
+        self.module = subgraph.fx.module
         if to_trace or with_history:
             self.module = provenance.annotate(graph_meta.copy_graph(self.module))
         self.ambient = subgraph.ambient
         self.has_backward = bool(subgraph.gradient_outputs)
-        self.footprint = Footprint(vault)
+        self.mutations = MutationTracker(tensor_store)
         self.seeds = GradientSeeds()
         self._snapshot = replay.inputs
         self._cache = cache
-        self._surveyed = False
+        self._has_dry_run = False
         self.may_wait = lockstep.team() is not None
 
-    def survey(self) -> None:
-        if self._surveyed:
+    def dry_run(self) -> None:
+        if self._has_dry_run:
             return
         self._inputs = self._snapshot.load()
         try:
-            with self.footprint.surveying():
-                Runner(self, self.compile(Backend(None)))()
+            with self.mutations.dry_running():
+                Runner(self, self.compile(EAGER))()
         finally:
-            self._surveyed = True
-            self.footprint.restore()
+            self._has_dry_run = True
+            self.mutations.restore()
 
     def fresh_inputs(self) -> list[Any]:
-        if not self._surveyed:
+        if not self._has_dry_run:
             with unobserved():
                 return self._inputs.fresh()
-        return self._inputs.fresh(self.footprint.writes_to)
+        return self._inputs.fresh(self.mutations.writes_to)
 
     def restore(self) -> None:
-        if self._surveyed:
-            self.footprint.restore()
+        if self._has_dry_run:
+            self.mutations.restore()
 
     def kinds(self) -> Kinds:
-        named = zip(self.subgraph.piece.inputs, self.fresh_inputs(), strict=True)
+        named = zip(self.subgraph.fx.inputs, self.fresh_inputs(), strict=True)
         return {
             id(part.untyped_storage()): (PARAMETERS, graph_meta.input_name(node).rpartition(".")[0] or None)
             for node, value in named
@@ -92,23 +92,25 @@ class SubgraphWorkload:
 
     def running(self, call: Callable[..., Any]) -> Runner:
         """With `call` in place of the graph."""
-        return Runner(self, _CompiledSubgraph(self, call, GeneratedCode(), Backend(None)))
+        return Runner(self, _CompiledSubgraph(self, call, GeneratedCode(), EAGER))
 
-    def compile(self, backend: Backend) -> _CompiledSubgraph:
+    def compile(self, backend: Backend, context: Context | None = None) -> _CompiledSubgraph:
         if backend.compile is None:
-            return _CompiledSubgraph(self, self.subgraph.piece.eager, GeneratedCode(), backend)
-        standalone = self.compile_with(backend.compile, backend)
-        return _CompiledSubgraph(self, standalone.call, standalone.code, backend)
+            return _CompiledSubgraph(self, self.subgraph.fx.eager, GeneratedCode(), backend, context)
+        standalone = self.compile_with(backend.compile, backend, context)
+        return _CompiledSubgraph(self, standalone.call, standalone.code, backend, context)
 
-    def compile_with(self, compiler: Compiler, backend: Backend) -> Standalone:
-        piece, inputs = self.subgraph.piece, self.fresh_inputs()
-        is_symbolic = any(graph_meta.is_symbolic(node) for node in piece.inputs)
+    def compile_with(self, compiler: Compiler, backend: Backend, context: Context | None) -> Standalone:
+        """As under Dynamo, a graph with dynamic sizes is compiled once for all that its guards allow."""
+        subgraph, inputs = self.subgraph, self.fresh_inputs()
+        is_symbolic = any(graph_meta.is_symbolic(node) for node in subgraph.fx.inputs)
         names = tuple(provenance.names_in(self.module))
-        key = self.subgraph.family, backend, id(compiler), names
-        earlier = self._cache.setdefault(key, []) if is_symbolic else []
-        standalone = next((candidate for candidate in earlier if candidate.accepts(inputs)), None)
+        key = subgraph.family if is_symbolic else subgraph.fingerprint, backend, id(compiler), context, names
+        is_kept = is_symbolic or not backend.cuda_graphs  # A CUDA graph's memory pool would stay reserved.
+        earlier = self._cache.subgraphs[key] if is_kept else []
+        standalone = next((code for code in earlier if not is_symbolic or code.accepts(inputs)), None)
         if standalone is None:
-            with self.ambient.applied():
+            with self.ambient.applied(), (context or contextlib.nullcontext)():
                 standalone = compile_standalone(self.module, inputs, compiler)
             earlier.append(standalone)
         return standalone
@@ -116,12 +118,18 @@ class SubgraphWorkload:
 
 class _CompiledSubgraph(Compiled):
     def __init__(
-        self, workload: SubgraphWorkload, call: Callable[..., Any], code: GeneratedCode, backend: Backend
+        self,
+        workload: SubgraphWorkload,
+        call: Callable[..., Any],
+        code: GeneratedCode,
+        backend: Backend,
+        context: Context | None = None,
     ) -> None:
         self._workload = workload
         self._call = call
         self._code = code
         self._backend = backend
+        self._context = context
 
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
@@ -143,12 +151,14 @@ class _CompiledSubgraph(Compiled):
     @contextlib.contextmanager
     def with_ranges(self) -> Iterator[Compiled]:
         if self._backend.with_node_ranges is not None:
-            call = self._workload.compile_with(self._backend.with_node_ranges, self._backend).call
+            call = self._workload.compile_with(
+                self._backend.with_node_ranges, self._backend, self._context
+            ).call
         else:
             call = thunder_backends.with_symbol_ranges(self._call)
-        twin = _CompiledSubgraph(self._workload, call, self._code, self._backend)
+        ranged = _CompiledSubgraph(self._workload, call, self._code, self._backend, self._context)
         with provenance.with_call_ranges(self._code.modules, ranges.push_call, ranges.pop):
-            yield self if call is self._call else twin
+            yield self if call is self._call else ranged
 
 
 class _Execution:
@@ -158,7 +168,7 @@ class _Execution:
         self._inputs = workload.fresh_inputs()
         self._outputs: Sequence[Any] = ()
         self._gradients: list[Tensor | None] = []
-        named = zip(workload.subgraph.piece.inputs, self._inputs, strict=True)
+        named = zip(workload.subgraph.fx.inputs, self._inputs, strict=True)
         # Edges, taken now: a tensor that the graph writes to has another history afterwards.
         self._edges = {
             graph_meta.input_name(node): get_gradient_edge(value)

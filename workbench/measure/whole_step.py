@@ -11,9 +11,13 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
-from workbench.compat import callbacks, graph_meta, provenance, routing, tracing
+from workbench.compat.dynamo import callbacks, routing, tracing
+from workbench.compat.fx import graph_meta
+from workbench.compat.inductor import provenance
 from workbench.dynamo.step import Step
-from workbench.measure.workload import Compiled, Results
+from workbench.measure.compile_cache import CompileCache
+from workbench.measure.workload import Compiled, Context, Results
+from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.residents import Kinds
 
@@ -27,24 +31,47 @@ class StepWorkload:
     as_one = True
     to_trace: Sequence[Any] = ()
 
-    def __init__(self, step: Step, *, with_history: bool = False) -> None:
+    def __init__(self, step: Step, cache: CompileCache, *, with_history: bool = False) -> None:
         self.with_history = with_history
         self.ambient = step.ambient
-        self.footprint = step.state.footprint
-        self.has_backward = step.has_backward
         self.seeds = step.seeds
-        self._step = step
+        self._step, self._cache = step, cache
 
-    def survey(self) -> None:
-        """Capture has done it."""
+    @property
+    def mutations(self) -> MutationTracker:
+        return self._step.state.mutations
+
+    @property
+    def has_backward(self) -> bool:
+        return self._step.has_backward
+
+    def dry_run(self) -> None:
+        if not self._step.has_dry_run:
+            try:
+                self._step.dry_run()
+            finally:
+                self._step.state.restore()
 
     def kinds(self) -> Kinds:
         return self._step.state.kinds()
 
-    def compile(self, backend: Backend) -> Compiled:
+    def compile(self, backend: Backend, context: Context | None = None) -> Compiled:
         if backend.compile is None:
             return _PlainStep(self._step)
-        return _RoutedStep(self._step, backend.compile, annotates=self.with_history)
+        key = self._step, backend, context
+        earlier = self._cache.steps.get(key)
+        if (
+            isinstance(earlier, _RoutedStep)
+            and earlier.is_open
+            and (earlier.annotates or not self.with_history)
+        ):
+            return earlier
+        if earlier is not None:
+            earlier.close()
+        compiled = self._cache.steps[key] = _RoutedStep(
+            self._step, backend.compile, annotates=self.with_history
+        )
+        return compiled
 
 
 class _CompiledStep(Compiled):
@@ -66,7 +93,7 @@ class _RoutedStep(_CompiledStep):
     """Compiles at its first execution, as ``torch.compile`` does."""
 
     def __init__(self, step: Step, compiler: tracing.Compiler, *, annotates: bool) -> None:
-        self._annotates = annotates
+        self.annotates = annotates
         self._graphs: list[GraphModule] = []
         super().__init__(step)
         self._fn = step.under_dynamo()
@@ -77,8 +104,12 @@ class _RoutedStep(_CompiledStep):
         self._executions = 0
         self._settled_traces = 0
 
+    @property
+    def is_open(self) -> bool:
+        return self._route.is_open
+
     def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
-        if self._annotates:
+        if self.annotates:
             self._graphs.append(graph_meta.copy_graph(provenance.annotate(module)))
         try:
             compiled = self._compiler(module, examples)

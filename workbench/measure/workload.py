@@ -12,16 +12,18 @@ import torch
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
+from workbench.distributed.collective_guard import CollectiveGuard
 from workbench.dynamo.gradients import GradientSeeds
-from workbench.ranks.track import Track
 from workbench.split.subgraphs import Subgraph
 from workbench.state.ambient import Ambient
-from workbench.state.footprint import Footprint
+from workbench.state.mutations import MutationTracker
 from workbench.state.residents import Kinds
 
 Results = Iterable[tuple[str, Any]]
 """Tensors and numbers by name."""
 Around = Callable[[str], contextlib.AbstractContextManager[object]]
+Context = Callable[[], contextlib.AbstractContextManager[object]]
+"""Makes a context manager, such as ``torch.autocast(...)`` or a patch of a compiler's config."""
 
 
 class Execution(Protocol):
@@ -72,9 +74,7 @@ class Compiled(abc.ABC):
 class Workload(Protocol):
     title: str
     ambient: Ambient
-    footprint: Footprint
     seeds: GradientSeeds
-    has_backward: bool
     as_one: bool
     """Whether forward and backward are reported together, as the phase `step`."""
     to_trace: Sequence[Subgraph]
@@ -82,13 +82,19 @@ class Workload(Protocol):
     with_history: bool
     """Whether the history of its memory is wanted, besides the peak."""
 
-    def survey(self) -> None:
-        """Fills `footprint`, if that is still to do."""
+    @property
+    def mutations(self) -> MutationTracker: ...
+
+    @property
+    def has_backward(self) -> bool: ...
+
+    def dry_run(self) -> None:
+        """Runs it once eagerly to fill `mutations` and `has_backward`, unless that has been done."""
 
     def kinds(self) -> Kinds:
         """Of the tensors that it reads."""
 
-    def compile(self, backend: Backend) -> Compiled: ...
+    def compile(self, backend: Backend, context: Context | None = None) -> Compiled: ...
 
 
 def phases_of(workload: Workload) -> tuple[str, ...]:
@@ -100,14 +106,15 @@ def phases_of(workload: Workload) -> tuple[str, ...]:
 class Runner:
     """Runs a compiled workload. After an error, `phase` is the one that raised it."""
 
-    def __init__(self, workload: Workload, compiled: Compiled) -> None:
+    def __init__(self, workload: Workload, compiled: Compiled, context: Context | None = None) -> None:
         self.workload = workload
         self.compiled = compiled
+        self.context = context or contextlib.nullcontext
         self.with_backward = workload.has_backward
         self._names = ("step", "step") if workload.as_one else ("forward", "backward")
         self._backward_ambient = workload.ambient.for_backward()
         self.phase = self._names[0]
-        self.track = Track()
+        self.guard = CollectiveGuard()
 
     def __call__(
         self,
@@ -128,22 +135,23 @@ class Runner:
     def _execute(
         self, around: Around, inspect: Callable[[str, Results], None] | None, seed: int | None
     ) -> None:
-        with self.track.execution() as start, self.compiled.execution() as execution:
+        with self.guard.execution() as start, self.compiled.execution() as execution:
             if seed is not None:
-                self.workload.footprint.random_state.reseed(seed)
+                self.workload.mutations.random_state.reseed(seed)
             start()
-            with self.workload.ambient.applied(), around(self.phase):
+            with self.workload.ambient.applied(), self.context(), around(self.phase):
                 execution.forward()
             if inspect is not None:
                 inspect(self.phase, itertools.chain(execution.outputs(), self._written()))
             if self.with_backward:
                 self.phase = self._names[1]
                 backward = execution.backward()
-                with self._backward_ambient.applied(), around(self.phase):
+                # The ambient state comes second here, so that it turns the context's autocast off.
+                with self.context(), self._backward_ambient.applied(), around(self.phase):
                     backward()
             if inspect is not None:
                 inspect(self.phase, execution.gradients())
 
     def _written(self) -> Results:
-        values = self.workload.footprint.written_values()
+        values = self.workload.mutations.written_values()
         return ((f"tensor {number} of those changed in place", value) for number, value in enumerate(values))

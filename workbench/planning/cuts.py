@@ -14,10 +14,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.fx import GraphModule, Interpreter, Node
 
-from workbench.compat import checkpoints, graph_meta
-from workbench.compat.dispatch import OperatorObserver, storages_in, tensors_in
+from workbench.compat.fx import checkpoints, graph_meta
+from workbench.compat.runtime.dispatch import OperatorObserver, storages_in, tensors_in
 from workbench.split import blocks
-from workbench.split.pieces import Group, Piece, cut, operations
+from workbench.split.fx_subgraph import FxSubgraph, Group, cut, operations
 from workbench.split.strategies import target_name
 
 _MOST_STAGES = 128
@@ -42,13 +42,15 @@ class Cuts:
     written: frozenset[str]
     """The inputs that the graph changes in place, such as BatchNorm's statistics."""
 
-    def pieces(self, module: GraphModule) -> list[Piece] | None:
+    def subgraphs(self, module: GraphModule) -> list[FxSubgraph] | None:
         """None for a graph that hasn't these stages."""
-        pieces = _cut_at(module, node_keys(module), self.starts)
-        return pieces if len(pieces) == len(self.starts) else None
+        subgraphs = _cut_at(module, node_keys(module), self.starts)
+        return subgraphs if len(subgraphs) == len(self.starts) else None
 
 
-def _cut_at(module: GraphModule, keys: Mapping[Node, Hashable], starts: Sequence[Hashable]) -> list[Piece]:
+def _cut_at(
+    module: GraphModule, keys: Mapping[Node, Hashable], starts: Sequence[Hashable]
+) -> list[FxSubgraph]:
     groups, count = {}, 0
     for node, key in keys.items():
         count += count < len(starts) and key == starts[count]
@@ -125,8 +127,8 @@ def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequenc
     )
     starts = [keys[nodes[position]] for position in _thinned(*_starts(nodes, writes, storages))]
     # A cut inside vmap or the like moves on, so the pieces have the last word.
-    pieces = _cut_at(module, keys, starts)
-    firsts = (next((keys[node] for node in piece.nodes if node in keys), None) for piece in pieces)
+    subgraphs = _cut_at(module, keys, starts)
+    firsts = (next((keys[node] for node in subgraph.nodes if node in keys), None) for subgraph in subgraphs)
     return Cuts([key for key in firsts if key is not None], written), outputs
 
 

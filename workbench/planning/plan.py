@@ -5,31 +5,30 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 import torch
 
 from workbench import units
-from workbench.backends.backend import Backend
-from workbench.compat.modules import Module
-from workbench.dynamo.step import Step
-from workbench.errors import OptionError
-from workbench.measure import clock, paired
-from workbench.measure.failures import classify
-from workbench.measure.memory import measure_peaks
+from workbench.backends.backend import EAGER
+from workbench.compat.runtime.modules import Module
+from workbench.errors import OptionError, WorkbenchError
+from workbench.measure.comparison import compare
+from workbench.measure.compile_cache import CompileCache
+from workbench.measure.settings import Settings
+from workbench.measure.variant import Variant
 from workbench.measure.whole_step import StepWorkload
-from workbench.measure.workload import Runner
 from workbench.options import Options
 from workbench.planning import rotor
 from workbench.planning.chain import Chain, Schedule, recomputed
-from workbench.planning.model_survey import Call, Surveyed, survey_model
+from workbench.planning.model_chain import MeasuredChain, ModelCall, measure_chain
 from workbench.planning.planned import planned
 from workbench.planning.program import Program, label_of
 from workbench.split import blocks
-from workbench.split.pieces import Piece
-from workbench.state.vault import Vault
+from workbench.split.fx_subgraph import FxSubgraph
+from workbench.state.tensor_store import TensorStore
 
 _FRONTIER_POINTS = 10
 
@@ -41,9 +40,9 @@ class Plan:
     >>> plan.frontier
     """
 
-    def __init__(self, call: Call, surveyed: Surveyed, memory_limit: int, slots: int) -> None:
-        self._call, self._surveyed = call, surveyed
-        chain, layers = surveyed.chain, _layer_starts(surveyed.pieces)
+    def __init__(self, call: ModelCall, measured: MeasuredChain, memory_limit: int, slots: int) -> None:
+        self._call, self._measured = call, measured
+        chain, layers = measured.chain, _layer_starts(measured.subgraphs)
         lowest = rotor.smallest(chain)
         if (least_bytes := chain.cost(lowest).peak_bytes) > memory_limit:
             raise OptionError(
@@ -74,7 +73,7 @@ class Plan:
         self.stages = pd.DataFrame(
             {"stage": n, "label": label, "recomputations": again.count(n), **dataclasses.asdict(stage)}
             for n, (label, stage) in enumerate(
-                zip([*map(label_of, surveyed.pieces), "loss"], chain.stages, strict=True)
+                zip([*map(label_of, measured.subgraphs), "loss"], chain.stages, strict=True)
             )
         )
 
@@ -82,38 +81,36 @@ class Plan:
         """A module of `model`'s class that shares its parameters and buffers, and trains under the plan."""
         if not isinstance(model, torch.nn.Module):
             raise OptionError(f"apply needs the module, not {type(model).__name__}.")
-        return planned(model, self._surveyed.cuts, self._schedule)
+        return planned(model, self._measured.cuts, self._schedule)
 
     def measure(self) -> pd.DataFrame:
         """Runs each row of `frontier`, and fills its measured columns. A row that doesn't fit stays empty."""
+        named = {repr(s): (f"{name} ({n})", s) for n, (name, s) in enumerate(self._schedules)}
         with contextlib.ExitStack() as stack:
-            vault, timed, peaks = stack.enter_context(contextlib.closing(Vault())), {}, {}
-            for schedule in dict.fromkeys(schedule for _, schedule in self._schedules):
-                step = self._call.step(planned(self._call.model, self._surveyed.cuts, schedule), vault)
+            tensor_store, variants = stack.enter_context(contextlib.closing(TensorStore())), []
+            for label, schedule in named.values():
+                step = self._call.step(planned(self._call.model, self._measured.cuts, schedule), tensor_store)
                 stack.callback(step.close)
-                with _unless_out_of_memory():
-                    timed[repr(schedule)], peaks[repr(schedule)] = _prepared(step)
-                step.close()
-            rounds = paired.run_rounds(timed, next(iter(timed)), patience_s=0) if timed else None
-        keys = [repr(schedule) for _, schedule in self._schedules]
-        times = (
-            {key: pd.Series(phases["step"]).median() for key, phases in rounds.times_us.items()}
-            if rounds
-            else {}
-        )
-        self.frontier["measured_time_us"] = [times.get(key, math.nan) for key in keys]
-        self.frontier["measured_peak_bytes"] = [peaks.get(key, math.nan) for key in keys]
+                # Unchecked, because a reference without checkpoints is the very thing that may not fit.
+                variants.append(Variant(label, StepWorkload(step, CompileCache()), EAGER, check=None))
+            outcomes = compare(variants, Settings(patience=0))
+        for label, outcome in outcomes.items():
+            if (problem := outcome.first_problem()) and problem.status != "oom":
+                raise WorkbenchError(f"The schedule {label} can't be measured: {problem.error}")
+        rows = [outcomes[named[repr(schedule)][0]] for _, schedule in self._schedules]
+        self.frontier["measured_time_us"] = [row.phases["step"].median_us or math.nan for row in rows]
+        self.frontier["measured_peak_bytes"] = [row.total_peak_bytes or math.nan for row in rows]
         return self.frontier
 
     def __str__(self) -> str:
-        found, plain = self._surveyed, self._surveyed.chain.cost(self._surveyed.chain.plain())
+        found, plain = self._measured, self._measured.chain.cost(self._measured.chain.plain())
         return (
             f"# Predicted peak {units.size(self.peak_bytes)}, within {units.size(self.memory_limit)}; "
             f"without checkpoints, {units.size(plain.peak_bytes)}.\n"
             f"# Recomputation adds {self.recomputed_us / plain.time_us:.1%} "
             f"to a step of {units.duration(plain.time_us)}.\n"
             "from torch.utils.checkpoint import checkpoint\n\n\n"
-            + Program(found.whole, found.pieces, self._schedule, found.cuts.written).source
+            + Program(found.whole, found.subgraphs, self._schedule, found.cuts.written).source
         )
 
     __repr__ = __str__
@@ -127,14 +124,14 @@ def make_plan(
     slots: int,
     options: Options,
 ) -> Plan:
-    call = Call(model, args, kwargs, options)
-    return Plan(call, survey_model(call), memory_limit, slots)
+    call = ModelCall(model, args, kwargs, options)
+    return Plan(call, measure_chain(call), memory_limit, slots)
 
 
-def _layer_starts(pieces: Sequence[Piece]) -> list[int]:
+def _layer_starts(subgraphs: Sequence[FxSubgraph]) -> list[int]:
     """The stages at which a repeated block begins or ends; all of them, if nothing repeats."""
-    block_of = blocks.repeated_blocks([node for piece in pieces for node in piece.nodes])
-    owners = [block_of.get(piece.nodes[-1], n) for n, piece in enumerate(pieces)]
+    block_of = blocks.repeated_blocks([node for subgraph in subgraphs for node in subgraph.nodes])
+    owners = [block_of.get(subgraph.nodes[-1], n) for n, subgraph in enumerate(subgraphs)]
     return [n for n, owner in enumerate(owners) if not n or owner != owners[n - 1]]
 
 
@@ -145,26 +142,3 @@ def _frontier(chain: Chain, slots: int) -> list[Schedule]:
         {least + (slots - least) * n // _FRONTIER_POINTS for n in range(_FRONTIER_POINTS)}, reverse=True
     )
     return [s for s in dict.fromkeys(map(solution.schedule, rooms)) if s is not None and s != chain.plain()]
-
-
-def _prepared(step: Step) -> tuple[Callable[[], dict[str, float]], float]:
-    """A function that times the step once, and its peak."""
-    step.survey()
-    workload, device = StepWorkload(step), step.state.footprint.device()
-    run = Runner(workload, workload.compile(Backend(None)))
-    peaks = measure_peaks(run, device)
-
-    def timed() -> dict[str, float]:
-        run(stopwatch := clock.stopwatch(device))
-        return stopwatch.read_us()
-
-    return timed, step.state.footprint.resident_bytes() + peaks.overall if peaks else math.nan
-
-
-@contextlib.contextmanager
-def _unless_out_of_memory() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if classify(error)[0] != "oom":
-            raise

@@ -10,14 +10,17 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from workbench.compat import compilers, dispatch, graph_meta, module_calls, routing, tracing
-from workbench.compat.frame_trace import Failure
-from workbench.compat.modules import Module, shallow_copy
+from workbench.compat.dynamo import module_calls, routing, tracing
+from workbench.compat.dynamo.frame_observer import compile_error
+from workbench.compat.fx import graph_meta
+from workbench.compat.inductor import compilers
+from workbench.compat.runtime import dispatch
+from workbench.compat.runtime.modules import Module, shallow_copy
 from workbench.errors import WorkbenchError, describe
 from workbench.planning.chain import Schedule
 from workbench.planning.cuts import Cuts
 from workbench.planning.program import Program
-from workbench.split.pieces import uncut
+from workbench.split.fx_subgraph import uncut
 
 _abandoned: list[routing.Route] = []
 
@@ -82,7 +85,7 @@ class Routed:
                 raise cause from None
             if not tracing.is_dynamos(error):
                 raise
-            frames = Failure.of(error).stack
+            frames = compile_error(error).stack
             where = f" at {frames[-1].file}:{frames[-1].line}" if frames else ""
             raise WorkbenchError(
                 f"A checkpoint plan needs one graph, and Dynamo stopped{where}: {describe(error)}"
@@ -96,11 +99,11 @@ class Routed:
 
 def planned(model: Module, cuts: Cuts, schedule: Schedule) -> Module:
     def handler(graph: GraphModule) -> Callable[..., Any]:
-        if (pieces := cuts.pieces(graph)) is None:
+        if (subgraphs := cuts.subgraphs(graph)) is None:
             raise WorkbenchError(
                 "This call runs other operations than the one that was planned. Plan for it."
             )
-        return Program(uncut(graph, "", ""), pieces, schedule, cuts.written)
+        return Program(uncut(graph, "", ""), subgraphs, schedule, cuts.written)
 
     def train(mode: bool = True) -> Module:
         twin.training = tracing.uncompiled(model.train(mode)).training

@@ -12,17 +12,19 @@ from torch import Tensor
 from torch.fx import Node
 from torch.utils.checkpoint import checkpoint
 
-from workbench.compat import graph_meta
+from workbench.compat.fx import graph_meta
 from workbench.planning.chain import Checkpoint, Schedule, stages_in
-from workbench.planning.survey import shared_values
-from workbench.split.pieces import Piece
+from workbench.planning.stage_costs import shared_values
+from workbench.split.fx_subgraph import FxSubgraph
 
 _RESERVED = re.compile(r"x\d*|stages(_\d+(_to_\d+)?(_again)*)?|checkpoint|changing|forward")
 
 
-def label_of(piece: Piece) -> str:
+def label_of(subgraph: FxSubgraph) -> str:
     """The module that holds the stage, or its first and last."""
-    paths = [path for node in piece.nodes if (path := graph_meta.module_path(node))] or [piece.nodes[0].name]
+    paths = [path for node in subgraph.nodes if (path := graph_meta.module_path(node))] or [
+        subgraph.nodes[0].name
+    ]
     return " to ".join(dict.fromkeys([paths[0], paths[-1]]))
 
 
@@ -30,23 +32,23 @@ class Program:
     """`stages[n]` runs a stage with its weights. ``x`` is what a stage hands to the next alone."""
 
     def __init__(
-        self, whole: Piece, pieces: Sequence[Piece], schedule: Schedule, written: Collection[str]
+        self, whole: FxSubgraph, subgraphs: Sequence[FxSubgraph], schedule: Schedule, written: Collection[str]
     ) -> None:
-        self._whole, self._pieces = whole, pieces
+        self._whole, self._subgraphs = whole, subgraphs
         self._bound = {node for node in whole.inputs if graph_meta.is_weight(node)}
         self._written = {node for node in whole.inputs if graph_meta.input_name(node) in written}
-        shared = shared_values(whole, pieces)
+        shared = shared_values(whole, subgraphs)
         self._names = {node: node.name + "_" * bool(_RESERVED.fullmatch(node.name)) for node in shared}
-        for piece in pieces:
-            handed = (node for node in piece.outputs if node not in shared)
+        for subgraph in subgraphs:
+            handed = (node for node in subgraph.outputs if node not in shared)
             self._names.update({node: f"x{n + 1 if n else ''}" for n, node in enumerate(handed)})
         self._arguments = [node for node in whole.inputs if node not in self._bound and node in self._names]
-        made = {node for piece in pieces for node in piece.outputs if isinstance(node, Node)}
+        made = {node for subgraph in subgraphs for node in subgraph.outputs if isinstance(node, Node)}
         self._results = [node for node in whole.outputs if isinstance(node, Node) and node in made]
         self._functions: dict[str, list[str]] = {}
         self._define(
             "forward",
-            tuple(entry for entry in schedule if entry != len(pieces)),
+            tuple(entry for entry in schedule if entry != len(subgraphs)),
             self._arguments,
             self._results,
         )
@@ -61,8 +63,10 @@ class Program:
             if isinstance(entry, Checkpoint):
                 call = self._checkpoint(entry, takes, gives)
             else:
-                call = f"stages[{entry}]({self._listed(takes)})  # {label_of(self._pieces[entry])!r}".replace(
-                    "'", ""
+                call = (
+                    f"stages[{entry}]({self._listed(takes)})  # {label_of(self._subgraphs[entry])!r}".replace(
+                        "'", ""
+                    )
                 )
             lines.append(f"    [{self._listed(gives)}] = {call}")
             spent = sorted(
@@ -78,18 +82,20 @@ class Program:
         while name in self._functions:
             name += "_again"
         self._define(name, entry.inner, takes, gives)
-        changes = any(self._written.intersection(piece.inputs) for piece in self._pieces[first : last + 1])
+        changes = any(
+            self._written.intersection(subgraph.inputs) for subgraph in self._subgraphs[first : last + 1]
+        )
         options = "use_reentrant=False" + f", context_fn=changing({first}, {last})" * changes
         return f"checkpoint({', '.join(filter(None, [name, self._listed(takes), options]))})"
 
     def _ends(self, stages: Sequence[int]) -> tuple[list[Node], list[Node]]:
         """What some consecutive stages take from earlier ones, and what they give to later ones."""
-        inside, later = self._pieces[stages[0] : stages[-1] + 1], self._pieces[stages[-1] + 1 :]
-        made = [node for piece in inside for node in piece.outputs]
-        takes = [n for piece in inside for n in piece.inputs if n not in self._bound and n not in made]
+        inside, later = self._subgraphs[stages[0] : stages[-1] + 1], self._subgraphs[stages[-1] + 1 :]
+        made = [node for subgraph in inside for node in subgraph.outputs]
+        takes = [n for subgraph in inside for n in subgraph.inputs if n not in self._bound and n not in made]
         if len(inside) == 1:
             return takes, made
-        needed = {*self._results, *(node for piece in later for node in piece.inputs)}
+        needed = {*self._results, *(node for subgraph in later for node in subgraph.inputs)}
         return list(dict.fromkeys(takes)), [node for node in made if node in needed]
 
     def _listed(self, nodes: Sequence[Node]) -> str:
@@ -99,10 +105,10 @@ class Program:
         values = dict(zip(self._whole.inputs, inputs, strict=True))
 
         def changing(first: int, last: int) -> Callable[[], Any]:
-            read = {node for piece in self._pieces[first : last + 1] for node in piece.inputs}
+            read = {node for subgraph in self._subgraphs[first : last + 1] for node in subgraph.inputs}
             return functools.partial(_changed_once, [values[node] for node in self._written & read])
 
-        stages = [functools.partial(self._run, piece, values) for piece in self._pieces]
+        stages = [functools.partial(self._run, subgraph, values) for subgraph in self._subgraphs]
         namespace: dict[str, Any] = {"stages": stages, "checkpoint": checkpoint, "changing": changing}
         exec(self._code, namespace)
         # Taken out, or the function and its namespace would keep each other, and the inputs, alive.
@@ -110,9 +116,9 @@ class Program:
         found = {**values, **dict(zip(self._results, results, strict=True))}
         return [_output(node, found) for node in self._whole.outputs]
 
-    def _run(self, piece: Piece, values: dict[Node, Any], *given: Any) -> Sequence[Any]:
+    def _run(self, subgraph: FxSubgraph, values: dict[Node, Any], *given: Any) -> Sequence[Any]:
         passed = iter(given)
-        return piece([values[node] if node in self._bound else next(passed) for node in piece.inputs])
+        return subgraph([values[node] if node in self._bound else next(passed) for node in subgraph.inputs])
 
 
 def _output(node: Any, found: dict[Node, Any]) -> Any:

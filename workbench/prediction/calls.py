@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from workbench.compat import autograd
-from workbench.compat.dispatch import map_leaves, tensors_in
-from workbench.compat.fakes import NEEDS_VALUES, NO_SHAPE_RULE, Fakes
-from workbench.compat.frames import Place
+from workbench.compat.runtime import autograd
+from workbench.compat.runtime.dispatch import map_leaves, tensors_in
+from workbench.compat.runtime.fake_tensors import NEEDS_VALUES, NO_SHAPE_RULE, Fakes
+from workbench.compat.runtime.frames import Place
 from workbench.errors import WorkbenchError, describe
 from workbench.prediction.node_costs import NodeCost, NodeTracker
 

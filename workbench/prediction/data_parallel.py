@@ -16,7 +16,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from workbench import units as wording
-from workbench.analysis.history import (
+from workbench.compat.dynamo.tracing import uncompiled
+from workbench.compat.runtime.fake_tensors import Fakes
+from workbench.errors import OptionError
+from workbench.prediction import fsdp_units, optimizers
+from workbench.prediction.fsdp import ShardedModel
+from workbench.prediction.fsdp_units import Unit, UnitChoice, Weight
+from workbench.prediction.milestones import MilestoneTracker, Moment
+from workbench.record.memory_history import (
     BEFORE,
     GRADIENTS,
     OPTIMIZER,
@@ -27,26 +34,19 @@ from workbench.analysis.history import (
     Origin,
     Revision,
 )
-from workbench.compat.fakes import Fakes
-from workbench.compat.tracing import uncompiled
-from workbench.errors import OptionError
-from workbench.prediction import fsdp_units, optimizers
-from workbench.prediction.fsdp import ShardedModel
-from workbench.prediction.fsdp_units import Unit, UnitChoice, Weight
-from workbench.prediction.milestones import MilestoneTracker, Moment
 from workbench.record.schema import Finding
 
 DDP, FSDP, FSDP_NO_RESHARD = "ddp", "fsdp", "fsdp-no-reshard"
 
 
 @dataclass(frozen=True)
-class World:
+class EstimatedWorld:
     size: int
     units: list[UnitChoice] | None
     """None for the repeated blocks."""
 
     @classmethod
-    def of(cls, world_size: int, units: UnitChoice | Sequence[UnitChoice] | None) -> World:
+    def of(cls, world_size: int, units: UnitChoice | Sequence[UnitChoice] | None) -> EstimatedWorld:
         if isinstance(world_size, bool) or not isinstance(world_size, numbers.Integral) or world_size < 1:
             raise OptionError(f"world_size must be a whole number of ranks, 1 or more, not {world_size!r}.")
         return cls(int(world_size), fsdp_units.choices_in(units))
@@ -56,7 +56,12 @@ class Rank:
     """The first rank of a step that `tracker` has followed. `modules` are those that the step called."""
 
     def __init__(
-        self, world: World, modules: Sequence[Module], tracker: MilestoneTracker, fakes: Fakes, alone: History
+        self,
+        world: EstimatedWorld,
+        modules: Sequence[Module],
+        tracker: MilestoneTracker,
+        fakes: Fakes,
+        alone: History,
     ) -> None:
         self._world, self._tracker, self._fakes, self._alone = world, tracker, fakes, alone
         self._uses_gloo = tracker.device().type == "cpu"

@@ -10,21 +10,22 @@ from typing import Any
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from workbench.analysis.history import History
-from workbench.compat import callbacks, collectives, parallel
-from workbench.compat.dispatch import tensors_in, unobserved
-from workbench.compat.fakes import Fakes
-from workbench.compat.frames import Place
-from workbench.compat.modules import replace_weights
-from workbench.compat.subclasses import is_distributed, is_wrapper, local_part
+from workbench.compat.distributed import collectives, parallel
+from workbench.compat.dynamo import callbacks
+from workbench.compat.runtime.dispatch import tensors_in, unobserved
+from workbench.compat.runtime.fake_tensors import Fakes
+from workbench.compat.runtime.frames import Place
+from workbench.compat.runtime.modules import replace_weights
+from workbench.compat.runtime.subclasses import is_distributed, is_wrapper, local_part
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError, describe
 from workbench.measure.optimizers import state_sizes
 from workbench.prediction import optimizers
 from workbench.prediction.calls import Calls, obstacle
-from workbench.prediction.data_parallel import DDP, FSDP, Rank, World
+from workbench.prediction.data_parallel import DDP, FSDP, EstimatedWorld, Rank
 from workbench.prediction.milestones import MilestoneTracker
 from workbench.prediction.node_costs import NodeTracker
+from workbench.record.memory_history import History
 from workbench.record.schema import Finding
 from workbench.state.residents import kinds_of
 
@@ -55,7 +56,7 @@ class Estimate:
     optimizers: list[dict[str, Any]]
 
 
-def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: World) -> Estimate:
+def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: EstimatedWorld) -> Estimate:
     choice = optimizers.resolve(optimizer)
     tracker = MilestoneTracker() if world.size > 1 else NodeTracker()
     findings: list[Finding] = []
@@ -136,7 +137,7 @@ def _quantized_state(stepped: list[torch.optim.Optimizer]) -> Iterator[Finding]:
             yield Finding("workspace-unknown", "warning", message, "Measure the step with wb.capture.")
 
 
-def _require_plain(module: torch.nn.Module, world: World) -> None:
+def _require_plain(module: torch.nn.Module, world: EstimatedWorld) -> None:
     """FSDP would keep the stand-ins in its own state, and gather into them ever after."""
     is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
     is_harmless = is_ddp or (not parallel.is_machinery(module) and collectives.world() is None)

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.flop_counter import flop_registry
 
-from workbench.compat.dispatch import is_view, operator_name
+from workbench.compat.runtime.dispatch import is_view, operator_name
 
 # These move or make data, and compute nothing.
 _FREE = frozenset(

@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from workbench.analysis.history import GRADIENTS, PARAMETERS, TEMPORARIES, Block, Origin, Revision
 from workbench.prediction.fsdp_units import Unit, Weight
 from workbench.prediction.milestones import Milestone, Moment
+from workbench.record.memory_history import GRADIENTS, PARAMETERS, TEMPORARIES, Block, Origin, Revision
 
 
 @dataclass(eq=False)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from workbench.compat.dispatch import plain_parts
-from workbench.compat.modules import plain_path
+from workbench.compat.runtime.dispatch import plain_parts
+from workbench.compat.runtime.modules import plain_path
 from workbench.errors import OptionError, unknown_name
 
 UnitChoice = str | type[Module] | Module

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from workbench.analysis.history import Block
-from workbench.compat import autograd
-from workbench.compat.autograd import after_this_backward
-from workbench.compat.module_calls import after_every_module
+from workbench.compat.dynamo.module_calls import after_every_module
+from workbench.compat.runtime import autograd
+from workbench.compat.runtime.autograd import after_this_backward
 from workbench.prediction.node_costs import NodeTracker
+from workbench.record.memory_history import Block
 from workbench.state.objects import leaves
 
 _Result = TypeVar("_Result")

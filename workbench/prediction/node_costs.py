@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Interpreter, Node
 
-from workbench.analysis.history import PARAMETERS, Block
-from workbench.compat import autograd, checkpoints, graph_meta
-from workbench.compat.dispatch import operator_name, tensors_in
+from workbench.compat.fx import checkpoints, graph_meta
+from workbench.compat.runtime import autograd
+from workbench.compat.runtime.dispatch import operator_name, tensors_in
 from workbench.prediction.flops import flops_of, touches_no_data
 from workbench.prediction.tracker import Tracker
+from workbench.record.memory_history import PARAMETERS, Block
 
 
 @dataclass

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from workbench.analysis.history import OPTIMIZER, History
-from workbench.compat.dispatch import map_leaves, plain_parts, tensors_in, unobserved
-from workbench.compat.fakes import Fakes
+from workbench.compat.runtime.dispatch import map_leaves, plain_parts, tensors_in, unobserved
+from workbench.compat.runtime.fake_tensors import Fakes
 from workbench.errors import OptionError, WorkbenchError, describe, unknown_name
 from workbench.prediction.fsdp_units import Weight
 from workbench.prediction.tracker import Tracker
+from workbench.record.memory_history import OPTIMIZER, History
 
 OptimizerChoice = str | Optimizer | Callable[..., Optimizer] | None
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat.dispatch import convolution_backend, operator_name
+from workbench.compat.runtime.dispatch import convolution_backend, operator_name
 
 _FEW_CHANNELS = 4
 """oneDNN reads an input with fewer as it lies."""

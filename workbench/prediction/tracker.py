@@ -16,7 +16,11 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from workbench.analysis.history import (
+from workbench.compat.runtime import autograd
+from workbench.compat.runtime.dispatch import OperatorObserver, is_dense, plain_parts
+from workbench.compat.runtime.frames import NOWHERE, Locator, Place
+from workbench.prediction.scratch import scratch_bytes
+from workbench.record.memory_history import (
     BEFORE,
     INPUTS,
     OPTIMIZER,
@@ -26,10 +30,6 @@ from workbench.analysis.history import (
     History,
     Origin,
 )
-from workbench.compat import autograd
-from workbench.compat.dispatch import OperatorObserver, is_dense, plain_parts
-from workbench.compat.frames import NOWHERE, Locator, Place
-from workbench.prediction.scratch import scratch_bytes
 from workbench.state.layout import Layout
 from workbench.state.residents import Kinds
 

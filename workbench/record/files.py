@@ -49,6 +49,12 @@ def write(path: Path, content: bytes) -> None:
         file.write(content)
 
 
+def append(path: Path, content: bytes) -> None:
+    """The one write that isn't atomic: a killed process may leave only a part of `content`."""
+    with reporting(path), path.open("ab") as file:
+        file.write(content)
+
+
 class Compressor:
     """Writes gzip from another thread, so that it costs the caller little time."""
 

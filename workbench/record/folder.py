@@ -18,6 +18,7 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 LABELS = "labels.json"
 LOG = "log.txt"
+UPDATES = "updates.jsonl"
 
 _REQUIRED = {"id": str, "name": str, "meta": dict, "tables": list, "code": dict}
 

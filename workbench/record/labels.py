@@ -10,26 +10,26 @@ from collections.abc import Iterable
 from workbench.errors import OptionError
 from workbench.record import files
 from workbench.record import folder as layout
-from workbench.record.run import Run
+from workbench.record.run import StoredRun
 
 
-def rename(run: Run, name: str) -> None:
+def rename(run: StoredRun, name: str) -> None:
     if not name.strip():
         raise OptionError("A run's name can't be empty.")
     _write(run, name=name.strip())
 
 
-def tag(run: Run, tags: Iterable[str]) -> None:
+def tag(run: StoredRun, tags: Iterable[str]) -> None:
     """Replaces its tags."""
     _write(run, tags=list(dict.fromkeys(filter(None, map(str.strip, tags)))))
 
 
-def _write(run: Run, **changes: object) -> None:
+def _write(run: StoredRun, **changes: object) -> None:
     labels = {**layout.read_labels(run.path), **changes}
     files.write(run.path / layout.LABELS, json.dumps(labels, indent=1).encode())
 
 
-def delete(run: Run) -> None:
+def delete(run: StoredRun) -> None:
     """It leaves the store by one rename, so nobody opens half of it. Of a link, only the link goes."""
     bin_ = run.path.with_name(f".deleted-{secrets.token_hex(6)}")
     try:

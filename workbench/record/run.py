@@ -11,14 +11,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from workbench.errors import OptionError, WorkbenchError, unknown_name
-from workbench.record import files, parts, schema
+from workbench.record import files, parts, schema, updates
 from workbench.record import folder as layout
 
 if TYPE_CHECKING:
     import pandas as pd
-
-    from workbench.analysis.diff import Diff
-    from workbench.views.widget import Workbench
+    from typing_extensions import Self
 
 
 class _Table:
@@ -27,31 +25,29 @@ class _Table:
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, run: Run | None, owner: type) -> pd.DataFrame:
+    def __get__(self, run: StoredRun | None, owner: type) -> pd.DataFrame:
         if run is None:
             return self  # type: ignore[return-value]
         table = vars(run)[self._name] = run._read_table(self._name)  # noqa: SLF001
         return table
 
 
+AnyRun = TypeVar("AnyRun", bound="StoredRun")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-def _of_one_rank(method: _Method) -> _Method:
+def of_one_rank(method: _Method) -> _Method:
+    """Makes a method of a distributed run answer for its default rank."""
+
     @functools.wraps(method)
-    def call(run: Run, *args: Any, **kwargs: Any) -> Any:
+    def call(run: StoredRun, *args: Any, **kwargs: Any) -> Any:
         return method(run.rank(), *args, **kwargs)
 
     return cast(_Method, call)
 
 
-class Run:
-    """The result of `profile`, `capture`, `import_trace` or `load`. Its tables are pandas DataFrames.
-
-    >>> run.totals[["backend", "step_us", "ratio", "verdict"]]
-    >>> print(run.code("g0.s1", "inductor"))
-    >>> run.to_html("report.html")
-    """
+class StoredRun:
+    """The plain data of a run. `workbench.Run` adds the methods that analyse and show it."""
 
     graphs = _Table()
     subgraphs = _Table()
@@ -75,17 +71,17 @@ class Run:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).absolute()
         self._manifest = layout.read_manifest(self.path)
+        self._updated_rows = updates.apply_to_manifest(self.path, self._manifest)
         self.id: str = self._manifest["id"]
         labels = layout.read_labels(self.path)
         self.name: str = labels.get("name", self._manifest["name"])
         self.tags: tuple[str, ...] = tuple(labels.get("tags", ()))
         self.meta: Mapping[str, Any] = self._manifest["meta"]
-        self._keepsakes: Any = None
         self._home: int | None = None
         folders = {
             rank_id: layout.part_path(self.path, rank_id) for rank_id in self._manifest.get("parts", ())
         }
-        self._parts: dict[int, Run] = {
+        self._parts: dict[int, Any] = {
             n: type(self)(part) for n, part in folders.items() if (part / layout.MANIFEST).exists()
         }
         for part in self._parts.values():
@@ -95,7 +91,7 @@ class Run:
         if self._parts:
             self.meta = parts.joined_meta(self._manifest, {n: part.meta for n, part in self._parts.items()})
 
-    def rank(self, rank_id: int | None = None) -> Run:
+    def rank(self, rank_id: int | None = None) -> Self:
         """One rank of a distributed run, as a run: by default this process's, else the lowest.
 
         That default is also the rank that `code` and the other methods about one process speak of.
@@ -109,9 +105,9 @@ class Run:
             raise WorkbenchError(f"Rank {rank_id} of run {self.id} ended before it had stored anything.")
         if rank_id not in self._parts:
             raise unknown_name("rank", rank_id, map(str, self._parts))
-        return self._parts[rank_id]
+        return cast("Self", self._parts[rank_id])
 
-    @_of_one_rank
+    @of_one_rank
     def code(self, subgraph: str, backend: str | None = None) -> str:
         """A subgraph's FX text, or the code that `backend` generated for it.
 
@@ -140,41 +136,7 @@ class Run:
         whose = f" for {backend}" * (backend is not None) + f" of rank {rank_id}" * (rank_id is not None)
         raise WorkbenchError(f"Run {self.id} holds no trace{whose}.")
 
-    def diff(self, a: str | int | None = None, b: str | int | None = None) -> Diff:
-        """What changed from backend `a` to backend `b`, by default the first two. Numbers pick ranks.
-
-        >>> run.diff("eager", "inductor").nodes
-        """
-        from workbench.analysis.diff import within
-
-        return within(self, a, b)
-
-    def to_tensorboard(self, logdir: str | os.PathLike[str]) -> Path:
-        """Writes the traces as torch-tb-profiler reads them, for ``tensorboard --logdir``."""
-        from workbench.views.tensorboard import write_logs
-
-        for run in self._parts.values() or [self]:
-            if run._manifest["traces"] or run is self.rank():  # noqa: SLF001
-                written = write_logs(run, run._manifest["traces"], Path(logdir))  # noqa: SLF001
-        return written
-
-    @_of_one_rank
-    def alive_at_peak(
-        self, backend: str | None = None, *, source: str | None = None, device: str | None = None
-    ) -> pd.DataFrame:
-        """What holds the memory at a timeline's peak, by category, module and source line, largest first."""
-        from workbench.analysis import memory
-
-        return memory.alive(memory.timeline(self.memory, backend, source, device))
-
-    @_of_one_rank
-    def rollup(self, by: str = "module") -> pd.DataFrame:
-        """The costs in `nodes` over a step, by `module`, `subgraph` or `node`, with the rates achieved."""
-        from workbench.analysis.rollup import rollup
-
-        return rollup(self.nodes, self.subgraphs, self.meta.get("limits", {}), by)
-
-    @_of_one_rank
+    @of_one_rank
     def write_snapshot(self, backend: str, path: str | os.PathLike[str]) -> Path:
         """Writes the snapshot that ``snapshot=True`` stored, as ``_dump_snapshot`` would have."""
         require_backend(self, backend)
@@ -186,63 +148,8 @@ class Run:
         files.write(target := files.as_path(path), pickle.dumps(snapshot))
         return target
 
-    def best_backends(self) -> pd.DataFrame:
-        """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""
-        import pandas as pd
-
-        from workbench.analysis.best import best_backends
-
-        runs = self._parts.values() or [self]
-        return pd.concat([best_backends(run.timings, run.subgraphs) for run in runs], ignore_index=True)
-
-    @_of_one_rank
-    def write_repro(
-        self, subgraph: str, backend: str, path: str | os.PathLike[str], *, inputs: bool = False
-    ) -> Path:
-        """Writes a script that runs one subgraph under one backend, and needs only torch and that backend.
-
-        Its inputs are random, with the real layout. `inputs=True` puts the real ones in a file beside it.
-        """
-        from workbench.views.repro import write_repro
-
-        row = find_subgraph(self, subgraph)
-        require_backend(self, backend)
-        stored = self._manifest["code"].get(row["subgraph"], {})
-        blueprint = layout.read_json(self._code_path(stored.get("blueprint"), subgraph))
-        if inputs and self._keepsakes is None:
-            raise WorkbenchError(
-                "The real inputs are at hand only in the run that profile or capture returned: a stored "
-                "run has no tensor values. Leave out inputs=True, for random ones of the same layout."
-            )
-        return write_repro(
-            self, row, backend, blueprint, Path(path), self._keepsakes.save_inputs if inputs else None
-        )
-
-    def show(self, *, plan: Any = None) -> Workbench:
-        """The workbench, as a widget: the same one that displaying the run shows. Read its `selection`.
-
-        With a `plan` from `plan_checkpoints`, its memory view has the plan's frontier too.
-        """
-        from workbench.views.widget import widget_of
-
-        return widget_of(self, plan)
-
-    def to_html(self, path: str | os.PathLike[str], source: bool = True, *, plan: Any = None) -> Path:
-        """Writes the workbench as one offline file. With `source=False` it holds no code and no paths."""
-        from workbench.views.report import write_report
-
-        return write_report(self, Path(path), source=source, plan=plan)
-
     def __repr__(self) -> str:
         return f"<Run {self.name!r} {self.id} ({self.meta['status']})>"
-
-    def _repr_html_(self) -> str:
-        from workbench.views.summary import summary_html
-
-        return summary_html(self)
-
-    def _ipython_display_(self) -> None:
-        self.show()._ipython_display_()
 
     def _code_path(self, file_name: str | None, subgraph: str) -> Path:
         if file_name is None:
@@ -258,11 +165,14 @@ class Run:
 
     def _read_table(self, name: str) -> pd.DataFrame:
         if self._parts:
-            from workbench.analysis.joined import joined_table
+            import pandas as pd
 
-            return joined_table(self, name)
+            tables = [getattr(part, name) for part in self._parts.values()]
+            return schema.conform(name, pd.concat(tables, ignore_index=True))
         is_stored = name in self._manifest["tables"]
         table = layout.read_table(self.path, name) if is_stored else schema.make_table(name)
+        if name in self._updated_rows:
+            table = updates.apply_to_table(name, table, self._updated_rows[name])
         if name == "findings" and self.meta["status"] != "complete" and not self.meta.get("partial"):
             # Added on reading, because a killed process can't write its own last words.
             table = schema.make_table(name, [dataclasses.asdict(self._unfinished()), *schema.records(table)])
@@ -281,7 +191,7 @@ class Run:
         )
 
 
-def find_subgraph(run: Run, name: str) -> dict[str, Any]:
+def find_subgraph(run: StoredRun, name: str) -> dict[str, Any]:
     """By its id, or by a label that only it has."""
     rows = schema.records(run.subgraphs)
     matches = [r for r in rows if r["subgraph"] == name] or [r for r in rows if r["label"] == name]
@@ -293,13 +203,13 @@ def find_subgraph(run: Run, name: str) -> dict[str, Any]:
     return matches[0]
 
 
-def require_backend(run: Run, backend: str | None) -> None:
+def require_backend(run: StoredRun, backend: str | None) -> None:
     """None stands for a default, and passes."""
     if backend is not None and backend not in run.meta["backends"]:
         raise unknown_name("backend", backend, run.meta["backends"])
 
 
-def reopened(run: Run, kind: type[Run] = Run) -> Run:
+def reopened(run: StoredRun, kind: type[AnyRun]) -> AnyRun:
     """With nothing read yet, and without what the run has only in the process that made it."""
     again = kind(run.path)
     again._home = run._home  # noqa: SLF001
@@ -308,16 +218,16 @@ def reopened(run: Run, kind: type[Run] = Run) -> Run:
     return again
 
 
-def is_distributed(run: Run) -> bool:
+def is_distributed(run: StoredRun) -> bool:
     """Whether it is made of a part for each rank."""
     return bool(run._parts)  # noqa: SLF001
 
 
-def is_profiled(run: Run) -> bool:
+def is_profiled(run: StoredRun) -> bool:
     """As against imported or estimated."""
     return not {"imported", "estimated"} & run.meta.keys()
 
 
-def stored_ranks(run: Run) -> dict[int, Run]:
+def stored_ranks(run: AnyRun) -> dict[int, AnyRun]:
     """The parts of a distributed run, by rank. A rank that died early has none."""
     return dict(run._parts)  # noqa: SLF001

@@ -158,6 +158,10 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(dict.fromkeys(findings), key=lambda finding: get_args(Severity).index(finding.severity))
 
 
+def findings_table(findings: Iterable[Finding]) -> pd.DataFrame:
+    return make_table("findings", map(vars, findings))
+
+
 def make_table(name: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
     """The table `name` from rows that may leave columns out."""
     import numpy as np

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import os
-import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from workbench.errors import OptionError, WorkbenchError, unknown_name
 from workbench.record.files import as_path
 from workbench.record.folder import MANIFEST
-from workbench.record.run import Run
-
-if TYPE_CHECKING:
-    import pandas as pd
+from workbench.record.run import AnyRun, StoredRun
 
 StorePath = str | os.PathLike[str] | None
-_LISTED = ["id", "name", "created", "status", "device", "backends", "headline"]
+LISTED = ["id", "name", "created", "status", "device", "backends", "headline"]
 
 
 def locate(store: StorePath = None) -> Path:
@@ -32,44 +28,33 @@ def require_writable(store: Path) -> None:
         raise OptionError(f"The store {store} can't be used: no permission to write in {nearest}.")
 
 
-def scan(store: StorePath = None) -> tuple[list[Run], list[WorkbenchError]]:
+def scan(store: StorePath, kind: type[AnyRun]) -> tuple[list[AnyRun], list[WorkbenchError]]:
     """The runs that open, newest first, and the error of each one that doesn't."""
     found, errors = [], []
     for manifest in locate(store).glob(f"*/{MANIFEST}"):
         try:
-            found.append(Run(manifest.parent))
+            found.append(kind(manifest.parent))
         except WorkbenchError as error:
             errors.append(error)
     return sorted(found, key=lambda run: run.meta["created"], reverse=True), errors
 
 
-def listing(run: Run) -> dict[str, Any]:
-    row = {"id": run.id, "name": run.name, **{key: run.meta.get(key) for key in _LISTED[2:]}}
+def listing(run: StoredRun) -> dict[str, Any]:
+    row = {"id": run.id, "name": run.name, **{key: run.meta.get(key) for key in LISTED[2:]}}
     return {**row, "backends": ",".join(row["backends"] or ()), "tags": ",".join(run.tags)}
 
 
-def runs(store: StorePath = None) -> pd.DataFrame:
-    """The stored runs, newest first. A run that can't be read is left out, with a warning."""
-    import pandas as pd
-
-    found, errors = scan(store)
-    for error in errors:
-        warnings.warn(str(error), stacklevel=2)
-    table = pd.DataFrame([listing(run) for run in found], columns=[*_LISTED, "tags"])
-    return table.assign(created=pd.to_datetime(table["created"], utc=True, format="ISO8601", errors="coerce"))
-
-
-def load(name_or_id: str | os.PathLike[str], store: StorePath = None) -> Run:
+def load(name_or_id: str | os.PathLike[str], store: StorePath, kind: type[AnyRun]) -> AnyRun:
     """The run with this id, else the newest with this name, else the one in this folder."""
     wanted, root = os.fspath(name_or_id), locate(store)
     if Path(wanted).name == wanted and _holds_run(root / wanted):
-        return Run(root / wanted)
-    found, errors = scan(root)
+        return kind(root / wanted)
+    found, errors = scan(root, kind)
     for run in found:
         if wanted in (run.id, run.name):
             return run
     if _holds_run(folder := as_path(wanted)):
-        return Run(folder)
+        return kind(folder)
     notes = "".join(f" {error}" for error in errors)
     if not found:
         raise OptionError(f"Unknown run {wanted!r}: the store {root} holds no runs.{notes}")

@@ -7,7 +7,7 @@ import hashlib
 import json
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,6 @@ from pyarrow import parquet
 
 from workbench.record import files, schema
 from workbench.record import folder as layout
-from workbench.record.run import Run
 
 _ROWS_IN_A_GROUP = 2**19
 _COMPACT = {"store_schema": False, "write_statistics": False}
@@ -45,6 +44,9 @@ class RunWriter:
         self._code: dict[str, dict[str, Any]] = {}
         self._snapshots: dict[str, str] = {}
         self._traces: list[dict[str, Any]] = []
+        self._has_updates = False
+        self._new_code: set[str] = set()
+        """The subgraphs whose code has changed since it was last published."""
         self.update()
 
     def update(self, **meta: Any) -> None:
@@ -59,8 +61,35 @@ class RunWriter:
             "code": self._code,
             "traces": self._traces,
             "snapshots": self._snapshots,
+            **({"updates": True} if self._has_updates else {}),
         }
         files.write(self.folder / layout.MANIFEST, json.dumps(manifest, indent=1, allow_nan=False).encode())
+        self._new_code.clear()
+
+    def append_meta(self, **meta: Any) -> None:
+        """As `update`, in a time that doesn't grow with the run."""
+        self.meta.update(meta)
+        self._append({"meta": meta})
+
+    def append_rows(self, result: str, rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
+        """Publishes new rows by table. They replace those that were appended for the same `result`."""
+        self._append({"result": result, "rows": rows})
+
+    def _append(self, update: dict[str, Any]) -> None:
+        if self._new_code:
+            update["code"] = {subgraph: self._code[subgraph] for subgraph in self._new_code}
+        files.append(self.folder / layout.UPDATES, json.dumps(update).encode() + b"\n")
+        self._new_code.clear()
+        if not self._has_updates:
+            self._has_updates = True
+            self.update()
+
+    def finish(self, **meta: Any) -> None:
+        """The last `update`. The tables must by now hold all the rows that were appended."""
+        self._has_updates = False
+        self.update(**meta)
+        with files.reporting(path := self.folder / layout.UPDATES):
+            path.unlink(missing_ok=True)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
         files.write(
@@ -113,6 +142,7 @@ class RunWriter:
         self._entry(subgraph)["blueprint"] = self._write_text(json.dumps(blueprint, indent=1))
 
     def _entry(self, subgraph: str) -> dict[str, Any]:
+        self._new_code.add(subgraph)
         return self._code.setdefault(subgraph, {"fx": None, "backends": {}})
 
     def _write_text(self, text: str) -> str:
@@ -126,14 +156,6 @@ class RunWriter:
     def write_log(self, text: str) -> None:
         if text:
             files.write(self.folder / layout.LOG, text.encode(errors="backslashreplace"))
-
-    def open(self, keepsakes: object = None) -> Run:
-        """The whole run. If it is distributed, this rank is the one that its methods speak of."""
-        is_part = "rank_id" in self.meta
-        run = Run(self.folder.parent.parent if is_part else self.folder)
-        run._home = self.meta.get("rank_id")  # noqa: SLF001
-        run.rank()._keepsakes = keepsakes  # noqa: SLF001
-        return run
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from workbench.compat import checkpoints, graph_meta
-from workbench.compat.graph_meta import ModuleCall
-from workbench.split.pieces import operations
+from workbench.compat.fx import checkpoints, graph_meta
+from workbench.compat.fx.graph_meta import ModuleCall
+from workbench.split.fx_subgraph import operations
 
 _FEWEST_NODES = 2
 _SMALLEST_SHARE = 0.25

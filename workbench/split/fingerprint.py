@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
-from workbench.compat import checkpoints, graph_meta, subclasses
-from workbench.compat.dispatch import has_strided_data, plain_parts
+from workbench.compat.fx import checkpoints, graph_meta
+from workbench.compat.runtime import subclasses
+from workbench.compat.runtime.dispatch import has_strided_data, plain_parts
 
 _ALIGNMENT_BYTES = 16
 

@@ -12,11 +12,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from workbench import units
-from workbench.compat import checkpoints, ddp, graph_meta, thunder_api
-from workbench.compat.graph_meta import ModuleCall
+from workbench.compat.distributed import ddp
+from workbench.compat.fx import checkpoints, graph_meta
+from workbench.compat.fx.graph_meta import ModuleCall
+from workbench.compat.thunder import api as thunder_api
 from workbench.errors import UnavailableError
 from workbench.split import blocks
-from workbench.split.pieces import Group, Piece, cut, operations, uncut
+from workbench.split.fx_subgraph import FxSubgraph, Group, cut, operations, uncut
 
 Strategy = Callable[[Sequence[Node]], "dict[Node, Group] | str"]
 """Gives the groups, or the reason for leaving the graph whole."""
@@ -24,7 +26,7 @@ Strategy = Callable[[Sequence[Node]], "dict[Node, Group] | str"]
 
 def split_graph(
     module: GraphModule, split: str | Callable[[Node], object], *, name: str, grad_enabled: bool
-) -> list[Piece]:
+) -> list[FxSubgraph]:
     """The pieces of `module`. If it stays whole, its one piece is labelled `name`."""
     nodes = operations(module)
     strategy = _by_function(split) if callable(split) else _STRATEGIES[split]

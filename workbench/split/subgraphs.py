@@ -13,27 +13,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat import autograd, graph_meta, subclasses
-from workbench.compat.dispatch import plain_parts, unobserved
-from workbench.compat.profiling import settled_time_s
+from workbench.compat.fx import graph_meta
+from workbench.compat.runtime import autograd, subclasses
+from workbench.compat.runtime.dispatch import plain_parts, unobserved
+from workbench.compat.runtime.profiling import settled_time_s
+from workbench.distributed import collective_guard, lockstep
 from workbench.dynamo import gradients
 from workbench.dynamo.captured import GraphUse
 from workbench.errors import RankLostError, describe
-from workbench.ranks import lockstep, track
+from workbench.repro.blueprint import InputRecipe, recipes_for
 from workbench.split import fingerprint
-from workbench.split.blueprint import InputRecipe, recipes_for
-from workbench.split.pieces import Piece, run_pieces
+from workbench.split.fx_subgraph import FxSubgraph, run_subgraphs
 from workbench.state.ambient import Ambient
-from workbench.state.footprint import Footprint
+from workbench.state.mutations import MutationTracker
 from workbench.state.snapshot import Snapshot
-from workbench.state.vault import Vault
+from workbench.state.tensor_store import TensorStore
 
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
     id: str
     graph: str
-    piece: Piece
+    fx: FxSubgraph
     ambient: Ambient
     shapes: str
     calls: int
@@ -50,7 +51,7 @@ class Subgraph:
 
     @property
     def title(self) -> str:
-        return f"{self.id} ({self.piece.label})"
+        return f"{self.id} ({self.fx.label})"
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +73,11 @@ class _Observation:
     recipes: list[Any] = field(default_factory=list)
     record: gradients.GradientRecord = field(default_factory=gradients.GradientRecord)
 
-    def note_inputs(self, piece: Piece, inputs: Sequence[Any]) -> None:
+    def note_inputs(self, fx: FxSubgraph, inputs: Sequence[Any]) -> None:
         self.kinds, self.sizes = fingerprint.kinds_of(inputs), fingerprint.sizes_of(inputs)
         data = [
             value
-            for node, value in zip(piece.inputs, inputs, strict=True)
+            for node, value in zip(fx.inputs, inputs, strict=True)
             if not graph_meta.is_weight(node) and not graph_meta.is_wrapped_float(node)
         ]
         data = [value for value in data if not subclasses.is_mesh(value)] or list(inputs)
@@ -86,7 +87,7 @@ class _Observation:
             self.shapes += f"; weights {', '.join(sharded)}"
 
 
-class Chain:
+class SplitGraph:
     """The pieces of one graph at one set of shapes. A first run describes them; a second saves inputs.
 
     `backward` overrides what was recorded of the backward pass, unless it is None.
@@ -96,15 +97,15 @@ class Chain:
         self,
         graph: str,
         use: GraphUse,
-        whole: Piece,
-        pieces: list[Piece],
+        whole: FxSubgraph,
+        fx_subgraphs: list[FxSubgraph],
         first_number: int,
         backward: bool | None,
     ) -> None:
         self.use = use
         self.error: str | None = None
-        self._graph, self._whole, self._pieces, self._backward = graph, whole, pieces, backward
-        self._seen = {piece: _Observation() for piece in (whole, *pieces)}
+        self._graph, self._whole, self._fx_subgraphs, self._backward = graph, whole, fx_subgraphs, backward
+        self._seen = {fx: _Observation() for fx in (whole, *fx_subgraphs)}
         self._written: list[torch.UntypedStorage] = []
         try:
             with lockstep.attempt("a run of the pieces"):
@@ -114,43 +115,47 @@ class Chain:
         except Exception as error:
             self.error = describe(error)
         self.subgraphs = [
-            self._subgraph(f"{graph}.s{first_number + n}", piece) for n, piece in enumerate(pieces)
+            self._subgraph(f"{graph}.s{first_number + n}", fx) for n, fx in enumerate(fx_subgraphs)
         ]
         # Totals join their rows on the id, so the graph needs another one at each set of shapes.
         whole_id = f"{graph}.from-s{first_number}" if first_number else graph
-        self.unsplit = self.subgraphs[0] if len(pieces) == 1 else self._subgraph(whole_id, whole)
+        self.unsplit = self.subgraphs[0] if len(fx_subgraphs) == 1 else self._subgraph(whole_id, whole)
 
     def replays(
-        self, wanted: Sequence[Subgraph], vault: Vault, *, for_show: bool = False
+        self, wanted: Sequence[Subgraph], tensor_store: TensorStore, *, for_show: bool = False
     ) -> dict[str, Replay]:
         """Each of `wanted` with its inputs, by fingerprint. Those `for_show` are never run, and lack them."""
         if for_show or not lockstep.anyone("the inputs of pieces", wanted) or self.error is not None:
             return {subgraph.fingerprint: Replay(subgraph, self.use.inputs, 0.0) for subgraph in wanted}
-        by_piece = {subgraph.piece: subgraph for subgraph in wanted}
+        by_fx = {subgraph.fx: subgraph for subgraph in wanted}
         found = {}
 
-        def run(piece: Piece, inputs: list[Any]) -> Sequence[Any]:
-            if piece not in by_piece:
-                return _finished(piece, inputs)
-            snapshot = self.use.inputs if len(self._pieces) == 1 else Snapshot(inputs, vault, self._is_stable)
+        def run(fx: FxSubgraph, inputs: list[Any]) -> Sequence[Any]:
+            if fx not in by_fx:
+                return _finished(fx, inputs)
+            snapshot = (
+                self.use.inputs
+                if len(self._fx_subgraphs) == 1
+                else Snapshot(inputs, tensor_store, self._is_stable)
+            )
             start = settled_time_s()
-            outputs = _finished(piece, inputs)
-            found[by_piece[piece].fingerprint] = Replay(by_piece[piece], snapshot, settled_time_s() - start)
+            outputs = _finished(fx, inputs)
+            found[by_fx[fx].fingerprint] = Replay(by_fx[fx], snapshot, settled_time_s() - start)
             return outputs
 
-        with self._undoing_writes() as (inputs, footprint):
-            footprint.expect_writes(self._written)
-            run_pieces(self._whole, self._pieces, inputs, run)
+        with self._undoing_writes() as (inputs, mutations):
+            mutations.expect_writes(self._written)
+            run_subgraphs(self._whole, self._fx_subgraphs, inputs, run)
         return found
 
     def _observe(self) -> None:
-        def run(piece: Piece, inputs: list[Any]) -> Sequence[Any]:
-            seen, start = self._seen[piece], autograd.next_position()
-            seen.note_inputs(piece, inputs)
+        def run(fx: FxSubgraph, inputs: list[Any]) -> Sequence[Any]:
+            seen, start = self._seen[fx], autograd.next_position()
+            seen.note_inputs(fx, inputs)
             with unobserved():
                 seen.recipes = recipes_for(inputs)
             versions = [isinstance(value, Tensor) and autograd.version_of(value) for value in inputs]
-            outputs = _finished(piece, inputs)
+            outputs = _finished(fx, inputs)
             for recipe, value, version in zip(seen.recipes, inputs, versions, strict=True):
                 if isinstance(recipe, InputRecipe):
                     recipe.is_written = autograd.version_of(value) != version
@@ -158,10 +163,10 @@ class Chain:
             gradients.mark_outputs(outputs, start, seen.record)
             return outputs
 
-        with self._undoing_writes() as (inputs, footprint), footprint.surveying():
+        with self._undoing_writes() as (inputs, mutations), mutations.dry_running():
             self._seen[self._whole].note_inputs(self._whole, inputs)
-            outputs = run_pieces(self._whole, self._pieces, inputs, run)
-        self._written = [storage for storage in self.use.inputs.borrowed() if footprint.writes_to(storage)]
+            outputs = run_subgraphs(self._whole, self._fx_subgraphs, inputs, run)
+        self._written = [storage for storage in self.use.inputs.borrowed() if mutations.writes_to(storage)]
         roots = {i for i, value in enumerate(outputs) if isinstance(value, Tensor) and value.requires_grad}
         if not self._backward:
             roots &= self.use.gradients.outputs if self._backward is None else set()
@@ -169,28 +174,28 @@ class Chain:
         gradients.trace_backward(outputs[index] for index in roots)
 
     @contextlib.contextmanager
-    def _undoing_writes(self) -> Iterator[tuple[list[Any], Footprint]]:
-        with track.Track().started(), contextlib.closing(Vault()) as vault:
-            inputs, footprint = self.use.inputs.load().fresh(), Footprint(vault)
+    def _undoing_writes(self) -> Iterator[tuple[list[Any], MutationTracker]]:
+        with collective_guard.CollectiveGuard().started(), contextlib.closing(TensorStore()) as tensor_store:
+            inputs, mutations = self.use.inputs.load().fresh(), MutationTracker(tensor_store)
             try:
                 with self.use.ambient.applied():
-                    yield inputs, footprint
+                    yield inputs, mutations
             finally:
-                footprint.restore()
+                mutations.restore()
 
     def _is_stable(self, tensor: Tensor) -> bool:
         stable = {id(storage) for storage in self.use.inputs.borrowed()} - {id(s) for s in self._written}
         return all(id(part.untyped_storage()) in stable for part in plain_parts(tensor))
 
-    def _subgraph(self, id: str, piece: Piece) -> Subgraph:
-        seen, use = self._seen[piece], self.use
+    def _subgraph(self, id: str, fx: FxSubgraph) -> Subgraph:
+        seen, use = self._seen[fx], self.use
         outputs = tuple(sorted(seen.record.outputs))
         passes = use.calls if self._backward else use.gradients.passes
-        family = fingerprint.digest(fingerprint.structure(piece.module), seen.kinds, repr(use.ambient))
+        family = fingerprint.digest(fingerprint.structure(fx.module), seen.kinds, repr(use.ambient))
         return Subgraph(
             id=id,
             graph=self._graph,
-            piece=piece,
+            fx=fx,
             ambient=use.ambient,
             shapes=seen.shapes,
             calls=use.calls,
@@ -203,8 +208,8 @@ class Chain:
         )
 
 
-def _finished(piece: Piece, inputs: Sequence[Any]) -> list[Any]:
-    return list(map(subclasses.arrived, piece(inputs)))
+def _finished(fx: FxSubgraph, inputs: Sequence[Any]) -> list[Any]:
+    return list(map(subclasses.arrived, fx(inputs)))
 
 
 def _shape_text(value: Any) -> str:

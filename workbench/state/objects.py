@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workbench.compat import parallel
+from workbench.compat.distributed import parallel
 
 _DEEPEST = 8
 _LONGEST = 10_000

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from workbench.compat.dispatch import plain_parts
-from workbench.compat.modules import plain_path
+from workbench.compat.runtime.dispatch import plain_parts
+from workbench.compat.runtime.modules import plain_path
 from workbench.state.objects import leaves
 
 Kinds = dict[int, tuple[str, str | None]]

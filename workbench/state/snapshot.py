@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from workbench.compat import autograd, parallel, subclasses
-from workbench.compat.dispatch import has_strided_data
+from workbench.compat.distributed import parallel
+from workbench.compat.runtime import autograd, subclasses
+from workbench.compat.runtime.dispatch import has_strided_data
 from workbench.errors import WorkbenchError
 from workbench.state.layout import Layout
-from workbench.state.vault import Kept, Vault, bytes_of
+from workbench.state.tensor_store import StoredBytes, TensorStore, bytes_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,14 +52,16 @@ class _Opaque:
 class Snapshot:
     """`values` as they are now. Storages of the tensors that `borrow` accepts are shared, not copied."""
 
-    def __init__(self, values: Sequence[Any], vault: Vault, borrow: Callable[[Tensor], bool]) -> None:
-        self._storages: list[Kept | UntypedStorage | weakref.ref[UntypedStorage]] = []
+    def __init__(
+        self, values: Sequence[Any], tensor_store: TensorStore, borrow: Callable[[Tensor], bool]
+    ) -> None:
+        self._storages: list[StoredBytes | UntypedStorage | weakref.ref[UntypedStorage]] = []
         self._borrowed_versions: list[tuple[Tensor, int | None]] = []
         positions: dict[int, int] = {}
         self._short_lived = parallel.all_gathered()
         slots: dict[int, _Slot | _Wrapper | _Opaque] = {}
         for tensor in (value for value in values if isinstance(value, Tensor) and id(value) not in slots):
-            slots[id(tensor)] = self._slot(tensor, tensor, vault, borrow, positions)
+            slots[id(tensor)] = self._slot(tensor, tensor, tensor_store, borrow, positions)
         self._short_lived.clear()
         self._slots = [slots[id(value)] if isinstance(value, Tensor) else value for value in values]
 
@@ -66,7 +69,7 @@ class Snapshot:
         self,
         tensor: Tensor,
         outer: Tensor,
-        vault: Vault,
+        tensor_store: TensorStore,
         borrow: Callable[[Tensor], bool],
         positions: dict[int, int],
     ) -> _Slot | _Wrapper | _Opaque:
@@ -76,19 +79,21 @@ class Snapshot:
         tensor = subclasses.without_promise(tensor)
         if subclasses.is_wrapper(tensor):
             parts, wrap = subclasses.unwrap(tensor)
-            inner = [self._slot(part, outer, vault, borrow, positions) for part in parts]
+            inner = [self._slot(part, outer, tensor_store, borrow, positions) for part in parts]
             return _Wrapper(inner, wrap, requires_grad, is_leaf)
         if not has_strided_data(tensor):
             return _Opaque(tensor.detach() if borrow(outer) else tensor.detach().clone(), requires_grad)
         storage = tensor.untyped_storage()
         if id(storage) not in positions:
             positions[id(storage)] = len(self._storages)
-            if id(storage) not in self._short_lived and (borrow(outer) or _is_small_part(tensor, vault)):
+            if id(storage) not in self._short_lived and (
+                borrow(outer) or _is_small_part(tensor, tensor_store)
+            ):
                 self._storages.append(storage)
                 watched = tensor.detach() if tensor is outer else outer
                 self._borrowed_versions.append((watched, autograd.version_of(outer)))
             else:
-                self._storages.append(vault.keep(bytes_of(storage)))
+                self._storages.append(tensor_store.keep(bytes_of(storage)))
         position = positions[id(storage)]
         return _Slot(position, Layout.of(tensor), requires_grad, is_leaf, type(tensor), tensor.is_conj())
 
@@ -99,15 +104,15 @@ class Snapshot:
     def borrowed(self) -> list[UntypedStorage]:
         return [held for held in self._storages if isinstance(held, UntypedStorage)]
 
-    def set_aside(self, vault: Vault, most_bytes: int) -> Snapshot:
+    def set_aside(self, tensor_store: TensorStore, most_bytes: int) -> Snapshot:
         """A snapshot that keeps no memory alive. Once `vault` holds `most_bytes`, borrowing turns weak."""
 
         def aside(held: Any) -> Any:
-            if isinstance(held, UntypedStorage) and vault.bytes_on_disk + held.nbytes() > most_bytes:
+            if isinstance(held, UntypedStorage) and tensor_store.bytes_on_disk + held.nbytes() > most_bytes:
                 return weakref.ref(held)
-            return vault.keep(bytes_of(_in_memory(held)))
+            return tensor_store.keep(bytes_of(_in_memory(held)))
 
-        twin = Snapshot([], vault, bool)
+        twin = Snapshot([], tensor_store, bool)
         twin._storages = [aside(held) for held in self._storages]
         twin._slots = [None if isinstance(slot, _Opaque) else slot for slot in self._slots]
         return twin
@@ -127,18 +132,20 @@ def _innermost_first(slots: Iterable[Any]) -> Iterator[Any]:
         yield slot
 
 
-def _in_memory(held: Kept | UntypedStorage | weakref.ref[UntypedStorage]) -> UntypedStorage:
-    storage = held.load() if isinstance(held, Kept) else held() if isinstance(held, weakref.ref) else held
+def _in_memory(held: StoredBytes | UntypedStorage | weakref.ref[UntypedStorage]) -> UntypedStorage:
+    storage = (
+        held.load() if isinstance(held, StoredBytes) else held() if isinstance(held, weakref.ref) else held
+    )
     if storage is None:
         raise WorkbenchError("The real inputs are no longer at hand: the model's weights have been freed.")
     return storage
 
 
-def _is_small_part(tensor: Tensor, vault: Vault) -> bool:
+def _is_small_part(tensor: Tensor, tensor_store: TensorStore) -> bool:
     """Whether this is a batch out of a data set, or the like, which is too large to copy for it."""
     start, end = Layout.of(tensor).span_bytes()
     size_bytes = tensor.untyped_storage().nbytes()
-    return not vault.has_memory_for(size_bytes) and 8 * (end - start) < size_bytes
+    return not tensor_store.has_memory_for(size_bytes) and 8 * (end - start) < size_bytes
 
 
 class Inputs:

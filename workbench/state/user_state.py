@@ -14,25 +14,28 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from workbench.compat import parallel
-from workbench.compat.dispatch import plain_parts
+from workbench.compat.distributed import parallel
+from workbench.compat.runtime.dispatch import plain_parts
 from workbench.errors import WorkbenchError
-from workbench.state.footprint import Footprint
+from workbench.state.mutations import MutationTracker
 from workbench.state.objects import ObjectState
 from workbench.state.residents import Kinds, kinds_of
-from workbench.state.vault import Vault
+from workbench.state.tensor_store import TensorStore
 
 
 class UserState:
     """Tensors, `.grad`, generators, and the Python state of the arguments, modules and optimizers."""
 
     def __init__(
-        self, roots: object, vault: Vault, admit: Callable[[torch.nn.Module], None] = lambda wrapper: None
+        self,
+        roots: object,
+        tensor_store: TensorStore,
+        admit: Callable[[torch.nn.Module], None] = lambda wrapper: None,
     ) -> None:
         """`admit` may refuse a DDP or FSDP wrapper, before it has run."""
         self._admit = admit
         self._usage_maps = parallel.UsageMaps()
-        self.footprint = Footprint(vault, self._usage_maps)
+        self.mutations = MutationTracker(tensor_store, self._usage_maps)
         self._modules: dict[int, torch.nn.Module] = {}
         self.has_unsettled_buckets = False
         self._wrappers: list[torch.nn.Module] = []
@@ -45,8 +48,8 @@ class UserState:
         self._grads = {id(t): (t, t.grad) for t in _live_leaves() if t.grad is not None}
 
     @contextlib.contextmanager
-    def surveying(self) -> Iterator[None]:
-        with self.footprint.surveying(), self.watching_objects():
+    def dry_running(self) -> Iterator[None]:
+        with self.mutations.dry_running(), self.watching_objects():
             yield
 
     @contextlib.contextmanager
@@ -71,7 +74,7 @@ class UserState:
             self.has_unsettled_buckets |= parallel.will_rebuild_buckets(module)
             self._usage_maps.include(module)
             parallel.settle(module)
-            self.footprint.disregard(parallel.gathered(module))
+            self.mutations.disregard(parallel.gathered(module))
 
     def _settle(self) -> None:
         for wrapper in self._wrappers:
@@ -116,7 +119,7 @@ class UserState:
         return outermost
 
     def kinds(self) -> Kinds:
-        tensors = self.footprint.existing_tensors()
+        tensors = self.mutations.existing_tensors()
         loose = (part for t in tensors if isinstance(t, torch.nn.Parameter) for part in plain_parts(t))
         known = kinds_of(self.outermost_modules(), self._stepped.values())
         return {**{id(part.untyped_storage()): ("parameters", None) for part in loose}, **known}
@@ -124,7 +127,7 @@ class UserState:
     def leaves(self) -> list[Tensor]:
         """The existing tensors that the step reads and that can take a gradient."""
         shards = (shard for wrapper in self._wrappers for shard in parallel.shards(wrapper))
-        tensors = {id(tensor): tensor for tensor in (*self.footprint.existing_tensors(), *shards)}
+        tensors = {id(tensor): tensor for tensor in (*self.mutations.existing_tensors(), *shards)}
         return [t for t in tensors.values() if t.is_leaf and t.requires_grad]
 
     def restore(self, *, optimizers: bool = True) -> None:
@@ -132,7 +135,7 @@ class UserState:
         self._objects.restore()
         if optimizers:
             self._optimizers.restore()
-        self.footprint.restore()
+        self.mutations.restore()
         for leaf in self.leaves():
             leaf.grad = None
         for tensor, grad in self._grads.values():
@@ -144,7 +147,7 @@ class UserState:
         self._settle()
         self._objects.note_changes()
         self._optimizers.note_changes()
-        self.footprint.undo_stray_writes()
+        self.mutations.undo_stray_writes()
         self.restore()
 
 

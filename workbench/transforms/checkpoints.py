@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from torch.fx import GraphModule, Node, map_arg
 
-from workbench.compat.checkpoints import body_of, regions_of
-from workbench.compat.graph_meta import attribute_of, copy_graph
+from workbench.compat.fx.checkpoints import body_of, regions_of
+from workbench.compat.fx.graph_meta import attribute_of, copy_graph
 
 
 def without_checkpoints(module: GraphModule) -> GraphModule:

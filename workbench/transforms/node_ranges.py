@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Interpreter, Node
 
-from workbench.compat import autograd, checkpoints, compilers, provenance, regions
+from workbench.compat.fx import checkpoints, regions
+from workbench.compat.inductor import compilers, provenance
+from workbench.compat.runtime import autograd
 from workbench.state.objects import leaves
 from workbench.transforms import ranges
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workbench.compat.profiling import cheap_range
+from workbench.compat.runtime.profiling import cheap_range
 
 TOKEN = "workbench#"
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from torch.fx import GraphModule, Node
 
-from workbench.compat import graph_meta, subclasses
+from workbench.compat.fx import graph_meta
+from workbench.compat.runtime import subclasses
 
 
 def without_waits(module: GraphModule) -> GraphModule:

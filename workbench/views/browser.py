@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from workbench import units
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.diff import between
+from workbench.analysis.comparison import ComparisonTable
+from workbench.analysis.diff import DiffTables, sides_between
+from workbench.analysis.run import AnalyzedRun
 from workbench.errors import WorkbenchError
 from workbench.record import labels, store
-from workbench.record.run import Run
 from workbench.record.store import StorePath
 from workbench.views import assets
 from workbench.views.pages import blocks
@@ -49,13 +49,13 @@ class _Browser(Workbench):
             self._requests[kind] = lambda *given, act=act: assets.packed(encoded(act(*given)))
 
     def _listing(self) -> dict[str, Any]:
-        found, errors = store.scan(self._root)
+        found, errors = store.scan(self._root, AnalyzedRun)
         rows = [{**store.listing(run), "tags": run.tags, "key": run.path.name} for run in found]
         return {"rows": rows, "errors": [*map(str, errors)]}
 
-    def _runs(self, keys: Sequence[str]) -> list[Run]:
+    def _runs(self, keys: Sequence[str]) -> list[AnalyzedRun]:
         """By their folders' names: a copied run has its original's id. Only what is listed can be named."""
-        listed = {run.path.name: run for run in store.scan(self._root)[0]}
+        listed = {run.path.name: run for run in store.scan(self._root, AnalyzedRun)[0]}
         if gone := [key for key in keys if key not in listed]:
             raise WorkbenchError(f"The run {gone[0]} is no longer in the store.")
         return [listed[key] for key in keys]
@@ -64,8 +64,8 @@ class _Browser(Workbench):
         runs = self._runs(keys)
         if how == "diff":
             older, newer = sorted(runs, key=lambda run: run.meta["created"])
-            return front_page(self._site, between(older, newer, ()))
-        return front_page(self._site, Comparison(runs) if how == "compare" else runs[0])
+            return front_page(self._site, DiffTables(*sides_between(older, newer, ())))
+        return front_page(self._site, ComparisonTable(runs) if how == "compare" else runs[0])
 
     def _tag(self, keys: Sequence[str], tags: Sequence[str]) -> None:
         """One run's tags are replaced. Several runs get them besides their own."""
@@ -77,7 +77,7 @@ class _Browser(Workbench):
             labels.delete(run)
 
     def _newest(self) -> dict[str, str]:
-        found = store.scan(self._root)[0]
+        found = store.scan(self._root, AnalyzedRun)[0]
         columns = [words(name.capitalize(), name) for name in ("name", "tags", "id", "status", "headline")]
         sheet = Sheet.of(columns, [store.listing(run) for run in found[:_ROWS_WITHOUT_A_KERNEL]])
         count = units.counted(len(found), "stored run")

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from workbench.record.run import Run
+from workbench.record.run import StoredRun
 from workbench.record.store import listing
 
 STYLES = {"faster": "green", "error": "red", "warning": "yellow", "info": "cyan"}
@@ -49,7 +49,7 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequenc
     return made
 
 
-def print_listing(out: Console, runs: Sequence[Run]) -> None:
+def print_listing(out: Console, runs: Sequence[StoredRun]) -> None:
     names = ("id", "name", *["tags"] * any(run.tags for run in runs), "status", "device", "headline")
     rows = [[str(row[name] or "") for name in names] for row in map(listing, runs)]
     out.print(table([name.capitalize() for name in names], rows))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from workbench import units
 from workbench.analysis.gate.check import Check
-from workbench.record.run import Run
+from workbench.record.run import StoredRun
 
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$@#!]")
 
@@ -18,7 +18,7 @@ def has_passed(checks: Sequence[Check]) -> bool:
     return all(check.outcome != "failed" for check in checks)
 
 
-def _title(baseline: Run, run: Run, checks: Sequence[Check]) -> tuple[str, str]:
+def _title(baseline: StoredRun, run: StoredRun, checks: Sequence[Check]) -> tuple[str, str]:
     failures = sum(check.outcome == "failed" for check in checks)
     verdict = f"{units.counted(failures, 'check')} failed" if failures else "Passed"
     return verdict, f"{run.name} ({run.id}) against {baseline.name} ({baseline.id})"
@@ -29,12 +29,12 @@ def _cells(check: Check) -> tuple[str, str, str]:
     return check.outcome, whose + check.message, f"{check.file}:{check.line}" if check.file else ""
 
 
-def as_text(baseline: Run, run: Run, checks: Sequence[Check]) -> str:
+def as_text(baseline: StoredRun, run: StoredRun, checks: Sequence[Check]) -> str:
     lines = (f"{outcome:<9}  {message} {place}".rstrip() for outcome, message, place in map(_cells, checks))
     return "\n".join([": ".join(_title(baseline, run, checks)), *lines])
 
 
-def as_markdown(baseline: Run, run: Run, checks: Sequence[Check]) -> str:
+def as_markdown(baseline: StoredRun, run: StoredRun, checks: Sequence[Check]) -> str:
     def literal(text: str) -> str:
         return _MARKUP.sub(r"\\\g<0>", " ".join(text.split()))
 
@@ -45,7 +45,7 @@ def as_markdown(baseline: Run, run: Run, checks: Sequence[Check]) -> str:
     )
 
 
-def as_json(baseline: Run, run: Run, checks: Sequence[Check]) -> str:
+def as_json(baseline: StoredRun, run: StoredRun, checks: Sequence[Check]) -> str:
     runs = {key: {"id": each.id, "name": each.name} for key, each in (("baseline", baseline), ("run", run))}
     return json.dumps(
         {"passed": has_passed(checks), **runs, "checks": [*map(dataclasses.asdict, checks)]}, indent=1

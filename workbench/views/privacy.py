@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 import pandas as pd
 
+from workbench.analysis.run import AnalyzedRun
 from workbench.errors import WorkbenchError
 from workbench.record import schema
-from workbench.record.run import Run
 
 HIDDEN = "This report leaves out code and paths."
 _PART = r"""[^\s'"()<>,/\\]"""
@@ -27,7 +27,7 @@ _QUOTING = ("recompile", "recompile-limit", "recompiled-before")
 _QUOTED = re.compile(r"`[^`]*`")
 
 
-class BareRun(Run):
+class BareRun(AnalyzedRun):
     """Whatever is derived from it is clean too, so no view has to know what to hide."""
 
     def code(self, subgraph: str, backend: str | None = None) -> str:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from workbench.views.console import plain
 
 if TYPE_CHECKING:
-    from workbench.journal import Progress
+    from workbench.session.run_recorder import Progress
 
 _QUIET_S = 2.0
 
@@ -44,9 +44,9 @@ class _NotebookProgress:
         bar = f'<progress value="{done}" max="{total}"></progress>' if total else "<progress></progress>"
         self._publish({"text/html": f"{bar} {html.escape(line)}", "text/plain": line})
 
-    def close(self, farewell: str | None) -> None:
-        if self._handle is not None or farewell:
-            self._publish({"text/plain": farewell} if farewell else {"text/html": "", "text/plain": ""})
+    def close(self, last_line: str | None) -> None:
+        if self._handle is not None or last_line:
+            self._publish({"text/plain": last_line} if last_line else {"text/html": "", "text/plain": ""})
 
     def _publish(self, bundle: dict[str, str]) -> None:
         from IPython.display import display
@@ -77,8 +77,8 @@ class _TerminalProgress:
         elif elapsed_s >= _QUIET_S:
             self._write(f"{line}\n")
 
-    def close(self, farewell: str | None) -> None:
-        self._write(("\r\x1b[K" if self._drawn else "") + (f"{farewell}\n" if farewell else ""))
+    def close(self, last_line: str | None) -> None:
+        self._write(("\r\x1b[K" if self._drawn else "") + (f"{last_line}\n" if last_line else ""))
 
     def _write(self, text: str) -> None:
         self._stream.write(text)

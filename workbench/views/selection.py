@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.errors import OptionError, unknown_name
-from workbench.record.run import Run, find_subgraph, is_distributed, require_backend
+from workbench.record.run import StoredRun, find_subgraph, is_distributed, require_backend
 from workbench.record.schema import records
 
 NOTHING = dict.fromkeys(
@@ -15,7 +15,7 @@ NOTHING = dict.fromkeys(
 _NARROWING = (("subgraph",), ("node",), ("nodes",), ("file", "line"))
 
 
-def completed(given: Mapping[str, Any], earlier: Mapping[str, Any], run: Run | None) -> dict[str, Any]:
+def completed(given: Mapping[str, Any], earlier: Mapping[str, Any], run: StoredRun | None) -> dict[str, Any]:
     """In `{**earlier, "subgraph": other}`, the earlier node and line are left over, and are dropped."""
     for key in given.keys() - NOTHING.keys():
         raise unknown_name("part of a selection", key, NOTHING)

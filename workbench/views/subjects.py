@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import dataclasses
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.diff import Diff, sides
-from workbench.record.run import Run, reopened
+from workbench.analysis.comparison import ComparisonTable
+from workbench.analysis.diff import DiffTables, sides
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import reopened
 
-Subject = Run | Diff | Comparison
+Subject = AnalyzedRun | DiffTables | ComparisonTable
 
 
-def with_runs_reopened(subject: Subject, kind: type[Run] = Run) -> Subject:
-    if isinstance(subject, Diff):
-        return Diff(*(dataclasses.replace(side, run=reopened(side.run, kind)) for side in sides(subject)))
-    if isinstance(subject, Comparison):
-        return Comparison([reopened(run, kind) for run in subject.runs])
+def with_runs_reopened(subject: Subject, kind: type[AnalyzedRun] = AnalyzedRun) -> Subject:
+    if isinstance(subject, DiffTables):
+        return DiffTables(
+            *(dataclasses.replace(side, run=reopened(side.run, kind)) for side in sides(subject))
+        )
+    if isinstance(subject, ComparisonTable):
+        return ComparisonTable([reopened(run, kind) for run in subject.runs])
     return reopened(subject, kind)
 
 
-def without_keepsakes(subject: Subject) -> Subject:
+def without_live_state(subject: Subject) -> Subject:
     """Only a profiled run has any, so a diff of imported traces keeps the tables that it has computed."""
-    if isinstance(subject, Diff) and all(side.is_imported for side in sides(subject)):
+    if isinstance(subject, DiffTables) and all(side.is_imported for side in sides(subject)):
         return subject
     return with_runs_reopened(subject)

@@ -10,9 +10,10 @@ import jinja2
 import plotly.graph_objects as go
 
 from workbench import units
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.diff import Diff
-from workbench.record.run import Run, is_profiled
+from workbench.analysis.comparison import ComparisonTable
+from workbench.analysis.diff import DiffTables
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import is_profiled
 from workbench.views import figures, sheets, still
 from workbench.views.sheets.columns import Row, Sheet
 from workbench.views.subjects import Subject
@@ -32,11 +33,11 @@ def templates() -> jinja2.Environment:
 
 
 def about(subject: Subject) -> str:
-    if isinstance(subject, Diff):
+    if isinstance(subject, DiffTables):
         return " · ".join(
             ["diff", "paired" if subject.paired else "unpaired", *["partial"] * subject.partial]
         )
-    if isinstance(subject, Comparison):
+    if isinstance(subject, ComparisonTable):
         return "comparison"
     return " · ".join(
         [subject.id, *subject.tags, *[subject.meta["status"]] * (subject.meta["status"] != "complete")]
@@ -44,27 +45,27 @@ def about(subject: Subject) -> str:
 
 
 def title(subject: Subject) -> str:
-    if isinstance(subject, Diff):
+    if isinstance(subject, DiffTables):
         return f"{subject.a} → {subject.b}"
-    return units.counted(len(subject.runs), "run") if isinstance(subject, Comparison) else subject.name
+    return units.counted(len(subject.runs), "run") if isinstance(subject, ComparisonTable) else subject.name
 
 
-def headline(run: Run) -> str:
+def headline(run: AnalyzedRun) -> str:
     return run.meta.get("headline") or "Nothing was measured."
 
 
-def tables(run: Run) -> list[Sheet]:
+def tables(run: AnalyzedRun) -> list[Sheet]:
     peaks = [] if is_profiled(run) else [sheets.memory.peaks(run), sheets.memory.segments(run)]
     return [sheets.run.totals(run), sheets.ranks.overview(run), sheets.traces.steps(run), *peaks]
 
 
-def has_ratios(run: Run) -> bool:
+def has_ratios(run: AnalyzedRun) -> bool:
     """Without a sound baseline and a sound rival, there are times at most."""
     timings = run.rank().timings
     return bool((timings["ratio"].notna() & (timings["verdict"] != "baseline")).any())
 
 
-def main_figure(run: Run) -> tuple[str, go.Figure]:
+def main_figure(run: AnalyzedRun) -> tuple[str, go.Figure]:
     if not is_profiled(run):
         if len(run.memory):
             return "Memory", figures.memory(run)
@@ -77,7 +78,7 @@ def main_figure(run: Run) -> tuple[str, go.Figure]:
     return "Where the time goes", figures.backends(run, "time", pieces=_ROWS)
 
 
-def main_measure(compared: Comparison) -> str:
+def main_measure(compared: ComparisonTable) -> str:
     return "time" if compared.table["time_us"].notna().any() else "memory"
 
 
@@ -102,12 +103,12 @@ class Summary:
 
 
 def summary_html(subject: Subject) -> str:
-    if isinstance(subject, Diff):
+    if isinstance(subject, DiffTables):
         return _of_diff(subject).html()
-    return (_of_comparison(subject) if isinstance(subject, Comparison) else _of_run(subject)).html()
+    return (_of_comparison(subject) if isinstance(subject, ComparisonTable) else _of_run(subject)).html()
 
 
-def _of_run(run: Run) -> Summary:
+def _of_run(run: AnalyzedRun) -> Summary:
     return Summary(
         f"{run.name} · {about(run)}",
         headline(run),
@@ -119,7 +120,7 @@ def _of_run(run: Run) -> Summary:
     )
 
 
-def _of_diff(diff: Diff) -> Summary:
+def _of_diff(diff: DiffTables) -> Summary:
     return Summary(
         about(diff),
         title(diff),
@@ -130,7 +131,7 @@ def _of_diff(diff: Diff) -> Summary:
     )
 
 
-def _of_comparison(compared: Comparison) -> Summary:
+def _of_comparison(compared: ComparisonTable) -> Summary:
     return Summary(
         about(compared),
         title(compared),

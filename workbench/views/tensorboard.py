@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.record import files
 from workbench.record import folder as layout
-from workbench.record.run import Run
+from workbench.record.run import StoredRun
 
 # It knows the runtime's calls by their old category alone, and would count a step twice for its GPU copy.
 _CATEGORIES = {b"cuda_runtime": b"Runtime", b"cuda_driver": b"Runtime", b"gpu_user_annotation": b"gpu_range"}
@@ -19,7 +19,7 @@ _RENAMED = re.compile(rb'("cat"\s*:\s*")(' + b"|".join(_CATEGORIES) + rb')(?=")'
 _BLOCK_BYTES = 2**22
 
 
-def write_logs(run: Run, traces: Sequence[Mapping[str, Any]], logdir: Path) -> Path:
+def write_logs(run: StoredRun, traces: Sequence[Mapping[str, Any]], logdir: Path) -> Path:
     """A folder for each backend, which TensorBoard lists as a run, with a worker for each rank."""
     run.trace_path()  # raises if there is none
     logdir = logdir.expanduser()

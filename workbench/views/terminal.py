@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from workbench.record.run import Run, is_profiled
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import is_profiled
 from workbench.views import sheets
 from workbench.views.console import STYLES, plain, table
 from workbench.views.sheets.columns import Row, Sheet, words
 
 if TYPE_CHECKING:
-    from workbench.analysis.diff import Diff
+    from workbench.analysis.diff import DiffTables
 
 _MOST_ROWS = 10
 _TOO_WIDE = ("Why", "Nodes", "Stack")
 
 
-def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
+def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None:
     out.print(plain(f"{run.name} · {run.id} · {run.meta['status']}", "dim"))
     out.print(plain(run.meta.get("headline", ""), "bold"))
     for line in sheets.run.context(run):
@@ -38,7 +39,7 @@ def print_run(out: Console, run: Run, *, subgraphs: bool = True) -> None:
     _print_findings(out, sheets.run.findings_of(run))
 
 
-def print_diff(out: Console, diff: Diff) -> None:
+def print_diff(out: Console, diff: DiffTables) -> None:
     out.print(plain(f"{diff.a} → {diff.b}", "bold"))
     _print_findings(out, sheets.run.findings(diff.findings))
     changes = sheets.diff.largest(diff, _MOST_ROWS)
@@ -62,7 +63,7 @@ def _print_findings(out: Console, findings: Sequence[Row]) -> None:
             out.print(plain(f"  {finding['fix']}", "dim"))
 
 
-def summary_text(run: Run) -> str:
+def summary_text(run: AnalyzedRun) -> str:
     text = io.StringIO()
     print_run(Console(file=text, width=110, force_jupyter=False, color_system=None), run, subgraphs=False)
     return text.getvalue().rstrip()

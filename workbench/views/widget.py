@@ -14,13 +14,13 @@ import traitlets
 from IPython.display import display
 
 from workbench import units
+from workbench.analysis.run import AnalyzedRun
 from workbench.errors import WorkbenchError, describe
-from workbench.record.run import Run
 from workbench.views import assets, report, summary, terminal
 from workbench.views.pages.front import front_page
 from workbench.views.pages.site import Site, encoded
 from workbench.views.selection import NOTHING, completed
-from workbench.views.subjects import Subject, without_keepsakes
+from workbench.views.subjects import Subject, without_live_state
 
 _WIDGETS: weakref.WeakKeyDictionary[Subject, tuple[Workbench, object]] = weakref.WeakKeyDictionary()
 
@@ -44,10 +44,10 @@ class Workbench(anywidget.AnyWidget):
     def __init__(self, site: Site, front: str, static: Callable[[], dict[str, str]]) -> None:
         """`static` gives the output that stands in for the widget where there is no kernel."""
         self._clicked: object = None
-        self._run: Run | None = None
+        self._run: AnalyzedRun | None = None
         super().__init__(_token=secrets.token_hex(6))
         self._site, self._front, self._static = site, front, static
-        if front in site.exportables and isinstance(subject := site.exportables[front].subject, Run):
+        if front in site.exportables and isinstance(subject := site.exportables[front].subject, AnalyzedRun):
             self._run = subject
         self._requests: dict[str, Callable[..., bytes]] = {
             "hello": self._hello,
@@ -99,10 +99,10 @@ def widget_of(subject: Subject, plan: object = None) -> Workbench:
     widget, its_plan = _WIDGETS.get(subject, (None, None))
     if widget is None or widget.comm is None or (plan is not None and plan is not its_plan):
         # A widget lives as long as the kernel. It must not keep a run's real inputs alive.
-        shown, site = without_keepsakes(subject), Site(is_live=True)
+        shown, site = without_live_state(subject), Site(is_live=True)
 
         def static() -> dict[str, str]:
-            text = terminal.summary_text(shown) if isinstance(shown, Run) else repr(shown)
+            text = terminal.summary_text(shown) if isinstance(shown, AnalyzedRun) else repr(shown)
             return {"text/html": summary.summary_html(shown), "text/plain": text}
 
         widget = Workbench(site, front_page(site, shown, plan), static)

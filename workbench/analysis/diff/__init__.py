@@ -4,29 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import os
-from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
 
 from workbench.analysis.diff import by_name, by_node, context, findings
 from workbench.analysis.diff.side import Side
+from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError, unknown_name
 from workbench.record import schema
-from workbench.record.run import Run, is_profiled
-
-if TYPE_CHECKING:
-    from workbench.views.widget import Workbench
+from workbench.record.run import is_profiled
 
 
-class Diff:
-    """From side `a` to side `b`. Its tables are DataFrames, with the largest change first.
-
-    >>> diff = run.diff("eager", "inductor")
-    >>> diff.nodes[["ops_a", "ops_b", "line", "delta_us"]]
-    >>> diff.to_html("diff.html")
-    """
+class DiffTables:
+    """From side `a` to side `b`. Its tables are DataFrames, with the largest change first."""
 
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = Side.comparable(a, b)
@@ -91,44 +81,28 @@ class Diff:
         found = findings.derive(self, self._operators, self._a, self._b)
         return schema.make_table("findings", map(dataclasses.asdict, found)).drop(columns="rank_id")
 
-    def to_html(self, path: str | os.PathLike[str], source: bool = True) -> Path:
-        """Writes a report that works offline. With `source=False` it holds no code and no paths."""
-        from workbench.views.report import write_report
-
-        return write_report(self, Path(path), source=source)
-
-    def show(self) -> Workbench:
-        from workbench.views.widget import widget_of
-
-        return widget_of(self)
-
     def __repr__(self) -> str:
         marks = ["paired" if self.paired else "unpaired", *["partial"] * self.partial]
         return f"<Diff from {self.a!r} to {self.b!r} ({', '.join(marks)})>"
 
-    def _repr_html_(self) -> str:
-        from workbench.views.summary import summary_html
 
-        return summary_html(self)
-
-    def _ipython_display_(self) -> None:
-        self.show()._ipython_display_()
-
-
-def sides(diff: Diff) -> tuple[Side, Side]:
+def sides(diff: DiffTables) -> tuple[Side, Side]:
     return diff._a, diff._b  # noqa: SLF001
 
 
-def between(a: Run, b: Run, backends: tuple[str, ...]) -> Diff:
-    """`backends` names one for both runs, or one for each. By default, the last that they share."""
+def sides_between(a: AnalyzedRun, b: AnalyzedRun, backends: tuple[str, ...]) -> tuple[Side, Side]:
+    """The sides of a diff of two runs. `backends` names one for both runs, or one for each.
+
+    The default is the last backend that they share.
+    """
     shared = [backend for backend in a.meta["backends"] if backend in b.meta["backends"]]
     if len(backends) > 2:
         raise OptionError(f"A diff takes one backend, or one for each run, not {len(backends)}.")
     chosen = backends or shared[-1:] or [next(reversed(run.meta["backends"]), None) for run in (a, b)]
-    return Diff(side_of(a, chosen[0]), side_of(b, chosen[-1]))
+    return side_of(a, chosen[0]), side_of(b, chosen[-1])
 
 
-def within(run: Run, a: str | int | None, b: str | int | None) -> Diff:
+def sides_within(run: AnalyzedRun, a: str | int | None, b: str | int | None) -> tuple[Side, Side]:
     backends, ranks = run.meta["backends"], run.meta.get("ranks", ())
     names_a_rank = len(ranks) > 1 and (isinstance(a, int) or isinstance(b, int))
     known = ranks if names_a_rank or len(backends) < 2 else backends
@@ -138,10 +112,10 @@ def within(run: Run, a: str | int | None, b: str | int | None) -> Diff:
         b = next((choice for choice in known if choice != a), None)
     if a is None or b is None:
         raise OptionError(f"Run {run.id} has no two backends or ranks to compare. Diff it with another run.")
-    return Diff(side_of(run, a), side_of(run, b))
+    return side_of(run, a), side_of(run, b)
 
 
-def side_of(run: Run, choice: str | int | None) -> Side:
+def side_of(run: AnalyzedRun, choice: str | int | None) -> Side:
     backends, ranks = run.meta["backends"], run.meta.get("ranks", [0])
     if choice is None or choice in backends:
         return Side(run.rank(), choice)  # type: ignore[arg-type]

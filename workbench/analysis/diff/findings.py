@@ -15,7 +15,7 @@ from workbench.record.schema import Finding, records
 from workbench.units import duration, listed, ratio, shortened, signed_percent, size
 
 if TYPE_CHECKING:
-    from workbench.analysis.diff import Diff
+    from workbench.analysis.diff import DiffTables
 
 Row = Mapping[str, Any]
 _NOTABLE_SHARE = 0.02
@@ -25,7 +25,7 @@ _TIME_TITLES = {"step": "Step time", "graphs": "Time of the unsplit graphs", "pa
 _CAUSES = {"data loading": "data-loading", "exposed communication": "communication"}
 
 
-def derive(diff: Diff, operators: Operators, a: Side, b: Side) -> Iterator[Finding]:
+def derive(diff: DiffTables, operators: Operators, a: Side, b: Side) -> Iterator[Finding]:
     measures = {row["measure"]: row for row in records(diff.summary) if row["delta"] is not None}
     if a.times_graphs and "step time" in measures:
         measures["step time"]["measure"] = _TIME_TITLES["graphs"]
@@ -70,7 +70,7 @@ def _measure(row: Row, code: str, unit: str) -> Finding:
     return Finding(code, "info", f"{title}: {change}, from {show(row['a'])} to {show(row['b'])}{share}.")
 
 
-def _paired_verdict(diff: Diff, a: Side, b: Side) -> Finding | None:
+def _paired_verdict(diff: DiffTables, a: Side, b: Side) -> Finding | None:
     """Paired rounds compare each backend with the baseline."""
     for label, other, row, base in ((diff.b, diff.a, b.total, a.total), (diff.a, diff.b, a.total, b.total)):
         if base["verdict"] == "baseline" and row["ratio"] is not None and label != other:
@@ -100,7 +100,7 @@ def _op_changes(operators: Operators, a: Side, b: Side, unit: str) -> Iterator[t
         yield row["delta"], Finding("op-changed", "info", message)
 
 
-def _node_changes(diff: Diff) -> Iterator[tuple[float, Finding]]:
+def _node_changes(diff: DiffTables) -> Iterator[tuple[float, Finding]]:
     """Equal blocks are told once."""
     alike = defaultdict(list)
     for row in records(diff.nodes.dropna(subset="nodes")):
@@ -124,7 +124,7 @@ def _node_changes(diff: Diff) -> Iterator[tuple[float, Finding]]:
         yield delta_us, Finding(code, "info", message, None, row["file"], row["line"])
 
 
-def _without_nodes(diff: Diff) -> list[str]:
+def _without_nodes(diff: DiffTables) -> list[str]:
     """The sides that have work, and none of it tied to a node."""
     tied = diff.nodes.dropna(subset="nodes")
     sides = (("a", diff.a), ("b", diff.b))
@@ -133,7 +133,7 @@ def _without_nodes(diff: Diff) -> list[str]:
     ]
 
 
-def _overhead_change(diff: Diff) -> Iterator[Finding]:
+def _overhead_change(diff: DiffTables) -> Iterator[Finding]:
     """Never ranked as a cause: it holds the profiler's own cost, and a wrapper for each piece of a graph."""
     delta_us = diff.nodes.loc[diff.nodes["nodes"].isna(), "delta_us"].sum()
     if abs(delta_us) > _NOTABLE_SHARE * diff.nodes["time_us_a"].sum():
@@ -149,7 +149,7 @@ def _calls(names: str | None, count: int) -> str:
     return shortened(names, 80) if count == 1 else f"{count} calls ({listed(names.split(', '), 110)})"
 
 
-def _memory_changes(diff: Diff) -> Iterator[Finding]:
+def _memory_changes(diff: DiffTables) -> Iterator[Finding]:
     for row in records(diff.memory[diff.memory["delta_bytes"] != 0].head(_MOST)):
         owner = " of ".join(filter(None, [row["category"], row["module"]])) or (
             "this line" if row["file"] else "no known line"
@@ -159,7 +159,7 @@ def _memory_changes(diff: Diff) -> Iterator[Finding]:
         yield Finding("memory-changed", "info", message, None, row["file"], row["line"])
 
 
-def _compiler_changes(diff: Diff) -> Iterator[Finding]:
+def _compiler_changes(diff: DiffTables) -> Iterator[Finding]:
     for row in records(diff.breaks[diff.breaks["change"] != "changed"]):
         is_new = row["change"] == "added"
         message = f"A graph break is {'new' if is_new else 'gone'}: {row['reason'].rstrip('.')}."
@@ -179,7 +179,7 @@ def _outside_steps_us(side: Side) -> float:
     return float(whole_us - inside_us) if whole_us - inside_us > _NOTABLE_SHARE * whole_us else 0.0
 
 
-def _caveats(diff: Diff, a: Side, b: Side) -> Iterator[Finding]:
+def _caveats(diff: DiffTables, a: Side, b: Side) -> Iterator[Finding]:
     for label, side in ((diff.a, a), (diff.b, b)):
         if side.is_partial:
             yield Finding("partial", "warning", f"{label} is partial, so its totals are too low.")

@@ -10,9 +10,10 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.operators import summarize
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import count_steps, whole_steps
 from workbench.record import schema
-from workbench.record.run import Run, is_profiled
+from workbench.record.run import is_profiled
 
 _OWN_RANGES = ("graph ", "subgraph ", "backend ", "phase ", "node ", "symbol ", "kernel ")
 Phases = frozenset[tuple[str, str]]
@@ -20,7 +21,7 @@ Phases = frozenset[tuple[str, str]]
 
 @dataclass(frozen=True)
 class Side:
-    run: Run
+    run: AnalyzedRun
     backend: str | None
     rank_id: int | None = None
     left_out: Phases = frozenset()

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from workbench import units
 from workbench.analysis.gate import costs, troubles
 from workbench.analysis.gate.check import BAD_STATUSES, Check, Limits
+from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError
-from workbench.record.run import Run, is_distributed, is_profiled, stored_ranks
+from workbench.record.run import is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import records
 
 
-def checks(baseline: Run, run: Run, limits: Limits) -> list[Check]:
+def checks(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) -> list[Check]:
     """The failures first."""
     if baseline.meta["status"] != "complete":
         raise OptionError(f"The baseline {baseline.id} is incomplete, so nothing can be checked against it.")
@@ -32,7 +33,7 @@ def checks(baseline: Run, run: Run, limits: Limits) -> list[Check]:
     return sorted(found, key=lambda check: ("failed", "unchecked", "passed").index(check.outcome))
 
 
-def _kind(run: Run) -> str:
+def _kind(run: AnalyzedRun) -> str:
     kind = (
         "a profile"
         if is_profiled(run)
@@ -44,7 +45,7 @@ def _kind(run: Run) -> str:
     return f"{kind} of {units.ranks_named(ranks)}" if len(ranks) > 1 or is_distributed(run) else kind
 
 
-def _of_one_process(baseline: Run, run: Run, limits: Limits) -> Iterator[Check]:
+def _of_one_process(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) -> Iterator[Check]:
     if is_profiled(run):
         if run.graphs.empty and not baseline.graphs.empty:
             yield Check("graphs", "failed", "No graph is captured any more.", None, len(baseline.graphs), 0)

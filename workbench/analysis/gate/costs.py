@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from workbench import units
-from workbench.analysis.diff import between
+from workbench.analysis.diff import DiffTables, sides_between
 from workbench.analysis.gate.check import Check, Limits, Row
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column, weighted_timings
-from workbench.record.run import Run, is_profiled
+from workbench.record.run import is_profiled
 from workbench.record.schema import records
 
 
@@ -16,7 +17,9 @@ def _growth(before: float, after: float) -> str:
     return units.signed_percent(after / before - 1)
 
 
-def more_memory(baseline: Run, run: Run, before: Row, after: Row, limits: Limits) -> Iterator[Check]:
+def more_memory(
+    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits
+) -> Iterator[Check]:
     name, old, new = before["backend"], before["peak_bytes"], after["peak_bytes"]
     if not old or new is None:
         if old or is_profiled(run):
@@ -28,7 +31,7 @@ def more_memory(baseline: Run, run: Run, before: Row, after: Row, limits: Limits
     if new <= old * (1 + limits.memory):
         yield Check("memory", "passed", message, name, old, new)
         return
-    owners = between(baseline, run, (name,)).memory
+    owners = DiffTables(*sides_between(baseline, run, (name,))).memory
     top = next(iter(records(owners[owners["delta_bytes"] > 0])), {})
     if top:
         owner = " of ".join(filter(None, [top["category"], top["module"]])) or "this line"
@@ -36,7 +39,9 @@ def more_memory(baseline: Run, run: Run, before: Row, after: Row, limits: Limits
     yield Check("memory", "failed", message, name, old, new, top.get("file"), top.get("line"))
 
 
-def more_time(baseline: Run, run: Run, before: Row, after: Row, limits: Limits) -> Iterator[Check]:
+def more_time(
+    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits
+) -> Iterator[Check]:
     name, column = before["backend"], time_column(before)
     if before[column] is None:
         return
@@ -78,7 +83,7 @@ def more_time(baseline: Run, run: Run, before: Row, after: Row, limits: Limits) 
     )
 
 
-def _most_slowed(baseline: Run, run: Run, backend: str, limits: Limits) -> Row:
+def _most_slowed(baseline: AnalyzedRun, run: AnalyzedRun, backend: str, limits: Limits) -> Row:
     """The piece that takes most beyond what it would at its earlier time, or at its earlier ratio."""
     measure, keys = "median_us" if limits.absolute_time else "ratio", ["label", "phase"]
     old, new = (

@@ -8,8 +8,8 @@ from pathlib import PurePath
 
 from workbench import units
 from workbench.analysis.gate.check import BAD_STATUSES, Check, Row
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
-from workbench.record.run import Run
 from workbench.record.schema import records
 
 
@@ -29,7 +29,7 @@ def _beyond(rows: Sequence[Row], taken: Counter[Hashable], key: Callable[[Row], 
     return left
 
 
-def new_breaks(baseline: Run, run: Run) -> Iterator[Check]:
+def new_breaks(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
     """A break that an edit moved or reworded, or that is in another checkout, isn't new."""
     old, now = records(baseline.breaks), records(run.breaks)
     new = _unmatched(
@@ -47,7 +47,7 @@ def new_breaks(baseline: Run, run: Run) -> Iterator[Check]:
         )
 
 
-def new_recompiles(baseline: Run, run: Run) -> Iterator[Check]:
+def new_recompiles(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
     """Guards hold addresses and sizes that differ between runs, so at last the function decides."""
     old, now = records(baseline.recompiles), records(run.recompiles)
     new = _unmatched(
@@ -69,8 +69,8 @@ def new_recompiles(baseline: Run, run: Run) -> Iterator[Check]:
         )
 
 
-def new_statuses(baseline: Run, run: Run) -> Iterator[Check]:
-    def bad_rows(each: Run) -> list[Row]:
+def new_statuses(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
+    def bad_rows(each: AnalyzedRun) -> list[Row]:
         pieces = weighted_timings(each.timings, each.subgraphs).drop_duplicates(
             ["subgraph", "backend", "status"]
         )

@@ -8,9 +8,9 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench import units
-from workbench.analysis.history import CATEGORIES
 from workbench.analysis.memory import notable_moments, timeline
-from workbench.record.run import Run
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.memory_history import CATEGORIES
 from workbench.views.figures import style
 
 _MOST_STRETCHES = 800
@@ -25,7 +25,7 @@ _CATEGORY_COLOURS = dict(
 
 
 def memory(
-    run: Run, backend: str | None = None, *, source: str | None = None, device: str | None = None
+    run: AnalyzedRun, backend: str | None = None, *, source: str | None = None, device: str | None = None
 ) -> go.Figure:
     """One timeline, stacked by category, with what is reserved and the peaks of the run's other timelines."""
     run = run.rank()
@@ -58,14 +58,14 @@ def memory(
     )
 
 
-def memory_overlay(run: Run, *, device: str | None = None) -> go.Figure:
+def memory_overlay(run: AnalyzedRun, *, device: str | None = None) -> go.Figure:
     """Every backend's timeline in one chart."""
     run = run.rank()
     labels = run.memory["backend"].unique().tolist()
     return _overlaid(run, [timeline(run.memory, label, None, device) for label in labels or [None]])
 
 
-def prediction(run: Run) -> go.Figure:
+def prediction(run: AnalyzedRun) -> go.Figure:
     """The predicted timeline over the measured one."""
     run = run.rank()
     sources = run.memory.groupby("backend", sort=False)["source"].nunique()
@@ -75,7 +75,7 @@ def prediction(run: Run) -> go.Figure:
     return _overlaid(run, [timeline(run.memory, label, source) for source in ("measured", "predicted")])
 
 
-def _overlaid(run: Run, timelines: list[pd.DataFrame]) -> go.Figure:
+def _overlaid(run: AnalyzedRun, timelines: list[pd.DataFrame]) -> go.Figure:
     """Each is stretched to the same length: recording slows a step, so the times don't compare.
 
     A prediction has no times. Then all are laid out by the bytes allocated so far.

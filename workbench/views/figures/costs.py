@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import plotly.graph_objects as go
 
 from workbench import units
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column
 from workbench.errors import unknown_name
-from workbench.record.run import Run
 from workbench.record.schema import records
 from workbench.views import sheets
 from workbench.views.figures import style
@@ -19,7 +19,7 @@ from workbench.views.picks import pick
 from workbench.views.sheets.columns import Row, result_of
 
 if TYPE_CHECKING:
-    from workbench.analysis.comparison import Comparison
+    from workbench.analysis.comparison import ComparisonTable
 
 Rows = Sequence[tuple[str, Mapping[str, Row]]]
 """Titles, each with its measurements by backend."""
@@ -45,7 +45,9 @@ _MEASURES = {
 }
 
 
-def backends(run: Run, measure: str = "ratio", *, phase: str | None = None, pieces: int = 24) -> go.Figure:
+def backends(
+    run: AnalyzedRun, measure: str = "ratio", *, phase: str | None = None, pieces: int = 24
+) -> go.Figure:
     """The whole step, then the costliest `pieces`, under each backend.
 
     `measure` is `ratio` (time over the baseline's, with 95% intervals), `time`, `memory` or `compile`.
@@ -75,7 +77,7 @@ def backends(run: Run, measure: str = "ratio", *, phase: str | None = None, piec
     return figure
 
 
-def comparison(compared: Comparison, measure: str = "time") -> go.Figure:
+def comparison(compared: ComparisonTable, measure: str = "time") -> go.Figure:
     """Runs by backends. `measure` is `time`, `throughput`, `memory`, `compile` or `ratio`."""
     _require("measure", measure, list(_MEASURES))
     rows: dict[str, dict[str, Row]] = {label: {} for label in compared.labels}
@@ -95,7 +97,7 @@ def _require(kind: str, name: str, known: Sequence[str]) -> None:
         raise unknown_name(kind, name, known)
 
 
-def _pieces(run: Run, phase: str | None, most: int) -> tuple[Rows, int]:
+def _pieces(run: AnalyzedRun, phase: str | None, most: int) -> tuple[Rows, int]:
     """Also the number of cheaper rows that don't fit."""
     totals = records(run.totals)
     if not totals or run.graphs.empty:

@@ -11,8 +11,9 @@ import plotly.graph_objects as go
 
 from workbench import units
 from workbench.analysis.rollup import with_places
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
-from workbench.record.run import Run, require_backend
+from workbench.record.run import require_backend
 from workbench.record.schema import records
 from workbench.views.figures import style
 from workbench.views.picks import pick
@@ -22,7 +23,7 @@ _MOST_ROWS, _MOST_NODES = 40, 2000
 _CUT = {"color": "rgba(255, 255, 255, 0.85)", "width": 1.5}
 
 
-def graphs(run: Run, backend: str | None = None) -> go.Figure:
+def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
     """A row for each graph, cut into its pieces, and one for each break. All are sized by time in a step.
 
     The time is the baseline's, or `backend`'s. If nothing was timed, pieces are sized by their nodes.
@@ -112,7 +113,7 @@ def graphs(run: Run, backend: str | None = None) -> go.Figure:
     )
 
 
-def _times_us(run: Run, backend: str) -> dict[str, float]:
+def _times_us(run: AnalyzedRun, backend: str) -> dict[str, float]:
     """Of the subgraphs whose every phase was timed."""
     rows = weighted_timings(run.timings[run.timings["backend"] == backend], run.subgraphs)
     times_us = (rows["median_us"] * rows["calls"].astype(float)).where(rows["status"] == "ok")
@@ -168,7 +169,7 @@ def _about_piece(piece: Row) -> str:
     return "<br>".join(map(style.escape, lines))
 
 
-def roofline(run: Run) -> go.Figure:
+def roofline(run: AnalyzedRun) -> go.Figure:
     """Each node that has FLOPs, run eagerly, under the best that this machine did. Area is time."""
     run = run.rank()
     table = with_places(run.rollup("node"), run.nodes)

@@ -11,20 +11,21 @@ import plotly.graph_objects as go
 from workbench import units
 from workbench.analysis.lanes import lanes, longest
 from workbench.analysis.operators import costliest
-from workbench.record.run import Run, require_backend
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import require_backend
 from workbench.record.schema import records
 from workbench.views.figures import style
 from workbench.views.picks import pick
 from workbench.views.sheets.columns import Row
 
 if TYPE_CHECKING:
-    from workbench.analysis.diff import Diff
+    from workbench.analysis.diff import DiffTables
 
 _MOST_BARS, _MOST_EVENTS = 15, 3000
 _NO_TRACE = "There is no trace."
 
 
-def changes(diff: Diff) -> go.Figure:
+def changes(diff: DiffTables) -> go.Figure:
     """The largest changes: by FX node where both sides were profiled, else by operator and kernel."""
     if len(diff.nodes):
         rows = records(diff.nodes.dropna(subset="nodes").head(_MOST_BARS))
@@ -51,7 +52,7 @@ def changes(diff: Diff) -> go.Figure:
     return _ranking(bars, rows, names, [units.change(delta_us) for delta_us in deltas_us], title)
 
 
-def operators(run: Run, backend: str | None = None) -> go.Figure:
+def operators(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
     """The operators and kernels with the most self time, over all steps. By default the first backend's."""
     require_backend(run, backend)
     rows = records(costliest(run.rank().ops, _MOST_BARS, backend))
@@ -95,7 +96,7 @@ def _ranking(
     )
 
 
-def timeline(run: Run, backend: str | None = None, *, rank_id: int | None = None) -> go.Figure:
+def timeline(run: AnalyzedRun, backend: str | None = None, *, rank_id: int | None = None) -> go.Figure:
     """A trace's 3,000 longest events, which is what plotly can zoom. The workbench's own timeline has all."""
     require_backend(run, backend)
     events = (run.rank(rank_id) if "imported" not in run.meta else run).events

@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 
 from workbench import units
-from workbench.record.run import Run, is_profiled
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import is_profiled
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks
@@ -27,7 +28,7 @@ _EXPLAINED = {
 }
 
 
-def backends_view(site: Site, run: Run) -> View:
+def backends_view(site: Site, run: AnalyzedRun) -> View:
     if not is_profiled(run):
         return [
             blocks.note(
@@ -70,7 +71,7 @@ def backends_view(site: Site, run: Run) -> View:
     ]
 
 
-def _failures(run: Run) -> Sheet:
+def _failures(run: AnalyzedRun) -> Sheet:
     """One row for each backend and reason."""
     whole = [{**row, "title": "the whole"} for row in records(run.totals) if row["basis"] == "step"]
     groups: dict[tuple[str, ...], list[Row]] = {}
@@ -85,7 +86,7 @@ def _failures(run: Run) -> Sheet:
     return Sheet.of([words(title, name) for title, name in titles.items()], rows)
 
 
-def _startup(run: Run) -> str:
+def _startup(run: AnalyzedRun) -> str:
     times = [
         f"{units.seconds(s)} for {name}"
         for name, s in run.meta.get("backend_startup_s", {}).items()

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.analysis.diff import Diff, side_of, sides
+from workbench.analysis.diff import DiffTables, side_of, sides
+from workbench.analysis.run import AnalyzedRun
 from workbench.record import store
-from workbench.record.run import Run
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks, index, trace
@@ -23,11 +23,11 @@ _MOST_FOR_ALL_PAIRS, _MOST_RANKS_IN_A_REPORT, _MOST_RANKS = 3, 4, 64
 @dataclass(frozen=True)
 class _Option:
     title: str
-    run: Run
+    run: AnalyzedRun
     choice: str | int | None
 
 
-def diff_page(site: Site, diff: Diff) -> str:
+def diff_page(site: Site, diff: DiffTables) -> str:
     def make() -> Block:
         backends = [name for side in sides(diff) for name in side.run.meta["backends"]]
         tabs = {"Trace diff": site.link(lambda: diff_view(site, diff))}
@@ -38,7 +38,7 @@ def diff_page(site: Site, diff: Diff) -> str:
     return site.page(make, Exportable(diff))
 
 
-def picker_view(site: Site, whole: Run, run: Run) -> View:
+def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
     """Any two of the run's backends or ranks; with a kernel, also one of them and another stored run."""
     backends = [_Option(name, run, name) for name in run.meta["backends"]] or [_Option(run.name, run, None)]
     ranks = [n for n in whole.meta.get("ranks", ()) if n not in whole.meta.get("missing_ranks", ())]
@@ -57,7 +57,7 @@ def picker_view(site: Site, whole: Run, run: Run) -> View:
         return [blocks.note("A diff needs two backends, ranks or runs. For two runs, use wb.diff(a, b).")]
 
     def make(*at: int) -> View:
-        return diff_view(site, Diff(*(side_of(options[n].run, options[n].choice) for n in at)))
+        return diff_view(site, DiffTables(*(side_of(options[n].run, options[n].choice) for n in at)))
 
     titles = [option.title for option in options]
     traced = {n for n in own if trace.traced_ranks(run, options[n].choice)}  # type: ignore[arg-type]
@@ -77,14 +77,14 @@ def _pairs(site: Site, positions: range) -> list[tuple[int, ...]]:
     return [pair for pair in itertools.permutations(positions, 2) if has_all or pair[0] == positions[0]]
 
 
-def _others(run: Run) -> Iterator[_Option]:
-    found = [] if "rank_id" in run.meta else store.scan(run.path.parent)[0]
+def _others(run: AnalyzedRun) -> Iterator[_Option]:
+    found = [] if "rank_id" in run.meta else store.scan(run.path.parent, AnalyzedRun)[0]
     for other in [other for other in found if other.id != run.id][:_MOST_OTHER_RUNS]:
         for backend in other.meta.get("backends") or [None]:
             yield _Option(" · ".join(filter(None, [other.name, backend, other.id])), other, backend)
 
 
-def diff_view(site: Site, diff: Diff) -> View:
+def diff_view(site: Site, diff: DiffTables) -> View:
     tracks = [
         trace.track(site, side.run, side.backend, ranks[0] if side.rank_id is None else side.rank_id, title)
         for title, side in zip((diff.a, diff.b), sides(diff), strict=True)
@@ -136,7 +136,7 @@ def _patch(site: Site, text: str) -> Block:
     return {"type": "patch", "address": site.link(lambda: {"lines": text.split("\n")})}
 
 
-def _findings(diff: Diff) -> View:
+def _findings(diff: DiffTables) -> View:
     """What limits the diff's worth is never folded away."""
     found = sheets.run.findings(diff.findings)
     limits = [row for row in found if row["severity"] != "info" or row["code"] in ("traced-once", "unpaired")]
@@ -144,11 +144,11 @@ def _findings(diff: Diff) -> View:
     return blocks.findings([*rest[:3], *limits, *rest[3:]], len(rest[:3]) + len(limits))
 
 
-def _scopes(site: Site, diff: Diff) -> list[dict[str, Any]]:
+def _scopes(site: Site, diff: DiffTables) -> list[dict[str, Any]]:
     return [index.scope(site, side.run) for side in sides(diff)]
 
 
-def _say_whose(view: View, site: Site, diff: Diff) -> None:
+def _say_whose(view: View, site: Site, diff: DiffTables) -> None:
     """A row has the second run's names and lines, unless only the first has them."""
     first, second = (
         {**scope, "backend": side.backend}

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from workbench.record.run import Run, is_profiled
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import is_profiled
 from workbench.views import figures, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site
 
 
-def graphs_view(site: Site, run: Run) -> View:
+def graphs_view(site: Site, run: AnalyzedRun) -> View:
     if not is_profiled(run):
         return [
             blocks.note(

@@ -11,8 +11,9 @@ from typing import Any
 
 from workbench import units
 from workbench.analysis.operators import on_gpu
+from workbench.analysis.run import AnalyzedRun
 from workbench.errors import WorkbenchError
-from workbench.record.run import Run, is_profiled
+from workbench.record.run import is_profiled
 from workbench.record.schema import records
 from workbench.record.sources import quoted_lines
 from workbench.views.pages.listings import listing, node_marks
@@ -21,14 +22,14 @@ from workbench.views.privacy import HIDDEN, BareRun
 from workbench.views.sheets.columns import short_path
 
 
-def scope(site: Site, run: Run) -> dict[str, Any]:
+def scope(site: Site, run: AnalyzedRun) -> dict[str, Any]:
     """Says whose subgraphs and lines are meant. `run` is one process's."""
     ranks = [run.meta["rank_id"]] if "rank_id" in run.meta else run.meta.get("ranks", [0])
     address = site.link(lambda: _index(site, run), "index", run.id, ranks[0])
     return {"run": run.id, "rank_id": ranks[0] if len(ranks) == 1 else None, "index": address}
 
 
-def _index(site: Site, run: Run) -> dict[str, Any]:
+def _index(site: Site, run: AnalyzedRun) -> dict[str, Any]:
     nodes, times = defaultdict(list), defaultdict(list)
     for row in records(run.nodes[["subgraph", "node", "module", "file", "line"]]):
         nodes[row.pop("subgraph")].append(row)
@@ -84,13 +85,13 @@ def _index(site: Site, run: Run) -> dict[str, Any]:
     }
 
 
-def _code(run: Run, subgraph: str, backend: str | None) -> str | None:
+def _code(run: AnalyzedRun, subgraph: str, backend: str | None) -> str | None:
     with contextlib.suppress(WorkbenchError):
         return run.code(subgraph, backend)
     return None
 
 
-def _line_costs(run: Run) -> dict[str, list[dict[str, Any]]]:
+def _line_costs(run: AnalyzedRun) -> dict[str, list[dict[str, Any]]]:
     """By subgraph, each line's traced time in a step: the GPU's, if there is one."""
     costs = defaultdict(list)
     if is_profiled(run):
@@ -103,7 +104,7 @@ def _line_costs(run: Run) -> dict[str, list[dict[str, Any]]]:
     return costs
 
 
-def _sources(run: Run) -> list[dict[str, Any]]:
+def _sources(run: AnalyzedRun) -> list[dict[str, Any]]:
     """Stretches of consecutive lines. The disk is never read: the file may have changed, or be another's."""
     texts = {(row["file"], row["line"]): row["text"] for row in records(run.sources)}
     if not texts:  # A run stored without them has the single lines that its graphs and breaks quote.

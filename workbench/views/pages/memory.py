@@ -7,7 +7,8 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.memory import OWNER, timeline
-from workbench.record.run import Run, is_profiled
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import is_profiled
 from workbench.views import figures, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
@@ -18,7 +19,7 @@ _MOST_ROWS = 500
 _FINDINGS = ("memory-by-graph", "partial-history", "out-of-memory", "activation-memory", "prediction-off")
 
 
-def memory_view(site: Site, run: Run, plan: Any) -> View:
+def memory_view(site: Site, run: AnalyzedRun, plan: Any) -> View:
     found = sheets.run.findings(run.findings[run.findings["code"].isin(_FINDINGS)])
     view = [
         *blocks.findings(found, len(found)),
@@ -41,7 +42,7 @@ def memory_view(site: Site, run: Run, plan: Any) -> View:
     return view
 
 
-def _timelines(site: Site, run: Run) -> View:
+def _timelines(site: Site, run: AnalyzedRun) -> View:
     if run.memory.empty:
         how = {
             "trace": "Import a CUDA memory snapshot with wb.import_snapshot, or use wb.profile.",
@@ -84,7 +85,7 @@ def _history(rows: pd.DataFrame) -> dict[str, Any]:
     }
 
 
-def _costs(run: Run) -> View:
+def _costs(run: AnalyzedRun) -> View:
     nodes = sheets.memory.nodes(run, _MOST_ROWS)
     if not nodes.rows:
         return [

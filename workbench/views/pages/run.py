@@ -7,8 +7,9 @@ from typing import Any
 from workbench import units
 from workbench.analysis.headline import best_rival
 from workbench.analysis.payback import payback
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column
-from workbench.record.run import Run, is_distributed, is_profiled, stored_ranks
+from workbench.record.run import is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import records
 from workbench.views import sheets, summary
 from workbench.views.pages import blocks, index
@@ -24,12 +25,12 @@ _MOST_RANKS_IN_A_REPORT = 4
 _TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, estimated from its pieces"}
 
 
-def run_page(site: Site, whole: Run, plan: Any = None) -> str:
+def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
     """A distributed run has a page for each rank."""
     first = whole.rank()
     parts = _ranks(site, whole) if is_distributed(whole) else [first]
 
-    def make(run: Run) -> Block:
+    def make(run: AnalyzedRun) -> Block:
         tabs = {
             "Summary": site.link(lambda: _summary_view(whole, run)),
             "Backends": site.link(lambda: backends_view(site, run)),
@@ -48,7 +49,7 @@ def run_page(site: Site, whole: Run, plan: Any = None) -> str:
     return pages[parts.index(first)]
 
 
-def _ranks(site: Site, whole: Run) -> list[Run]:
+def _ranks(site: Site, whole: AnalyzedRun) -> list[AnalyzedRun]:
     """A report has the first few, and those that findings single out."""
     parts = stored_ranks(whole)
     if site.is_live:
@@ -58,7 +59,7 @@ def _ranks(site: Site, whole: Run) -> list[Run]:
     return [parts[n] for n in sorted(list(wanted)[:_MOST_RANKS_IN_A_REPORT])]
 
 
-def _summary_view(whole: Run, run: Run) -> View:
+def _summary_view(whole: AnalyzedRun, run: AnalyzedRun) -> View:
     """The cards and the chart are of `run`, which is one rank of `whole`."""
     found = sheets.run.findings_of(whole)
     title, figure = summary.main_figure(run)
@@ -74,13 +75,13 @@ def _summary_view(whole: Run, run: Run) -> View:
     ]
 
 
-def _hint(run: Run) -> str:
+def _hint(run: AnalyzedRun) -> str:
     if is_profiled(run):
         return f"Click a bar to see its {'source' if run.ops.empty else 'costliest line'}."
     return "Click a bar to find it in the trace." if run.meta.get("imported") == "trace" else ""
 
 
-def _cards(run: Run) -> list[dict[str, str]]:
+def _cards(run: AnalyzedRun) -> list[dict[str, str]]:
     if not is_profiled(run):
         return []
     troubles = f"{units.counted(len(run.breaks), 'break')}, {units.counted(len(run.recompiles), 'recompile')}"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from workbench.analysis.comparison import Comparison
-from workbench.analysis.diff import between
+from workbench.analysis.comparison import ComparisonTable
+from workbench.analysis.diff import DiffTables, sides_between
 from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import Block, View
@@ -22,7 +22,7 @@ _MEASURES = {
 }
 
 
-def comparison_page(site: Site, compared: Comparison) -> str:
+def comparison_page(site: Site, compared: ComparisonTable) -> str:
     def make() -> Block:
         tabs = {"Runs": site.link(lambda: _runs_view(site, compared))}
         if len(compared.runs) > 1:
@@ -32,7 +32,7 @@ def comparison_page(site: Site, compared: Comparison) -> str:
     return site.page(make, Exportable(compared))
 
 
-def _runs_view(site: Site, compared: Comparison) -> View:
+def _runs_view(site: Site, compared: ComparisonTable) -> View:
     measures = sorted(_MEASURES, key=lambda name: name != summary.main_measure(compared))
 
     def drawn(position: int) -> View:
@@ -57,13 +57,17 @@ def _runs_view(site: Site, compared: Comparison) -> View:
     ]
 
 
-def _diffs_view(site: Site, compared: Comparison) -> View:
+def _diffs_view(site: Site, compared: ComparisonTable) -> View:
     runs, count = compared.runs, range(len(compared.runs))
     offered = [(a, b) for a in count for b in count if a != b and (site.is_live or a == 0)]
     controls = [blocks.control("From", compared.labels), blocks.control("To", compared.labels, 1)]
     hint = "Pick two different runs." if site.is_live else "This report has the changes from the first run."
     return [
         blocks.choice(
-            site, controls, offered, lambda a, b: diff_view(site, between(runs[a], runs[b], ())), hint
+            site,
+            controls,
+            offered,
+            lambda a, b: diff_view(site, DiffTables(*sides_between(runs[a], runs[b], ()))),
+            hint,
         )
     ]

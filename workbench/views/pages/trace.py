@@ -9,7 +9,8 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis.lanes import lanes, longest
-from workbench.record.run import Run, is_distributed, is_profiled
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import is_distributed, is_profiled
 from workbench.views import sheets
 from workbench.views.figures import style
 from workbench.views.pages import blocks, index
@@ -22,7 +23,7 @@ _MOST_EVENTS, _MOST_RANKS, _MOST_OPS = 1_000_000, 16, 2000
 _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
 
 
-def trace_view(site: Site, whole: Run, run: Run) -> View:
+def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
     """`run` is the rank of `whole` that the table is about."""
     backends = run.ops["backend"].unique().tolist()
     if not backends:
@@ -49,7 +50,7 @@ def trace_view(site: Site, whole: Run, run: Run) -> View:
     return blocks.one_of(site, "Backend", backends, of_backend)
 
 
-def traced_ranks(run: Run, backend: str | None) -> list[int]:
+def traced_ranks(run: AnalyzedRun, backend: str | None) -> list[int]:
     return sorted(run.ops.loc[run.ops["backend"] == backend, "rank_id"].unique().tolist())
 
 
@@ -57,7 +58,7 @@ def timeline(tracks: list[dict[str, Any]], about: str = "") -> Block:
     return {"type": "timeline", "tracks": tracks, "about": about, "colours": style.KIND_COLOURS}
 
 
-def track(site: Site, whole: Run, backend: str | None, rank_id: int, title: str) -> dict[str, Any]:
+def track(site: Site, whole: AnalyzedRun, backend: str | None, rank_id: int, title: str) -> dict[str, Any]:
     """One backend's events on one rank."""
     run = whole.rank(rank_id) if is_distributed(whole) else whole
     most = _MOST_EVENTS // min(len(traced_ranks(whole, backend)), _MOST_RANKS)

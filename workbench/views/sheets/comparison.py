@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from workbench import units
-from workbench.analysis.comparison import Comparison
+from workbench.analysis.comparison import ComparisonTable
 from workbench.record.schema import records
 from workbench.views.sheets.columns import COMPILE, RATIO, Column, Sheet, amount, size, time, words
 
@@ -24,7 +24,7 @@ _BASES = {
 }
 
 
-def by_backend(compared: Comparison, measure: str) -> Sheet:
+def by_backend(compared: ComparisonTable, measure: str) -> Sheet:
     """A row for each run, and a column for each backend."""
     shown = _COLUMNS[measure]
     cells = {(row["run"], row["backend"]): row for row in records(compared.table)}
@@ -44,13 +44,13 @@ def by_backend(compared: Comparison, measure: str) -> Sheet:
     return Sheet.of(columns, [{"run": label} for label in compared.labels])
 
 
-def in_full(compared: Comparison) -> Sheet:
+def in_full(compared: ComparisonTable) -> Sheet:
     verdict = Column("Verdict", lambda row: row["verdict"] or row["status"], numeric=False)
     leading = [words("Run", "run"), words("Device", "device"), words("Backend", "backend"), verdict]
     return Sheet.of([*leading, *_COLUMNS.values(), words("Why", "error")], records(compared.table))
 
 
-def caveats(compared: Comparison) -> list[str]:
+def caveats(compared: ComparisonTable) -> list[str]:
     timed = compared.table.dropna(subset="time_us")
     found = [
         "Only one run's backends are timed in paired rounds. Between runs, a small difference may be noise."

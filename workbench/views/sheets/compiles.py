@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from workbench import units
-from workbench.record.run import Run
+from workbench.analysis.run import AnalyzedRun
 from workbench.record.schema import records
 from workbench.views.sheets.columns import PLACE, Column, Sheet, count, time, words
 
@@ -27,7 +27,7 @@ _PHASES = {
 }
 
 
-def breaks(run: Run) -> Sheet:
+def breaks(run: AnalyzedRun) -> Sheet:
     columns = [
         PLACE,
         words("Code", "code"),
@@ -40,7 +40,7 @@ def breaks(run: Run) -> Sheet:
     return Sheet.of(columns, sorted(records(run.breaks), key=lambda row: -(row["cost_us"] or 0)))
 
 
-def recompiles(run: Run) -> Sheet:
+def recompiles(run: AnalyzedRun) -> Sheet:
     """By cause, the most frequent first. Of very many, the limit hits and the earliest are shown."""
     rows = records(run.recompiles)
     times = Counter(row["cause"] for row in rows)
@@ -59,7 +59,7 @@ def recompiles(run: Run) -> Sheet:
     return Sheet.of(columns, sorted(rows, key=lambda row: (-times[row["cause"]], row["cause"] or "")))
 
 
-def phases(run: Run) -> Sheet:
+def phases(run: AnalyzedRun) -> Sheet:
     sums: dict[tuple[str, str | None], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for row in records(run.compiles):
         sums[row["scope"], row["backend"]][row["phase"]] += row["compile_s"]

@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 
 from workbench import units
-from workbench.analysis.diff import Diff, sides
+from workbench.analysis.diff import DiffTables, sides
 from workbench.analysis.diff.changes import magnitudes_us
 from workbench.record.schema import records
 from workbench.views.sheets.columns import (
@@ -32,7 +32,7 @@ _SHOWN: dict[str, Callable[[Any], str]] = {
 }
 
 
-def summary(diff: Diff) -> Sheet:
+def summary(diff: DiffTables) -> Sheet:
     def change(row: Row) -> str:
         if not row["delta"]:
             return units.MISSING if row["delta"] is None else "0"
@@ -87,7 +87,7 @@ def nodes(table: pd.DataFrame) -> Sheet:
     return _changes(table, columns, "time_us")
 
 
-def largest(diff: Diff, most: int) -> Sheet:
+def largest(diff: DiffTables, most: int) -> Sheet:
     """By node where both sides were profiled, else by operator and kernel."""
     return nodes(diff.nodes.head(most)) if len(diff.nodes) else ops(diff.ops, most)
 
@@ -119,7 +119,7 @@ def recompiles(table: pd.DataFrame) -> Sheet:
     return Sheet.of([*columns, count("Before", "times_a"), count("After", "times_b")], records(table))
 
 
-def environment(diff: Diff) -> Sheet:
+def environment(diff: DiffTables) -> Sheet:
     def side(title: str, name: str) -> Column:
         return Column(title, lambda row: "unset" if row[name] is None else str(row[name]), numeric=False)
 

@@ -9,14 +9,14 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis import memory
-from workbench.analysis.history import CATEGORIES
 from workbench.analysis.rollup import with_places
-from workbench.record.run import Run
+from workbench.analysis.run import AnalyzedRun
+from workbench.record.memory_history import CATEGORIES
 from workbench.record.schema import records
 from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, amount, count, place, size, time, words
 
 
-def peaks(run: Run) -> Sheet:
+def peaks(run: AnalyzedRun) -> Sheet:
     """Each timeline's peak, by category."""
     rows = []
     for (backend, source, device), events in run.memory.groupby(["backend", "source", "device"], sort=False):
@@ -32,7 +32,7 @@ def peaks(run: Run) -> Sheet:
     return Sheet.of([*columns, *(size(category.capitalize(), category) for category in CATEGORIES)], rows)
 
 
-def optimizers(run: Run) -> Sheet:
+def optimizers(run: AnalyzedRun) -> Sheet:
     """Each optimizer's state beside AdamW's for the same parameters."""
 
     def share(row: Row) -> str:
@@ -71,7 +71,7 @@ def owner_columns() -> list[Column]:
     return [words("Category", "category"), words("Module", "module"), source, stack]
 
 
-def owners(run: Run, most: int) -> Sheet:
+def owners(run: AnalyzedRun, most: int) -> Sheet:
     table = run.alive_at_peak().head(most) if len(run.memory) else pd.DataFrame()
     return Sheet.of([size("Size", "size_bytes"), count("Blocks", "blocks"), *owner_columns()], records(table))
 
@@ -82,7 +82,7 @@ def diff_owners(table: pd.DataFrame) -> Sheet:
     return Sheet.of(columns, records(table[table["delta_bytes"] != 0]))
 
 
-def segments(run: Run) -> Sheet:
+def segments(run: AnalyzedRun) -> Sheet:
     sums = dict.fromkeys(("reserved_bytes", "allocated_bytes", "requested_bytes", "free_bytes"), "sum")
     groups = run.segments.groupby(["device", "pool"], dropna=False)
     table = groups.agg({**sums, "largest_free_bytes": "max", "stream": "count"}).reset_index()
@@ -96,19 +96,19 @@ def segments(run: Run) -> Sheet:
     )
 
 
-def modules(run: Run, most: int) -> Sheet:
+def modules(run: AnalyzedRun, most: int) -> Sheet:
     """The costliest, in the order of the model."""
     name = Column("Module", lambda row: row["module"] or "(all)", numeric=False)
     return _costs([name], _costliest(run, run.rollup(), most).sort_index())
 
 
-def nodes(run: Run, most: int) -> Sheet:
+def nodes(run: AnalyzedRun, most: int) -> Sheet:
     """The costliest first."""
     columns = [words("Node", "node"), words("Module", "module"), PLACE]
     return _costs(columns, _costliest(run, with_places(run.rollup("node"), run.nodes), most))
 
 
-def _costliest(run: Run, table: pd.DataFrame, most: int) -> pd.DataFrame:
+def _costliest(run: AnalyzedRun, table: pd.DataFrame, most: int) -> pd.DataFrame:
     table = table if run.nodes["fwd_out_bytes"].notna().any() else table[:0]
     measures = ["fwd_us", "bwd_us"] if table["fwd_us"].notna().any() else ["fwd_flops", "bwd_flops"]
     return table.loc[table[measures].sum(axis=1).nlargest(most).index]

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from workbench.record.run import Run
+from workbench.analysis.run import AnalyzedRun
 from workbench.record.schema import records
 from workbench.views.sheets.columns import Column, Sheet, count, size, time, words
 
 _MOST_ROWS = 16
 
 
-def overview(run: Run) -> Sheet:
+def overview(run: AnalyzedRun) -> Sheet:
     """Of very many, those that are missing or work longest."""
     rows = sorted(records(run.ranks), key=lambda row: (row["status"] != "missing", -(row["own_us"] or 0)))
     rows = sorted(rows[:_MOST_ROWS], key=lambda row: row["rank_id"])

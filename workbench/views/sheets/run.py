@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 from workbench import units
 from workbench.analysis.payback import Payback, payback
 from workbench.analysis.ranks import folded
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
-from workbench.record.run import Run, is_distributed, is_profiled
+from workbench.record.run import is_distributed, is_profiled
 from workbench.record.schema import records
 from workbench.views.sheets.columns import (
     COMPILE,
@@ -34,7 +35,7 @@ _MOST_RANKS_IN_FULL = 4
 _STEP_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step"}
 
 
-def context(run: Run) -> list[str]:
+def context(run: AnalyzedRun) -> list[str]:
     """What was measured and where, in two lines."""
     if is_distributed(run):
         step, details = context(run.rank())
@@ -70,7 +71,7 @@ def _prediction(row: Row) -> str:
     )
 
 
-def totals(run: Run) -> Sheet:
+def totals(run: AnalyzedRun) -> Sheet:
     run = run if len(run.meta.get("ranks", ())) <= _MOST_RANKS_IN_FULL else run.rank()
     rows = records(run.totals) if is_profiled(run) else []
     columns = [
@@ -88,7 +89,7 @@ def totals(run: Run) -> Sheet:
     return Sheet.of(columns, rows)
 
 
-def distinct_timings(run: Run) -> list[dict[str, Any]]:
+def distinct_timings(run: AnalyzedRun) -> list[dict[str, Any]]:
     """The timings with equal subgraphs folded into one row, whose `calls` are those of them all."""
     rows = records(weighted_timings(run.timings, run.subgraphs))
     calls: Counter[tuple[str, str, str]] = Counter()
@@ -104,7 +105,7 @@ def distinct_timings(run: Run) -> list[dict[str, Any]]:
     return standing
 
 
-def timings(run: Run, *, in_full: bool = False) -> Sheet:
+def timings(run: AnalyzedRun, *, in_full: bool = False) -> Sheet:
     """`in_full` is for a wide table that can be sorted."""
     order = {subgraph: position for position, subgraph in enumerate(run.subgraphs["subgraph"])}
     rows = sorted(distinct_timings(run), key=lambda row: (order[row["subgraph"]], row["phase"] != "forward"))
@@ -144,7 +145,7 @@ def _repaid(unit: str) -> Column:
     )
 
 
-def paybacks(run: Run) -> Sheet:
+def paybacks(run: AnalyzedRun) -> Sheet:
     rows = records(run.totals)
     rows = [{**row, "payback": payback(row, rows[0])} for row in rows[1:]]
     columns = [
@@ -157,7 +158,7 @@ def paybacks(run: Run) -> Sheet:
     return Sheet.of(columns, [row for row in rows if row["payback"]])
 
 
-def contrasts(run: Run) -> Sheet:
+def contrasts(run: AnalyzedRun) -> Sheet:
     questions = {"split": "pieces in turn", "checkpoint": "with checkpoints", "mix": "the best mix"}
     columns = [
         Column("What", lambda row: questions[row["kind"]], numeric=False),
@@ -177,12 +178,12 @@ def contrasts(run: Run) -> Sheet:
     return Sheet.of(columns, records(run.contrasts))
 
 
-def graphs(run: Run) -> Sheet:
+def graphs(run: AnalyzedRun) -> Sheet:
     columns = [words("Graph", "graph"), words("Function", "function"), PLACE]
     return Sheet.of([*columns, count("Calls", "calls"), count("Nodes", "nodes")], records(run.graphs))
 
 
-def subgraphs(run: Run) -> Sheet:
+def subgraphs(run: AnalyzedRun) -> Sheet:
     columns = [
         words("Subgraph", "subgraph"),
         words("Label", "label"),
@@ -201,7 +202,7 @@ def subgraphs(run: Run) -> Sheet:
     return Sheet.of(columns, records(run.subgraphs))
 
 
-def findings_of(run: Run) -> list[dict[str, Any]]:
+def findings_of(run: AnalyzedRun) -> list[dict[str, Any]]:
     rows = folded(run.findings, run.meta["ranks"]) if is_distributed(run) else records(run.findings)
     return [{**row, "place": place(row)} for row in rows]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import pandas as pd
 
 from workbench.analysis.operators import costliest
+from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import whole_steps
-from workbench.record.run import Run
 from workbench.record.schema import records
 from workbench.views.sheets.columns import NAME, Column, Sheet, count, time, words
 
@@ -15,7 +15,7 @@ def _rank(table: pd.DataFrame) -> list[Column]:
     return [count("Rank", "rank_id")] * (table["rank_id"].nunique() > 1)
 
 
-def steps(run: Run) -> Sheet:
+def steps(run: AnalyzedRun) -> Sheet:
     """Of an imported trace: the means for each rank and GPU."""
     table = whole_steps(run.steps) if "imported" in run.meta else run.steps[:0]
     times = {
@@ -36,7 +36,7 @@ def steps(run: Run) -> Sheet:
     return Sheet.of(columns, records(means))
 
 
-def ops(run: Run, most: int, backend: str | None = None) -> Sheet:
+def ops(run: AnalyzedRun, most: int, backend: str | None = None) -> Sheet:
     """A backend's costliest operators and kernels, over all steps and ranks. By default the first's."""
     columns = [
         words("Kind", "kind"),

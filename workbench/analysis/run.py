@@ -1,0 +1,47 @@
+"""A stored run, with the tables that are derived from it. Nothing is imported until one is asked for."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from workbench.record.run import StoredRun, of_one_rank
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class AnalyzedRun(StoredRun):
+    """What the views show. For a distributed run, `ranks` and `findings` also compare the ranks."""
+
+    @of_one_rank
+    def alive_at_peak(
+        self, backend: str | None = None, *, source: str | None = None, device: str | None = None
+    ) -> pd.DataFrame:
+        """What holds the memory at a timeline's peak, by category, module and source line, largest first."""
+        from workbench.analysis import memory
+
+        return memory.alive(memory.timeline(self.memory, backend, source, device))
+
+    @of_one_rank
+    def rollup(self, by: str = "module") -> pd.DataFrame:
+        """The costs in `nodes` over a step, by `module`, `subgraph` or `node`, with the rates achieved."""
+        from workbench.analysis.rollup import rollup
+
+        return rollup(self.nodes, self.subgraphs, self.meta.get("limits", {}), by)
+
+    def best_backends(self) -> pd.DataFrame:
+        """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""
+        import pandas as pd
+
+        from workbench.analysis.best import best_backends
+
+        runs = self._parts.values() or [self]
+        return pd.concat([best_backends(run.timings, run.subgraphs) for run in runs], ignore_index=True)
+
+    def _read_table(self, name: str) -> pd.DataFrame:
+        table = super()._read_table(name)
+        if not self._parts:
+            return table
+        from workbench.analysis.joined import across_ranks
+
+        return across_ranks(self, name, table)

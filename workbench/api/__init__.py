@@ -1,0 +1,1 @@
+"""The public functions and classes, put together from the layers below."""

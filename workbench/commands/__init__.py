@@ -1,0 +1,1 @@
+"""The subcommands of `workbench`, and the IPython magics."""

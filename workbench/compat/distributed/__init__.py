@@ -1,0 +1,1 @@
+"""Private API of torch.distributed: collectives, DDP and FSDP."""

@@ -1,0 +1,1 @@
+"""Private API of Dynamo: its frame callbacks, caches, guards and compile log."""

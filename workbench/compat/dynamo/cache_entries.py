@@ -1,0 +1,111 @@
+"""The entries in Dynamo's cache for a code object: which are the user's, and which a route's."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch._C._dynamo import eval_frame as frame_cache
+from torch._dynamo import eval_frame
+from torch._dynamo.guards import DeletedGuardManagerWrapper
+from torch.fx import GraphModule
+
+from workbench.compat.dynamo.callbacks import as_backend
+from workbench.compat.dynamo.tracing import Compiler, as_traced
+
+if TYPE_CHECKING:
+    from workbench.compat.dynamo.routing import Route
+
+# Dynamo counts an entry toward a frame's recompile limit only if the frame holds every live object in
+# the entry's `id_matched_objs`. No frame has a local of this name.
+_UNCOUNTED = "<workbench>"
+_ALWAYS_ALIVE: weakref.ref[object] = weakref.ref(torch)
+_entries_of: Callable[[CodeType], list[Any]] = frame_cache._debug_get_cache_entry_list
+
+
+class RoutedBackend:
+    """What Dynamo files a route's entries under. Equal where the user's backends are equal."""
+
+    __name__ = "workbench"
+
+    def __init__(self, route: Route, users_compiler: Compiler) -> None:
+        self.route = route
+        self.users_compiler = users_compiler
+        self.identity = eval_frame.innermost_backend(users_compiler)
+        self.users_backend = getattr(self.identity, "compiler_fn", self.identity)
+        self.is_users = self.users_backend is not as_traced
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RoutedBackend) and (self.route, self.identity) == (
+            other.route,
+            other.identity,
+        )
+
+    def __hash__(self) -> int:
+        return id(self.route)
+
+    def __call__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        return as_backend(as_backend(self.route.handler)(graph, example_inputs, self.users_compiler))
+
+
+def has_users(code: CodeType) -> bool:
+    return any(map(_is_users, _entries_of(code)))
+
+
+def count_users(code: CodeType, backend: object) -> int:
+    return sum(_is_users(entry) and entry.backend == backend for entry in _entries_of(code))
+
+
+@contextlib.contextmanager
+def counting_only(code: CodeType, route: Route, *, is_users: bool) -> Iterator[int]:
+    """Only the route's entries of one kind count toward the recompile limit. Gives the number of others."""
+    others = [
+        entry.guard_manager
+        for entry in _entries_of(code)
+        if not (_route_of(entry) is route and entry.backend.is_users == is_users)
+    ]
+    hidden = [guards for guards in others if _UNCOUNTED not in guards.id_matched_objs]
+    for guards in hidden:
+        guards.id_matched_objs[_UNCOUNTED] = _ALWAYS_ALIVE
+    try:
+        yield len(others)
+    finally:
+        for guards in hidden:
+            del guards.id_matched_objs[_UNCOUNTED]
+
+
+def remove(code: CodeType, route: Route) -> None:
+    """The entries of a route that has closed."""
+    if not any(map(_is_in_use, _entries_of(code))):
+        frame_cache.reset_code(code)
+        return
+    for entry in _entries_of(code):
+        if _route_of(entry) is route:
+            _retire(entry)
+
+
+def _route_of(entry: Any) -> Route | None:
+    return entry.backend.route if isinstance(entry.backend, RoutedBackend) else None
+
+
+def _is_users(entry: Any) -> bool:
+    retired = _UNCOUNTED in entry.guard_manager.id_matched_objs
+    return not retired and _route_of(entry) is None
+
+
+def _is_in_use(entry: Any) -> bool:
+    return _is_users(entry) if (route := _route_of(entry)) is None else route.is_open
+
+
+def _retire(entry: Any) -> None:
+    """Dynamo can't delete a single entry. An invalidated one holds nothing and never matches."""
+    tombstone = DeletedGuardManagerWrapper("the entry of a finished workbench run")
+    tombstone.id_matched_objs[_UNCOUNTED] = _ALWAYS_ALIVE
+    if invalidate := getattr(frame_cache, "_invalidate_cache_entry", None):  # as in torch 2.16
+        invalidate(entry.guard_manager, tombstone)
+    else:
+        entry.guard_manager.extra_state.invalidate(entry, tombstone)

@@ -1,0 +1,61 @@
+"""Patches Dynamo's ``_callback_from_stance``, which gives each compiled callable its frame callback."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch._C._dynamo import eval_frame as frame_cache
+from torch._higher_order_ops import utils as higher_order
+
+from workbench.compat import patches
+
+
+class _Nesting(threading.local):
+    inside_backend = False
+
+
+_nesting = _Nesting()
+
+
+def users_callback(callback: Any) -> Any:
+    """The frame callback that a compiled callable would get without the workbench."""
+    return patches.original(patches.FRAME_CALLBACK)(callback)
+
+
+def unrouted() -> contextlib.AbstractContextManager[None]:
+    """Suspends whatever route is active."""
+    return patches.replaced(patches.FRAME_CALLBACK, patches.original(patches.FRAME_CALLBACK))
+
+
+def all_eager() -> contextlib.AbstractContextManager[None]:
+    """Makes compiled callables run as the plain Python that they wrap."""
+
+    def no_callback(callback: Any) -> Any:
+        if needs_dynamo():
+            return users_callback(callback)
+        # A callable with fullgraph=True raises if it counted its compiled frames and found none.
+        getattr(frame_cache, "set_fullgraph_compiled_frame_count", int)(-1)
+        return None
+
+    return patches.replaced(patches.FRAME_CALLBACK, no_callback)
+
+
+def needs_dynamo() -> bool:
+    """Whether the caller is a backend, or an operator such as ``torch.cond`` that compiles internally."""
+    return _nesting.inside_backend or getattr(higher_order, "_in_hop_compile", bool)()
+
+
+def as_backend(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, with routes switched off inside it: a backend may call ``torch.compile`` itself."""
+
+    def call(*args: Any) -> Any:
+        outer, _nesting.inside_backend = _nesting.inside_backend, True
+        try:
+            return fn(*args)
+        finally:
+            _nesting.inside_backend = outer
+
+    return call

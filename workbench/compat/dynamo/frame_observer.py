@@ -1,0 +1,77 @@
+"""Fills a `FrameTrace` with what Dynamo logs and raises while it compiles one frame."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from workbench.compat.dynamo import compile_log, frame_values
+from workbench.diagnostics import guard_text
+from workbench.diagnostics.frame_trace import CompileError, FrameTrace
+from workbench.diagnostics.source_lines import SourceLine, function_name, parse_stack
+from workbench.diagnostics.values import Value
+from workbench.errors import describe
+
+
+def compile_error(error: BaseException) -> CompileError:
+    exc = torch._dynamo.exc
+    return CompileError(
+        describe(error),
+        parse_stack(str(error).partition("from user code:")[2]),
+        isinstance(error, exc.Unsupported),
+        hasattr(error, "inner_exception"),
+        isinstance(error, exc.FailOnRecompileLimitHit),
+        id(error),
+    )
+
+
+@contextlib.contextmanager
+def observing(trace: FrameTrace, frame: Any) -> Iterator[None]:
+    """Encloses Dynamo's work on a frame that hasn't run yet."""
+    log = compile_log.DynamoLog()
+    trace.is_dynamic = not torch._dynamo.config.assume_static_by_default
+    try:
+        with log.listening():
+            yield
+    finally:
+        trace.break_reports = log.breaks
+        trace.failed_guards = [guard_text.read(account) for account in log.guards]
+        if log.error is not None:
+            _note_suppressed(trace, log.error)
+            log.error = None
+        trace.values.update(_values_of(trace, frame))
+        trace.naming = frame_values.naming(frame)
+        trace.callers = [
+            SourceLine(caller.f_code.co_filename, line, function_name(caller.f_code.co_name))
+            for caller, line in traceback.walk_stack(None)
+        ][::-1]
+
+
+def note_eager_call(trace: FrameTrace, frame: Any) -> None:
+    """Counts how many different compiles a frame that is past the recompile limit would have needed."""
+    values = _values_of(trace, frame)
+    # Objects that only their identity tells apart can't be compared with those of other calls.
+    is_known = all(g.subject in values and g.cause not in ("identity", "type") for g in trace.failed_guards)
+    trace.eager_variants.add(frozenset(values.items()) if is_known and trace.failed_guards else trace.runs)
+
+
+def _values_of(trace: FrameTrace, frame: Any) -> dict[str, Value]:
+    values = frame_values.of_frame(frame)
+    for subject in {guard.subject for guard in trace.failed_guards} - values.keys():
+        if subject is not None and (value := frame_values.look_up(subject, frame)) is not None:
+            values[subject] = value
+    return values
+
+
+def _note_suppressed(trace: FrameTrace, error: BaseException) -> None:
+    """Dynamo silently skips a frame after some breaks, and after any error under ``suppress_errors``."""
+    failure = compile_error(error)
+    if not (failure.is_break or isinstance(error, torch._dynamo.exc.UserError)):
+        trace.failure = trace.failure or failure
+    elif not trace.break_reports:
+        stack = "".join(traceback.format_list(getattr(error, "real_stack", None) or []))
+        trace.break_reports.append(f"Graph Break Reason: {error}\n\nUser code traceback:\n{stack}\n\n")

@@ -1,0 +1,116 @@
+"""Compiled callables, and the settings and marks that decide what Dynamo traces."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame as frame_cache
+from torch._dynamo import eval_frame
+from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch.fx import GraphModule, _lazy_graph_module
+
+from workbench.compat.fx import checkpoints
+
+Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_LOGGING = ("debug", "info", "warn", "error", "log")
+
+
+def as_traced(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """The backend for code that the user didn't compile: it runs the graph as it is."""
+    return checkpoints.as_eager(graph).forward
+
+
+def is_compiled(fn: object) -> bool:
+    if isinstance(fn, torch.nn.Module):
+        return isinstance(fn, eval_frame.OptimizedModule) or vars(fn).get("_compiled_call_impl") is not None
+    # A decorator's functools.wraps copies Dynamo's attributes, so look at the code itself.
+    return is_compile_wrapper(getattr(fn, "__code__", None))
+
+
+def is_compile_wrapper(code: CodeType | None) -> bool:
+    return code is not None and code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
+
+
+def caller_of_compiled() -> str | None:
+    """The file that called the innermost compiled callable that is running."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    wrapper = next((frame for frame in frames if is_compile_wrapper(frame.f_code)), None)
+    return wrapper.f_back.f_code.co_filename if wrapper and wrapper.f_back else None
+
+
+def uncompiled(fn: Any) -> Any:
+    """What `fn` was before ``torch.compile``."""
+    return fn._orig_mod if isinstance(fn, eval_frame.OptimizedModule) else fn
+
+
+def compile_as_traced(fn: Any, dynamic: bool | None) -> Callable[..., Any]:
+    """`fn` under Dynamo, for a route to take the graphs of."""
+    if isinstance(fn, torch.nn.Module) and vars(fn).get("_compiled_call_impl") is not None:
+        fn = fn._call_impl
+    compiled: Callable[..., Any] = torch.compile(uncompiled(fn), backend=as_traced, dynamic=dynamic)
+    return compiled
+
+
+def is_retrace_request(error: BaseException) -> bool:
+    """Whether a backend raised this only to have Dynamo trace the frame again."""
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def is_dynamos(error: BaseException) -> bool:
+    return isinstance(
+        error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit
+    )
+
+
+def for_one_graph() -> contextlib.AbstractContextManager[object]:
+    """Settings under which a logger is no graph break, many shapes reach no limit, and a new hook is seen."""
+    config = torch._dynamo.config
+    methods = {value for name, value in vars(logging.Logger).items() if name.startswith(_LOGGING)}
+    ignored = config.ignore_logger_methods | methods
+    return config.patch(  # type: ignore[no-any-return]
+        ignore_logger_methods=ignored,
+        recompile_limit=config.accumulated_recompile_limit,
+        skip_nnmodule_hook_guards=False,
+    )
+
+
+def without_lazy_graphs() -> contextlib.AbstractContextManager[None]:
+    """Thunder fails on the graph modules that put off generating their code."""
+    return _lazy_graph_module._force_skip_lazy_graph_module()
+
+
+def untraced(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`fn`, and all that it calls, hidden from a Dynamo that is watching frames."""
+    hidden: Callable[..., Any] = torch._dynamo.disable(fn)
+    return hidden
+
+
+def never_traced(fn: _Function) -> _Function:
+    """As `untraced`, but with no wrapper, for a function that the interpreter itself calls."""
+    strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
+    frame_cache.set_code_exec_strategy(fn.__code__, strategy)
+    return fn
+
+
+def recompile_limit() -> int:
+    return int(torch._dynamo.config.recompile_limit)
+
+
+def why_dynamo_is_off() -> str | None:
+    """The setting that stops ``torch.compile`` from tracing anything, if there is one."""
+    if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return "TORCHDYNAMO_DISABLE=1 is set"
+    if torch._dynamo.config.disable:
+        return "torch._dynamo.config.disable is set, as TORCH_COMPILE_DISABLE=1 does"
+    if eval_frame._stance.stance != "default":
+        return f"the compiler's stance is {eval_frame._stance.stance!r}"
+    return None

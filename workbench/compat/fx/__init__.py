@@ -1,0 +1,1 @@
+"""What Dynamo's FX graphs contain: node metadata, checkpoints and context managers."""

@@ -1,0 +1,133 @@
+"""What Dynamo leaves on the nodes of its graphs, and how to copy a graph with it."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from workbench.diagnostics.source_lines import SourceLine, parse_stack
+
+_OTHER_FILE = re.compile(r"^G\['__import_\w+'\]")
+_GLOBAL = re.compile(r"(?:G\['__import_\w+'\]\.\w+|G\['\w+'\])")
+_ON_THE_STACK = re.compile(r"L\['___stack\d+'\]")
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """One call of a module. A module that is called twice has two keys and one path."""
+
+    key: str
+    path: str
+    type: Any
+
+
+def source_stack(node: Node) -> list[SourceLine]:
+    return parse_stack(node.meta.get("stack_trace") or "")
+
+
+def module_stack(node: Node) -> list[ModuleCall]:
+    """The modules that the node ran in, outermost first, with paths as ``named_modules`` gives them.
+
+    A module in a global variable has no such path. It goes under its caller, whose cost it is part of.
+    One that was about to be called when the graph broke has lost its name, and goes by its class.
+    """
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    calls: list[ModuleCall] = []
+    callers: dict[str, str] = {}
+    nameless = {source: kind for source, kind in stack.values() if _ON_THE_STACK.fullmatch(source)}
+    for key, (source, kind) in stack.items():
+        if (root := _ON_THE_STACK.match(source)) and root[0] in nameless:
+            source = getattr(nameless[root[0]], "__name__", "module") + source[root.end() :]
+        path = _module_path(_OTHER_FILE.sub("", source))
+        if variable := _GLOBAL.search(source):
+            path = callers.setdefault(variable[0], f"{calls[-1].path}." if calls else "") + path
+        if path:
+            calls.append(ModuleCall(key, path, kind))
+    return calls
+
+
+def module_path(node: Node) -> str | None:
+    """The innermost module that the node ran in."""
+    return next((call.path for call in reversed(module_stack(node))), None)
+
+
+def _module_path(source: str) -> str:
+    """``L['self']._modules['h'][0].attn`` is ``h.0.attn``."""
+    source = re.sub(r"^L\['(self|fn)'\]|^L\['args'\]\[0\](?=\.)", "", source).replace("._orig_mod", "")
+    source = re.sub(r"^[LG]\[|\._modules\b|\.__dict__\b|getattr\(", ".", source)
+    return ".".join(re.findall(r"[^.\[\]'(), ]+", source))
+
+
+def attribute_of(node: Node) -> Any:
+    """The constant or nested graph that a node refers to by name."""
+    return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
+
+
+def example_value(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_weight(node: Node) -> bool:
+    """Whether the input is a parameter, a buffer or other state that stays at one address."""
+    marked = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    # FSDP1 puts plain views in the place of parameters.
+    marked = marked or node.meta.get("workbench_is_sharded")
+    return bool(marked) or isinstance(example_value(node), torch.nn.Parameter)
+
+
+def is_symbolic(node: Node) -> bool:
+    """Whether the value is, or has, a size that Dynamo left open. Asking adds no guard."""
+    value = example_value(node)
+    sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
+    return any(is_open_size(size) for size in sizes)
+
+
+def is_open_size(size: object) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
+def is_wrapped_float(node: Node) -> bool:
+    """Whether the input is a Python float that Dynamo passes as a tensor, for ``item()`` to unwrap."""
+    if (argument := node.meta.get("grapharg")) is not None:
+        return bool(argument.pass_arg_as_tensor) and _holds_float(node)
+    return bool(node.meta.get("workbench_wrapped_float"))
+
+
+def input_name(node: Node) -> str:
+    """The input as the user wrote it: ``x``, or ``h.0.attn.weight``."""
+    return str(node.meta.get("workbench_input_name") or node.name)
+
+
+def copy_graph(module: GraphModule) -> GraphModule:
+    """A copy that shares no graph with `module`, nested ones included, and holds none of its inputs."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = copy = graph.node_copy(node, copies.__getitem__)
+        copy.meta.pop("unbacked_bindings", None)
+        if (argument := copy.meta.pop("grapharg", None)) is not None:
+            copy.meta["workbench_wrapped_float"] = is_wrapped_float(node)
+            source = argument.source.name if argument.source is not None else ""
+            copy.meta["workbench_is_sharded"] = bool(source) and argument.source.guard_source.is_fsdp_module()
+            copy.meta["workbench_input_name"] = _module_path(re.sub(r"\._(parameters|buffers)\b", "", source))
+    copied = GraphModule(module, graph)
+    for name, child in list(copied.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(copied, name, copy_graph(child))
+    copied.meta.update(_without(module.meta, "backend_id"))
+    return copied
+
+
+def _holds_float(node: Node) -> bool:
+    value = example_value(node)
+    return isinstance(value, torch.Tensor) and value.dtype == torch.float64 and value.dim() == 0
+
+
+def _without(meta: Mapping[str, Any], key: str) -> dict[str, Any]:
+    return {name: value for name, value in meta.items() if name != key}

@@ -1,0 +1,1 @@
+"""Private API of Inductor and of the other registered backends."""

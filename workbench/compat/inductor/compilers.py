@@ -1,0 +1,108 @@
+"""Dynamo's registry of backends, and what Inductor needs and reports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._inductor
+from torch._dynamo import convert_frame
+from torch._dynamo.utils import counters
+from torch.fx import GraphModule
+
+from workbench.compat import patches
+from workbench.errors import UnavailableError
+
+
+def registered_names() -> list[str]:
+    return torch.compiler.list_backends(exclude_tags=())
+
+
+def registered(name: str) -> Callable[..., Any]:
+    return torch._dynamo.lookup_backend(name)
+
+
+def inductor_modes() -> dict[str, bool]:
+    """Each mode other than the default, and whether it replays CUDA graphs."""
+    modes = torch._inductor.list_mode_options()
+    return {mode: bool(flags.get("triton.cudagraphs")) for mode, flags in modes.items() if mode != "default"}
+
+
+def inductor(mode: str) -> Callable[..., Any]:
+    """The very backend that ``torch.compile(mode=mode)`` uses."""
+    return torch._TorchCompileInductorWrapper(mode, None, None)
+
+
+def what_inductor_lacks(device: torch.device) -> str | None:
+    if device.type == "cuda":
+        from torch.utils._triton import has_triton
+
+        return None if has_triton() else "Inductor needs Triton on a GPU, and found none that works here."
+    from torch._inductor import config, cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except (exc.InvalidCxxCompiler, OSError, RuntimeError):
+        tried = ", ".join(name for name in config.cpp.cxx if name)
+        return (
+            f"Inductor needs a C++ compiler on the CPU, and found none (it tried {tried}). "
+            "Install g++ or clang++, or set CXX to the compiler's path."
+        )
+    return None
+
+
+def inductor_warmup() -> Callable[[], None]:
+    """Gives a function that probes the processor and precompiles Inductor's headers, and imports nothing."""
+    import torch.utils._filelock
+    import torch.utils.cpp_extension  # noqa: F401
+    from torch._inductor.codecache import CppPythonBindingsCodeCache
+
+    def prepare() -> None:
+        # The kernel itself would be built only if somebody asked for the result.
+        CppPythonBindingsCodeCache.load_pybinding_async(["float*"], 'extern "C" void kernel(float*) {}')
+
+    return prepare
+
+
+def require_cuda(device: torch.device) -> None:
+    if device.type != "cuda":
+        where = f"the step runs on {device}" if torch.cuda.is_available() else "this machine has none"
+        raise UnavailableError(f"CUDA graphs need a GPU, and {where}.")
+
+
+def call_outside_dynamo(function: Callable[[GraphModule], Any], module: GraphModule) -> Any:
+    """``function(module)``, which may be ``torch.compile``.
+
+    Dynamo marks all FX code that is made while it traces as never to be traced, so it would run eagerly.
+    """
+    with patches.replaced(patches.FX_FORWARD_FROM_SOURCE, convert_frame.original_forward_from_src):
+        module.recompile()
+        return function(module)
+
+
+def taking_a_list(fn: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Tells AOTAutograd to pass the inputs as one list, which `fn` may empty to free them."""
+
+    def boxed(inputs: list[Any]) -> Any:
+        return fn(inputs)
+
+    boxed._boxed_call = True  # type: ignore[attr-defined]
+    return boxed
+
+
+def cache_hits() -> int:
+    """How many graphs Inductor has taken from its cache on disk, in this process."""
+    return counters["inductor"]["fxgraph_cache_hit"]
+
+
+def cuda_graph_refusals() -> int:
+    return counters["inductor"]["cudagraph_skips"]
+
+
+def underlying_error(error: BaseException) -> BaseException:
+    """The backend's own exception, out of the wrappers that Dynamo and Inductor put around it."""
+    while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
+        error = inner
+    return error

@@ -1,0 +1,188 @@
+"""The list of all that the workbench patches in torch, and the one way in which it does so.
+
+>>> with patches.wrapped(patches.RUN_BACKWARD, lambda run: log_calls_of(run)):
+...     loss.backward()
+
+Patches of one target stack up. They may end in any order, as those of two threads do, and torch's own value
+is back when the last one has ended. `scope` undoes any that an interrupt kept from ending.
+
+Only `thunder/loader.py` patches torch by itself, because repro scripts carry its text.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+TARGETS: list[Target] = []
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """An attribute of torch's. `path` leads from the module to it, as in ``Class.method``."""
+
+    module: str
+    path: str
+    feature: str
+    """What users lose if a release of torch no longer has the attribute."""
+    is_optional: bool = False
+    """Whether some supported releases lack the attribute, and then need no patch."""
+
+    def __post_init__(self) -> None:
+        TARGETS.append(self)
+
+    def __str__(self) -> str:
+        return f"{self.module}.{self.path}"
+
+    @functools.cached_property
+    def owner(self) -> Any:
+        return functools.reduce(getattr, self.path.split(".")[:-1], importlib.import_module(self.module))
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.path.rpartition(".")[2]
+
+
+_CAPTURE = "capturing graphs"
+_KERNEL_NODES = "the nodes and source lines of Inductor's kernels"
+_PLANS = "checkpoint plans"
+_AFTER_DESTROY = "capturing a script that destroys its process group"
+_PROVENANCE_HOOK = "set_kernel_post_grad_provenance_tracing"
+
+FRAME_CALLBACK = Target("torch._dynamo.eval_frame", "_callback_from_stance", _CAPTURE)
+SHAPE_HISTORY = Target("torch._dynamo.pgo", "_CODE_STATE", _CAPTURE)
+MODULE_CALL = Target("torch.nn", "Module._compiled_call_impl", "capturing modules that aren't compiled")
+STRUCTURED_LOG = Target("torch._logging", "trace_structured", "the causes of graph breaks and recompiles")
+COMPILE_EVENT_END = Target(
+    "torch._dynamo.utils", "ChromiumEventLogger.log_event_end", "compile time by phase"
+)
+RUN_BACKWARD = Target("torch.autograd", "_engine_run_backward", "measuring backward passes")
+FX_FORWARD_FROM_SOURCE = Target(
+    "torch.fx.graph_module", "_forward_from_src", "backends that call torch.compile themselves"
+)
+LOAD_GENERATED_CODE = Target("torch._inductor.codecache", "PyCodeCache.load_by_key_path", _KERNEL_NODES)
+GRAPH_CACHE_KEY = Target("torch._inductor.codecache", "FxGraphHashDetails.__init__", _KERNEL_NODES)
+KERNEL_PROVENANCE = (
+    Target("torch._inductor.debug", _PROVENANCE_HOOK, _KERNEL_NODES),
+    Target("torch._inductor.codegen.cpp", _PROVENANCE_HOOK, _KERNEL_NODES),
+    Target("torch._inductor.codegen.triton", _PROVENANCE_HOOK, _KERNEL_NODES),
+)
+FAKE_TENSOR_LOG_DISABLED = Target("torch._subclasses.fake_tensor", "log.disabled", "estimates")
+GLOBAL_FORWARD_PRE_HOOKS = Target("torch.nn.modules.module", "_global_forward_pre_hooks", _PLANS)
+GLOBAL_FORWARD_HOOKS = Target("torch.nn.modules.module", "_global_forward_hooks", _PLANS)
+IS_IN_DISPATCH_MODE = Target(
+    "torch.utils._python_dispatch",
+    "_is_in_any_mode_without_ignore_compile_internals",
+    _PLANS,
+    is_optional=True,
+)
+DDP_COMPILE = Target(
+    "torch._dynamo.backends.distributed", "DDPOptimizer.compile_fn", "capturing graphs under DDP"
+)
+FSDP1_PRE_FORWARD = Target(
+    "torch.distributed.fsdp.fully_sharded_data_parallel", "_root_pre_forward", "profiling under FSDP1"
+)
+INIT_PROCESS_GROUP = Target("torch.distributed", "init_process_group", _AFTER_DESTROY)
+DESTROY_PROCESS_GROUP = Target("torch.distributed", "destroy_process_group", _AFTER_DESTROY)
+
+
+@dataclass(eq=False)
+class _Patch:
+    target: Target
+    wrap: Callable[[Any], Any]
+    thread: int
+
+
+@dataclass(frozen=True)
+class _Original:
+    stored: Any
+    """As the owner held it, which for a class method is the descriptor."""
+    value: Any
+
+
+_patches: list[_Patch] = []
+"""Oldest first."""
+_originals: dict[Target, _Original] = {}
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def wrapped(target: Target, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Puts ``wrap(value)`` in place of the target's value. `wrap` is called again when other patches end."""
+    patch = _Patch(target, wrap, threading.get_ident())
+    try:
+        _apply(patch)
+        yield
+    finally:
+        _undo(patch)
+
+
+def replaced(target: Target, value: object) -> contextlib.AbstractContextManager[None]:
+    return wrapped(target, lambda _: value)
+
+
+def observed(target: Target, observe: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
+    """Calls `observe` with the arguments of each call of the target, and then the target itself."""
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            observe(*args, **kwargs)
+            return function(*args, **kwargs)
+
+        return call
+
+    return wrapped(target, wrap)
+
+
+def original(target: Target) -> Any:
+    """The value that the target has without our patches."""
+    with _lock:
+        return _originals[target].value if target in _originals else getattr(target.owner, target.name)
+
+
+def active() -> list[Target]:
+    """The targets that are patched now, oldest patch first."""
+    return [patch.target for patch in _patches]
+
+
+@contextlib.contextmanager
+def scope() -> Iterator[None]:
+    """On leaving, undoes in reverse order every patch that this thread made inside and didn't end."""
+    earlier, thread = list(_patches), threading.get_ident()
+    try:
+        yield
+    finally:
+        for patch in _patches[::-1]:
+            if patch.thread == thread and patch not in earlier:
+                _undo(patch)
+
+
+def _apply(patch: _Patch) -> None:
+    target = patch.target
+    if target.is_optional and not hasattr(target.owner, target.name):
+        return
+    with _lock:
+        current = getattr(target.owner, target.name)
+        if target not in _originals:
+            _originals[target] = _Original(vars(target.owner)[target.name], current)
+        _patches.append(patch)
+        setattr(target.owner, target.name, patch.wrap(current))
+
+
+def _undo(patch: _Patch) -> None:
+    target = patch.target
+    with _lock:
+        if patch not in _patches:
+            return
+        before = _originals[target]
+        others = [other for other in _patches if other.target is target and other is not patch]
+        value = functools.reduce(lambda inner, other: other.wrap(inner), others, before.value)
+        setattr(target.owner, target.name, value if others else before.stored)
+        _patches.remove(patch)
+        if not others:
+            del _originals[target]

@@ -1,0 +1,1 @@
+"""Private API of eager torch: autograd, the dispatcher, modules and the profiler."""

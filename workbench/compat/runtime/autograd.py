@@ -1,0 +1,153 @@
+"""What autograd knows and doesn't publish: the order of its nodes, its entry point, version counters."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+
+from workbench.compat import patches
+from workbench.compat.dynamo.tracing import untraced
+
+_ROOT_POSITION = 2**64
+
+
+def next_position() -> int:
+    """The position that this thread's next autograd node will have. Positions only grow."""
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_position() -> int | None:
+    """The position of the node whose backward is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def saved_tensors(node: Node) -> Iterator[Tensor]:
+    """What the node holds for its backward. Nothing that a checkpoint dropped is computed again."""
+    for name in _saved_names(type(node)):
+        held = getattr(node, name)
+        for saved in held if isinstance(held, tuple) else (held,):
+            if saved is not None and isinstance(tensor := saved.data, Tensor):
+                yield tensor
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def custom_function_around(frame: FrameType | None) -> tuple[str, FrameType | None] | None:
+    """The name and the caller of the outermost custom autograd function whose forward is running.
+
+    From torch 2.14 on, ``apply`` is written in C++ and has no frame.
+    """
+    names, found = dict(_forwards(torch.autograd.Function)), None
+    while frame is not None:
+        if frame.f_code in names:
+            found = names[frame.f_code], frame.f_back
+        frame = frame.f_back
+    return found
+
+
+def _forwards(base: type) -> Iterator[tuple[CodeType, str]]:
+    kind: type
+    for kind in base.__subclasses__():
+        if "forward" in vars(kind) and inspect.isfunction(forward := inspect.unwrap(vars(kind)["forward"])):
+            yield forward.__code__, kind.__name__
+        yield from _forwards(kind)
+
+
+def notes_of(node: Node) -> dict[str, Any]:
+    """A dict that lives as long as the node."""
+    return node.metadata  # type: ignore[return-value]
+
+
+def producers(tensor: Tensor, since_position: int) -> list[tuple[Node, int]]:
+    """The recent nodes through which a gradient reaches `tensor`, each with the number of its output.
+
+    A view's base counts too: a later write to either of them sends the gradient there instead.
+    """
+    edges = [(t.grad_fn, t.output_nr) for t in (tensor, tensor._base) if t is not None]
+    return [(node, output) for node, output in edges if node and node._sequence_nr() >= since_position]
+
+
+def nodes_since(tensors: Iterable[Tensor], position: int) -> set[Node]:
+    """The nodes in the history of `tensors` that were made since `position`."""
+    end, found = next_position(), set()
+    pending = [node for tensor in tensors for node, _ in producers(tensor, position)]
+    while pending:
+        if (node := pending.pop()) not in found and position <= node._sequence_nr() < end:
+            found.add(node)
+            pending += [earlier for earlier, _ in node.next_functions if earlier is not None]
+    return found
+
+
+def gradient_paths(roots: Iterable[Any]) -> Iterator[tuple[Node, int, int]]:
+    """Each edge that a backward pass from `roots` follows: node, its output, and the consumer's position."""
+    pending: list[Node] = []
+    for root in roots:
+        node, output = (root.grad_fn, root.output_nr) if isinstance(root, Tensor) else root[:2]
+        if node is not None:
+            yield node, output, _ROOT_POSITION
+            pending.append(node)
+    seen = set(pending)
+    while pending:
+        consumer = pending.pop()
+        position = consumer._sequence_nr()
+        for node, output in consumer.next_functions:
+            if node is not None:
+                yield node, output, position
+                if node not in seen:
+                    seen.add(node)
+                    pending.append(node)
+
+
+def around_backward(
+    before: Callable[[Iterable[Any], bool], None], after: Callable[[], None] = lambda: None
+) -> contextlib.AbstractContextManager[None]:
+    """Calls two functions around each ``backward`` and ``autograd.grad``, unseen by Dynamo.
+
+    `before` gets the roots of the pass, and whether the pass keeps the graph.
+    """
+    before, after = untraced(before), untraced(after)
+
+    def wrap(engine: Callable[..., Any]) -> Callable[..., Any]:
+        def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            before(roots, bool(args[1] if len(args) > 1 else kwargs.get("keep_graph")))
+            try:
+                return engine(roots, *args, **kwargs)
+            finally:
+                after()
+
+        torch._dynamo.eval_frame.skip_code(run.__code__)
+        return run
+
+    return patches.wrapped(patches.RUN_BACKWARD, wrap)
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """How often the tensor has been written to; None for an inference tensor, which doesn't count."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def rewind_version(tensor: Tensor, version: int | None) -> None:
+    """Undoes the count of writes, so that a backward pass that the user has pending still runs."""
+    if version is not None and tensor._version != version:
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    """As FSDP learns that a backward pass has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

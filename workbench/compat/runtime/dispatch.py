@@ -1,0 +1,142 @@
+"""Seeing each operator as it runs, and which of its arguments it writes to."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch._subclasses import FakeTensor
+from torch.utils import _python_dispatch
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    is_traceable_wrapper_subclass,
+)
+
+from workbench.compat import patches
+
+unobserved = _disable_current_modes
+map_leaves = pytree.tree_map
+
+
+class OperatorObserver(TorchDispatchMode):
+    """A context in which `before` and `ran` see the tensors of every operator, backward ones too."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # Without this, compiled code that is called inside the mode runs eagerly, and stays so for good.
+        return True
+
+    def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
+        pass
+
+    def ran(
+        self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
+    ) -> None:
+        pass
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:  # A fake tensor's way to say where it is.
+            return func(*args, **kwargs)
+        read = tensors_in((args, kwargs))
+        if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
+            read = []  # torch.tensor(...) announces its new tensor as an argument
+        self.before(read, written_by(func, args, kwargs), kwargs.get("generator"))
+        result = func(*args, **kwargs)
+        self.ran(func, args, kwargs, result, read, tensors_in(result))
+        return result
+
+
+@contextlib.contextmanager
+def modes_set_aside() -> Iterator[list[TorchDispatchMode]]:
+    """Gives the dispatch modes that were in force, for `under_modes`. Dynamo runs nothing under most."""
+    with unobserved() as modes, patches.replaced(patches.IS_IN_DISPATCH_MODE, False):
+        _python_dispatch.set_is_in_mode_without_ignore_compile_internals(False)
+        try:
+            yield modes[::-1]
+        finally:
+            hides = any(not mode.ignore_compile_internals() for mode in modes)
+            _python_dispatch.set_is_in_mode_without_ignore_compile_internals(hides)
+
+
+@contextlib.contextmanager
+def under_modes(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
+    """Without entering them anew, which would reset a counter."""
+    with contextlib.ExitStack() as stack:
+        for mode in modes:
+            _python_dispatch._push_mode(mode)
+            stack.callback(_python_dispatch._pop_mode)
+        yield
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    schema = getattr(func, "_schema", None)
+    if schema is None:
+        return []
+    values = {**dict(zip((argument.name for argument in schema.arguments), args, strict=False)), **kwargs}
+    names = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    # Collectives write to their first argument without declaring it.
+    if schema.name.startswith("c10d::") and schema.name != "c10d::send":
+        names.append(schema.arguments[0].name)
+    # The normalisation operators update their statistics without declaring it.
+    updates_statistics = values.get("training", values.get("use_input_stats", True))
+    if "running_mean" in values and updates_statistics and "backward" not in schema.name:
+        names += ["running_mean", "running_var"]
+    return tensors_in([values.get(name) for name in names])
+
+
+def plain_parts(tensor: Tensor, *, fakes: bool = False) -> list[Tensor]:
+    """The strided tensors that hold `tensor`'s data: itself, or those inside a subclass or sparse tensor."""
+    if is_traceable_wrapper_subclass(tensor):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return [
+            part for value in inner if isinstance(value, Tensor) for part in plain_parts(value, fakes=fakes)
+        ]
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    return [tensor] if has_strided_data(tensor) or (fakes and is_fake(tensor)) else []
+
+
+def storages_in(tree: Any) -> list[UntypedStorage]:
+    return [part.untyped_storage() for tensor in tensors_in(tree) for part in plain_parts(tensor)]
+
+
+def has_strided_data(tensor: Tensor) -> bool:
+    """Whether a storage, sizes, strides and an offset say all there is about the tensor's values."""
+    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor()
+    wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not special and not wrapper and torch._C._has_storage(tensor)
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def operator_name(func: Any) -> str:
+    return str(getattr(func, "overloadpacket", func).__name__)
+
+
+def is_view(func: Any) -> bool:
+    return bool(getattr(func, "is_view", False)) or func is torch.ops.aten._unsafe_view.default
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether the tensor is no view, and fills its memory without gaps."""
+    return not tensor._is_view() and is_non_overlapping_and_dense_or_false(tensor)
+
+
+def convolution_backend(source: Tensor, weight: Tensor, settings: Sequence[Any]) -> str:
+    """`settings` are the arguments of ``aten.convolution`` from the stride on."""
+    return str(torch._C._select_conv_backend(source, weight, None, *settings).name)

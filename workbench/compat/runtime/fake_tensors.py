@@ -1,0 +1,170 @@
+"""Runs the user's code on stand-ins for their tensors, which have shapes and take no memory.
+
+Small tensors that no weight or floating-point input has touched stay real: token ids, masks, positions,
+counters. Libraries branch on those, and some take another path altogether when they meet a fake one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from workbench.compat import patches
+from workbench.compat.runtime.dispatch import (
+    has_strided_data,
+    is_view,
+    map_leaves,
+    plain_parts,
+    tensors_in,
+    unobserved,
+    written_by,
+)
+from workbench.compat.runtime.subclasses import is_wrapper
+
+_LARGEST_REAL_BYTES, _LARGEST_TABLE_BYTES = 16 * 2**20, 64 * 2**10
+NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
+
+
+class Fakes(TorchDispatchMode):
+    """What is on the meta device is taken to be on `device`.
+
+    `guessed` is told when the code reads a number that is made up (NaN), or that was drawn at random.
+    """
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __init__(self, device: torch.device, guessed: Callable[[bool], None]) -> None:
+        super().__init__()
+        self._device, self._guessed = device, guessed
+        self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self._largest_real_bytes = _LARGEST_REAL_BYTES
+        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._storages: dict[int, UntypedStorage] = {}
+        self._real: weakref.WeakKeyDictionary[UntypedStorage, bool] = weakref.WeakKeyDictionary()
+        """Ours, each with whether it still holds the right values."""
+        self._drawn: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+
+    def originals(self) -> list[Tensor]:
+        return [original for original, _ in self._twins.values()]
+
+    def twin(self, value: Any) -> Any:
+        """The stand-in for a tensor of the user's. Anything else is itself."""
+        if not isinstance(value, Tensor) or isinstance(value, FakeTensor):
+            return value
+        if torch._C._functorch.is_functorch_wrapped_tensor(value):
+            return value
+        if id(value) not in self._twins:
+            with torch._C.DisableTorchFunction(), unobserved():
+                parts = plain_parts(value, fakes=True)
+                if any(isinstance(p, FakeTensor) or p.untyped_storage() in self._real for p in parts):
+                    return value
+                with torch.inference_mode(False), torch.no_grad():
+                    self._twins[id(value)] = value, self._stand_in(value)
+        return self._twins[id(value)][1]
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        is_plain = has_strided_data(tensor) or (
+            tensor.is_meta and type(tensor) in (Tensor, torch.nn.Parameter)
+        )
+        if not is_plain:
+            return self._mode.from_tensor(tensor, static_shapes=True)
+        is_countable = not (tensor.is_floating_point() or tensor.is_complex()) or tensor.dim() == 0
+        if (
+            is_countable
+            and not (tensor.is_meta or tensor.requires_grad)
+            and tensor.nbytes <= _LARGEST_REAL_BYTES
+        ):
+            copy = tensor.detach().clone()
+            self._real[copy.untyped_storage()] = True
+            return copy
+        storage = tensor.untyped_storage()
+        if storage._cdata not in self._storages:
+            self._storages[storage._cdata] = UntypedStorage(storage.nbytes(), device="meta")
+        meta = torch.empty(0, dtype=tensor.dtype, device="meta")
+        meta.set_(self._storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
+        fake = FakeTensor(self._mode, meta, self._device if tensor.is_meta else tensor.device)
+        if isinstance(tensor, torch.nn.Parameter):
+            return torch.nn.Parameter(fake, tensor.requires_grad)
+        return fake.requires_grad_(tensor.requires_grad)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        # Fake tensors log a traceback for each error, which they also raise.
+        with patches.replaced(patches.FAKE_TENSOR_LOG_DISABLED, True), self:
+            yield
+
+    @contextlib.contextmanager
+    def only_tables_real(self) -> Iterator[None]:
+        """For an optimizer, whose state would add up if it were made of many small real tensors."""
+        self._largest_real_bytes = _LARGEST_TABLE_BYTES
+        try:
+            yield
+        finally:
+            self._largest_real_bytes = _LARGEST_REAL_BYTES
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.prim.device.default:
+            return args[0].fake_device
+        if func is torch.ops.aten.lift_fresh.default and has_strided_data(args[0]):
+            self._real[args[0].untyped_storage()] = True
+        args, kwargs = map_leaves(self.twin, (args, kwargs or {}))
+        if kwargs.get("device") is not None and kwargs["device"].type == "meta":
+            kwargs["device"] = self._device
+        inputs = tensors_in((args, kwargs))
+        are_real = not any(isinstance(tensor, FakeTensor) or is_wrapper(tensor) for tensor in inputs)
+        if func.namespace == "profiler" or (are_real and inputs and is_view(func)):
+            return func(*args, **kwargs)
+        # A collective never runs: its result depends on the other ranks, which would wait for it.
+        are_known = (
+            are_real
+            and "c10d" not in func.namespace
+            and all(self._real.get(t.untyped_storage(), False) for t in inputs if has_strided_data(t))
+        )
+        try:
+            with self._mode:
+                result = func(*args, **kwargs)
+        except NEEDS_VALUES:
+            if are_known:
+                return self._really(func, args, kwargs)
+            if func is not torch.ops.aten._local_scalar_dense.default or not args[0].is_floating_point():
+                raise
+            self._guessed(False)
+            return math.nan
+        if (
+            are_known
+            and sum(t.numel() * t.element_size() for t in tensors_in(result)) <= self._largest_real_bytes
+        ):
+            return self._really(func, args, kwargs)
+        for tensor in written_by(func, args, kwargs):
+            if not (isinstance(tensor, FakeTensor) or is_wrapper(tensor)):
+                self._real[tensor.untyped_storage()] = False
+                result = tensor if isinstance(result, Tensor) else result
+        return result
+
+    def _really(self, func: Any, args: Any, kwargs: Any) -> Any:
+        result = func(*args, **kwargs)
+        read = (t.untyped_storage() for t in tensors_in((args, kwargs)) if has_strided_data(t))
+        is_drawn = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) or any(
+            storage in self._drawn for storage in read
+        )
+        for tensor in filter(has_strided_data, tensors_in(result)):
+            self._real[tensor.untyped_storage()] = True
+            if is_drawn:
+                self._drawn.add(tensor.untyped_storage())
+        if is_drawn and func is torch.ops.aten._local_scalar_dense.default:
+            self._guessed(True)
+        return result

@@ -1,0 +1,1 @@
+"""Explains graph breaks, recompiles and compile errors from text and plain data, without torch."""

@@ -1,0 +1,59 @@
+"""The frames that Dynamo, or the user's backend, failed on."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Iterable
+
+from workbench.diagnostics import source_lines
+from workbench.diagnostics.break_causes import CAUSES, OTHER
+from workbench.diagnostics.frame_trace import FrameTrace
+from workbench.diagnostics.graph_breaks import read_report
+from workbench.diagnostics.values import TensorValue
+from workbench.record.schema import Finding
+
+_UNBOUND_SYMBOLS = "we only expect to bind basic symbols"
+
+
+def finding_of(trace: FrameTrace) -> Finding:
+    failure = trace.failure
+    assert failure is not None
+    where = source_lines.innermost([*trace.callers, trace.source, *failure.stack]) or trace.source
+    who = f"The backend {trace.backend}" if failure.is_backends else "Dynamo"
+    outcome = "" if trace.raised else ", which ran eagerly"
+    message = f"{who} failed in {trace.naming.function}{outcome}: {failure.description}"
+    views = [
+        name for name, value in trace.values.items() if isinstance(value, TensorValue) and value.placements
+    ]
+    if _UNBOUND_SYMBOLS in failure.description and views:
+        # The cure goes where the view is made, and the line being traced only uses it.
+        where = source_lines.innermost_own(trace.callers) or where
+        fix = (
+            "A view of a DTensor parameter can't have dynamic sizes. Detach it before the call: "
+            "p.view(-1).detach(). If it needs gradients, take the view inside the compiled function."
+        )
+    elif failure.is_break and trace.break_reports:
+        cause = CAUSES.get(read_report(trace.break_reports[-1], trace).cause, OTHER)
+        message = f"{trace.naming.function} must be one graph, as with fullgraph=True, but {cause.summary}."
+        fix = f"{cause.cure} Or allow graph breaks."
+    elif failure.is_backends:
+        fix = (
+            "Try another backend. wb.profile tries each piece of the graph alone, and shows which one fails."
+        )
+    else:
+        fix = "Rewrite this line, or keep it out of Dynamo's way with torch.compiler.disable."
+        fix = f"Check that the code runs without torch.compile. {fix}" if trace.raised else fix
+    return Finding("dynamo-error", "error", message, fix, where.file, where.line)
+
+
+def without_users_errors(traces: Iterable[FrameTrace], error: BaseException) -> list[FrameTrace]:
+    """Leaves out a failure if the frame then raised `error` when run eagerly: Dynamo only met it first."""
+    codes = {id(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__)}
+    return [t for t in traces if t.failure is None or t.raised or t.limit_hit or id(t.code) not in codes]
+
+
+def annotate(error: BaseException, finding: Finding) -> None:
+    """Adds the user's line and the cure to the exception, whose type and arguments stay as they are."""
+    note = f"workbench: this arose at {finding.file}:{finding.line}. {finding.fix}"
+    # As add_note does, which Python 3.10 lacks.
+    vars(error).setdefault("__notes__", []).append(note)

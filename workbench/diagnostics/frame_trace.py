@@ -1,0 +1,70 @@
+"""The record of one attempt of Dynamo's to compile a frame."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass, field
+from types import CodeType
+
+from workbench.diagnostics.guard_text import FailedGuard
+from workbench.diagnostics.source_lines import SourceLine, function_name
+from workbench.diagnostics.values import Naming, Value
+
+_RESUMED = "torch_dynamo_resume_in"
+
+
+@dataclass(frozen=True)
+class CompileError:
+    """An exception, without the frames and tensors that it holds."""
+
+    description: str
+    stack: list[SourceLine]
+    """From the compiled frame to the line that was being traced."""
+    is_break: bool
+    is_backends: bool
+    is_limit: bool
+    exception_id: int
+
+
+@dataclass(eq=False)
+class FrameTrace:
+    """All but the first few fields are filled only by a route that observes."""
+
+    code: CodeType
+    compiled_code: weakref.ref[CodeType] | None = None
+    """What runs in place of `code`. With none, the frame runs eagerly. While it lives, so do its graphs."""
+    compile_id: str | None = None
+    start_ns: int = 0
+    end_ns: int = 0
+    failure: CompileError | None = None
+    raised: bool = False
+    """Whether the failure reached the user's code."""
+    limit_hit: bool = False
+    runs: int = 1
+    is_users: bool = False
+    """Whether the user's own ``torch.compile`` asked for it."""
+    backend: str | None = None
+    is_dynamic: bool = False
+    """Whether ``dynamic=True`` was in force."""
+    earlier_compiles: int = 0
+    """How many entries the user's own cache had for this code, under the same backend."""
+    wrapped_id: int | None = None
+    """In the frame that torch puts around its own layers, which layer it is."""
+    break_reports: list[str] = field(default_factory=list)
+    failed_guards: list[FailedGuard] = field(default_factory=list)
+    matched_by_id: list[str] = field(default_factory=list)
+    values: dict[str, Value] = field(default_factory=dict)
+    naming: Naming = Naming("", {})
+    callers: list[SourceLine] = field(default_factory=list)
+    """Outermost first."""
+    eager_variants: set[object] = field(default_factory=set)
+    """Past the limit, one item for each compile that a higher limit would have allowed."""
+
+    @property
+    def source(self) -> SourceLine:
+        return SourceLine(self.code.co_filename, self.code.co_firstlineno, function_name(self.code.co_name))
+
+    @property
+    def is_resumed(self) -> bool:
+        """Whether the frame is the rest of a function, after a break."""
+        return self.code.co_name.startswith(_RESUMED)

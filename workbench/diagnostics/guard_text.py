@@ -1,0 +1,85 @@
+"""Reads Dynamo's account of a guard that failed: what kind of change it was, and to what."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from workbench.diagnostics.source_lines import SourceLine, parse_stack
+from workbench.diagnostics.values import AUTOCAST, GRAD_MODE
+
+_ACCOUNT = re.compile(
+    r"(?:(?P<compile_id>[\d!/]+): )?(?P<guard>.*?)(?:\s\s+# (?P<comment>.*))?$", re.MULTILINE
+)
+_NAME = r"(?P<subject>[A-Za-z_]\w*(?:\.\w+|\[[^\]]*\])*)"
+_TENSOR = r"tensor '(?P<subject>.+)' "
+_EXPECTED = r"expected (?P<old>.+), actual (?P<new>.+)"
+_WAS_OF_TYPE = r"(?:.*type=<\w+ '(?:.*\.)?(?P<old>\w+)'>)?"
+_CAUSES = [
+    (cause, re.compile(pattern))
+    for cause, pattern in (
+        ("backend", r"BACKEND_MATCH"),
+        # A guard on a view's base may itself raise, and then its text is the error's.
+        (
+            "view",
+            rf".*?(?<![\w.'\]]){_NAME}\._base\b|tuple index out of range|'NoneType' .* '(?:size|stride)'",
+        ),
+        ("shape", rf"{_TENSOR}size mismatch at index \d+\. {_EXPECTED}"),
+        ("dimensions", rf"{_TENSOR}rank mismatch\. {_EXPECTED}"),
+        ("dtype", rf"{_TENSOR}dtype mismatch\. {_EXPECTED}"),
+        ("strides", rf"{_TENSOR}stride mismatch at index \d+\. {_EXPECTED}"),
+        ("requires-grad", rf"{_TENSOR}requires_grad mismatch"),
+        ("device", rf"{_TENSOR}(?:dispatch key set|device index) mismatch"),
+        ("placement", r"__dtensor_spec|.*\._spec\b"),
+        ("type", r"expected type of '(?P<subject>.+)' to be"),
+        ("grad-mode", r"GLOBAL_STATE changed:.*grad_mode"),
+        ("autocast", r"GLOBAL_STATE changed:.*autocast"),
+        (
+            "global-state",
+            r"GLOBAL_STATE changed: (?P<subject>.*\S)|.*torch_function_mode_stack|.*CURRENT_DEVICE",
+        ),
+        ("aliasing", rf"Duplicate tensors? found|{_NAME} is (?!None|not None|True|False)[A-Za-z_]"),
+        ("type", rf"___check_type_id\({_NAME}, {_WAS_OF_TYPE}"),
+        ("identity", rf"___check_obj_id\({_NAME}, "),
+        ("identity", r"Cache line invalidated because (?P<subject>.+) got deallocated"),
+        ("identity", rf"\w+GuardAccessor: Not a function on {_NAME}"),
+        ("size-condition", rf".*?(?<![\w.'\]]){_NAME}\.size\(\)\["),
+        ("strides", rf".*?(?<![\w.'\]]){_NAME}\.(?:stride\(\)\[|storage_offset\(\))"),
+        ("length", rf"len\({_NAME}\) == (?P<old>\d+)"),
+        ("length", rf"(?:not |KeyError on |IndexError on ){_NAME}$"),
+        ("python-value", rf"{_NAME} (?:==|is) (?P<old>.+)"),
+        ("python-value", rf"[-\d. (]*(?:[<>]=?|!=)? ?{_NAME} ?(?:$|[<>%]|!=)"),
+    )
+]
+_SUBJECTS = {"grad-mode": GRAD_MODE, "autocast": AUTOCAST}
+
+
+@dataclass(frozen=True)
+class FailedGuard:
+    compile_id: str | None
+    """Of the earlier compile that it guards."""
+    text: str
+    cause: str
+    subject: str | None = None
+    old: str | None = None
+    new: str | None = None
+    source: SourceLine | None = None
+    """The line that made Dynamo depend on the subject."""
+
+
+def read(account: str) -> FailedGuard:
+    parts = _ACCOUNT.match(account)
+    assert parts is not None
+    text, comment = parts["guard"].strip(), parts["comment"] or ""
+    matches = ((cause, match.groupdict()) for cause, pattern in _CAUSES if (match := pattern.match(text)))
+    cause, found = next(matches, ("other", {}))
+    if cause == "size-condition" and "duck sizing" in comment:
+        cause = "equal-sizes"
+    elif cause == "size-condition" and "0/1 specialization" in comment:
+        cause = "size-one"
+    subject = found.get("subject") or _SUBJECTS.get(cause)
+    if subject:
+        subject = re.sub(r"^___from_numpy\((.*)\)$", r"\1", subject)
+        subject = re.sub(r"^L\['(\w+)'\]", r"\1", subject).removesuffix("._local_tensor")
+    source = next(reversed(parse_stack(account.partition("User stack trace:")[2])), None)
+    return FailedGuard(parts["compile_id"], text, cause, subject, found.get("old"), found.get("new"), source)

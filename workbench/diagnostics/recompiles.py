@@ -1,0 +1,239 @@
+"""The frames that Dynamo compiled again, and what had changed."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from workbench.diagnostics import source_lines
+from workbench.diagnostics.frame_trace import FrameTrace
+from workbench.diagnostics.guard_text import FailedGuard
+from workbench.diagnostics.source_lines import is_torch_file
+from workbench.diagnostics.values import GRAD_MODE, PythonValue, TensorValue, Value
+
+# In the order in which they count: a new number of dimensions is a new shape too.
+_ASPECTS: dict[str, Callable[[TensorValue], str]] = {
+    "type": lambda tensor: tensor.kind,
+    "device": lambda tensor: tensor.device,
+    "dtype": lambda tensor: tensor.dtype,
+    "requires-grad": lambda tensor: str(tensor.requires_grad),
+    "dimensions": lambda tensor: str(len(tensor.shape)),
+    "placement": lambda tensor: str(tensor.placements),
+    "shape": TensorValue.sizes,
+    "strides": lambda tensor: str(list(tensor.strides or ())),
+}
+SIZE_CAUSES = ("shape", "dimensions", "placement", "size-one", "size-condition", "equal-sizes", "view")
+_SUMMARIES = {
+    "shape": "the shape of {} changed",
+    "dimensions": "the number of dimensions of {} changed",
+    "size-one": "a size of {} went to or from 0 or 1",
+    "size-condition": "a size of {} crossed a condition in the code",
+    "equal-sizes": "sizes of {} that had been equal came apart",
+    "view": "{} is a view of a differently shaped tensor",
+    "placement": "the placement of {} changed",
+    "dtype": "the dtype of {} changed",
+    "device": "the device of {} changed",
+    "strides": "the strides of {} changed",
+    "requires-grad": "requires_grad of {} changed",
+    "python-value": "the Python value of {} changed",
+    "training-mode": "the module went between train() and eval()",
+    "length": "the length or the keys of {} changed",
+    "type": "the type of {} changed",
+    "identity": "{} is another object",
+    "shared-wrapper": "one decorator's code serves several functions",
+    "aliasing": "arguments went between being one tensor and being two",
+    "grad-mode": "grad mode changed",
+    "autocast": "autocast changed",
+    "global-state": "a global setting of torch's changed",
+    "backend": "it was compiled with another backend or other options",
+    "other": "a guard failed",
+}
+
+
+@dataclass(frozen=True)
+class Recompile:
+    """A row of `recompiles`."""
+
+    function: str
+    guard: str | None
+    limit_hit: bool
+    compile_s: float | None
+    file: str | None
+    line: int | None
+    cause: str
+    summary: str
+    argument: str | None
+    old: str | None
+    new: str | None
+    eager_calls: int | None
+    library: str | None
+
+
+@dataclass(frozen=True)
+class Change:
+    """A recompile, with what its cure depends on."""
+
+    row: Recompile
+    trace: FrameTrace
+    earlier: FrameTrace
+    """The compile that came nearest to serving."""
+    compiles: int
+    """How many the function's code had before."""
+    subject: str | None
+
+    def tensors(self) -> Iterator[tuple[str, TensorValue, TensorValue]]:
+        """Each tensor that differs, by its name, with what it was and is. A guard names only the first."""
+        for name, old, new in _changed_tensors(self.earlier, self.trace):
+            yield self.trace.naming(name), old, new
+
+    def kind(self) -> str | None:
+        """The name of the new value's type."""
+        new = self.trace.values.get(self.subject or "")
+        return None if new is None else new.kind
+
+
+def changes(
+    traces: Sequence[FrameTrace],
+    runs: Mapping[FrameTrace, int],
+    phases_s: Mapping[FrameTrace, dict[str, float]],
+) -> Iterator[Change]:
+    compiled: dict[object, list[FrameTrace]] = defaultdict(list)
+    for trace in traces:
+        same_code = compiled[id(trace.code), trace.is_users]
+        # All of torch's own layers enter Dynamo through one function. To it, a new layer is a recompile.
+        same_layer = [earlier for earlier in same_code if earlier.wrapped_id == trace.wrapped_id]
+        if candidates := same_layer or (same_code if trace.limit_hit else []):
+            earlier, guard = _nearest(trace, candidates)
+            guard = _refined(guard, earlier, trace)
+            compile_s = None if trace.limit_hit else sum(phases_s[trace].values())
+            eager_calls = (0 if trace.raised else runs[trace]) if trace.limit_hit else None
+            row = _row(guard, earlier, trace, compile_s, eager_calls)
+            yield Change(row, trace, earlier, len(same_code), guard.subject)
+        if trace.compiled_code is not None:
+            same_code.append(trace)
+
+
+def summary(cause: str, argument: str | None) -> str:
+    return _SUMMARIES[cause].format(f"`{argument}`" if argument else "an input")
+
+
+def _nearest(trace: FrameTrace, candidates: Sequence[FrameTrace]) -> tuple[FrameTrace, FailedGuard]:
+    """Every earlier compile has a guard that failed. The news is in that of the most similar."""
+    guards = {guard.compile_id: guard for guard in trace.failed_guards}
+
+    def distance(earlier: FrameTrace) -> tuple[bool, bool, int]:
+        guard = guards.get(earlier.compile_id)
+        differing = sum(_differences(earlier.values.get(name), new) for name, new in trace.values.items())
+        return _wrap_different_things(earlier, trace), guard is None or guard.cause == "backend", differing
+
+    earlier = min(reversed(candidates), key=distance)
+    if earlier.compile_id in guards:
+        return earlier, guards[earlier.compile_id]
+    # Dynamo gives no reason where it files the compiles under different objects.
+    subject = next(iter(earlier.matched_by_id), None)
+    return earlier, FailedGuard(None, "", "identity" if subject else "other", subject)
+
+
+def _wrap_different_things(earlier: FrameTrace, trace: FrameTrace) -> bool:
+    return trace.naming.is_wrapper and earlier.naming.function != trace.naming.function
+
+
+def _differences(old: Value | None, new: Value) -> int:
+    if old != new and isinstance(old, TensorValue) and isinstance(new, TensorValue):
+        return sum(aspect(old) != aspect(new) for aspect in _ASPECTS.values()) - (old.shape != new.shape)
+    return old != new
+
+
+def _changed_tensors(
+    earlier: FrameTrace, trace: FrameTrace
+) -> Iterator[tuple[str, TensorValue, TensorValue]]:
+    for name, new in trace.values.items():
+        old = earlier.values.get(name)
+        if isinstance(old, TensorValue) and isinstance(new, TensorValue) and old != new:
+            yield name, old, new
+
+
+def _refined(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> FailedGuard:
+    """The frame's real values say more than the guard's text, above all of tensor subclasses."""
+    if _wrap_different_things(earlier, trace):
+        return FailedGuard(
+            None, guard.text, "shared-wrapper", None, earlier.naming.function, trace.naming.function
+        )
+    cause, subject = guard.cause, guard.subject
+    is_enclosed = (subject or "").removesuffix(".__code__") in trace.code.co_freevars
+    if trace.naming.is_wrapper and cause == "identity" and is_enclosed:
+        return FailedGuard(None, guard.text, "shared-wrapper")  # One function has the decorator twice.
+    changed = {name: (old, new) for name, old, new in _changed_tensors(earlier, trace)}
+    if cause in ("placement", "other") or (cause in _ASPECTS and cause != "type" and subject not in changed):
+        holders = (name for name in changed if subject is None or subject.startswith(f"{name}."))
+        subject = next(holders, subject)
+    if subject in changed and (cause in _ASPECTS or cause == "other"):
+        old, new = changed[subject]
+        differing = [name for name, aspect in _ASPECTS.items() if aspect(old) != aspect(new)]
+        cause = cause if cause in differing and cause not in ("shape", "strides") else differing[0]
+    elif cause == "size-one" and subject in changed and not _has_size_gone_to_or_from_one(*changed[subject]):
+        cause = "size-condition"  # One guard holds both bounds of a size, and explains only the lower.
+    elif cause == "device" and earlier.values.get(GRAD_MODE) != trace.values.get(GRAD_MODE):
+        cause, subject = "grad-mode", GRAD_MODE  # Inference mode shows in a tensor's dispatch keys.
+    elif cause in ("identity", "python-value") and subject is not None:
+        cause = _cause_by_values(guard, earlier.values.get(subject), trace.values.get(subject))
+    return dataclasses.replace(guard, cause=cause, subject=subject)
+
+
+def _has_size_gone_to_or_from_one(old: TensorValue, new: TensorValue) -> bool:
+    return any(was != now and min(was, now) < 2 for was, now in zip(old.shape, new.shape, strict=False))
+
+
+def _cause_by_values(guard: FailedGuard, old: Value | None, new: Value | None) -> str:
+    """Dynamo guards some constants by their identity, and meets a new type at whichever guard comes first."""
+    if (guard.subject or "").endswith(".training"):
+        return "training-mode"
+    if isinstance(new, PythonValue) and new.is_constant:
+        return "type" if isinstance(old, TensorValue) else "python-value"
+    is_new_type = new is not None and (
+        guard.text.endswith("is None") or (old is not None and old.kind != new.kind)
+    )
+    return "type" if is_new_type else guard.cause
+
+
+def _row(
+    guard: FailedGuard,
+    earlier: FrameTrace,
+    trace: FrameTrace,
+    compile_s: float | None,
+    eager_calls: int | None,
+) -> Recompile:
+    subject = guard.subject or ""
+    is_named = subject and not subject.startswith(("<", "___stack"))
+    argument = trace.naming(subject) if is_named else None
+    old = _in_words(earlier.values.get(subject), guard.cause) or guard.old
+    new = _in_words(trace.values.get(subject), guard.cause) or guard.new
+    if old == new:
+        old = new = None
+    where = guard.source if guard.source and not source_lines.is_machinery(guard.source.file) else None
+    where = where or source_lines.innermost_own(trace.callers) or trace.source
+    return Recompile(
+        function=trace.naming.function if trace.naming.is_wrapper else trace.source.function,
+        guard=guard.text or None,
+        limit_hit=trace.limit_hit,
+        compile_s=compile_s,
+        file=where.file,
+        line=where.line,
+        cause=guard.cause,
+        summary=summary(guard.cause, argument),
+        argument=argument,
+        old=old,
+        new=new,
+        eager_calls=eager_calls,
+        library=None if is_torch_file(trace.source.file) else source_lines.library_of(trace.source.file),
+    )
+
+
+def _in_words(value: Value | None, cause: str) -> str | None:
+    if isinstance(value, TensorValue) and cause in SIZE_CAUSES:
+        return value.sizes()
+    if isinstance(value, TensorValue) and cause in _ASPECTS:
+        return _ASPECTS[cause](value)
+    return None if value is None else str(value)

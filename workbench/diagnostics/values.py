@@ -1,0 +1,69 @@
+"""Plain descriptions of the values that a frame held when Dynamo compiled it, and their names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+GRAD_MODE, AUTOCAST = "<grad mode>", "<autocast>"
+_PLAINER = (
+    (r"\._local_tensor\b|\.__code__$", ""),
+    (r"\._modules\['(\d+)'\]", r"[\1]"),
+    (r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]", r".\1"),
+    (r"^G\['(?:__import_)?(\w+)'\]", r"\1"),
+    (r"_dot_", "."),
+)
+
+
+@dataclass(frozen=True)
+class TensorValue:
+    """Of a DTensor, `shape` is the global one."""
+
+    kind: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None
+    dtype: str
+    device: str
+    requires_grad: bool
+    local_shape: tuple[int, ...] | None = None
+    placements: str | None = None
+
+    def sizes(self) -> str:
+        local = "" if self.local_shape is None else f" {self.placements}, local {list(self.local_shape)}"
+        return f"{list(self.shape)}{local}"
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.sizes()}"
+
+
+@dataclass(frozen=True)
+class PythonValue:
+    kind: str
+    text: str
+    is_constant: bool = False
+    """Whether it is known by its value, as a number is, and not by its identity."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+Value = TensorValue | PythonValue
+
+
+@dataclass(frozen=True)
+class Naming:
+    """The user's words for a frame and its values, which a decorator knows as ``wrapper`` and ``args[0]``."""
+
+    function: str
+    aliases: Mapping[str, str]
+    is_wrapper: bool = False
+
+    def __call__(self, name: str) -> str:
+        for alias, meant in self.aliases.items():
+            if name == alias or name.startswith((f"{alias}.", f"{alias}[")):
+                name = meant + name.removeprefix(alias)
+                break
+        for pattern, plainer in _PLAINER:
+            name = re.sub(pattern, plainer, name)
+        return name

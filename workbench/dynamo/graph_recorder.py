@@ -1,0 +1,174 @@
+"""Records each graph that Dynamo makes, and the real inputs of its calls."""
+
+from __future__ import annotations
+
+import contextlib
+import sysconfig
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from workbench.compat.distributed import ddp
+from workbench.compat.dynamo import routing, tracing
+from workbench.compat.fx import graph_meta
+from workbench.compat.runtime import autograd
+from workbench.compat.runtime.dispatch import has_strided_data, unobserved
+from workbench.diagnostics import source_lines
+from workbench.diagnostics.frame_trace import FrameTrace
+from workbench.diagnostics.source_lines import SourceLine
+from workbench.dynamo import gradients
+from workbench.dynamo.captured import Capture, CapturedGraph, GraphUse
+from workbench.dynamo.compile_observer import CompileObserver
+from workbench.record.schema import Finding
+from workbench.state.ambient import Ambient
+from workbench.state.layout import Layout
+from workbench.state.output_capture import OutputCapture
+from workbench.state.snapshot import Snapshot
+from workbench.state.tensor_store import TensorStore
+
+BorrowRule = Callable[[Tensor, bool], bool]
+"""Given an input and whether it is a weight: will its values still be there when it is replayed?"""
+
+
+class GraphRecorder:
+    """With `users_backends`, compiled code runs under the backend that the user gave it; else as traced."""
+
+    def __init__(
+        self,
+        tensor_store: TensorStore,
+        output_capture: OutputCapture,
+        borrow: BorrowRule,
+        *,
+        users_backends: bool,
+    ) -> None:
+        self.tensor_store = tensor_store
+        self.borrow = borrow
+        self.graphs: list[CapturedGraph] = []
+        self.observer = CompileObserver(output_capture, users_backends=users_backends)
+        self._users_backends = users_backends
+        self._dynamo_is_off = tracing.why_dynamo_is_off()
+        self._route = routing.Route(self._compile, self.observer)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        announce = autograd.around_backward(lambda roots, _: gradients.trace_backward(roots))
+        with (
+            contextlib.closing(self._route),
+            self._route.active(),
+            announce,
+            ddp.cutting_later(),
+            self.observer.following(self._route.traces),
+        ):
+            yield
+
+    def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
+        trace = self._route.tracing
+        assert trace is not None
+        with self.observer.taking_in(trace, module):
+            # Copied first: a backend may rewrite the graph that it is given.
+            copy = graph_meta.copy_graph(module)
+            source = _source_of(copy, trace.code)
+        backend = users if self._users_backends else tracing.as_traced
+        return _RecordedGraph(
+            self, trace, copy, source, ddp.compile_by_bucket(backend, module, examples, copy)
+        )
+
+    def result(self, when_nothing_ran: str) -> Capture:
+        capture = self.observer.result(self.graphs)
+        if not self.graphs:
+            cause = when_nothing_ran
+            fix = "Profile code that runs tensor operations which torch.compile can trace."
+            if self._dynamo_is_off:
+                cause, fix = f"Dynamo is switched off: {self._dynamo_is_off}", "Switch it on."
+            elif any(finding.code == "dynamo-error" for finding in capture.findings):
+                cause, fix = "compiling failed before there was one", "Mend that failure first."
+            elif capture.breaks and all(row.cause in ("ddp", "fsdp") for row in capture.breaks):
+                cause = "under DDP or FSDP, Dynamo compiles neither torch's bare layers nor a checkpoint"
+                fix = (
+                    "Call the layers from a module of your own, and put checkpoints inside the FSDP wrappers."
+                )
+            elif capture.breaks:
+                cause = "graph breaks left no tensor operation for Dynamo to compile"
+                fix = "Mend the breaks, starting with any that makes Dynamo skip a function."
+            capture.findings.append(Finding("no-graphs", "error", f"No graph was captured: {cause}.", fix))
+        return capture
+
+
+class _RecordedGraph:
+    """Stands in for a compiled graph. It joins the capture at its first call: Dynamo discards some."""
+
+    def __init__(
+        self, recorder: GraphRecorder, trace: FrameTrace, module: GraphModule, source: SourceLine, run: Any
+    ) -> None:
+        self._recorder = recorder
+        self._trace = trace
+        self._module = module
+        self._source = source
+        self._run = run
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        self._varying = [i for i, node in enumerate(self._placeholders) if graph_meta.is_symbolic(node)]
+        self._uses: dict[tuple[Any, ...], GraphUse] = {}
+        self._graph: CapturedGraph | None = None
+
+    def __call__(self, *inputs: Any) -> Any:
+        observer = self._recorder.observer
+        observer.clock.start_graph()
+        try:
+            return self._run(*inputs) if observer.is_repeating else self._record(inputs)
+        finally:
+            observer.clock.go_on()
+
+    def _record(self, inputs: Sequence[Any]) -> Any:
+        shapes = tuple(_shape_of(inputs[position]) for position in self._varying)
+        if shapes not in self._uses:
+            with unobserved():
+                self._add_use(shapes, inputs)
+        use = self._uses[shapes]
+        use.calls += 1
+        start = autograd.next_position()
+        outputs = self._run(*inputs)
+        gradients.mark_outputs(outputs, start, use.gradients)
+        return outputs
+
+    def _add_use(self, shapes: tuple[Any, ...], inputs: Sequence[Any]) -> None:
+        recorder, named = self._recorder, list(zip(self._placeholders, inputs, strict=True))
+        weights = {id(value) for node, value in named if graph_meta.is_weight(node)}
+        snapshot = Snapshot(
+            inputs, recorder.tensor_store, lambda tensor: recorder.borrow(tensor, id(tensor) in weights)
+        )
+        floats = tuple(
+            (node.name, float(value)) for node, value in named if graph_meta.is_wrapped_float(node)
+        )
+        if self._graph is None:
+            self._graph = CapturedGraph(f"g{len(recorder.graphs)}", self._module, self._source, [])
+            recorder.graphs.append(self._graph)
+            recorder.observer.graph_ids[self._trace] = self._graph.id
+        self._uses[shapes] = GraphUse(snapshot, Ambient.current(), floats)
+        self._graph.uses.append(self._uses[shapes])
+
+
+def _shape_of(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return (value.shape, Layout.of(value).strides) if has_strided_data(value) else value.shape
+
+
+def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
+    """Where the graph starts: in the compiled function, or past the wrappers that a library put around it."""
+    computing = (node for node in module.graph.nodes if node.op.startswith("call"))
+    stacks = [stack for node in computing if (stack := graph_meta.source_stack(node))]
+    start = SourceLine(code.co_filename, code.co_firstlineno, source_lines.function_name(code.co_name))
+    for depth, start in enumerate(stacks[0] if stacks else ()):
+        only_passes_on = all(len(stack) > depth + 1 and stack[depth] == start for stack in stacks)
+        if not (only_passes_on and _is_library(start.file)):
+            break
+    # One of torch's own layers, called by itself, is better found by the line that called it.
+    return (source_lines.calling_line() or start) if source_lines.is_torch_file(start.file) else start
+
+
+def _is_library(file: str) -> bool:
+    return any(Path(file).is_relative_to(sysconfig.get_path(kind)) for kind in ("purelib", "stdlib"))

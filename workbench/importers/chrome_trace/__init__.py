@@ -1,0 +1,1 @@
+"""Imports the Chrome traces that the PyTorch profiler writes."""

@@ -1,0 +1,188 @@
+"""``import_trace``: a file, or a folder with a file for each rank, as a stored run."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import pandas as pd
+
+from workbench import units
+from workbench.analysis import trace_findings
+from workbench.analysis.operators import summarize
+from workbench.analysis.steps import step_table, whole_steps
+from workbench.errors import OptionError, WorkbenchError
+from workbench.importers import BACKEND
+from workbench.importers.chrome_trace.parser import NotATraceError, Trace, read_trace
+from workbench.options import Options
+from workbench.record import schema
+from workbench.record.store import StorePath, locate, require_writable
+from workbench.record.writer import RunWriter, all_or_nothing
+
+_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?(\.json)?(\.gz)?$")
+_RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_ ]?(\d{1,9})", re.IGNORECASE)
+_VERSIONS = {
+    "cuda_runtime_version": "cuda",
+    "cuda_driver_version": "cuda_driver",
+    "cupti_version": "cupti",
+    "hip_runtime_version": "hip",
+    "hip_driver_version": "hip_driver",
+}
+_SETTINGS = ("record_shapes", "with_stack", "profile_memory", "with_flops", "with_modules")
+
+
+def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None) -> Path:
+    """Stores a trace, or a folder with one for each rank, as a run. Gives the run's folder."""
+    Options(name=name, store=store)
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"import_trace needs the path of a file or folder, not {type(path).__name__}.")
+    path, root = Path(path).expanduser(), locate(store)
+    files = _files_in(path) if os.path.isdir(path) else [path]  # noqa: PTH112
+    require_writable(root)
+    default_name = units.printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
+    with all_or_nothing(root, name or default_name, {"backends": [BACKEND], "imported": "trace"}) as writer:
+        ranks = _Ranks(writer)
+        with writer.table_in_parts("events") as add_events:
+            for file in files:
+                if (events := ranks.read(file, is_alone=file == path)) is not None:
+                    add_events(events)
+                del events
+        if not ranks.files:
+            raise WorkbenchError(
+                f"Can't import {path}: no file in it is a trace. {next(iter(ranks.skipped.values()))}"
+            )
+        ranks.finish()
+    return root / writer.id
+
+
+def _files_in(folder: Path) -> list[Path]:
+    try:
+        files = [file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")]
+    except OSError as error:
+        raise WorkbenchError(f"Can't import {folder}: {error.strerror}.") from error
+    if not files:
+        raise WorkbenchError(f"Can't import {folder}: the folder holds no files.")
+    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
+
+
+class _Ranks:
+    """Reads one file at a time, and keeps only its summaries."""
+
+    def __init__(self, writer: RunWriter) -> None:
+        self.files: dict[int, str] = {}
+        self.skipped: dict[str, str] = {}
+        self.notes: list[schema.Finding] = []
+        self._writer = writer
+        self._tables: dict[str, list[pd.DataFrame]] = collections.defaultdict(list)
+        self._environment: dict[str, Any] = {}
+        self._partial = False
+        self._are_ranks = True
+
+    def read(self, file: Path, *, is_alone: bool) -> pd.DataFrame | None:
+        file_name = units.printable(file.name)
+        try:
+            with self._writer.new_trace() as copy:
+                trace = read_trace(file, copy.write)
+        except NotATraceError as error:
+            if is_alone:
+                raise
+            self.skipped[file_name] = units.printable(str(error))
+            return None
+        rank_id = self._rank_of(trace.metadata, file_name, is_alone)
+        self.files[rank_id] = file_name
+        base_ns = trace.metadata.get("baseTimeNanoseconds")
+        start_ns = trace.first_ns + (base_ns if isinstance(base_ns, int) else 0)
+        self._writer.list_trace(copy, BACKEND, rank_id, origin=file_name, start_ns=start_ns)
+        self._environment = self._environment or _environment(trace)
+        self._partial |= trace.damage.cut is not None
+        self.notes += trace.damage.findings(file_name, len(trace.events))
+        self.notes += trace_findings.gaps(trace.events, file_name)
+        keys: dict[str, Any] = {"backend": BACKEND, "rank_id": rank_id}
+        self._tables["ops"].append(summarize(trace.events).assign(**keys))
+        self._tables["steps"].append(step_table(trace.events).assign(**keys))
+        backend = pd.Categorical([BACKEND]).repeat(len(trace.events))
+        return trace.events.assign(backend=backend, rank_id=rank_id)
+
+    def finish(self) -> None:
+        tables = {
+            name: schema.conform(
+                name, pd.concat(parts).sort_values("rank_id", kind="stable", ignore_index=True)
+            )
+            for name, parts in self._tables.items()
+        }
+        steps = whole_steps(tables["steps"])
+        if self.skipped:
+            names = units.shortened(", ".join(self.skipped), 200)
+            first = next(iter(self.skipped.values()))
+            self.notes.append(
+                schema.Finding("trace-skipped", "warning", f"Files were left out: {names}.", first)
+            )
+        found = [*self.notes, *trace_findings.derive(steps)]
+        if self._are_ranks:
+            found += trace_findings.straggler(steps, self._environment.get("world_size"))
+        tables["findings"] = schema.make_table("findings", map(dataclasses.asdict, schema.by_severity(found)))
+        tables["totals"] = schema.make_table("totals", _totals(steps, sorted(self.files)))
+        for name, table in tables.items():
+            self._writer.write_table(name, table)
+        self._writer.update(
+            **self._environment,
+            device=", ".join(dict.fromkeys(steps["device"])),
+            status="incomplete" if self._partial else "complete",
+            partial=self._partial,
+            ranks=sorted(self.files),
+            headline=trace_findings.headline(steps, partial=self._partial),
+        )
+
+    def _rank_of(self, metadata: Mapping[str, Any], file_name: str, is_alone: bool) -> int:
+        rank_id = _count_at(metadata, "distributedInfo", "rank")
+        if rank_id is None and not is_alone:
+            named = _RANK_IN_NAME.search(file_name)
+            rank_id = int(named[1]) if named else max(self.files, default=-1) + 1
+            self._are_ranks &= named is not None
+            how = "name" if named else "place. It may be another recording of the same process"
+            message = f"{file_name} records no rank, so it is taken as rank {rank_id}, by its {how}."
+            self.notes.append(schema.Finding("rank-unknown", "info", message))
+        if rank_id in self.files:
+            raise WorkbenchError(
+                f"{self.files[rank_id]} and {file_name} are both of rank {rank_id}. "
+                "A folder must hold one trace for each rank, so import these one at a time."
+            )
+        return rank_id or 0
+
+
+def _count_at(metadata: Mapping[str, Any], outer: str, key: str) -> int | None:
+    value = section.get(key) if isinstance(section := metadata.get(outer), dict) else None
+    try:
+        return msgspec.convert(value, Annotated[int, msgspec.Meta(ge=0, lt=2**31)], strict=False)  # type: ignore[no-any-return]
+    except msgspec.ValidationError:
+        return None
+
+
+def _environment(trace: Trace) -> dict[str, Any]:
+    metadata = trace.metadata
+    has_gpu = (trace.events["device"] != "cpu").any()
+    described = metadata.get("deviceProperties")
+    names = [str(d["name"]) for d in (described if isinstance(described, list) else ()) if _has_name(d)]
+    return {
+        "device_name": ", ".join(dict.fromkeys(names)) if has_gpu and names else None,
+        "world_size": _count_at(metadata, "distributedInfo", "world_size"),
+        "versions": {name: str(metadata[key]) for key, name in _VERSIONS.items() if key in metadata},
+        "options": {key: bool(metadata[key]) for key in _SETTINGS if key in metadata},
+    }
+
+
+def _has_name(device: object) -> bool:
+    return isinstance(device, dict) and "name" in device
+
+
+def _totals(steps: pd.DataFrame, ranks: Sequence[int]) -> list[dict[str, Any]]:
+    marked = steps.dropna(subset="step").drop_duplicates(["rank_id", "step"])
+    means = marked.groupby("rank_id")["duration_us"].mean()
+    common = {"backend": BACKEND, "status": "ok", "basis": "trace"}
+    return [{**common, "rank_id": rank_id, "step_us": means.get(rank_id)} for rank_id in ranks]

@@ -1,0 +1,174 @@
+"""The timed events of a trace as columns of numbers, with each text held once."""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.analysis.operators import STEP_MARKER
+from workbench.importers.chrome_trace import limits
+from workbench.importers.chrome_trace.damage import Damage
+from workbench.importers.chrome_trace.event import Event, Mark
+
+KINDS = ("annotation", "python", "op", "runtime", "kernel", "memcpy", "memset")
+"""Of two equal spans, the one of the earlier kind encloses the other."""
+ANNOTATION, PYTHON, OP, RUNTIME, KERNEL, MEMCPY, MEMSET = range(len(KINDS))
+
+_NO_WORK = -1
+_CATEGORIES = {
+    "user_annotation": ANNOTATION,
+    **dict.fromkeys(("python", "python_function"), PYTHON),
+    **dict.fromkeys(("runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "xpu_driver"), RUNTIME),
+    "kernel": KERNEL,
+    **dict.fromkeys(("memcpy", "gpu_memcpy"), MEMCPY),
+    **dict.fromkeys(("memset", "gpu_memset"), MEMSET),
+    # The profiler's own span and costs, waits, and annotations repeated on a GPU's track.
+    **dict.fromkeys(
+        ("trace", "overhead", "cuda_sync", "gpu_user_annotation", "cuda_profiler_range"), _NO_WORK
+    ),
+}
+_LEGACY_GPU = "CUDA functions"
+_LONGEST_US = 1e15
+"""With the bounds on a start, it keeps nanoseconds within 64 bits."""
+
+
+class _Numbering(dict[Hashable, int]):
+    def __missing__(self, key: Hashable) -> int:
+        number = self[key] = len(self)
+        return number
+
+    def of(self, events: Sequence[Event], *fields: str) -> NDArray[np.int32]:
+        keys = map(operator.attrgetter(*fields), events)
+        return np.fromiter(map(self.__getitem__, keys), np.int32, len(events))
+
+
+@dataclass
+class Spans:
+    """In order of time, whatever the file's order. `name`, `lane` and `mark` index the lists."""
+
+    kind: NDArray[np.int8]
+    name: NDArray[np.int32]
+    lane: NDArray[np.int32]
+    mark: NDArray[np.int32]
+    start_ns: NDArray[np.int64]
+    end_ns: NDArray[np.int64]
+    correlation: NDArray[np.int64]
+    external_id: NDArray[np.int64]
+    sequence: NDArray[np.int64]
+    names: list[str]
+    lanes: list[tuple[str, str]]
+    """Process and thread, or device and stream."""
+    marks: list[Mark | None]
+
+    def named(self, *prefixes: str) -> NDArray[np.bool_]:
+        return np.array([name.startswith(prefixes) for name in self.names])[self.name]
+
+
+def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
+    names, tracks, marks = _Numbering(), _Numbering(), _Numbering({None: 0})
+    parts: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
+    begun: defaultdict[object, list[Event]] = defaultdict(list)
+    count = 0
+    for batch in batches:
+        events = [event for event in batch if event.ph == "X"]
+        if halves := [event for event in batch if event.ph in ("B", "E")]:
+            events += _paired(halves, begun, damage)
+        if (count := count + len(events)) > limits.EVENTS:
+            raise limits.exceeded(f"it has more than {limits.EVENTS:,} events")
+        columns = {
+            "name": names.of(events, "name"),
+            "track": tracks.of(events, "cat", "pid", "tid"),
+            "mark": marks.of(events, "args.mark"),
+            **_numbers(events),
+        }
+        for key, column in columns.items():
+            parts[key].append(column)
+    damage.dropped += sum(map(len, begun.values()))
+    if not count:
+        raise _nothing_timed(damage)
+    merged = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
+    return _ordered(merged, list(names), list(tracks), list(marks), damage)
+
+
+def _paired(halves: list[Event], begun: defaultdict[object, list[Event]], damage: Damage) -> list[Event]:
+    whole = []
+    for event in halves:
+        stack = begun[str(event.pid), str(event.tid)]
+        if event.ph == "B":
+            stack.append(event)
+        elif stack:
+            whole.append(msgspec.structs.replace(stack[-1], dur=event.ts - stack.pop().ts))
+        else:
+            damage.dropped += 1
+    return whole
+
+
+def _numbers(events: Sequence[Event]) -> dict[str, NDArray[Any]]:
+    def column(field: str, dtype: type) -> NDArray[Any]:
+        return np.fromiter(map(operator.attrgetter(field), events), dtype, len(events))
+
+    start_us, duration_us = column("ts", np.float64), column("dur", np.float64)
+    timed = (start_us > -_LONGEST_US) & (start_us < 4 * _LONGEST_US)
+    timed &= (duration_us >= 0) & (duration_us < _LONGEST_US)
+    start_ns = _nanoseconds(np.where(timed, start_us, 0))
+    return {
+        "timed": timed,
+        "start_ns": start_ns,
+        "end_ns": start_ns + _nanoseconds(np.where(timed, duration_us, 0)),
+        "correlation": column("args.correlation", np.int64),
+        "external_id": np.maximum(
+            column("args.external_id", np.int64), column("args.old_external_id", np.int64)
+        ),
+        "sequence": column("args.sequence", np.int64),
+    }
+
+
+def _nanoseconds(time_us: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Whole and fraction apart: their product with 1000 is past what a float holds exactly."""
+    whole = np.floor(time_us)
+    return whole.astype(np.int64) * 1000 + np.rint((time_us - whole) * 1000).astype(np.int64)
+
+
+def _ordered(
+    columns: dict[str, NDArray[Any]], names: list[Any], tracks: list[Any], marks: list[Any], damage: Damage
+) -> Spans:
+    # Sorted, so that no number depends on the order of the file. One thread may be both 7 and "7".
+    lanes = sorted({(str(pid), str(tid)) for _, pid, tid in tracks})
+    lane_numbers = {lane: number for number, lane in enumerate(lanes)}
+    by_name = sorted(range(len(names)), key=names.__getitem__)
+    track = columns.pop("track")
+    columns["lane"] = np.array([lane_numbers[str(pid), str(tid)] for _, pid, tid in tracks], np.int32)[track]
+    kind = columns["kind"] = np.array([_kind(category, pid) for category, pid, _ in tracks], np.int8)[track]
+    is_marker = np.array([name.startswith(STEP_MARKER) for name in names])[columns["name"]]
+    kind[is_marker & (kind == OP)] = ANNOTATION
+    columns["name"] = np.argsort(by_name).astype(np.int32)[columns["name"]]
+
+    timed, is_work = columns.pop("timed"), kind != _NO_WORK
+    damage.dropped += int((is_work & ~timed).sum())
+    keys = [columns[key] for key in ("lane", "name", "correlation", "external_id", "kind")]
+    order = np.lexsort([*keys, -columns["end_ns"], columns["start_ns"]])
+    del keys
+    order = order[(timed & is_work)[order]]
+    if not len(order):
+        raise _nothing_timed(damage)
+    ordered = {key: columns.pop(key)[order] for key in list(columns)}
+    return Spans(**ordered, names=[names[number] for number in by_name], lanes=lanes, marks=marks)
+
+
+def _kind(category: str, pid: object) -> int:
+    return KERNEL if pid == _LEGACY_GPU else _CATEGORIES.get(category.lower(), OP)
+
+
+def _nothing_timed(damage: Damage) -> Exception:
+    if damage.cut is not None:
+        return limits.UnreadableError(
+            f"{damage.bad_stream or damage.cut}, before the first whole timed event."
+        )
+    return limits.UnreadableError("it isn't a profiler trace, or an empty one: it holds no timed events.")

@@ -1,0 +1,1 @@
+"""Imports the snapshots that CUDA's caching allocator writes."""

@@ -1,0 +1,158 @@
+"""``import_snapshot``: a file of ``torch.cuda.memory._dump_snapshot`` as a stored run."""
+
+from __future__ import annotations
+
+import gzip
+import os
+import pickle
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.errors import OptionError, WorkbenchError
+from workbench.importers import BACKEND, GZIP_MAGIC
+from workbench.importers.memory_snapshot.allocator import Device, devices_of
+from workbench.options import Options
+from workbench.record import schema
+from workbench.record.schema import Finding
+from workbench.record.store import StorePath, locate, require_writable
+from workbench.record.writer import all_or_nothing
+from workbench.units import counted, printable, size
+
+_FRAGMENTED = 0.1
+_MOST_FAILURES = 5
+_PICKLE = b"\x80"
+_EXPANDABLE = "The free memory is in pieces. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """A pickle can run code only through a class or function that it looks up."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        raise pickle.UnpicklingError(
+            f"it refers to {module}.{name}. A snapshot is plain data, so nothing was run"
+        )
+
+
+def is_pickle(path: Path) -> bool:
+    try:
+        with _opened(path) as file:
+            return bool(file.read(1) == _PICKLE)
+    except (OSError, EOFError, zlib.error):
+        return False
+
+
+def _opened(path: Path) -> Any:
+    with path.open("rb") as file:
+        return gzip.open(path) if file.read(2) == GZIP_MAGIC else path.open("rb")
+
+
+def import_snapshot(
+    path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None
+) -> Path:
+    """Stores a snapshot as a run, and gives the run's folder. Nothing in the pickle is executed."""
+    Options(name=name, store=store)
+    if not isinstance(path, str | os.PathLike):
+        raise OptionError(f"import_snapshot needs the path of a file, not {type(path).__name__}.")
+    path, root = Path(path).expanduser(), locate(store)
+    require_writable(root)
+    devices = _read(path)
+    fullest = max(devices, key=lambda device: (device.peak_bytes or 0, device.reserved_bytes))
+    timelines = [d.history.rows().assign(device=d.name) for d in devices if d.history is not None]
+    memory = pd.concat(timelines, ignore_index=True) if timelines else pd.DataFrame()
+    total = {"backend": BACKEND, "status": "ok", "basis": "snapshot", "peak_bytes": fullest.peak_bytes}
+    found = schema.by_severity(finding for device in devices for finding in _findings(device))
+    tables = {
+        "memory": schema.conform("memory", memory.assign(backend=BACKEND, source="measured", rank_id=0)),
+        "segments": schema.make_table("segments", (row for device in devices for row in device.segments)),
+        "totals": schema.make_table("totals", [total]),
+        "findings": schema.findings_table(found),
+    }
+    meta = {
+        "status": "complete",
+        "imported": "snapshot",
+        "backends": [BACKEND],
+        "device": ", ".join(device.name for device in devices),
+        "peak_bytes": {device.name: device.peak_bytes for device in devices},
+        "headline": _headline(fullest, sum(len(device.failures) for device in devices)),
+        **dict.fromkeys(("device_name", "world_size")),
+        "versions": {},
+        "options": {},
+    }
+    with all_or_nothing(root, name or printable(path.name.partition(".")[0]) or "snapshot", meta) as writer:
+        for table_name, table in tables.items():
+            writer.write_table(table_name, table)
+        writer.update()
+    return root / writer.id
+
+
+def _read(path: Path) -> list[Device]:
+    try:
+        with _opened(path) as file:
+            snapshot = _PlainUnpickler(file).load()
+    except OSError as error:
+        raise WorkbenchError(f"Can't import {path}: {error.strerror or error}.") from error
+    except Exception as error:  # A damaged pickle can raise almost anything.
+        cause = "it is empty, or cut short" if isinstance(error, EOFError) else f"{error}"
+        raise WorkbenchError(f"Can't import {path} as a memory snapshot: {cause}.") from None
+    snapshot = {"segments": snapshot} if isinstance(snapshot, list) else snapshot
+    try:
+        devices = devices_of(snapshot["segments"], snapshot.get("device_traces") or ())
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        cause = (
+            f"it has no {error}"
+            if isinstance(error, KeyError)
+            else f"its contents aren't those of one ({error})"
+        )
+        raise WorkbenchError(f"Can't import {path} as a memory snapshot: {cause}.") from None
+    if not devices:
+        raise WorkbenchError(f"Can't import {path}: the snapshot has no segments and no history.")
+    return devices
+
+
+def _headline(device: Device, failures: int) -> str:
+    failed = f" It ran out of memory {counted(failures, 'time')}." if failures else ""
+    if device.peak_bytes is None:
+        return f"{device.name} has {size(device.reserved_bytes)} reserved. Its peak is unknown.{failed}"
+    peak, reserved = size(device.peak_bytes), size(device.reserved_bytes)
+    return f"{device.name} peaks at {peak}, and ends with {reserved} reserved.{failed}"
+
+
+def _findings(device: Device) -> Iterator[Finding]:
+    for failure in device.failures[:_MOST_FAILURES]:
+        message = (
+            f"{device.name} ran out of memory on a request for {size(failure.size_bytes)}, with "
+            f"{size(failure.allocated_bytes)} allocated, {size(failure.reserved_bytes)} reserved and "
+            f"{size(failure.free_bytes)} free on the device."
+        )
+        would_fit = failure.reserved_bytes - failure.allocated_bytes >= failure.size_bytes
+        fix = _EXPANDABLE if would_fit else "run.alive_at_peak() shows what holds the memory."
+        yield Finding("out-of-memory", "error", message, fix, failure.origin.file, failure.origin.line)
+    if device.history is None:
+        message = (
+            f"The snapshot has no history for {device.name}, so its peak is unknown. Its segments are shown."
+        )
+        fix = "Call torch.cuda.memory._record_memory_history() before the work."
+        yield Finding("no-history", "warning", message, fix)
+    elif device.starting_bytes:
+        message = (
+            f"The history of {device.name} is partial: it began with {size(device.starting_bytes)} "
+            "allocated, as the final segments show. An earlier peak would be unseen."
+        )
+        yield Finding("partial-history", "warning", message, "Start recording sooner, or raise max_entries.")
+    if (trapped := _trapped_bytes(device.segments)) and device.reserved_bytes:
+        message = (
+            f"On {device.name}, {size(trapped)} ({trapped / device.reserved_bytes:.1%} of what is reserved) "
+            "is free in fragments of segments that are in use, and so can't be given back."
+        )
+        is_bad = trapped > _FRAGMENTED * device.reserved_bytes
+        yield Finding(
+            "fragmentation", "warning" if is_bad else "info", message, _EXPANDABLE if is_bad else None
+        )
+
+
+def _trapped_bytes(segments: Sequence[Mapping[str, Any]]) -> int:
+    return sum(segment["free_bytes"] for segment in segments if segment["allocated_bytes"])

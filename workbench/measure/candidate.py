@@ -1,0 +1,190 @@
+"""Takes one variant through the stages of a comparison, and contains whatever it raises."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from workbench.compat.dynamo import compile_phases
+from workbench.compat.inductor import compilers
+from workbench.compat.runtime.allocations import recording_snapshot
+from workbench.distributed import lockstep, own_work
+from workbench.errors import OtherRankError
+from workbench.measure import clock
+from workbench.measure.correctness.checker import Checker, CheckResult
+from workbench.measure.failures import classify
+from workbench.measure.memory import measure_peaks, with_residents
+from workbench.measure.outcome import Measurement, Outcome
+from workbench.measure.settings import OUT_OF_BUDGET, Settings
+from workbench.measure.variant import Variant
+from workbench.measure.workload import Runner, phases_of
+
+
+class Candidate:
+    """`run` is None before the variant is compiled, and after it has dropped out.
+
+    `is_reference` says that the variant is the eager run which the others are checked against.
+    """
+
+    def __init__(self, variant: Variant, settings: Settings, *, is_reference: bool) -> None:
+        self.variant = variant
+        self.outcome = Outcome({})
+        self.run: Runner | None = None
+        self._label, self._backend, self._workload = variant.label, variant.backend, variant.workload
+        self._settings, self._is_reference = settings, is_reference
+        self._first_call_s: dict[str, float] = {}
+
+    @functools.cached_property
+    def _device(self) -> torch.device:
+        return self._workload.mutations.device()
+
+    def prepare(self, checker: Checker | None) -> None:
+        """Compiles the variant, measures its peak and, if there is a checker, checks its results."""
+        if self._settings.is_out_of_time():
+            self.outcome = Outcome.unmeasured(phases_of(self._workload), "skipped", OUT_OF_BUDGET)
+            return
+        self.outcome = Outcome({phase: Measurement() for phase in phases_of(self._workload)})
+        with self._failures_contained():
+            self._start_backend()
+            with compile_phases.timing() as self.outcome.compile_phases:
+                self._compile()
+        with self._failures_contained():
+            if self.run is not None:
+                has_written = self._workload.mutations.undo_stray_writes()
+                self._measure_peak(self.run)
+                if checker is not None:
+                    self._check(self.run, checker, has_written)
+
+    def time_once(self) -> dict[str, float]:
+        assert self.run is not None
+        while not self.run.guard.is_free:  # A guarded execution waits before each collective.
+            self.run()
+        stopwatch = clock.stopwatch(self._device)
+        self.run(stopwatch)
+        return stopwatch.read_us()
+
+    def take_times(self, times_us: Mapping[str, list[float]], error: Exception | None) -> None:
+        assert self.run is not None
+        with self._failures_contained():
+            if error is not None:
+                raise error
+            self.run.compiled.confirm()
+            self.outcome.rounds_us, self.outcome.communicates = times_us, self.run.guard.communicates
+            for phase, times in times_us.items():
+                measurement = self.outcome.phases[phase]
+                measurement.median_us, measurement.rounds = statistics.median(times), len(times)
+                # Backends delay some compiling, such as that of the backward pass, until the first call.
+                extra_s = max(self._first_call_s[phase] - measurement.median_us / 1e6, 0)
+                measurement.compile_s = 0.0 if self._backend.compile is None else extra_s
+
+    def measure_own_work(self) -> None:
+        with self._failures_contained():
+            if self.run is not None:
+                self.outcome.own_work = own_work.measure(self.run, self.run.guard, self.outcome.rounds_us)
+
+    def leave(self) -> None:
+        """Ends the comparison. The compiled code stays with its workload's cache, for later comparisons."""
+        if self._backend.cuda_graphs:  # Their memory pools would stay reserved.
+            self._drop_out()
+        self.run = None
+
+    def _drop_out(self) -> None:
+        if self.run is not None:
+            self.run.compiled.close()
+        self.run = None
+
+    def _start_backend(self) -> None:
+        settings = self._settings
+        if self._backend.start is not None and self._label not in settings.startup_s:
+            settings.announce(f"starting {self._label}")
+            start_s = time.perf_counter() - settings.warmup_s.get(self._label, 0)
+            self._backend.start(self._device)
+            settings.startup_s[self._label] = time.perf_counter() - start_s
+
+    def _compile(self) -> None:
+        if self._backend.compile is not None:
+            self._settings.announce(f"compiling and checking {self._workload.title} under {self._label}")
+        hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
+        stopwatch, context = clock.HostStopwatch(self._device), self.variant.context
+        with lockstep.attempt("the compile"), stopwatch(next(iter(self.outcome.phases))):
+            self.run = run = Runner(self._workload, self._workload.compile(self._backend, context), context)
+        try:
+            with run.compiled.first_call():
+                run(stopwatch)
+        except Exception as error:
+            if lockstep.anyone("where it failed", run.phase != "backward"):
+                raise
+            self._mark_failed(["backward"], error)
+            run.with_backward = False
+        run.compiled.confirm()
+        self._first_call_s = {phase: time_us / 1e6 for phase, time_us in stopwatch.read_us().items()}
+        self.outcome.code = run.compiled.code()
+        refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals
+        self.outcome.without_cuda_graphs = self._backend.cuda_graphs and refused
+        for measurement in self._working_phases().values():
+            measurement.compile_cached = compilers.cache_hits() > hits
+
+    def _measure_peak(self, run: Runner) -> None:
+        if self._backend.cuda_graphs and self._device.type == "cuda":
+            run()  # This call records the graph. The allocator doesn't count its pool, so there is no peak.
+        elif peaks := measure_peaks(run, self._device, with_history=self._workload.with_history):
+            for phase, peak_bytes in peaks.by_phase.items():
+                self.outcome.phases[phase].peak_bytes = peak_bytes
+            if run.with_backward == self._workload.has_backward:
+                self.outcome.total_peak_bytes = self._workload.mutations.resident_bytes() + peaks.overall
+                if peaks.history is not None:
+                    self.outcome.history = with_residents(peaks.history, self._workload)
+                if self._settings.snapshots and self._workload.with_history and self._device.type == "cuda":
+                    with recording_snapshot(self._device) as self.outcome.snapshot:
+                        run()
+
+    def _check(self, run: Runner, checker: Checker, has_written: bool) -> None:
+        """`has_written` says that the first call changed a tensor which eager leaves alone."""
+        working = self._working_phases()
+        if self._is_reference:
+            checks = dict.fromkeys(working, CheckResult("reference", 0.0))
+        else:
+            has_written = self._workload.mutations.undo_stray_writes() or has_written
+            if lockstep.anyone("stray writes", has_written):
+                if not has_written:
+                    raise OtherRankError("on another rank, it changed an input that eager leaves alone")
+                wrong = CheckResult("elementwise", None, "it changed an input that eager leaves alone.")
+                checks = dict.fromkeys(working, wrong)
+                self._drop_out()
+            else:
+                checks = checker.check(run)
+                run.compiled.confirm()
+        earlier_error = None
+        for phase, measurement in working.items():
+            measurement.check, measurement.max_error = checks[phase].method, checks[phase].max_error
+            if error := checks[phase].error or earlier_error:
+                measurement.status, measurement.error = "mismatch", error
+                earlier_error = f"its {phase} pass is wrong."
+
+    def _working_phases(self) -> dict[str, Measurement]:
+        return {phase: m for phase, m in self.outcome.phases.items() if m.status == "ok"}
+
+    def _mark_failed(self, phases: list[str], error: Exception) -> None:
+        details = "".join(traceback.format_exception(error))
+        self._settings.log(f"{self._label} on {self._workload.title}:\n{details}")
+        for phase in phases:
+            self.outcome.phases[phase] = Measurement(*classify(error))
+        self.outcome.total_peak_bytes = self.outcome.history = None
+        # The traceback's frames hold the failed run's tensors, and the next variant may need their memory.
+        traceback.clear_frames(error.__traceback__)
+
+    @contextlib.contextmanager
+    def _failures_contained(self) -> Iterator[None]:
+        try:
+            with lockstep.attempt(f"a turn of {self._label}"):
+                yield
+        except Exception as error:
+            self._mark_failed(list(self.outcome.phases), error)
+            self._drop_out()
+            self._workload.mutations.undo_stray_writes()

@@ -1,0 +1,1 @@
+"""Checks that a backend computes the same outputs and gradients as eager."""

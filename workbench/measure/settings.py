@@ -1,0 +1,31 @@
+"""The settings of a comparison that don't depend on its variants."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from workbench.distributed import lockstep
+
+OUT_OF_BUDGET = "budget_s was spent"
+
+
+@dataclass(frozen=True)
+class Settings:
+    deadline_s: float = math.inf
+    snapshots: bool = False
+    patience: float = 1
+    """A close comparison gets this many times the usual time."""
+    is_timed: bool = True
+    """If it is false, the variants are only compiled, checked and measured for their peak memory."""
+    announce: Callable[[str], None] = lambda activity: None
+    log: Callable[[str], None] = lambda text: None
+    startup_s: dict[str, float] = field(default_factory=dict)
+    """How long each backend took to start, by label. The first comparison to use a backend fills it in."""
+    warmup_s: Mapping[str, float] = field(default_factory=dict)
+    """The part of each backend's start that a background thread has done already."""
+
+    def is_out_of_time(self) -> bool:
+        return lockstep.anyone("the budget", time.perf_counter() >= self.deadline_s)

@@ -1,0 +1,139 @@
+"""Cuts each phase out of the profiler's recordings, and joins a backend's phases into the trace of a step."""
+
+from __future__ import annotations
+
+import bisect
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.compat.fx import graph_meta
+from workbench.importers.chrome_trace.event import Mark
+from workbench.split.subgraphs import Subgraph
+from workbench.transforms.ranges import TOKEN, Note
+
+Event = dict[str, Any]
+_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_LEFT_OUT = ("Trace", "gpu_user_annotation", "cuda_sync", "overhead", "ac2g")
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    events: list[Event]
+    """The phase's own range first. `ts` is in nanoseconds from its start."""
+    length_ns: int
+    recording: Mapping[str, Any]
+    """The recording's metadata, and under `traceEvents` the names of its threads."""
+
+
+def _nanoseconds(time_us: float) -> int:
+    whole = math.floor(time_us)
+    return whole * 1000 + round((time_us - whole) * 1000)
+
+
+class ProfilerTrace:
+    """A trace in which the workbench's ranges are numbered tokens, so that no user's text is in its JSON."""
+
+    def __init__(self, trace: dict[str, Any], notes: Sequence[Note]) -> None:
+        self._notes = notes
+        self._host: list[Event] = []
+        self._launched: dict[object, list[Event]] = {}
+        names = []
+        for event in trace["traceEvents"]:
+            category = event.get("cat")
+            if event["ph"] == "M":
+                names.append({**event, "ts": 0})
+            elif category in _ON_GPU or category == "ac2g":
+                self._launched.setdefault(event.get("id") or event["args"].get("correlation"), []).append(
+                    event
+                )
+            elif event["ph"] in "Xsf" and category not in _LEFT_OUT:
+                self._host.append(event)
+        self._host.sort(key=lambda event: (event["ts"], -event.get("dur", 0)))
+        self._starts = [event["ts"] for event in self._host]
+        self._positions = {e["name"]: i for i, e in enumerate(self._host) if e["name"].startswith(TOKEN)}
+        kept = ("schemaVersion", "deviceProperties", "distributedInfo")
+        self._metadata = {**{key: trace[key] for key in kept if key in trace}, "traceEvents": names}
+
+    def length_us(self, number: int) -> float:
+        return float(self._host[self._positions[f"{TOKEN}{number}"]]["dur"])
+
+    def excerpt(self, number: int, subgraph: Subgraph, phase: str) -> Excerpt:
+        first = self._positions[f"{TOKEN}{number}"]
+        outer = self._host[first]
+        events = self._host[first : bisect.bisect_left(self._starts, outer["ts"] + outer["dur"])]
+        self._name_ranges(events, _Marks(subgraph, phase))
+        launches = (event.get("args", {}).get("correlation") for event in events)
+        events += [work for key in launches if key is not None for work in self._launched.get(key, ())]
+        origin_ns = _nanoseconds(outer["ts"])
+        shifted = [{**event, "ts": _nanoseconds(event["ts"]) - origin_ns} for event in events]
+        return Excerpt(shifted, _nanoseconds(outer["dur"]), self._metadata)
+
+    def _name_ranges(self, events: list[Event], marks: _Marks) -> None:
+        evaluation: Event | None = None
+        for event in events:
+            if event["name"].startswith("autograd::engine::evaluate_function"):
+                evaluation = event
+            elif event["name"].startswith(TOKEN):
+                note = self._notes[int(event["name"].removeprefix(TOKEN))]
+                name = note.name.removeprefix("kernel ") if note.is_cpu_kernel else note.name
+                event.update(name=name, cat="cpu_op" if note.is_cpu_kernel else "user_annotation")
+                if note.nodes or event is events[0]:
+                    event.setdefault("args", {})["workbench"] = mark = marks.of(note)
+                    # Autograd's own work around a node, such as adding up gradients, is that node's too.
+                    if note.is_autograd_step and evaluation is not None:
+                        evaluation.setdefault("args", {})["workbench"] = mark
+
+
+class _Marks:
+    def __init__(self, subgraph: Subgraph, phase: str) -> None:
+        self._common = {"subgraph": subgraph.id, "phase": phase}
+        self._calls = max(subgraph.backward_calls if phase == "backward" else subgraph.calls, 1)
+        self._nodes = {node.name: node for node in subgraph.fx.nodes}
+        self._order = {name: position for position, name in enumerate(self._nodes)}
+
+    def of(self, note: Note) -> Mark:
+        names = sorted(self._order.keys() & note.nodes, key=self._order.__getitem__)
+        nodes = [self._nodes[name] for name in names]
+        source = next((stack[-1] for stack in map(graph_meta.source_stack, nodes) if stack), None)
+        paths = [(graph_meta.module_path(node) or "").split(".") for node in nodes]
+        return Mark(
+            **self._common,
+            nodes=",".join(names) or None,
+            module=".".join(os.path.commonprefix(paths)) or None,  # noqa: RUF071
+            file=source.file if source else None,
+            line=source.line if source else None,
+            calls=self._calls,
+            is_kernel=note.is_cpu_kernel,
+        )
+
+
+def joined(
+    backend: str, subgraphs: Sequence[Subgraph], excerpts: Mapping[tuple[Subgraph, str], Excerpt]
+) -> dict[str, Any]:
+    """A Chrome trace with the phases end to end, as a step runs them: all forward, then all backward."""
+    order = [(s, "forward") for s in subgraphs] + [(s, "backward") for s in reversed(subgraphs)]
+    chosen = [(key[0], excerpts[key]) for key in order if key in excerpts]
+    first = chosen[0][1]
+    lane = {key: first.events[0][key] for key in ("pid", "tid")}
+
+    def span(name: str, start_ns: int, end_ns: int, **args: Any) -> Event:
+        times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
+        return {"ph": "X", "cat": "user_annotation", "name": name, **lane, **times, "args": args}
+
+    def enclosing(subgraph: Subgraph) -> Iterator[tuple[int, str]]:
+        names = (f"backend {backend}", f"subgraph {subgraph.title}", f"graph {subgraph.graph}")
+        return enumerate(names, 1)  # each a nanosecond wider than the last, so that they nest in any viewer
+
+    events, start_ns = [], 4
+    for subgraph, excerpt in chosen:
+        end_ns, mark = start_ns + excerpt.length_ns, excerpt.events[0]["args"]["workbench"]
+        events += [
+            span(name, start_ns - gap, end_ns + gap, workbench=mark) for gap, name in enclosing(subgraph)
+        ]
+        events += [{**event, "ts": (event["ts"] + start_ns) / 1000} for event in excerpt.events]
+        start_ns = end_ns + 7
+    events = [span("ProfilerStep#0", 0, start_ns), *events, *first.recording["traceEvents"]]
+    return {**first.recording, "traceEvents": events}

@@ -1,0 +1,1 @@
+"""One live profiling session: its stages, their order, and the recorder that stores their results."""

@@ -1,0 +1,44 @@
+"""What a run has only in the process that made it: real inputs, the user's backends, the raw rounds."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from workbench.backends.backend import Backend
+from workbench.errors import WorkbenchError
+from workbench.session.results import Results
+from workbench.state.tensor_store import TensorStore
+
+_COPIED_BYTES = 256 * 2**20
+
+
+class LiveState:
+    """Holds no tensor memory: inputs are on disk or, if they are large weights, as long as the model is."""
+
+    def __init__(self, results: Results, backends: Mapping[str, Backend]) -> None:
+        self.backends = backends
+        self.rounds_us = {
+            (replay.subgraph.id, label, phase): times_us
+            for fingerprint, replay in results.partition.replays.items()
+            for label, outcome in results.by_fingerprint.get(fingerprint, {}).items()
+            for phase, times_us in outcome.rounds_us.items()
+        }
+        tensor_store = TensorStore(memory_limit_bytes=0)
+        weakref.finalize(self, tensor_store.close)
+        replays = results.partition.replays.values()
+        self._inputs = {
+            replay.subgraph.id: replay.inputs.set_aside(tensor_store, _COPIED_BYTES) for replay in replays
+        }
+
+    def save_inputs(self, subgraph: str, path: Path) -> None:
+        snapshot = self._inputs.get(subgraph)
+        if snapshot is None:
+            raise WorkbenchError(
+                f"The inputs of {subgraph} weren't kept, because it wasn't picked for measuring."
+            )
+        values = snapshot.load().fresh(lambda storage: False)
+        torch.save([value.detach() if isinstance(value, torch.Tensor) else value for value in values], path)

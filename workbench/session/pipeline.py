@@ -1,0 +1,156 @@
+"""Makes one run: calls a session's stages in order, and hands each result to the recorder."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from workbench.compat import patches
+from workbench.compat.distributed import collectives
+from workbench.compat.dynamo import callbacks, module_calls
+from workbench.distributed import lockstep
+from workbench.distributed.coordinator import Coordinator
+from workbench.dynamo.step import name_of
+from workbench.errors import OptionError, OtherRankError
+from workbench.measure.settings import OUT_OF_BUDGET
+from workbench.options import Options
+from workbench.record.schema import Finding
+from workbench.session import contrasts
+from workbench.session.results import Contrast, Results
+from workbench.session.run_recorder import Progress, RunRecorder
+from workbench.session.session import Session
+from workbench.split.subgraphs import Replay
+from workbench.state.ambient import Ambient
+from workbench.state.randomness import RandomState
+
+Job = Callable[[], None]
+_SAME_ON_ALL_RANKS = ("end_to_end", "mix", "trace", "memory", "snapshot", "budget_s")
+_GRAPHS_ALONE = Finding(
+    "graphs-alone",
+    "info",
+    "Times and peaks are those of the graphs alone, without the collectives and buffers of DDP or FSDP.",
+    "wb.profile measures each rank's whole step.",
+)
+
+
+class Pipeline:
+    """Wrong options are refused here, before any work."""
+
+    def __init__(self, options: Options, progress: Progress) -> None:
+        self._options = options
+        self._session = session = Session(options, lambda activity: self.recorder.announce(activity))
+        shared = {"backends": list(session.backends), **{n: getattr(options, n) for n in _SAME_ON_ALL_RANKS}}
+        self._coordinator = Coordinator(options.all_ranks, shared)
+        self.recorder: RunRecorder = RunRecorder(
+            options, session.backends, progress, session.output_capture, self._coordinator
+        )
+
+    def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        self._session.start_budget()
+        self._coordinator.purpose = self._options.name or name_of(fn)
+        with _outside_any_capture(), self._recording(), self._coordinator.together():
+            self._coordinator.require_equal_terms()
+            try:
+                self._session.capture_call(fn, args, kwargs)
+            finally:
+                self._store_captured()
+            with self._session.output_capture.diverted():
+                self._measure()
+
+    @contextlib.contextmanager
+    def capture(self) -> Iterator[None]:
+        if self._options.loss is not None:
+            raise OptionError(
+                "capture takes no loss: it records the backward pass that the code itself runs."
+            )
+        if self._options.mix:
+            raise OptionError(
+                "capture takes no mix=True: a mix is measured on your function, so use profile."
+            )
+        self._coordinator.purpose = self._options.name
+        session = self._session
+        with collectives.outliving_the_block() as keeping_the_group, self._recording():
+            try:
+                with keeping_the_group, session.capturing_block():
+                    yield
+            except BaseException:
+                self._store_captured()
+                raise
+            with _outside_any_capture(), self._coordinator.together(), session.output_capture.diverted():
+                session.start_budget()
+                self._store_captured()
+                self._coordinator.require_equal_terms()
+                if self._coordinator.is_distributed and session.wants_memory:
+                    self.recorder.add_findings([_GRAPHS_ALONE])
+                self._measure()
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        with patches.scope(), contextlib.closing(self._session), self.recorder.recording():
+            yield
+
+    def _store_captured(self) -> None:
+        if self._session.captured is not None:
+            self.recorder.add_captured(self._session.captured)
+
+    def _measure(self) -> None:
+        session, options = self._session, self._options
+        results = Results(
+            session.split(), list(session.backends), options, replays_graphs=session.step is None
+        )
+        self.recorder.add_findings(session.backend_remarks())
+        self.recorder.add_split(results, session.settings.startup_s)
+        jobs = self._jobs(results) if session.backends else []
+        for done, (position, team) in enumerate(lockstep.schedule("the jobs", [name for name, _ in jobs])):
+            try:
+                with team, lockstep.attempt("a job"):
+                    if session.settings.is_out_of_time():
+                        results.pending_reason = OUT_OF_BUDGET
+                        break
+                    self.recorder.count(done, len(jobs))
+                    jobs[position][1]()
+            except OtherRankError as error:
+                results.pending_reason = str(error)
+
+    def _jobs(self, results: Results) -> list[tuple[str, Job]]:
+        """Each with a name that is the same on all the ranks that can do it together."""
+        session, options, partition = self._session, self._options, results.partition
+
+        def compare_subgraph(replay: Replay, is_whole: bool) -> None:
+            if lockstep.anyone("a comparison", replay.subgraph.fingerprint not in results.by_fingerprint):
+                self.recorder.add_compared(session.compare_subgraph(replay, is_whole=is_whole))
+
+        def contrast(measure: Callable[[], Iterator[Contrast]]) -> None:
+            for found in measure():
+                self.recorder.add_contrast(found)
+
+        parts: list[tuple[str, Job]] = [
+            (partition.keys[replay.subgraph], functools.partial(compare_subgraph, replay, False))
+            for replay in partition.costliest_first()
+        ]
+        whole: list[tuple[str, Job]] = []
+        if options.end_to_end and results.replays_graphs:
+            for replay in partition.unsplit:
+                job = functools.partial(compare_subgraph, replay, True)
+                whole.append((f"whole {partition.keys[replay.subgraph]}", job))
+        elif options.end_to_end:
+            whole.append(("step", lambda: self.recorder.add_compared(session.compare_step())))
+        # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
+        # Under a budget it goes last, because it alone could use the budget up.
+        jobs = whole + parts if options.budget_s is None else parts + whole
+        return jobs + [
+            (name, functools.partial(contrast, job)) for name, job in contrasts.wanted(session, results)
+        ]
+
+
+@contextlib.contextmanager
+def _outside_any_capture() -> Iterator[None]:
+    """Hides our own calls from a `capture` around us, and leaves generators and modes as they were."""
+    random_state = RandomState()
+    try:
+        with callbacks.unrouted(), module_calls.undiverted(), Ambient.current().applied():
+            yield
+    finally:
+        random_state.restore()

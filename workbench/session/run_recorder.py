@@ -1,0 +1,296 @@
+"""Stores what a session's stages return, as they return it, so that a killed run keeps what it measured.
+
+Each comparison appends only its own rows. The tables that are derived from all rows, such as `totals` and
+`findings`, are rebuilt a bounded number of times: when a result can change what they say, and at the end.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import pandas as pd
+import torch
+
+from workbench import units
+from workbench.analysis import findings
+from workbench.analysis.headline import headline
+from workbench.analysis.memory import memory_findings
+from workbench.backends.backend import Backend
+from workbench.distributed.coordinator import Coordinator
+from workbench.errors import OtherRankError, RankLostError, WorkbenchError, describe
+from workbench.measure.optimizers import OptimizerMemory, state_findings
+from workbench.measure.outcome import Outcomes
+from workbench.measure.traced_pass import why_not_recorded
+from workbench.options import Options
+from workbench.record import schema, store
+from workbench.record.memory_history import memory_table
+from workbench.record.schema import Finding
+from workbench.record.sources import sources_table
+from workbench.record.writer import RunWriter
+from workbench.session import environment
+from workbench.session.live_state import LiveState
+from workbench.session.results import Compared, Contrast, Results
+from workbench.session.session import Captured
+from workbench.session.tables import code, compiles, graphs, memory, timings
+from workbench.session.tables.findings import result_findings
+from workbench.session.tables.ranks import rank_table
+from workbench.session.tables.traces import store_traces
+from workbench.split.subgraphs import Subgraph
+from workbench.state.output_capture import OutputCapture
+
+
+class Progress(Protocol):
+    def show(self, activity: str, done: int, total: int) -> None:
+        """`total` is 0 until the number of comparisons is known."""
+
+    def close(self, last_line: str | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    folder: Path
+    rank_id: int | None
+    """The rank of this process, if the run is distributed."""
+    live_state: LiveState | None = None
+
+
+class RunRecorder:
+    def __init__(
+        self,
+        options: Options,
+        backends: Mapping[str, Backend],
+        progress: Progress,
+        output_capture: OutputCapture,
+        coordinator: Coordinator,
+    ) -> None:
+        self._store = store.locate(options.store)
+        store.require_writable(self._store)
+        self.recorded: RecordedRun | None = None
+        """Is set once the work has ended, in whatever way, if there was anything to store."""
+        self._options, self._backends, self._progress = options, backends, progress
+        self._output_capture, self._coordinator = output_capture, coordinator
+        self._start_s = time.perf_counter()
+        self._position = (0, 0)
+        self._writer: RunWriter | None = None
+        self._results: Results | None = None
+        self._optimizers = OptimizerMemory()
+        self._tables: dict[str, pd.DataFrame] = {}
+        self._stored: dict[str, pd.DataFrame] = {}
+        self._findings: list[Finding] = []
+        self._quoted: set[tuple[str, int]] = set()
+        self._scopes: dict[str, tuple[str, Subgraph]] = {}
+        self._unmeasured: list[set[str]] = []
+        """The fingerprints that each of the two sums in `totals` is waiting for."""
+        self._kinds_seen: set[object] = set()
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Marks the run `complete` if the work inside ends well, and otherwise says what stopped it."""
+        last_line = None
+        try:
+            with self._coordinator.kept(self._note_stop):
+                try:
+                    with self._coordinator.explaining_losses():
+                        yield
+                except BaseException as error:
+                    with contextlib.suppress(WorkbenchError):
+                        self._note_stop(error)
+                        self._finish()
+                    if self.recorded is not None:
+                        run_id = self.recorded.folder.name
+                        last_line = f"What was measured is stored as the incomplete run {run_id}."
+                    raise
+                self._finish(status="complete", activity=None)
+        finally:
+            self._results, self._scopes = None, {}
+            self._progress.close(last_line)
+
+    def announce(self, activity: str) -> None:
+        """Is stored before the work starts, so that the run names a backend that kills the process."""
+        if self._writer is not None:
+            self._writer.append_meta(activity=activity)
+        self._progress.show(activity, *self._position)
+
+    def count(self, done: int, total: int) -> None:
+        self._position = (done, total)
+
+    def add_findings(self, found: Iterable[Finding]) -> None:
+        self._findings += found
+
+    def add_captured(self, captured: Captured) -> None:
+        self._open(captured.name, captured.description, captured.device)
+        self._optimizers = captured.optimizers
+        self._findings += [*captured.capture.findings, *self._coordinator.findings()]
+        if self._options.trace and self._backends and (cause := why_not_recorded(captured.device)):
+            message = f"No trace is stored, because {cause}. It receives the ranges."
+            self._findings.append(Finding("no-trace", "info", message))
+        tables = {name: schema.make_table(name) for name in ("subgraphs", "timings", "totals", "contrasts")}
+        tables.update(graphs.capture_tables(captured.capture))
+        self._write({**tables, "findings": schema.findings_table(findings.derive(tables, self._findings))})
+
+    def add_split(self, results: Results, startup_s: Mapping[str, float]) -> None:
+        """`results` is still empty. The comparisons fill `startup_s` as they start each backend."""
+        assert self._writer is not None
+        partition, self._results, self._scopes = results.partition, results, compiles.scopes(results)
+        self._writer.meta["backend_startup_s"] = startup_s
+        self._unmeasured = [
+            set(partition.replays),
+            {replay.subgraph.fingerprint for replay in partition.unsplit},
+        ]
+        self._quoted = code.store_subgraphs(
+            partition.subgraphs, self._writer, with_blueprints=bool(self._backends)
+        )
+        self._findings += partition.findings
+        self._tables.update(tables := graphs.split_tables(partition))
+        self._write(
+            {**tables, "sources": sources_table(self._tables, self._quoted), **self._derived_tables(results)}
+        )
+
+    def add_compared(self, compared: Compared) -> None:
+        writer, results, outcomes = self._writer, self._results, compared.outcomes
+        assert writer is not None and results is not None
+        results.add(compared)
+        self._findings += compared.findings
+        is_news = self._has_new_kind(outcomes)
+        if compared.subgraph is None:
+            self._write(self._derived_tables(results))
+            return
+        fingerprint = compared.subgraph.fingerprint
+        for backend, outcome in outcomes.items():
+            if outcome.code is not None and fingerprint in results.partition.replays:
+                writer.write_code(compared.subgraph.id, backend, outcome.code)
+        rows = {
+            "timings": timings.timing_rows(results, results.partition.equals(fingerprint)),
+            "compiles": list(compiles.compile_rows(outcomes, *self._scopes[fingerprint])),
+        }
+        writer.append_rows(fingerprint, rows)
+        completes_a_sum = {fingerprint} in self._unmeasured
+        for waiting in self._unmeasured:
+            waiting.discard(fingerprint)
+        if is_news or completes_a_sum:
+            self._write(self._derived_tables(results))
+
+    def add_contrast(self, contrast: Contrast) -> None:
+        assert self._writer is not None and self._results is not None
+        self._results.contrasts.append(contrast)
+        result = f"contrast {len(self._results.contrasts)}"
+        self._writer.append_rows(result, {"contrasts": [timings.contrast_row(contrast)]})
+
+    def _has_new_kind(self, outcomes: Outcomes) -> bool:
+        """Whether a backend has a status or a weaker check for the first time, which calls for a finding."""
+        count = len(self._kinds_seen)
+        self._kinds_seen.update(
+            (label, phase.status, phase.check, outcome.without_cuda_graphs, outcome.trace_error is None)
+            for label, outcome in outcomes.items()
+            for phase in outcome.phases.values()
+        )
+        return len(self._kinds_seen) > count
+
+    def _derived_tables(self, results: Results) -> dict[str, pd.DataFrame]:
+        tables = {"timings": timings.timings_table(results)}
+        tables["totals"] = timings.totals_table(results, tables["timings"], self._tables["subgraphs"])
+        tables["contrasts"] = schema.make_table("contrasts", map(timings.contrast_row, results.contrasts))
+        noted = [*self._findings, *result_findings(results, tables.values())]
+        tables["findings"] = schema.findings_table(findings.derive(self._tables | tables, noted))
+        captured = (row for row in schema.records(self._tables["compiles"]) if row["scope"] == "capture")
+        tables["compiles"] = schema.make_table(
+            "compiles", [*captured, *compiles.measured_compile_rows(results)]
+        )
+        return tables
+
+    def _open(self, default_name: str, step: str, device: torch.device) -> None:
+        meta = {
+            "step": step,
+            "activity": "running the code",
+            "backends": list(self._backends),
+            "backend_names": {label: backend.name for label, backend in self._backends.items()},
+            "backend_scripts": {
+                label: backend.script and dataclasses.asdict(backend.script)
+                for label, backend in self._backends.items()
+            },
+            "options": self._options.recorded(),
+            **environment.describe_device(device),
+            **environment.describe_software(),
+        }
+        self._writer = self._coordinator.new_writer(self._store, self._options.name or default_name, meta)
+
+    def _write(self, tables: Mapping[str, pd.DataFrame]) -> None:
+        assert self._writer is not None
+        self._tables.update(tables)
+        for name, table in tables.items():
+            stored = self._stored.get(name)
+            if not (table.empty if stored is None else table.equals(stored)):
+                self._writer.write_table(name, table)
+                self._stored[name] = table
+        self._writer.update(headline=headline(self._tables["totals"], len(self._tables["graphs"])))
+
+    def _note_stop(self, error: BaseException) -> None:
+        is_interrupt = isinstance(error, KeyboardInterrupt)
+        meta: dict[str, object] = {
+            "stopped_by": "it was interrupted" if is_interrupt else f"it ended on {describe(error)}"
+        }
+        if isinstance(error, OtherRankError) and error.loss is not None:
+            error = error.loss
+        if isinstance(error, RankLostError):
+            meta = {
+                "stopped_by": f"{units.ranks_named(error.ranks)} {error.why}",
+                "lost": {"ranks": error.ranks, "why": error.why},
+            }
+            if self._writer is None:  # Nothing was captured, but a run must say which rank was lost.
+                self._open(self._coordinator.purpose or "capture", "unknown", torch.device("cpu"))
+        if self._writer is not None:
+            self._writer.update(**meta)
+
+    def _write_final_tables(self, results: Results, writer: RunWriter) -> None:
+        """Adds the traces and the memory, which are joined from all comparisons."""
+        events = store_traces(results, writer)
+        by_node = (label for label, b in self._backends.items() if b.name in ("eager", "dynamo-eager"))
+        histories = memory.joined_histories(results.timelines, self._optimizers)
+        tables = self._derived_tables(results)
+        tables.update(
+            nodes=memory.with_costs(self._tables["nodes"], results, events.get(next(by_node, ""))),
+            memory=memory_table(histories, writer.meta["device"]),
+            totals=memory.with_peaks(tables["totals"], histories, self._optimizers),
+            optimizers=schema.make_table("optimizers", self._optimizers.sizes),
+        )
+        found = [Finding(**row) for row in schema.records(tables["findings"].drop(columns="rank_id"))]
+        found += state_findings(self._optimizers.sizes)
+        snapshots = {label: each for part in results.timelines for label, each in part.snapshots.items()}
+        for backend, snapshot in snapshots.items():
+            writer.write_snapshot(backend, snapshot)
+        if self._options.snapshot and not snapshots:
+            message = "No snapshot is stored: it needs a whole step on CUDA, and memory=True."
+            found.append(Finding("no-snapshot", "warning", message))
+        tables["findings"] = schema.findings_table(schema.by_severity([*found, *memory_findings(tables)]))
+        writer.meta["limits"] = next(
+            (c.limits for c in reversed(results.node_costs.values()) if c.limits), {}
+        )
+        if self._coordinator.is_distributed:
+            tables["ranks"] = rank_table(results, self._tables | tables)
+        self._write(tables)
+
+    def _finish(self, **meta: object) -> None:
+        if (writer := self._writer) is None:
+            return
+        if self._results is not None:
+            self._write_final_tables(self._results, writer)
+        if self._tables:  # A run that lost a rank before any capture has none.
+            self._write({"sources": sources_table(self._tables, self._quoted)})
+        writer.write_log(self._output_capture.text())
+        writer.finish(duration_s=time.perf_counter() - self._start_s, **meta)
+        self.recorded = RecordedRun(self._store / writer.id, writer.meta.get("rank_id"))
+        if meta.get("status") == "complete":
+            self._coordinator.join_parts(self._store, writer)
+        if self._results is not None and self._backends:
+            with contextlib.suppress(
+                WorkbenchError
+            ):  # If the disk has no room for it, the run is still whole.
+                self.recorded = dataclasses.replace(
+                    self.recorded, live_state=LiveState(self._results, self._backends)
+                )

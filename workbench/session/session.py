@@ -1,0 +1,239 @@
+"""A session owns the captured graphs, their inputs and the compiled code, until it is closed.
+
+>>> with contextlib.closing(Session(options)) as session:
+...     session.capture_call(model, (x,), {})
+...     replay = session.split().costliest_first()[0]
+...     session.compare_subgraph(replay).outcomes["inductor"]
+...     session.compare_step()
+
+Each method is a stage that returns a value and stores nothing. A stage may be called again, with other
+variants for example, and it compiles nothing that the session has compiled before.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from workbench.backends import registry
+from workbench.backends.backend import Backend
+from workbench.backends.warmup import BackgroundWarmup
+from workbench.compat.inductor import provenance
+from workbench.distributed import lockstep
+from workbench.distributed.fsdp_check import FsdpCheck
+from workbench.dynamo.captured import Capture
+from workbench.dynamo.graph_capture import Watcher, capture_step
+from workbench.dynamo.step import Step
+from workbench.errors import UnavailableError
+from workbench.measure.comparison import compare
+from workbench.measure.compile_cache import CompileCache
+from workbench.measure.optimizers import OptimizerMemory, OptimizerWatch, state_sizes
+from workbench.measure.outcome import Outcomes
+from workbench.measure.replay import SubgraphWorkload
+from workbench.measure.settings import Settings
+from workbench.measure.variant import CheckRule, Variant, backend_variants
+from workbench.measure.whole_step import StepWorkload
+from workbench.measure.workload import Workload
+from workbench.options import Options
+from workbench.record.schema import Finding
+from workbench.session.memory_profile import MemoryProfiler
+from workbench.session.results import Compared
+from workbench.split.partition import Partition, partition
+from workbench.split.subgraphs import Replay, Subgraph
+from workbench.state.output_capture import OutputCapture
+from workbench.state.tensor_store import TensorStore
+
+# The verdict on the whole step is the one that people act on, so it gets more rounds if it is close.
+HEADLINE_PATIENCE = 10
+_WARM_RUNS = 3
+
+
+@dataclass(frozen=True)
+class Captured:
+    """What was captured, with the words and the device that describe it in a run."""
+
+    capture: Capture
+    name: str
+    description: str
+    device: torch.device
+    optimizers: OptimizerMemory = field(default_factory=OptimizerMemory)
+
+
+class Session:
+    """Wrong backends are refused here, before any work. `announce` is told what the session starts on."""
+
+    def __init__(self, options: Options, announce: Callable[[str], None] = lambda activity: None) -> None:
+        self.options = options
+        self.backends = registry.resolve(options.backends, post_graph=options.post_graph)
+        if self.backends:
+            provenance.load_inductor()  # now, so that it is in no backend's compile time
+        self.output_capture = OutputCapture()
+        self.check = CheckRule(options.rtol, options.atol)
+        self.wants_memory = options.memory and bool(self.backends)
+        self._warmup = BackgroundWarmup(self.backends)
+        self.settings = Settings(
+            snapshots=options.snapshot,
+            announce=announce,
+            log=self.output_capture.add,
+            warmup_s=self._warmup.seconds,
+        )
+        self.step: Step | None = None
+        """The user's function, unless the graphs came from a block of code."""
+        self.captured: Captured | None = None
+        """Also set if compiling failed part of the way, to what came before the failure."""
+        self._partition: Partition | None = None
+        self._tensor_store, self._compile_cache = TensorStore(), CompileCache()
+        self._fsdp = FsdpCheck()
+        eager = next((label for label, backend in self.backends.items() if backend.compile is None), None)
+        self._memory = MemoryProfiler(eager)
+
+    def close(self) -> None:
+        """Puts the user's state back, and lets go of their model and of all that was made from it."""
+        with contextlib.closing(self._tensor_store), contextlib.closing(self._compile_cache):
+            step, self.step, self.captured, self._partition = self.step, None, None, None
+            if step is not None:
+                step.close()
+        self._tensor_store = TensorStore()
+
+    def start_budget(self) -> None:
+        if self.options.budget_s is not None:
+            deadline_s = time.perf_counter() + self.options.budget_s
+            self.settings = dataclasses.replace(self.settings, deadline_s=deadline_s)
+
+    def capture_call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
+        """Calls `fn` eagerly to learn what it changes, and then under Dynamo to get its graphs."""
+        self.step = step = Step(fn, args, kwargs, self.options, self._tensor_store)
+        # The user sees the output of this first call. That of the later ones goes to the log.
+        with self._fsdp.watching():
+            step.dry_run()
+        device = step.state.mutations.device()
+        optimizers = OptimizerMemory(state_sizes(step.state.optimizers() if self.wants_memory else ()))
+
+        def keep(capture: Capture) -> Captured:
+            return self._keep(Captured(capture, step.name, step.description, device, optimizers))
+
+        with self.output_capture.diverted():
+            self.settings.announce("capturing graphs")
+            if self.options.budget_s is None:  # Under a budget, a backend may never be reached.
+                self._warmup.begin(device)
+            capture = capture_step(
+                step,
+                self._tensor_store,
+                self.output_capture,
+                warm_runs=_WARM_RUNS if self.backends else 1,
+                decide=functools.partial(lockstep.anyone, "the times of breaks"),
+                keep=keep,
+                settle=self._warmup.wait,
+            )
+        return keep(capture)
+
+    @contextlib.contextmanager
+    def capturing_block(self) -> Iterator[None]:
+        """Records the graphs of the code inside. Afterwards they are in `captured`."""
+        watcher = Watcher(self._tensor_store, self.output_capture, self.options.dynamic)
+        optimizers = OptimizerWatch()
+
+        def captured() -> Captured:
+            description = watcher.describe_step(self.options.backward)
+            memory = optimizers.result(watcher.modules.values(), watcher.device)
+            return Captured(watcher.result(), watcher.name, description, watcher.device, memory)
+
+        try:
+            with self._fsdp.watching(), watcher.watching(), optimizers.watching(measures=self.wants_memory):
+                yield
+        except BaseException:
+            partial = captured()
+            if partial.capture.graphs or any(f.code == "dynamo-error" for f in partial.capture.findings):
+                self._keep(partial)
+            raise
+        self._keep(captured())
+
+    def _keep(self, captured: Captured) -> Captured:
+        capture = dataclasses.replace(
+            captured.capture, findings=self._fsdp.explaining(captured.capture.findings)
+        )
+        self.captured = dataclasses.replace(captured, capture=capture)
+        return self.captured
+
+    def split(self) -> Partition:
+        if self._partition is None:
+            assert self.captured is not None
+            self.settings.announce("splitting graphs")
+            backward = self.options.backward if self.step is None else None
+            self._partition = partition(
+                self.captured.capture, self.options, self._tensor_store, backward=backward
+            )
+        return self._partition
+
+    def backend_remarks(self) -> Iterator[Finding]:
+        """What the backends have to say about the way in which they take the graphs."""
+        assert self.captured is not None
+        for remarks in dict.fromkeys(
+            backend.remarks for backend in self.backends.values() if backend.remarks
+        ):
+            with contextlib.suppress(UnavailableError):  # The backend's rows will say so.
+                yield from (
+                    found for graph in self.captured.capture.graphs for found in remarks(graph.module)
+                )
+
+    @contextlib.contextmanager
+    def replaying(
+        self, replay: Replay, to_trace: Sequence[Subgraph] = (), *, with_history: bool = False
+    ) -> Iterator[SubgraphWorkload]:
+        """Gives a subgraph as a workload, to make variants of. Its inputs are in memory only meanwhile."""
+        with contextlib.closing(TensorStore()) as tensor_store:
+            yield SubgraphWorkload(
+                replay, tensor_store, self._compile_cache, to_trace, with_history=with_history
+            )
+
+    def step_workload(self, *, with_history: bool = False) -> StepWorkload:
+        assert self.step is not None
+        return StepWorkload(self.step, self._compile_cache, with_history=with_history)
+
+    def compare(self, variants: Sequence[Variant], **changes: Any) -> Outcomes:
+        """`changes` replace fields of the session's `settings`."""
+        return compare(variants, dataclasses.replace(self.settings, **changes))
+
+    def compare_backends(
+        self, workload: Workload, backends: Mapping[str, Backend], patience: float = 1
+    ) -> Outcomes:
+        return self.compare(backend_variants(workload, backends, self.check), patience=patience)
+
+    def compare_subgraph(self, replay: Replay, *, is_whole: bool = False) -> Compared:
+        """`is_whole` says that it is an unsplit graph, and that the unsplit graphs stand for the step."""
+        split, key = self.split(), replay.subgraph.fingerprint
+        patience = max(HEADLINE_PATIENCE / len(split.unsplit), 1) if is_whole else 1
+        to_trace, with_history = (
+            split.equals(key) if self.options.trace else (),
+            is_whole and self.wants_memory,
+        )
+        with self.replaying(split.replays.get(key, replay), to_trace, with_history=with_history) as workload:
+            outcomes, findings = self.compare_backends(workload, self.backends, patience), list[Finding]()
+            timelines = self._memory.timelines(workload, outcomes, findings) if with_history else None
+            has_costs = self.wants_memory and lockstep.anyone(
+                "costs", key in split.replays and _any_ran(outcomes)
+            )
+            costs = self._memory.node_costs(workload, findings) if has_costs else None
+        return Compared(workload.subgraph, outcomes, timelines, costs, findings)
+
+    def compare_step(self) -> Compared:
+        backends = self.backends
+        if not lockstep.anyone("the whole step", self.split().subgraphs):  # There is nothing to compile.
+            backends = {label: backend for label, backend in backends.items() if backend.compile is None}
+        if not backends:
+            return Compared(None, {})
+        workload, findings = self.step_workload(with_history=self.wants_memory), list[Finding]()
+        outcomes = self.compare_backends(workload, backends, HEADLINE_PATIENCE)
+        timelines = self._memory.timelines(workload, outcomes, findings) if self.wants_memory else None
+        return Compared(None, outcomes, timelines, findings=findings)
+
+
+def _any_ran(outcomes: Outcomes) -> bool:
+    return any(m.median_us is not None for outcome in outcomes.values() for m in outcome.phases.values())

@@ -1,0 +1,1 @@
+"""Turns what the stages return into the rows of a run's tables."""

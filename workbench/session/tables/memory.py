@@ -1,0 +1,88 @@
+"""Joins a session's memory timelines, and adds peaks to `totals` and costs to `nodes`."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from workbench.measure.optimizers import OptimizerMemory
+from workbench.record import schema
+from workbench.record.memory_history import BEFORE, TEMPORARIES, History, in_turn
+from workbench.session.memory_profile import Timelines
+from workbench.session.results import Results
+
+Histories = dict[tuple[str, str], History]
+"""By backend and source."""
+
+
+def joined_histories(timelines: Sequence[Timelines], optimizers: OptimizerMemory) -> Histories:
+    """The history of the step, for each backend and source that all of the timelines have."""
+    compiled_by_optimizers = {compile_id for step in optimizers.steps for compile_id in step.compile_ids}
+    of_optimizers = [part for part in timelines if part.compile_id in compiled_by_optimizers]
+    of_model = [part for part in timelines if part.compile_id not in compiled_by_optimizers]
+    keys = timelines[0].histories if timelines else ()
+    return {
+        key: _joined(
+            [part.histories[key] for part in of_model],
+            [*(_added_by(part.histories[key]) for part in of_optimizers), *optimizers.steps],
+            optimizers,
+        )
+        for key in keys
+        if all(key in part.histories for part in timelines)
+    }
+
+
+def _joined(parts: Sequence[History], steps: Sequence[History], optimizers: OptimizerMemory) -> History:
+    if len(parts) == 1:
+        history = in_turn([*parts, *steps], frees=False)
+    else:
+        last = in_turn([History(optimizers.inputs, times_us=[0.0]), *steps], frees=False)
+        history = in_turn([*parts, last] if steps else parts, frees=True)
+    history.blocks[:0] = [dataclasses.replace(block, born=BEFORE) for block in optimizers.state]
+    return history
+
+
+def _added_by(graph: History) -> History:
+    """An optimizer's graph reads a weight, its gradient and its state, which the timeline has already."""
+    blocks = [
+        dataclasses.replace(block, category=TEMPORARIES) for block in graph.blocks if block.born != BEFORE
+    ]
+    return in_turn([dataclasses.replace(graph, blocks=blocks)], frees=True)
+
+
+def with_peaks(totals: pd.DataFrame, histories: Histories, optimizers: OptimizerMemory) -> pd.DataFrame:
+    rows = schema.records(totals)
+    for row in rows:
+        measured, predicted = (
+            histories.get((row["backend"], source)) for source in ("measured", "predicted")
+        )
+        if row["peak_bytes"] is None:
+            continue
+        if measured is not None and optimizers.steps:
+            row["peak_bytes"] = measured.peak_bytes()
+        if predicted is not None and row["peak_bytes"]:
+            row["predicted_peak_bytes"] = predicted.peak_bytes()
+            row["prediction_error"] = row["predicted_peak_bytes"] / row["peak_bytes"] - 1
+    return schema.make_table("totals", rows)
+
+
+def with_costs(nodes: pd.DataFrame, results: Results, events: pd.DataFrame | None) -> pd.DataFrame:
+    """`events` are those of a backend that runs each node eagerly."""
+    costs: list[dict[str, Any]] = []
+    for subgraph in results.partition.subgraphs:
+        counted = results.node_costs.get(subgraph.fingerprint)
+        costs += counted.rows if counted else [{}] * len(subgraph.fx.nodes)
+    table = nodes.assign(**pd.DataFrame(costs, index=nodes.index))
+    if events is not None:
+        is_gpu = events["device"] != "cpu"
+        work = events[is_gpu if is_gpu.any() else events["kind"].isin(["op", "kernel"])]
+        for phase, column in (("forward", "fwd_us"), ("backward", "bwd_us")):
+            by_node = work[work["phase"] == phase].groupby(["subgraph", "nodes"], observed=True)
+            times_us = by_node["self_us"].sum().to_dict()
+            traced = set(events.loc[events["phase"] == phase, "subgraph"].dropna())
+            keys = zip(table["subgraph"], table["node"], strict=True)
+            table[column] = [times_us.get(key, 0.0) if key[0] in traced else None for key in keys]
+    return schema.conform("nodes", table)

@@ -1,0 +1,222 @@
+"""Which existing tensors a piece of code reads and writes, and how to undo the writes.
+
+One eager run is watched operator by operator. A storage is copied just before the first write to it, so
+weights that are only read are never copied, whichever closure or global they are reached through.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from workbench.compat.distributed.collectives import GlooCopies
+from workbench.compat.runtime import autograd
+from workbench.compat.runtime.dispatch import OperatorObserver, has_strided_data, plain_parts
+from workbench.state.layout import Layout
+from workbench.state.randomness import RandomState
+from workbench.state.tensor_store import StoredBytes, TensorStore, bytes_of
+
+# Small tensors are copied even if eager only reads them, to catch writes that no schema declares, and those
+# of a faulty backend.
+_GUARDED_BYTES = 16 * 2**20
+_GUARDED_PARAMETER_BYTES = 256 * 2**10
+
+
+@dataclass
+class _Memory:
+    storage: UntypedStorage
+    dtype: torch.dtype
+    span_bytes: tuple[int, int]
+    copy: StoredBytes | None = None
+    written: bool = False
+
+
+class _Seen:
+    """An existing tensor as it first was."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.version = autograd.version_of(tensor)
+        self.requires_grad = tensor.requires_grad
+        self.had_history = not tensor.is_leaf
+        self.place = _place(tensor)
+
+    def has_changed(self) -> bool:
+        now = autograd.version_of(self.tensor), self.tensor.requires_grad, _place(self.tensor)
+        return now != (self.version, self.requires_grad, self.place)
+
+    def restore(self) -> None:
+        if self.place is not None and _place(self.tensor) != self.place:
+            self.tensor.data = self.place[1].over(self.place[0])
+        if self.tensor.requires_grad != self.requires_grad:
+            self.tensor.detach_().requires_grad_(self.requires_grad)
+        autograd.rewind_version(self.tensor, self.version)
+
+
+def _place(tensor: Tensor) -> tuple[UntypedStorage, Layout] | None:
+    return (tensor.untyped_storage(), Layout.of(tensor)) if has_strided_data(tensor) else None
+
+
+class MutationTracker(OperatorObserver):
+    """
+    >>> with footprint.surveying():
+    ...     step()
+    >>> footprint.restore()  # before each further step, and after the last
+    """
+
+    def __init__(
+        self, tensor_store: TensorStore, is_foreign: Callable[[Tensor], bool] = lambda tensor: False
+    ) -> None:
+        """What `is_foreign` is a library's own record, whose changes must stand."""
+        super().__init__()
+        self._is_foreign = is_foreign
+        self.random_state = RandomState()
+        self.is_random = False
+        self.dtypes: set[torch.dtype] = set()
+        self._tensor_store = tensor_store
+        self._created: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        self._views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._memory: dict[int, _Memory] = {}
+        self._seen: dict[int, _Seen] = {}
+        self._changing: list[_Seen] = []
+        self._guarded_bytes = 0
+        self._gloo_copies = GlooCopies()
+        self._newest: UntypedStorage | None = None
+        """What the running operator is the first to read."""
+        self._results_by_device: Counter[torch.device] = Counter()
+
+    @contextlib.contextmanager
+    def dry_running(self) -> Iterator[None]:
+        try:
+            with self:
+                yield
+        finally:
+            self.is_random = self.random_state.has_advanced()
+            self._changing = [seen for seen in self._seen.values() if seen.has_changed()]
+            for memory in self._strays():
+                memory.written = True
+
+    def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
+        if generator is not None:
+            self.random_state.include(generator)
+        self._newest = None
+        for tensor in read:
+            self.note(tensor)
+        for part in (part for tensor in written for part in plain_parts(tensor)):
+            if (memory := self._memory.get(id(part.untyped_storage()))) is not None:
+                memory.copy = memory.copy or self._tensor_store.keep(bytes_of(memory.storage))
+                memory.written = True
+
+    def ran(
+        self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
+    ) -> None:
+        if self._gloo_copies.is_split_by(func, read) and self._newest is not None:
+            del self._memory[id(self._newest)], self._seen[id(read[0])]
+            self._created.add(self._newest)
+        self._newest = None
+        for whole, part in ((tensor, part) for tensor in results for part in plain_parts(tensor)):
+            self.dtypes.add(part.dtype)
+            self._results_by_device[part.device] += 1
+            if id(storage := part.untyped_storage()) not in self._memory:
+                self._created.add(storage)
+            else:
+                self._views.update({id(view): view for view in (whole, part) if id(view) not in self._seen})
+
+    def disregard(self, storages: Iterable[UntypedStorage]) -> None:
+        """Treats these as the code's own: they hold nothing between two runs."""
+        self._created.update(storages)
+
+    def expect_writes(self, storages: Iterable[UntypedStorage]) -> None:
+        """Saves `storages` for `restore`, where an earlier survey has shown what is written."""
+        tensors = [bytes_of(storage) for storage in storages]
+        self.before(tensors, tensors, None)
+
+    def note(self, tensor: Tensor) -> None:
+        """Counts `tensor` as read, unless the surveyed code made it."""
+        for part in plain_parts(tensor):
+            storage = part.untyped_storage()
+            if id(storage) not in self._memory and self._is_foreign(part):
+                self._created.add(storage)
+            if storage in self._created:
+                continue
+            if id(tensor) not in self._seen and id(tensor) not in self._views:
+                self._seen[id(tensor)] = _Seen(tensor)
+            start, end = Layout.of(part).span_bytes()
+            if id(storage) not in self._memory:
+                self._memory[id(storage)] = _Memory(storage, part.dtype, (start, end), self._guard(part))
+                self._newest = storage
+            memory = self._memory[id(storage)]
+            memory.span_bytes = min(start, memory.span_bytes[0]), max(end, memory.span_bytes[1])
+
+    def _guard(self, tensor: Tensor) -> StoredBytes | None:
+        size_bytes = tensor.untyped_storage().nbytes()
+        large_parameter = isinstance(tensor, torch.nn.Parameter) and size_bytes > _GUARDED_PARAMETER_BYTES
+        if large_parameter or self._guarded_bytes + size_bytes > _GUARDED_BYTES:
+            return None
+        self._guarded_bytes += size_bytes
+        return self._tensor_store.keep(bytes_of(tensor.untyped_storage()))
+
+    def _strays(self) -> list[_Memory]:
+        guarded = (memory for memory in self._memory.values() if not memory.written)
+        return [m for m in guarded if m.copy is not None and not m.copy.equals(m.storage)]
+
+    def restore(self) -> None:
+        """Undoes what the surveyed code is known to change."""
+        for memory in self._memory.values():
+            if memory.written and memory.copy is not None:
+                memory.copy.copy_into(memory.storage)
+        for seen in self._changing:
+            seen.restore()
+        self.random_state.restore()
+
+    def undo_stray_writes(self) -> bool:
+        """Undoes changes that the surveyed code didn't make, and says whether any values had changed."""
+        strays = self._strays()
+        for memory in strays:
+            assert memory.copy is not None
+            memory.copy.copy_into(memory.storage)
+        for seen in self._seen.values():
+            seen.restore()
+        return bool(strays)
+
+    def has_read(self, storage: UntypedStorage) -> bool:
+        return id(storage) in self._memory
+
+    def writes_to(self, storage: UntypedStorage) -> bool:
+        return id(storage) in self._memory and self._memory[id(storage)].written
+
+    def existing_tensors(self) -> list[Tensor]:
+        return [seen.tensor for seen in self._seen.values()]
+
+    def tensors_with_history(self) -> list[Tensor]:
+        return [seen.tensor for seen in self._seen.values() if seen.had_history]
+
+    def written_values(self) -> Iterator[Tensor]:
+        """The present contents of all that the code writes to, always in the same order."""
+        for memory in self._memory.values():
+            if memory.written:
+                yield bytes_of(memory.storage)[slice(*memory.span_bytes)].view(memory.dtype)
+
+    def device(self) -> torch.device:
+        """Where the work happens: the busiest accelerator, else the CPU."""
+        busiest_first = (device for device, _ in self._results_by_device.most_common())
+        return next((device for device in busiest_first if device.type != "cpu"), torch.device("cpu"))
+
+    def resident_bytes(self) -> int:
+        return sum(self.residents().values())
+
+    def residents(self) -> dict[int, int]:
+        """By the id of each storage on its device that the code reads, the size of the part that is read."""
+        device = self.device()
+        return {
+            key: m.span_bytes[1] - m.span_bytes[0]
+            for key, m in self._memory.items()
+            if m.storage.device == device
+        }

@@ -1,0 +1,84 @@
+"""Keeps what libraries print, log and warn off the screen, without losing it."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+_MOST_LINES = 2000
+
+
+class OutputCapture:
+    """Collects output while `diverted`. A line that repeats is kept once."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, None] = {}
+
+    def add(self, text: str) -> None:
+        for line in text.splitlines():
+            if line.strip() and len(self._lines) < _MOST_LINES:
+                self._lines[line] = None
+
+    def text(self) -> str:
+        return "\n".join(self._lines)
+
+    @contextlib.contextmanager
+    def diverted(self) -> Iterator[None]:
+        def keep_record(record: logging.LogRecord) -> bool:
+            # Debug records are there only because someone asked for them, as TORCH_LOGS does.
+            if record.levelno < logging.INFO:
+                return True
+            self.add(f"{record.name}: {record.getMessage()}")
+            return False
+
+        with contextlib.ExitStack() as stack:
+            for handler in _log_handlers():
+                handler.addFilter(keep_record)
+                stack.callback(handler.removeFilter, keep_record)
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("default")
+            warnings.showwarning = lambda message, *_, **__: self.add(f"warning: {message}")
+            for name in ("stdout", "stderr"):
+                stand_in = _StandIn(getattr(sys, name), self)
+                setattr(sys, name, stand_in)
+                stack.callback(setattr, sys, name, stand_in.stream)
+                stack.callback(stand_in.release)
+            yield
+
+
+class _StandIn(io.TextIOBase):
+    """A diverted stream. A library imported meanwhile may keep it, so afterwards it passes text on."""
+
+    def __init__(self, stream: TextIO, output_capture: OutputCapture) -> None:
+        self.stream = stream
+        self._output_capture: OutputCapture | None = output_capture
+        self._unfinished_line = ""
+
+    def write(self, text: str) -> int:
+        if self._output_capture is None:
+            return self.stream.write(text)
+        lines, _, self._unfinished_line = (self._unfinished_line + text).rpartition("\n")
+        self._output_capture.add(lines)
+        return len(text)
+
+    def fileno(self) -> int:
+        return self.stream.fileno()
+
+    def release(self) -> None:
+        self.write("\n")
+        self._output_capture = None
+
+    @property
+    def encoding(self) -> Any:  # type: ignore[override]
+        return getattr(self.stream, "encoding", "utf-8")
+
+
+def _log_handlers() -> set[logging.Handler]:
+    loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
+    handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}
+    return handlers | ({logging.lastResort} if logging.lastResort else set())
