@@ -1,4 +1,4 @@
-"""The errors that the workbench raises, and the wording that they share."""
+"""The errors that the workbench raises, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ class OptionError(WorkbenchError, ValueError):
 
 
 class UnavailableError(WorkbenchError):
-    """This machine lacks something that a backend needs. The message says what, and the cure."""
+    """This machine lacks something that a backend needs. The message says what, and how to fix it."""
 
 
 class OtherRankError(WorkbenchError):
-    """Something can't be measured on this rank, because of what another one did."""
+    """Something can't be measured on this rank, because another rank failed or took a different path."""
 
     loss: RankLostError | None = None
-    """What it amounts to, if the run ends on it."""
+    """The error to report if this one ends the run."""
 
     @classmethod
     def failed_on(cls, rank: int, cause: str | None) -> OtherRankError:
@@ -34,18 +34,18 @@ class OtherRankError(WorkbenchError):
 
 
 class RankLostError(WorkbenchError):
-    """A rank has died or left, which ends the run on all."""
+    """A rank has died or left, which ends the run on all ranks."""
 
     def __init__(self, ranks: Sequence[int], why: str) -> None:
         super().__init__(ranks, why)
         self.ranks, self.why = list(ranks), why
 
     def __str__(self) -> str:
-        return f"The run can't go on: {ranks_named(self.ranks)} {self.why.rstrip('.')}."
+        return f"The run can't continue: {ranks_named(self.ranks)} {self.why.rstrip('.')}."
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> OptionError:
-    """The error for a name that isn't among `known`, with the nearest one that is."""
+    """Builds the error for a name that isn't among `known`, and suggests the closest known name."""
     choices = list(dict.fromkeys(known))
     nearest = difflib.get_close_matches(str(name), choices, n=1, cutoff=0.4)
     message = f"Unknown {kind} {name!r}."
@@ -57,7 +57,7 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> OptionError:
 
 
 def describe(error: BaseException, *, limit: int = 400) -> str:
-    """An exception as one line for a table: its type and the start of its message."""
+    """Formats an exception as one line for a table: its type and the start of its message."""
     text = " ".join(str(error).strip().split("\n\n")[0].split())
     if len(text) > limit:
         text = text[: limit - 1] + "…"

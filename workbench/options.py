@@ -20,7 +20,7 @@ SPLITS = ("auto", "graph", "module", "checkpoint", "thunder")
 
 @dataclass(frozen=True)
 class Flag:
-    """An option as the magics and the command line spell it. A `bool` one also has a ``--no-`` form."""
+    """An option as a flag of the magics and the command line. A `bool` flag also has a ``--no-`` form."""
 
     name: str
     type: type
@@ -78,14 +78,14 @@ class Options:
         if not callable(self.split) and self.split not in SPLITS:
             raise unknown_name("split", self.split, SPLITS)
         for name in ("name", "only"):
-            self._require(name, "a text that isn't empty", lambda v: isinstance(v, str) and v.strip() != "")
+            self._require(name, "a non-empty string", lambda v: isinstance(v, str) and v.strip() != "")
         for name in (name for name, flag in FLAGS.items() if flag.type is bool):
             self._require(name, "True or False", lambda v: isinstance(v, bool))
         for name in ("budget_s", "rtol", "atol"):
             self._require(name, "a number, zero or more", lambda v: _is_number(v) and v >= 0)
         self._require("items_per_step", "a number above zero", lambda v: _is_number(v) and v > 0)
         self._require("loss", "a function from the output to the loss", callable)
-        self._require("store", "a folder's path", lambda v: isinstance(v, str | os.PathLike))
+        self._require("store", "the path of a folder", lambda v: isinstance(v, str | os.PathLike))
 
     def _require(self, name: str, expected: str, holds: Callable[[Any], bool]) -> None:
         value = getattr(self, name)
@@ -93,7 +93,7 @@ class Options:
             raise OptionError(f"{name} must be {expected}, not {value!r}.")
 
     def recorded(self) -> dict[str, Any]:
-        """The options that shape a result, as JSON can hold them. A function stands by its name."""
+        """Gives the options that affect a result, as JSON values. A function is recorded by its name."""
         shaping = (name for name in FLAGS if name not in ("name", "store", "backends", "all_ranks"))
         return {name: _recordable(getattr(self, name)) for name in shaping}
 
@@ -105,14 +105,14 @@ FLAGS = {
 
 
 def bytes_in(name: str, amount: object) -> int:
-    """A number of bytes, or a text such as "1.5 GiB" or "800MB"."""
+    """Converts a number, or a string such as "1.5 GiB" or "800MB", to a number of bytes."""
     if isinstance(amount, str) and (parts := _AMOUNT.fullmatch(amount.strip().lower())):
         amount = float(parts[1].replace(",", "")) * (1024 if parts[3] else 1000) ** " kmgt".index(
             parts[2] or " "
         )
     if not _is_number(amount) or not 0 < amount < 2**62:  # type: ignore[operator]
         raise OptionError(
-            f"{name} must be a number of bytes above zero, or a text such as '2GiB', not {amount!r}."
+            f"{name} must be a number of bytes above zero, or a string such as '2GiB', not {amount!r}."
         )
     return int(amount)  # type: ignore[call-overload,no-any-return]
 

@@ -1,4 +1,4 @@
-"""The `workbench_benchmark` fixture. Pytest loads this file for every suite, so it imports nothing else."""
+"""The `workbench_benchmark` fixture. Pytest loads this file for every suite, so torch is imported lazily."""
 
 from __future__ import annotations
 

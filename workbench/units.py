@@ -1,4 +1,4 @@
-"""Numbers and names as people read them. What wasn't measured is a dash, never a zero."""
+"""Formats numbers and names for display. A value that wasn't measured is shown as a dash, never as zero."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def printable(value: object) -> str:
-    """A file's name, or a text from a file, may hold bytes that are no UTF-8."""
+    """Replaces characters that can't be encoded as UTF-8, which a file's name or contents may hold."""
     return str(value).encode(errors="replace").decode()
 
 
@@ -70,10 +70,10 @@ def shortened(text: str, longest: int) -> str:
 
 
 def listed(names: Sequence[str], longest: int) -> str:
-    """As many of the names as fit, each whole unless it is too long alone."""
+    """Joins as many names as fit in `longest` characters. A name is shortened only if it is very long."""
     names = [shortened(name, longest // 2 if len(names) > 1 else longest) for name in names]
     fitting = sum(end <= longest + 2 for end in itertools.accumulate(len(name) + 2 for name in names))
-    return ", ".join(names[:fitting] + ["…"] * (fitting < len(names)))
+    return ", ".join(names if fitting == len(names) else [*names[:fitting], "…"])
 
 
 def flops(count: float | None) -> str:
@@ -86,6 +86,8 @@ def flops(count: float | None) -> str:
 
 
 def ranks_named(ranks: Sequence[int]) -> str:
-    """`rank 3`, or `ranks 0, 2 and 5`."""
-    names = [*map(str, ranks[:7]), *[f"{len(ranks) - 7} more"] * (len(ranks) > 7)]
+    """Formats ranks as "rank 3" or "ranks 0, 2 and 5"."""
+    names = list(map(str, ranks[:7]))
+    if len(ranks) > 7:
+        names.append(f"{len(ranks) - 7} more")
     return f"rank {names[0]}" if len(names) == 1 else f"ranks {', '.join(names[:-1])} and {names[-1]}"

@@ -16,7 +16,7 @@ def test_without_a_gpu_the_further_labels_are_unavailable():
 
 @pytest.fixture
 def recordings(monkeypatch):
-    """Keeps the contract of make_graphed_callables: warm-up runs, and inputs copied to fixed places."""
+    """Imitates make_graphed_callables: it does warm-up runs, and copies inputs to fixed addresses."""
     made = []
 
     def make_graphed_callables(function, samples, allow_unused_input):

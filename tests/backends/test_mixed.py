@@ -31,7 +31,7 @@ def test_the_best_backend_is_the_fastest_correct_one():
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_the_mix_applies_that_choice_with_neighbours_in_one_piece(dynamic):
+def test_the_mix_applies_that_choice_with_neighbours_in_one_subgraph(dynamic):
     model, backends, run = measured(end_to_end=False)
     for backend in (backends["a"], backends["b"]):
         backend.compiled.clear()
@@ -81,7 +81,7 @@ def test_a_loaded_run_needs_its_functions_back_and_knows_its_named_backends():
 def test_a_graph_that_the_run_never_saw_goes_to_the_best_single_backend_with_a_warning():
     _, backends, run = measured()
     backends["b"].compiled.clear()
-    with pytest.warns(UserWarning, match="goes to b whole"):
+    with pytest.warns(UserWarning, match="all of it goes to b"):
         torch.compile(lambda x: x.sin().cos(), backend=wb.mixed_backend(run))(torch.ones(2))
     assert backends["b"].compiled == [(0, 0)]
 

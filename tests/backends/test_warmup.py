@@ -15,13 +15,13 @@ from workbench.compat.inductor import compilers
 
 
 @pytest.fixture
-def with_groundwork(monkeypatch):
-    """Profiles under a cheap backend that has `job` for its groundwork."""
+def with_warmup(monkeypatch):
+    """Profiles under a cheap backend whose warm-up is `job`."""
     create = torch_backends.create
     monkeypatch.setattr(warmup, "_has_a_spare_core", lambda: True)
 
     def run(job, fn=torch.sin, **options):
-        changes = {"groundwork": lambda: job, "start": lambda device: None}
+        changes = {"warmup": lambda: job, "start": lambda device: None}
         monkeypatch.setattr(
             torch_backends, "create", lambda name: dataclasses.replace(create(name), **changes)
         )
@@ -30,7 +30,7 @@ def with_groundwork(monkeypatch):
     return run
 
 
-def test_groundwork_runs_beside_the_trace_and_ends_before_anything_is_timed(with_groundwork):
+def test_the_warmup_runs_beside_the_trace_and_ends_before_anything_is_timed(with_warmup):
     is_traced, events = threading.Event(), []
 
     def job():
@@ -51,28 +51,26 @@ def test_groundwork_runs_beside_the_trace_and_ends_before_anything_is_timed(with
         note()
         return y.cos()
 
-    run = with_groundwork(job, step)
+    run = with_warmup(job, step)
     assert events[:3] == [True, "done", "repeated"]
     assert run.meta["backend_startup_s"]["aot_eager"] >= 0.2
     assert "kernel_build" not in set(run.compiles.phase)
 
 
-def test_an_interrupt_doesnt_reach_the_compilers_of_the_groundwork(with_groundwork):
+def test_an_interrupt_doesnt_reach_the_compilers_of_the_warmup(with_warmup):
     interrupts_itself = "import os, signal; os.kill(os.getpid(), signal.SIGINT)"
     codes = []
-    with_groundwork(
-        lambda: codes.append(subprocess.run([sys.executable, "-c", interrupts_itself]).returncode)
-    )
+    with_warmup(lambda: codes.append(subprocess.run([sys.executable, "-c", interrupts_itself]).returncode))
     assert codes == [0]
     assert signal.SIGINT not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-def test_groundwork_that_fails_costs_nothing(with_groundwork):
-    assert_all_ok(with_groundwork(lambda: 1 / 0))
+def test_a_warmup_that_fails_does_not_affect_the_run(with_warmup):
+    assert_all_ok(with_warmup(lambda: 1 / 0))
 
 
-def test_inductors_groundwork_precompiles_the_header_that_its_kernels_use(monkeypatch):
+def test_inductors_warmup_precompiles_the_header_that_its_kernels_use(monkeypatch):
     from torch._inductor import codecache
 
     precompile, headers = codecache._precompile_header, []

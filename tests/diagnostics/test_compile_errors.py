@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import workbench as wb
-from tests.dynamo.helpers import captured, surveyed
+from tests.dynamo.helpers import after_dry_run, captured
 from tests.models import broken, finding, line_of, profile, raising
 from workbench.dynamo.graph_capture import capture_step
 
@@ -60,8 +60,8 @@ def test_a_backends_failure_that_the_block_catches_is_reported_as_the_backends()
     assert found.file == __file__
 
 
-def test_a_break_under_fullgraph_ends_the_step_and_hands_over_what_came_before():
-    kept, arguments = [], surveyed(torch.compile(broken, backend="eager", fullgraph=True), torch.ones(2))
+def test_a_break_under_fullgraph_ends_the_step_and_keeps_the_earlier_graphs():
+    kept, arguments = [], after_dry_run(torch.compile(broken, backend="eager", fullgraph=True), torch.ones(2))
     with pytest.raises(torch._dynamo.exc.Unsupported) as raised:
         capture_step(*arguments, keep=kept.append)
     (found,) = (each for each in kept[0].findings if each.code == "dynamo-error")
@@ -74,7 +74,7 @@ def test_another_ranks_breaks_make_this_one_repeat_its_step_too():
     runs = []
     x = torch.ones(2, requires_grad=True)
     x.register_hook(runs.append)
-    arguments = surveyed(torch.sin, x)
+    arguments = after_dry_run(torch.sin, x)
     for elsewhere, expected in ((False, 1), (True, 4)):
         runs.clear()
         capture_step(*arguments, warm_runs=3, decide=lambda here, elsewhere=elsewhere: here or elsewhere)

@@ -25,7 +25,7 @@ def test_each_instant_counts_once_for_the_span_that_began_last():
     assert times == {"tracing": 3, "guards": 1, "backend": 2, "kernel_build": 5}
 
 
-def test_timing_hears_torchs_phases_and_leaves_nothing_behind():
+def test_timing_records_torchs_phases_and_leaves_nothing_behind():
     before = torch._dynamo.utils.ChromiumEventLogger.log_event_end
     with compile_phases.timing() as outer, compile_phases.timing() as inner:
         torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(2))
@@ -34,7 +34,7 @@ def test_timing_hears_torchs_phases_and_leaves_nothing_behind():
     assert torch._dynamo.utils.ChromiumEventLogger.log_event_end is before
 
 
-def test_capture_has_the_phases_of_each_graph_and_a_recompile_loses_their_sum():
+def test_capture_has_the_phases_of_each_graph_and_a_recompile_costs_their_sum():
     run = captured(lambda x: x.sin(), (torch.ones(2),), (torch.ones(2, 2),), backend="aot_eager")
     assert set(zip(run.compiles.scope, run.compiles.backend, strict=True)) == {("capture", "aot_eager")}
     second = run.compiles[run.compiles.graph == "g1"]
@@ -42,7 +42,7 @@ def test_capture_has_the_phases_of_each_graph_and_a_recompile_loses_their_sum():
     assert run.recompiles.compile_s.tolist() == [pytest.approx(second.compile_s.sum())]
 
 
-def test_a_compile_that_is_put_off_until_the_backward_pass_goes_with_its_graph():
+def test_a_compile_that_is_deferred_until_the_backward_pass_goes_with_its_graph():
     from torch._dynamo.backends.common import aot_autograd
 
     def backward_compiler(gm, example_inputs):

@@ -1,4 +1,4 @@
-"""Graph breaks: their causes, their cures, and what they are charged."""
+"""Graph breaks: their causes, their fixes, and the time that is charged to them."""
 
 import logging
 import runpy
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.dynamo.helpers import captured, passing_on, surveyed
+from tests.dynamo.helpers import after_dry_run, captured, passing_on
 from tests.models import broken, finding, line_of, profile
 from workbench.dynamo import break_timer
 from workbench.dynamo.graph_capture import capture_step
@@ -149,7 +149,7 @@ def test_a_break_in_a_library_names_it_and_the_users_line_that_calls_it(tmp_path
     assert run.breaks[["library", "line", "caller_file", "caller_line"]].to_numpy().tolist() == [
         ["noisy", 2, __file__, line_of(mine, "shout")]
     ]
-    assert f"in noisy, called from test_breaks.py:{line_of(mine, 'shout')}" in run.findings.message[0]
+    assert f"in noisy, called from test_graph_breaks.py:{line_of(mine, 'shout')}" in run.findings.message[0]
 
 
 def test_a_break_under_one_decorator_twice_is_counted_once():
@@ -188,7 +188,7 @@ def test_the_breaks_of_a_compiled_training_step_are_expected_and_go_when_only_th
 
 
 class Clock:
-    """Stands still but for `spend`, which is a graph break."""
+    """A clock that advances only in `spend`, which is also a graph break."""
 
     def __init__(self):
         self.now_us = 0
@@ -273,7 +273,7 @@ def test_a_step_is_charged_the_median_of_its_warm_runs_and_counts_once(clock):
         pause()
         return y.cos()
 
-    capture = capture_step(*surveyed(fn, torch.ones(2, requires_grad=True)), warm_runs=3)
+    capture = capture_step(*after_dry_run(fn, torch.ones(2, requires_grad=True)), warm_runs=3)
     assert [(row.hits, row.cost_us) for row in capture.breaks] == [(1, 9)]
     assert [(use.calls, use.gradients.passes) for graph in capture.graphs for use in graph.uses] == [
         (1, 1)

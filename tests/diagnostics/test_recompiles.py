@@ -1,4 +1,4 @@
-"""Recompiles: what changed, and that the cure which the finding names is one."""
+"""Recompiles: the finding says what changed, and the fix that it suggests works."""
 
 import contextlib
 import enum
@@ -73,7 +73,7 @@ SHARED = ones(2)
             double,
             [(ones(4),), (ones(1),)],
             ["size-one", "x", "[4]", "[1]"],
-            "Pad",
+            "pad it",
             lambda x: (nn.functional.pad(x, (0, 4 - len(x))),),
         ),
         (
@@ -192,7 +192,7 @@ def test_dynamic_is_not_prescribed_where_it_is_set():
     assert finding(recording.run, "recompile").fix.startswith("dynamic=True is set")
 
 
-def test_torchs_layers_that_a_hook_lets_out_are_followed():
+def test_recompiles_of_torchs_layers_after_a_break_in_a_hook_are_reported():
     layers = [nn.Linear(2, size, bias=False) for size in (3, 4)]
     for layer in layers:
         layer.register_forward_pre_hook(torch.compiler.disable(lambda *_: None))
@@ -291,10 +291,10 @@ def test_the_cause_is_what_differs_from_the_most_similar_compile():
     ]
 
 
-def test_recompiles_past_a_break_go_with_the_one_that_caused_them():
+def test_recompiles_after_a_break_go_with_the_one_that_caused_them():
     run = captured(broken, (ones(2),), (ones(3),))
     assert run.recompiles.argument.tolist() == ["x", "y"]
-    assert "1 more recompile past its graph breaks" in finding(run, "recompile").message
+    assert "1 more recompile after its graph breaks" in finding(run, "recompile").message
     assert "mark_dynamic(x, 0)" in finding(run, "recompile").fix
 
 
@@ -326,7 +326,7 @@ def test_a_decorated_function_and_its_arguments_go_by_their_own_names():
     assert captured(lambda x: second(first(x), x), (ones(2),)).recompiles.empty
 
 
-def test_one_decorator_twice_on_a_function_is_no_object_to_reuse():
+def test_one_decorator_twice_on_a_function_is_reported_as_a_shared_wrapper():
     def interrupted(x):
         for _ in range(2):
             torch._dynamo.graph_break()
@@ -336,7 +336,7 @@ def test_one_decorator_twice_on_a_function_is_no_object_to_reuse():
     assert changes(run) == [["shared-wrapper", "", "", ""]]
 
 
-def test_a_growing_cache_is_told_from_the_step_to_one_token():
+def test_a_growing_cache_is_told_apart_from_the_change_to_one_token():
     class Decoder(nn.Module):
         cache = None
 
@@ -414,6 +414,6 @@ def test_a_library_that_compiles_for_each_shape_is_named_with_a_cure_for_its_use
     assert (parameters[0] < before).all()
 
 
-def test_a_guard_in_unknown_words_is_kept_as_it_is():
+def test_a_guard_with_unknown_text_is_kept_as_it_is():
     guard = guard_text.read("3/1: ___brand_new(x, 'a # b')    # y = x  # model.py:3 in f\nUser stack trace:")
     assert (guard.compile_id, guard.text, guard.cause) == ("3/1", "___brand_new(x, 'a # b')", "other")

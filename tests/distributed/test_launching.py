@@ -1,4 +1,4 @@
-"""Whole jobs, from their start to their end or their death."""
+"""Runs whole distributed jobs, including some in which a rank dies."""
 
 import textwrap
 
@@ -47,7 +47,7 @@ def test_a_rank_that_a_backend_kills_is_named_by_the_others_and_by_the_run(tmp_p
     )
     done = torchrun(path, cwd=tmp_path)
     assert done.returncode != 0
-    assert "The run can't go on: rank 0 died" in done.stderr
+    assert "The run can't continue: rank 0 died" in done.stderr
     run = wb.load("step")
     assert (run.meta["status"], run.meta["missing_ranks"]) == ("incomplete", [0])
     message = finding(run, "incomplete").message
@@ -58,7 +58,7 @@ def test_a_rank_that_a_backend_kills_is_named_by_the_others_and_by_the_run(tmp_p
 
 
 def test_a_rank_that_hangs_on_a_silent_one_is_ended(tmp_path):
-    """With no launcher to end it, and no broken connection to free it, as under NCCL."""
+    """There is no launcher to end the rank, and no broken connection to wake it. That happens under NCCL."""
     path = script(
         tmp_path,
         """
@@ -78,5 +78,5 @@ def test_a_rank_that_hangs_on_a_silent_one_is_ended(tmp_path):
     with waiting, frozen:
         done = waiting.wait()
     assert done.returncode == 1
-    assert "rank 1 died, or gave no sign of life" in done.stderr
+    assert "rank 1 died, or sent no heartbeat" in done.stderr
     assert "without rank 1" in finding(wb.load("frozen"), "incomplete").message

@@ -1,4 +1,4 @@
-"""Ranks that fail, differ or stay away. A function that takes `rank` runs on both."""
+"""Ranks that fail, differ or don't take part. A function that takes `rank` runs on both ranks."""
 
 import itertools
 import os
@@ -44,12 +44,12 @@ FAULTS = ("compile", "forward", "backward", "timing")
 
 
 def _profile_with_faults(rank, kind):
-    model, twin, x = wrapped(kind), wrapped(kind), batch(kind, rank)
+    model, reference, x = wrapped(kind), wrapped(kind), batch(kind, rank)
     backends = {"eager": None, **{when: failing(when, rank == 1) for when in FAULTS}, "sound": "dynamo-eager"}
     run = profile(model, x, backends=backends, split="graph")
-    for each in (model, twin, model, twin):
+    for each in (model, reference, model, reference):
         train(each, x)
-    assert_same_weights(model, twin)
+    assert_same_weights(model, reference)
     return run.id
 
 
@@ -98,7 +98,7 @@ def test_the_straggler_and_differing_graphs_are_named(on_two_ranks):
 
 
 def _profile_with_slow_votes(rank):
-    """On a clock that only a vote moves."""
+    """Profiles with a clock that advances only when the ranks vote."""
     meet, votes = lockstep.Team.meet, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(lockstep.Team, "meet", lambda *arguments: votes.append(1) or meet(*arguments))
@@ -109,7 +109,7 @@ def _profile_with_slow_votes(rank):
     return run.ranks.communication_us.tolist()
 
 
-def test_the_workbenchs_own_votes_are_no_time_in_collectives(on_two_ranks):
+def test_the_workbenchs_own_votes_do_not_count_as_time_in_collectives(on_two_ranks):
     assert on_two_ranks(_profile_with_slow_votes)[0] == [0, 0]
 
 
@@ -126,7 +126,7 @@ def test_a_collective_that_only_one_rank_compiled_is_skipped(on_two_ranks):
     assert_all_ok(run.rank(0))
     timings = run.rank(1).timings
     assert timings.status.tolist() == ["skipped", "skipped", "ok", "ok"]
-    assert "nothing on rank 0 would answer" in timings.error[0]
+    assert "rank 0 wouldn't join" in timings.error[0]
 
 
 def _profile_random(rank):
@@ -140,7 +140,7 @@ def _profile_random(rank):
     return profile(step, torch.ones(512), backends={"eager": None, "other": other_draws}).id
 
 
-def test_a_rank_that_needs_a_closer_check_is_accompanied(on_two_ranks):
+def test_all_ranks_join_a_closer_check_that_only_one_needs(on_two_ranks):
     run = wb.load(on_two_ranks(_profile_random)[0])
     assert_all_ok(run)
     assert run.totals[run.totals.backend == "other"].check.tolist() == ["elementwise", "statistical"]
@@ -165,14 +165,14 @@ def _profile_on_separate_disks(rank):
     store = f"{os.environ['WORKBENCH_STORE']}/{rank}"
     gather = lockstep.gather
 
-    def dawdling(purpose, *arguments):
-        """Rank 0 clears its parcel away only after rank 1 has posted its own."""
+    def delayed_gather(purpose, *arguments):
+        """Delays rank 0, so that it deletes its transfer's keys only after rank 1 has posted its own."""
         answers = gather(purpose, *arguments)
-        time.sleep(0.5 * (rank == 0 and purpose == "a parcel's arrival"))
+        time.sleep(0.5 * (rank == 0 and purpose == "the end of a transfer"))
         return answers
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lockstep, "gather", dawdling)
+        patch.setattr(lockstep, "gather", delayed_gather)
         return profile(lambda x: x.sin(), torch.ones(4), backends=("eager",), store=store).meta["status"]
 
 
@@ -214,13 +214,13 @@ def test_ranks_with_different_backends_are_refused(on_two_ranks):
 
 
 def _profile_ddp_alone(rank):
-    model, twin, x = wrapped("ddp"), wrapped("ddp"), batch("ddp", rank)
+    model, reference, x = wrapped("ddp"), wrapped("ddp"), batch("ddp", rank)
     for step in range(4):
         if rank == 0 and step == 2:
             with pytest.raises(wb.WorkbenchError, match="can't be profiled without rank 1"):
                 profile(model, x, all_ranks=False)
-        train(model, x), train(twin, x)
-    assert_same_weights(model, twin)
+        train(model, x), train(reference, x)
+    assert_same_weights(model, reference)
 
 
 def test_ddp_on_one_rank_alone_is_refused_and_training_goes_on(on_two_ranks):

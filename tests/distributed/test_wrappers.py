@@ -30,13 +30,13 @@ def one_run(ids):
 
 
 def _profile_between_steps(rank, kind, width, options):
-    model, twin, x = wrapped(kind, width=width), wrapped(kind, width=width), batch(kind, rank)
+    model, reference, x = wrapped(kind, width=width), wrapped(kind, width=width), batch(kind, rank)
     train(model, x)
     run = profile(model, x, **options)
     train(model, x)
     for _ in range(2):
-        train(twin, x)
-    assert_same_weights(model, twin)
+        train(reference, x)
+    assert_same_weights(model, reference)
     return run.id
 
 
@@ -60,11 +60,11 @@ def test_ddp_buckets_are_splits_and_the_ranks_make_one_run(on_two_ranks):
 
 
 def _profile_before_training(rank):
-    model, twin, x = wrapped("ddp-static"), wrapped("ddp-static"), batch("ddp", rank)
+    model, reference, x = wrapped("ddp-static"), wrapped("ddp-static"), batch("ddp", rank)
     profile(model, x, backends=())
-    for each in (model, twin, model, twin):
+    for each in (model, reference, model, reference):
         train(each, x)
-    assert_same_weights(model, twin)
+    assert_same_weights(model, reference)
     return model.module.stem.weight.tolist()
 
 
@@ -108,7 +108,7 @@ def test_fsdp2_with_checkpoints_under_inductor_and_thunderfx(on_two_ranks):
 
 
 def _capture_training(rank, kind):
-    model, twin, x = wrapped(kind), wrapped(kind), batch(kind, rank)
+    model, reference, x = wrapped(kind), wrapped(kind), batch(kind, rank)
     # With no room for copies, weights are borrowed, and those that FSDP frees must not be.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
@@ -116,8 +116,8 @@ def _capture_training(rank, kind):
         )
         with wb.capture(backends=CHEAP, trace=False, memory=False) as recording:
             train(model, x)
-    train(twin, x)
-    assert_same_weights(model, twin)
+    train(reference, x)
+    assert_same_weights(model, reference)
     return recording.run.id
 
 
@@ -221,14 +221,14 @@ def _capture_low_bit_optimizer(rank):
             weights[-1].grad = gradient
         return weights, AdamW8bit(weights)
 
-    (weights, captured), (twins, plain) = optimizer(), optimizer()
+    (weights, captured), (reference_weights, plain) = optimizer(), optimizer()
     compile_for_real = torch.compile
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "compile", lambda fn, **kw: compile_for_real(fn, backend="aot_eager", **kw))
         with wb.capture(backends=CHEAP, trace=False) as recording:
             captured.step()
         plain.step()
-    assert all(torch.equal(local(a), local(b)) for a, b in zip(weights, twins, strict=True))
+    assert all(torch.equal(local(a), local(b)) for a, b in zip(weights, reference_weights, strict=True))
     return recording.run.id
 
 

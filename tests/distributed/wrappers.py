@@ -61,6 +61,6 @@ def train(model, x):
     torch.optim.SGD(model.parameters(), lr=0.1).step()
 
 
-def assert_same_weights(model, twin):
-    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+def assert_same_weights(model, reference):
+    for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(local(ours), local(theirs), rtol=0, atol=0)

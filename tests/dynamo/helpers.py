@@ -35,8 +35,8 @@ def captured(fn, *calls, backend="eager", **settings):
     return tables
 
 
-def surveyed(fn, *args):
-    """The first arguments of `capture_step`."""
+def after_dry_run(fn, *args):
+    """Does a dry run of `fn`, and returns the first arguments of `capture_step`."""
     tensor_store = TensorStore()
     step = Step(fn, args, {}, Options(), tensor_store)
     step.dry_run()

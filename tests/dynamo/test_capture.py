@@ -175,10 +175,10 @@ def train(model, optimizer, x):
 
 def test_capture_leaves_what_one_ordinary_execution_leaves():
     model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
-    twin, x = copy.deepcopy(model), torch.randn(6, 4)
+    reference, x = copy.deepcopy(model), torch.randn(6, 4)
 
     torch.manual_seed(1)
-    train(twin, torch.optim.Adam(twin.parameters()), x)
+    train(reference, torch.optim.Adam(reference.parameters()), x)
     expected_state = torch.get_rng_state()
 
     torch.manual_seed(1)
@@ -187,8 +187,8 @@ def test_capture_leaves_what_one_ordinary_execution_leaves():
 
     assert_all_ok(recording.run)
     assert torch.equal(torch.get_rng_state(), expected_state)
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
-    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in reference.parameters()])
     assert recording.run.subgraphs[["calls", "backward_calls"]].to_numpy().tolist() == [[2, 2], [2, 2]]
 
 

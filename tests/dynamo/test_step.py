@@ -27,7 +27,7 @@ def test_whether_a_step_has_a_backward_pass(training, options, words):
     assert ("backward" in set(run.timings.phase)) == words.startswith("from")
 
 
-def test_a_forward_that_autograd_records_for_nothing_is_pointed_out():
+def test_a_forward_that_autograd_records_needlessly_is_pointed_out():
     model, x = Block().eval(), torch.randn(2, 8)
     assert "no_grad" in finding(profile(model, x, backends=()), "grad-enabled").fix
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""Peaks, against sums made by hand."""
+"""Compares measured peaks with sums of known tensor sizes."""
 
 import pytest
 import torch

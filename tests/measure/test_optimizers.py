@@ -92,7 +92,7 @@ def test_capture_sees_a_low_bit_optimizer_and_changes_no_bit(torchao, name, is_s
 
 
 @needs_torchao
-def test_a_profiled_step_and_an_estimate_weigh_a_low_bit_state_as_it_is(torchao):
+def test_a_profiled_step_and_an_estimate_measure_a_low_bit_state_as_it_is(torchao):
     model, x = nn.Linear(128, 64, bias=False), torch.randn(2, 128)
     optimizer = torchao.AdamW4bit(model.parameters())
 

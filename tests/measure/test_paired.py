@@ -9,13 +9,13 @@ from workbench.measure.paired import run_rounds
 
 
 class Machine:
-    """Its speed changes in long spells, and each call has noise of its own."""
+    """A simulated machine whose speed changes now and then, and which adds noise to each call."""
 
     def __init__(self, noise=0.0, drift=False, seed=0):
         self.now_s, self.calls = 0.0, []
         self._noise, self._drift, self._random, self._slowness = noise, drift, random.Random(seed), 1.0
 
-    def contestant(self, name, cost_s):
+    def candidate(self, name, cost_s):
         def run():
             if self._drift and self._random.random() < 0.02:
                 self._slowness = self._random.uniform(1, 3)
@@ -27,8 +27,8 @@ class Machine:
         return run
 
     def compare(self, costs_s, **options):
-        contestants = {name: self.contestant(name, cost_s) for name, cost_s in costs_s.items()}
-        return run_rounds(contestants, "a", now_s=lambda: self.now_s, **{"patience_s": 0.5, **options})
+        candidates = {name: self.candidate(name, cost_s) for name, cost_s in costs_s.items()}
+        return run_rounds(candidates, "a", now_s=lambda: self.now_s, **{"patience_s": 0.5, **options})
 
 
 def verdicts(slowdown):
@@ -37,7 +37,7 @@ def verdicts(slowdown):
     return [each.ratio("b", "a", "forward").verdict for each in rounds]
 
 
-def test_equal_contestants_are_rarely_told_apart_on_a_drifting_machine():
+def test_equal_candidates_are_rarely_told_apart_on_a_drifting_machine():
     assert sum(verdict in ("faster", "slower") for verdict in verdicts(1.0)) <= 2
 
 
@@ -79,11 +79,11 @@ def test_quick_work_is_called_several_times_in_a_round():
     assert machine.calls.count("b") == 1 + 10 * len(rounds.times_us["b"]["forward"])
 
 
-def test_a_contestant_that_raises_drops_out_alone():
+def test_a_candidate_that_raises_drops_out_alone():
     machine, calls = Machine(), iter(range(4))
-    contestants = {name: machine.contestant(name, 0.01) for name in "ab"}
-    contestants["c"] = lambda: {"forward": 1.0 + next(calls)}
-    rounds = run_rounds(contestants, "a", now_s=lambda: machine.now_s)
+    candidates = {name: machine.candidate(name, 0.01) for name in "ab"}
+    candidates["c"] = lambda: {"forward": 1.0 + next(calls)}
+    rounds = run_rounds(candidates, "a", now_s=lambda: machine.now_s)
 
     assert list(rounds.errors) == ["c"]
     assert list(rounds.times_us) == ["a", "b"]

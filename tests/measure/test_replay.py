@@ -105,7 +105,7 @@ def test_symbolic_sizes_work_as_inputs_and_outputs_and_each_size_is_shown(backen
     early = run.subgraphs[run.subgraphs.label == "early"]
     assert [(shapes.count("[3, 4]"), shapes.count("[7, 4]")) for shapes in early.shapes] == [(1, 0), (0, 1)]
     assert list(early.calls) == [2, 1]
-    assert len(spy.graphs) == 3, "the graph and its two pieces are each compiled once, for both sizes"
+    assert len(spy.graphs) == 3, "the graph and its two subgraphs are each compiled once, for both sizes"
     assert all(any(isinstance(value, torch.SymInt) for value in examples) for examples in spy.examples)
     assert run.code(early.subgraph.iloc[1], "real") != run.code(early.subgraph.iloc[1])
 
@@ -144,7 +144,7 @@ class TwoLayers(nn.Module):
 
 
 @pytest.mark.parametrize("inside", [True, False], ids=["inside the model", "around the call"])
-def test_each_piece_runs_in_its_autocast_dtype_and_as_one_unit(inside):
+def test_each_subgraph_runs_in_its_autocast_dtype_and_as_one_unit(inside):
     dtypes = []
 
     def watching(gm, example_inputs):
@@ -275,7 +275,7 @@ def test_inputs_that_share_memory_still_do_so():
     assert not base.any()
 
 
-def test_a_piece_may_write_to_an_input_that_needs_gradients():
+def test_a_subgraph_may_write_to_an_input_that_needs_gradients():
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.Linear(4, 2))
     run = profile(model, torch.randn(3, 4), split="module")
     assert_all_ok(run)
@@ -303,7 +303,7 @@ def test_backward_starts_only_from_the_outputs_that_had_a_gradient():
     assert seeded == {()}
 
 
-def test_a_piece_that_no_gradient_reaches_has_no_backward_row():
+def test_a_subgraph_that_no_gradient_reaches_has_no_backward_row():
     def with_a_metric(x):
         return {"loss": x.square().sum(), "metric": x.exp()}
 

@@ -78,7 +78,7 @@ def test_a_gpt2_block_is_attributed_to_nodes_and_the_node_diff_adds_up():
     run = traced(block, torch.randn(2, 16, 64, requires_grad=True), backends=("eager", "inductor"))
 
     work = run.events[run.events.kind.isin(["op", "kernel"])]
-    # What has no node is the wrappers' own work, whose share of the time is in docs/figures.md.
+    # What has no node is the wrappers' own work, whose share of the time is in docs/benchmarks.md.
     unattributed = work[work.nodes.isna() & ((work.kind == "kernel") | work.name.str.startswith("aten::"))]
     assert unattributed.name.tolist() == []
     diff, times = run.diff("eager", "inductor"), work.groupby("backend").self_us.sum()
@@ -153,9 +153,9 @@ def test_inside_another_profiler_no_trace_is_stored_and_a_finding_says_so():
 
 
 def test_an_excerpt_has_the_gpu_work_that_its_phase_launched():
-    class FxSubgraph:
+    class FakeSubgraph:
         id, calls, nodes = "g0.s0", 1, ()
-        piece = property(lambda self: self)
+        fx = property(lambda self: self)
 
     events = [
         span(f"{TOKEN}0", 10, 10),
@@ -165,7 +165,7 @@ def test_an_excerpt_has_the_gpu_work_that_its_phase_launched():
         kernel("other", 12, 1, 2),
     ]
     recording = ProfilerTrace({"traceEvents": events}, [Note("phase forward", [], False, False)])
-    excerpt = recording.excerpt(0, FxSubgraph(), "forward")
+    excerpt = recording.excerpt(0, FakeSubgraph(), "forward")
     assert [(event["name"], event["ts"]) for event in excerpt.events] == [
         ("phase forward", 0),
         ("cudaLaunchKernel", 1000),

@@ -91,7 +91,7 @@ def test_a_script_for_inductor_has_the_autocast_from_around_the_call(tmp_path):
 
 
 @needs_thunder
-def test_scripts_for_thunder_bring_their_own_bridge(tmp_path):
+def test_scripts_for_thunder_include_their_own_loader(tmp_path):
     scripts = [
         *write_scripts(
             tmp_path / "jit", "thunder-no-compile", ["plain", "checkpointed", "autocast"]
@@ -113,7 +113,7 @@ def test_a_script_reproduces_a_wrong_backend_and_fails(tmp_path):
         runpy.run_path(script, run_name="__main__")
 
 
-def test_real_inputs_go_in_a_file_beside_it_while_they_are_at_hand(tmp_path):
+def test_real_inputs_go_in_a_file_beside_it_while_they_are_available(tmp_path):
     x = torch.arange(12.0).view(3, 4)[:, 1::2]
     run = profile(lambda x: x.mul_(2), x, backends=("eager",))
     expected = x.clone()
@@ -134,7 +134,7 @@ def test_a_run_keeps_no_model_alive_and_says_when_its_weights_are_gone(tmp_path,
     del model
     gc.collect()
     assert weight() is None
-    with pytest.raises(wb.WorkbenchError, match="no longer at hand"):
+    with pytest.raises(wb.WorkbenchError, match="no longer available"):
         run.write_repro("g0.s0", "eager", tmp_path / "repro.py", inputs=True)
 
 

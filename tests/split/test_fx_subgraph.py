@@ -1,4 +1,4 @@
-"""Pieces, run in order, equal the graph: in outputs, in writes to inputs and in gradients."""
+"""Subgraphs, run in order, equal the graph: in outputs, in writes to inputs and in gradients."""
 
 import torch
 from hypothesis import given, settings
@@ -66,11 +66,11 @@ def results(fn):
     return outputs, [output.requires_grad for output in outputs], counter, x.grad, y.grad, modes
 
 
-def through_pieces(fn, label_of, pieces_found, **options):
+def through_subgraphs(fn, label_of, found, **options):
     def backend(gm, example_inputs):
         module = copy_graph(gm)
         subgraphs = split_graph(module, label_of, name="whole", grad_enabled=True)
-        pieces_found.extend(subgraphs)
+        found.extend(subgraphs)
         assert [node for subgraph in subgraphs for node in subgraph.nodes] == operations(module)
         return lambda *inputs: run_subgraphs(uncut(module, "", ""), subgraphs, inputs)
 
@@ -82,13 +82,13 @@ def through_pieces(fn, label_of, pieces_found, **options):
 def test_generated_graphs_with_random_cuts_equal_the_original(sections, random, dynamic):
     fn, subgraphs = program(sections), []
     torch._dynamo.reset()
-    actual = results(through_pieces(fn, lambda node: random.randrange(3), subgraphs, dynamic=dynamic))
+    actual = results(through_subgraphs(fn, lambda node: random.randrange(3), subgraphs, dynamic=dynamic))
     torch.testing.assert_close(actual, results(fn), rtol=0, atol=0)
 
 
 def labels_when_cut_everywhere(fn):
     subgraphs = []
-    torch.testing.assert_close(results(through_pieces(fn, lambda node: node.name, subgraphs)), results(fn))
+    torch.testing.assert_close(results(through_subgraphs(fn, lambda node: node.name, subgraphs)), results(fn))
     return [[node.name for node in subgraph.nodes] for subgraph in subgraphs]
 
 

@@ -58,7 +58,7 @@ def test_blocks_are_found_though_each_has_a_dynamic_size_of_its_own():
     assert list(subgraphs(decode, torch.randn(1, 4), caches).reason) == ["repeated block Caching"] * 3
 
 
-def test_blocks_that_share_a_symbolic_float_are_one_piece_that_is_named_for_all():
+def test_blocks_that_share_a_symbolic_float_are_one_subgraph_that_is_named_for_all():
     class Scaling(Block):
         def forward(self, x):
             return super().forward(x) * (len(x) / 7)
@@ -69,7 +69,7 @@ def test_blocks_that_share_a_symbolic_float_are_one_piece_that_is_named_for_all(
     assert table.reason[0].startswith("repeated block Scaling, and what follows")
 
 
-def test_a_block_that_is_called_twice_is_two_equal_pieces():
+def test_a_block_that_is_called_twice_is_two_equal_subgraphs():
     block = Block(4)
     table = subgraphs(lambda x: block(block(x)), torch.randn(3, 4, requires_grad=True))
     assert list(table.measured_as) == ["g0.s0", "g0.s0"]
@@ -84,7 +84,7 @@ def test_a_function_cuts_wherever_its_label_changes():
     assert table.reason[1] == "labelled 'rest' by by_kind"
 
 
-def test_equal_pieces_are_compiled_and_measured_once():
+def test_equal_subgraphs_are_compiled_and_measured_once():
     spy = Spy()
     run = profile(Tower(layers=6), torch.randn(3, 4), backends={"eager": None, "spy": spy}, end_to_end=False)
 

@@ -1,1 +1,1 @@
-"""The compilers that a graph can be given to."""
+"""The compilers that the workbench can run a graph under."""

@@ -1,4 +1,4 @@
-"""What the workbench needs to know of a backend."""
+"""Defines `Backend`, which holds all that the workbench needs to know about a compiler."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from workbench.record.schema import Finding
 
 @dataclass(frozen=True)
 class Script:
-    """How a repro script gets the backend: code to run first, and then an argument for ``torch.compile``."""
+    """How a repro script sets up the backend: code to run first, and an argument for ``torch.compile``."""
 
     backend: str | None
-    """None for eager."""
+    """The source text of the ``backend=`` argument, or None for eager."""
     setup: str = ""
     as_cuda_graph: bool = False
 
@@ -25,22 +25,22 @@ class Script:
 @dataclass(frozen=True, eq=False)
 class Backend:
     compile: Compiler | None
-    """In Dynamo's form, ``compile(gm, example_inputs)``. None runs the user's code without Dynamo."""
+    """A Dynamo backend, ``compile(gm, example_inputs)``. With None, the user's code runs without Dynamo."""
     start: Callable[[torch.device], None] | None = None
-    """Does the work that is needed once in a process, so that no graph's compile time holds it.
+    """Does the work that is needed once per process, so that it doesn't count as a graph's compile time.
 
-    Raises UnavailableError if the backend can't work here.
+    Raises UnavailableError if the backend can't work on this machine.
     """
     cuda_graphs: bool = False
     with_node_ranges: Compiler | None = None
-    """The same backend with a range for each node. One that fuses has none, or they would stop it."""
+    """The same backend with a profiler range around each node. None if ranges would prevent its fusion."""
     remarks: Callable[[GraphModule], Iterable[Finding]] | None = None
-    """What the user should know about the way in which it takes a graph."""
+    """Gives findings about how the backend handles a graph, such as a fallback to another compiler."""
     name: str | None = None
-    """The name that gives this backend again; None for a function of the user's."""
+    """The name that the registry knows this backend by, or None for a function of the user's."""
     script: Script | None = None
     warmup: Callable[[], Callable[[], None]] | None = None
-    """Gives the part of `start` on the CPU that another thread may do beforehand."""
+    """Returns a job that does the CPU part of `start`, which a background thread may run in advance."""
 
 
 EAGER = Backend(None)

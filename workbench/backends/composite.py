@@ -1,4 +1,4 @@
-"""A graph whose pieces run in turn, each under a compiler of its own."""
+"""Runs a graph as a sequence of subgraphs, each under its own compiler."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ from workbench.split import fingerprint
 from workbench.split.fx_subgraph import FxSubgraph, Group, cut, operations, with_floats_fixed
 
 Choice = tuple[object, Compiler | None]
-"""A key, which consecutive nodes of one piece share, and the piece's compiler (None for eager)."""
+"""A key that consecutive nodes of one subgraph share, and that subgraph's compiler (None for eager)."""
 
 
 class Composite:
-    """Compiles each piece at its first call, when its real inputs are there. Equal pieces compile once.
+    """Compiles each subgraph at its first call, when its real inputs exist. Equal subgraphs compile once.
 
-    `choices` is by node name. A node that it leaves out joins the piece before it.
+    `choices` maps node names to choices. A node that it leaves out joins the subgraph before it.
     """
 
     def __init__(self, module: GraphModule, choices: Mapping[str, Choice]) -> None:
@@ -49,13 +49,13 @@ class Composite:
         return (standalone.call for versions in self._compiled.values() for standalone in versions)
 
     def adapted(self, adapt: Callable[[Any], Any]) -> Composite:
-        """The same pieces, already compiled, each called as ``adapt(part)``."""
-        twin = copy.copy(self)
-        vars(twin).update(_drivers={}, _adapt=adapt)
-        return twin
+        """Makes a copy that shares the compiled subgraphs, and calls each as ``adapt(part)``."""
+        adapted = copy.copy(self)
+        vars(adapted).update(_drivers={}, _adapt=adapt)
+        return adapted
 
     def _driver(self, module: GraphModule) -> Callable[..., Any]:
-        """Plain generated code that calls the pieces, and lets go of each value after its last use."""
+        """Generates a function that calls the subgraphs in order, and frees each value after its last use."""
         chosen = {node: self._choices[node.name] for node in operations(module) if node.name in self._choices}
         groups = {node: Group(key, "", "") for node, (key, _) in chosen.items()}
         graph = Graph()
@@ -89,7 +89,7 @@ class Composite:
         return run_subgraph
 
     def _compile(self, subgraph: FxSubgraph, compiler: Compiler, inputs: Sequence[Any]) -> Callable[..., Any]:
-        # Code that is to be traced bears its nodes' names, so it can't serve an equal piece.
+        # Code that is compiled for tracing holds its nodes' names, so an equal subgraph can't reuse it.
         names = list(filter(None, provenance.names_in(subgraph.module)))
         family = fingerprint.digest(
             fingerprint.structure(subgraph.module), fingerprint.kinds_of(inputs), id(compiler), names
@@ -105,8 +105,9 @@ class Composite:
 def compose(
     module: GraphModule, example_inputs: Sequence[Any], choices: Mapping[str, Choice]
 ) -> Callable[..., Any]:
-    """A `Composite`; or, if there would be just one piece, the graph as that piece's compiler gives it."""
-    # Floats are then fixed for each piece too. Thunder can't take a symbolic one, and may hang on it.
+    """Returns a `Composite`, or compiles the graph directly if it would have only one subgraph."""
+    # A graph with float inputs always becomes a `Composite`, which turns them into constants. Thunder can't
+    # take a symbolic float, and may hang on one.
     has_floats = any(node.users and graph_meta.is_wrapped_float(node) for node in module.graph.nodes)
     if has_floats or len({key for key, _ in choices.values()}) > 1:
         return Composite(module, choices)

@@ -1,4 +1,4 @@
-"""Any backend's result, replayed as a CUDA graph. What that saves is the cost of launching kernels."""
+"""Replays any backend's compiled code as a CUDA graph, which saves the cost of launching kernels."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def graphed(backend: Backend) -> Backend:
         compilers.require_cuda(device)
         if backend.cuda_graphs:
             raise UnavailableError(
-                "It replays CUDA graphs already, and one can't be recorded inside another."
+                "This backend already uses CUDA graphs, and one can't be recorded inside another."
             )
         if backend.start is not None:
             backend.start(device)
@@ -43,10 +43,10 @@ def graphed(backend: Backend) -> Backend:
 
 
 class _Graphed:
-    """Records at the first call with each set of sizes and weights.
+    """Records a CUDA graph at the first call with each set of sizes and weights.
 
-    A CUDA graph reads fixed addresses, and a replay first copies to there any input that lies elsewhere. A
-    weight's own memory serves as that address, so other weights need a graph of their own.
+    A CUDA graph reads from fixed addresses, so a replay first copies its inputs there. Weights are read from
+    their own memory instead, so different weights need their own graph.
     """
 
     def __init__(self, compiled: Callable[..., Any], is_weight: Sequence[bool]) -> None:
@@ -64,7 +64,7 @@ class _Graphed:
 
 
 class _CudaGraph:
-    """``make_graphed_callables`` takes and gives tensors alone; integers are fixed for one recording."""
+    """Wraps ``make_graphed_callables``, which handles only tensors. Integers are constant in a recording."""
 
     def __init__(
         self, compiled: Callable[..., Any], inputs: Sequence[Any], is_weight: Sequence[bool]
@@ -84,7 +84,7 @@ class _CudaGraph:
             return tuple(output for output in outputs if isinstance(output, Tensor))
 
         versions = [autograd.version_of(tensor) for tensor in self._static]
-        # Warming up runs the graph for real, several times, and would move a norm's statistics as often.
+        # The warm-up really runs the graph several times, and would update a norm's statistics each time.
         buffers = [
             (t, t.clone())
             for t, at in zip(self._static, self._positions, strict=True)
@@ -118,7 +118,7 @@ def _filled(numbers: Sequence[Any], tensors: Sequence[Tensor]) -> list[Any]:
 
 
 def _at_fixed_address(tensor: Tensor, is_weight: bool) -> Tensor:
-    """A leaf with the tensor's values and strides: in its own memory for a weight, else in a copy."""
+    """Makes a leaf with the tensor's values and strides. A weight keeps its memory, and others are copied."""
     layout = Layout.of(tensor)
     if is_weight:
         return layout.over(tensor.untyped_storage()).requires_grad_(tensor.requires_grad)

@@ -1,4 +1,4 @@
-"""A backend that gives each part of a graph to the backend that was fastest for it in a run."""
+"""A backend that compiles each part of a graph with the backend that was fastest for that part in a run."""
 
 from __future__ import annotations
 
@@ -19,14 +19,15 @@ from workbench.split.strategies import target_name
 
 _LEAST_LIKENESS = 0.75
 Signature = tuple[str, str | None]
-"""An operation and its module."""
+"""The name of an operation and the path of its module."""
 
 
 class MixedBackend:
-    """For ``torch.compile(model, backend=...)``.
+    """A backend to pass to ``torch.compile(model, backend=...)``.
 
-    A graph is lined up with the run's by its operations and modules, so the mix survives other sizes, and
-    any kind of split. Neighbours with the same backend stay in one piece, where it can fuse across them.
+    A graph is matched to the run's graphs by its operations and modules, so the mix works for other sizes and
+    for any kind of split. Adjacent nodes with the same backend stay in one subgraph, so that the backend can
+    fuse them.
     """
 
     __name__ = "workbench_mixed"
@@ -50,7 +51,8 @@ class MixedBackend:
         labels = max(alignments, key=len, default={})
         if len(labels) < _LEAST_LIKENESS * len(nodes):
             warnings.warn(
-                f"A graph isn't among the run's, so it goes to {self._default} whole.", stacklevel=2
+                f"A graph matches none of the run's graphs, so all of it goes to {self._default}.",
+                stacklevel=2,
             )
             labels = dict.fromkeys(range(len(nodes)), self._default)
         choices: dict[str, Choice] = {

@@ -1,4 +1,4 @@
-"""From the user's `backends` option to backends by label."""
+"""Resolves the user's `backends` option to a `Backend` for each label."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def names() -> list[str]:
 
 
 def resolve(choice: BackendChoice, *, post_graph: bool = False) -> dict[str, Backend]:
-    """The chosen backends in order, baseline first. Refuses a wrong choice without compiling anything."""
+    """Gives the chosen backends in order, baseline first. A bad choice raises before any compile."""
     if isinstance(choice, str):
         choice = [name.strip() for name in choice.split(",") if name.strip()]
     if not isinstance(choice, Iterable):
@@ -32,9 +32,7 @@ def resolve(choice: BackendChoice, *, post_graph: bool = False) -> dict[str, Bac
     pairs = list(choice.items()) if isinstance(choice, Mapping) else [(name, name) for name in choice]
     for label, _ in pairs:
         if not isinstance(label, str) or not label.strip():
-            raise OptionError(
-                f"A backend needs a name or label, and {label!r} is none. Use {{'mine': backend}}."
-            )
+            raise OptionError(f"A backend needs a name or label, not {label!r}. Use {{'mine': backend}}.")
     for label, count in Counter(label for label, _ in pairs).items():
         if count > 1:
             raise OptionError(

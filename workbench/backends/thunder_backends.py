@@ -1,4 +1,4 @@
-"""Backends on lightning-thunder, and the traces of whatever it has compiled."""
+"""The backends that use lightning-thunder, and access to the traces of what Thunder has compiled."""
 
 from __future__ import annotations
 
@@ -98,7 +98,10 @@ def _unsupported_regions(module: GraphModule) -> list[Node]:
 
 
 def _falling_back(compiler: Compiler, regions_for_inductor: Callable[[GraphModule], list[Node]]) -> Compiler:
-    """`compiler`, but for some nested graphs. They go to Inductor whole: a cut region recomputes nothing."""
+    """Wraps `compiler` so that some nested graphs go to Inductor instead.
+
+    Each of them goes as a whole, because a checkpointed region that is split no longer recomputes anything.
+    """
 
     def compile(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         nodes = operations(module)
@@ -120,14 +123,15 @@ def _remarks(module: GraphModule) -> Iterator[Finding]:
     for node in operations(module):
         if thunder_api.is_unreadable_function(node):
             message = (
-                "Under Thunder, a custom autograd function falls back to Inductor: this torch is too new."
+                "Under Thunder, a custom autograd function falls back to Inductor, "
+                "because this version of torch is too new for Thunder."
             )
             yield Finding("function-fallback", "warning", message, None, *_place(node))
         elif checkpoints.is_region(node) and (obstacle := thunder_api.region_obstacle(node)):
             culprit, reason = obstacle
             message = (
-                "Under Thunder, a checkpointed region falls back to Inductor whole, "
-                f"because of its call of {target_name(culprit)}: {reason}."
+                "Under Thunder, a whole checkpointed region falls back to Inductor, "
+                f"because it calls {target_name(culprit)}: {reason}."
             )
             fix = "Move that operation out of the region, to keep the rest in Thunder."
             yield Finding("checkpoint-fallback", "warning", message, fix, *_place(culprit))
@@ -151,17 +155,17 @@ def traces_of(compiled: object) -> str | None:
 
 
 def with_symbol_ranges(compiled: Any) -> Any:
-    """`compiled` with a range around each of Thunder's symbols; itself, if Thunder made no part of it."""
+    """Puts a profiler range around each Thunder symbol. Code without any is returned unchanged."""
     if thunder_api.is_jitted(compiled):
         return symbol_ranges.with_symbol_ranges(compiled, ranges.push, ranges.pop)
     if not any(True for _ in _jitted_parts(compiled)):
         return compiled
     if isinstance(compiled, Composite):
         return compiled.adapted(functools.cache(with_symbol_ranges))
-    twin = graph_meta.copy_graph(compiled)
+    ranged = graph_meta.copy_graph(compiled)
     for name, child in compiled.named_children():
-        setattr(twin, name, with_symbol_ranges(child))
-    return twin
+        setattr(ranged, name, with_symbol_ranges(child))
+    return ranged
 
 
 def _loader_source() -> str:
@@ -185,7 +189,7 @@ def _jit_script(options_text: str) -> Script:
 
 
 def _options_text(options: Mapping[str, Any]) -> str | None:
-    """Keyword arguments as code, if they are all plain values or executors."""
+    """Writes keyword arguments as source text. Returns None unless all are plain values or executors."""
     plain = dict(options)
     if plain.get("executors"):
         plain["executors"] = [getattr(executor, "name", executor) for executor in plain["executors"]]

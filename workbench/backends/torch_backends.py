@@ -1,4 +1,4 @@
-"""Eager, Inductor in each of its modes, and whatever else is registered with Dynamo."""
+"""The backends that come with torch: eager, Inductor in each mode, and any other registered with Dynamo."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def _start_inductor(device: torch.device) -> None:
 
 @functools.cache
 def _compile_a_first_kernel(device: torch.device) -> None:
-    """Inductor's first kernel pays for imports, probing the processor and precompiling headers."""
+    """Pays Inductor's one-time costs: its imports, probing the processor and precompiling headers."""
     graph = torch.fx.Graph()
     graph.output((graph.call_function(torch.sin, (graph.placeholder("x"),)),))
     inputs = [torch.ones(64, device=device, dtype=torch.float32)]

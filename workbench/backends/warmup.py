@@ -1,4 +1,4 @@
-"""Runs the backends' groundwork on a spare core, while Dynamo traces on the other."""
+"""Warms up the backends on a spare core while Dynamo traces the model."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ import torch
 from workbench.backends.backend import Backend
 from workbench.compat.dynamo import compile_phases
 
-_THREAD = "workbench head start"
+_THREAD = "workbench warm-up"
 
 
 class BackgroundWarmup:
     def __init__(self, backends: Mapping[str, Backend]) -> None:
         self.seconds: dict[str, float] = {}
-        """By label. Groundwork that backends share counts for the first."""
+        """The warm-up time by backend label. A warm-up that backends share counts for the first of them."""
         self._labels = {b.warmup: label for label, b in reversed(list(backends.items())) if b.warmup}
 
     def begin(self, device: torch.device) -> None:
@@ -32,18 +32,18 @@ class BackgroundWarmup:
             threading.Thread(target=context.run, args=(self._work, jobs), name=_THREAD).start()
 
     def wait(self) -> None:
-        """Nothing may be timed before this returns. An interrupted run's thread may be at work too."""
+        """Must return before anything is timed. It also waits for a thread left by an interrupted run."""
         for thread in threading.enumerate():
             if thread.name == _THREAD:
                 thread.join()
 
     def _work(self, jobs: Mapping[str, Callable[[], None]]) -> None:
-        # Children inherit the mask. Inductor would take a compiler that an interrupt ended for a processor
-        # without vector instructions, and build slow kernels for the rest of the process.
+        # Child processes inherit the signal mask. If an interrupt killed the C++ compiler, Inductor would
+        # conclude that the processor has no vector instructions, and build slow kernels from then on.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
         for label, job in jobs.items():
             start_s = time.perf_counter()
-            # The backend's `start` meets the same error, and reports it.
+            # The backend's `start` will hit the same error and report it.
             with compile_phases.unheard(), contextlib.suppress(Exception):
                 job()
             self.seconds[label] = time.perf_counter() - start_s

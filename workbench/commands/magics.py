@@ -1,4 +1,4 @@
-"""``%workbench [options] EXPR`` and ``%%workbench [options]``."""
+"""The IPython magics ``%workbench [options] EXPR`` and ``%%workbench [options]``."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class WorkbenchMagics(Magics):
             options, expression = _parse(line, namespace)
             variable = options.pop("out", None)
             if cell is None:
-                registry.resolve(Options.from_keywords(options).backends)  # refused before EXPR runs
+                registry.resolve(Options.from_keywords(options).backends)  # Fail before EXPR runs.
                 run = profiling.profile(*self._call_in(expression, namespace), **options)
             elif expression:
                 raise OptionError(f"%%workbench takes only options on its first line, not {expression!r}.")
@@ -70,7 +70,7 @@ class WorkbenchMagics(Magics):
     def _run_cell(self, cell: str) -> object:
         """Runs the cell in the user's namespace, and gives the value that it would have shown."""
         source = self.shell.transform_cell(cell)
-        # The blank line stands for the magic's own, so that line numbers are those in the notebook.
+        # The blank line replaces the magic's own line, so that line numbers match the notebook.
         file, tree = self._parse_code("\n" + source, "exec")
         shows_value = tree.body and isinstance(tree.body[-1], ast.Expr) and not source.rstrip().endswith(";")
         last = ast.Expression(tree.body.pop().value) if shows_value else None
@@ -81,10 +81,10 @@ class WorkbenchMagics(Magics):
     def _call_in(
         self, expression: str, namespace: dict[str, Any]
     ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
-        """The function to profile and its arguments.
+        """Returns the function to profile and its arguments.
 
         ``model(x)`` profiles `model` on arguments that are evaluated once. An expression that does more, such
-        as ``loss_fn(model(x), y)``, is profiled whole, as a function of the variables in it.
+        as ``loss_fn(model(x), y)``, is profiled as a whole, as a function of the variables in it.
         """
         if not expression:
             raise OptionError("%workbench needs an expression, such as model(x).")
@@ -106,7 +106,7 @@ class WorkbenchMagics(Magics):
         return fn, (), data
 
     def _parse_code(self, source: str, mode: str) -> tuple[str, Any]:
-        """Also registers the source with IPython, so that tracebacks and graphs can show its lines."""
+        """Parses the source and registers it with IPython, so that tracebacks and graphs can show it."""
         file = self.shell.compile.cache(source, self.shell.execution_count)
         return file, ast.parse(source, file, mode)
 
@@ -138,7 +138,7 @@ def _is_data(value: object) -> bool:
 
 
 def _parse(line: str, namespace: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
-    """The leading options, and the rest of the line just as it was typed."""
+    """Returns the leading options, and the rest of the line exactly as it was typed."""
     options: dict[str, Any] = {}
     while spelled := _SPELLING.match(line):
         spelling, line = spelled[1].replace("_", "-"), line[spelled.end() :]

@@ -134,7 +134,7 @@ class RunMagics(Magics):
             run = self._find(given.run, given.store)
         logdir = run.to_tensorboard(given.logdir or tempfile.mkdtemp(prefix="workbench-tensorboard-"))
         port = ["--port", given.port] if given.port else []
-        # A kernel's own environment is often not on its PATH.
+        # The scripts folder of a kernel's environment is often not on its PATH.
         program = shutil.which("tensorboard", path=sysconfig.get_path("scripts")) or "tensorboard"
         with mock.patch.dict(os.environ, TENSORBOARD_BINARY=os.environ.get("TENSORBOARD_BINARY", program)):
             notebook.start(shlex.join([f"--logdir={logdir}", "--host=127.0.0.1", "--load_fast=false", *port]))

@@ -1,4 +1,4 @@
-"""The frames that Dynamo, or the user's backend, failed on."""
+"""Turns a failure of Dynamo, or of the user's backend, into a finding at the user's line."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def finding_of(trace: FrameTrace) -> Finding:
         name for name, value in trace.values.items() if isinstance(value, TensorValue) and value.placements
     ]
     if _UNBOUND_SYMBOLS in failure.description and views:
-        # The cure goes where the view is made, and the line being traced only uses it.
+        # The fix belongs on the line that makes the view. The line being traced only uses the view.
         where = source_lines.innermost_own(trace.callers) or where
         fix = (
             "A view of a DTensor parameter can't have dynamic sizes. Detach it before the call: "
@@ -34,26 +34,30 @@ def finding_of(trace: FrameTrace) -> Finding:
         )
     elif failure.is_break and trace.break_reports:
         cause = CAUSES.get(read_report(trace.break_reports[-1], trace).cause, OTHER)
-        message = f"{trace.naming.function} must be one graph, as with fullgraph=True, but {cause.summary}."
+        message = (
+            f"{trace.naming.function} must compile to one graph, as under fullgraph=True, "
+            f"but {cause.summary}."
+        )
         fix = f"{cause.cure} Or allow graph breaks."
     elif failure.is_backends:
-        fix = (
-            "Try another backend. wb.profile tries each piece of the graph alone, and shows which one fails."
-        )
+        fix = "Try another backend. wb.profile compiles each subgraph separately, and shows which one fails."
     else:
-        fix = "Rewrite this line, or keep it out of Dynamo's way with torch.compiler.disable."
+        fix = "Rewrite this line, or exclude it from compiling with torch.compiler.disable."
         fix = f"Check that the code runs without torch.compile. {fix}" if trace.raised else fix
     return Finding("dynamo-error", "error", message, fix, where.file, where.line)
 
 
 def without_users_errors(traces: Iterable[FrameTrace], error: BaseException) -> list[FrameTrace]:
-    """Leaves out a failure if the frame then raised `error` when run eagerly: Dynamo only met it first."""
+    """Drops the failures that were the user's own error, which Dynamo only ran into first.
+
+    Such a frame raised `error` when it ran eagerly after Dynamo had failed on it.
+    """
     codes = {id(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__)}
     return [t for t in traces if t.failure is None or t.raised or t.limit_hit or id(t.code) not in codes]
 
 
 def annotate(error: BaseException, finding: Finding) -> None:
-    """Adds the user's line and the cure to the exception, whose type and arguments stay as they are."""
-    note = f"workbench: this arose at {finding.file}:{finding.line}. {finding.fix}"
-    # As add_note does, which Python 3.10 lacks.
+    """Adds the user's line and the fix to the exception as a note. Its type and arguments don't change."""
+    note = f"workbench: this error comes from {finding.file}:{finding.line}. {finding.fix}"
+    # This is what `add_note` does, but Python 3.10 doesn't have that method.
     vars(error).setdefault("__notes__", []).append(note)

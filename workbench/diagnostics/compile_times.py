@@ -1,7 +1,7 @@
-"""The time that each frame took to compile, by phase.
+"""Works out how long each frame took to compile, by phase.
 
-The spans that torch reports nest, and they overlap where a pool of threads builds kernels. Each instant is
-given to the span that began last, so the phases add up to the time on the clock.
+The spans that torch reports are nested, and they overlap when a thread pool builds kernels. Each instant
+counts for the span that began last, so the phases add up to the wall time.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _PHASES = {event: phase for phase, events in _EVENTS.items() for event in events
 
 @dataclass(frozen=True)
 class Span:
-    """On the clock of ``time.time_ns``."""
+    """One timed phase of a compile. Its times come from ``time.time_ns``."""
 
     phase: str
     start_ns: int
@@ -50,13 +50,14 @@ def phase_of(event_name: str) -> str | None:
 
 
 def by_trace(traces: Sequence[FrameTrace], spans: Sequence[Span]) -> dict[FrameTrace, dict[str, float]]:
-    """A frame's phases include what its backend put off until later, such as the backward graph."""
+    """Gives each frame's seconds by phase, including lazy compiles such as that of the backward graph."""
     ordered = sorted(traces, key=lambda trace: trace.start_ns)
     starts_ns = [trace.start_ns for trace in ordered]
-    # The frame's own span stands first, so that what no stopwatch of torch's covers counts as tracing.
+    # A span over the whole frame comes first, so that time which torch doesn't report counts as tracing.
     owned = {trace: [Span("tracing", trace.start_ns - 1, trace.end_ns)] for trace in ordered}
     by_id = {trace.compile_id: trace for trace in ordered if trace.compile_id}
-    # Enclosing spans first: those of a pool's threads have no compile id, and go with the one around them.
+    # Outer spans are visited first. A span from a thread pool has no compile id, so it belongs to the same
+    # frame as the span around it.
     around: tuple[Span, FrameTrace] | None = None
     for span in sorted(spans, key=lambda span: (span.start_ns, -span.end_ns)):
         position = bisect.bisect_right(starts_ns, span.start_ns) - 1
@@ -71,7 +72,7 @@ def by_trace(traces: Sequence[FrameTrace], spans: Sequence[Span]) -> dict[FrameT
 
 
 def exclusive_seconds(spans: Iterable[Span]) -> dict[str, float]:
-    """By phase, in the order in which a graph passes through them. A span of any other name is left out."""
+    """Gives the seconds of each phase in compile order, without its nested phases or any unknown phase."""
     waiting = sorted(spans, key=lambda span: (-span.start_ns, span.end_ns))
     edges = sorted({edge for span in waiting for edge in (span.start_ns, span.end_ns)})
     begun: list[Span] = []

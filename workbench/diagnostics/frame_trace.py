@@ -1,4 +1,4 @@
-"""The record of one attempt of Dynamo's to compile a frame."""
+"""Records one attempt by Dynamo to compile a frame."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ _RESUMED = "torch_dynamo_resume_in"
 
 @dataclass(frozen=True)
 class CompileError:
-    """An exception, without the frames and tensors that it holds."""
+    """Describes an exception without keeping its frames and tensors alive."""
 
     description: str
     stack: list[SourceLine]
-    """From the compiled frame to the line that was being traced."""
+    """The calls from the compiled frame down to the line that was being traced."""
     is_break: bool
     is_backends: bool
     is_limit: bool
@@ -28,11 +28,11 @@ class CompileError:
 
 @dataclass(eq=False)
 class FrameTrace:
-    """All but the first few fields are filled only by a route that observes."""
+    """Most of these fields are filled in only if the `Route` has an observer."""
 
     code: CodeType
     compiled_code: weakref.ref[CodeType] | None = None
-    """What runs in place of `code`. With none, the frame runs eagerly. While it lives, so do its graphs."""
+    """The code that runs in place of `code`, or None if the frame runs eagerly. It keeps its graphs alive."""
     compile_id: str | None = None
     start_ns: int = 0
     end_ns: int = 0
@@ -42,23 +42,23 @@ class FrameTrace:
     limit_hit: bool = False
     runs: int = 1
     is_users: bool = False
-    """Whether the user's own ``torch.compile`` asked for it."""
+    """Whether the user's own ``torch.compile`` compiled the frame, as opposed to the workbench."""
     backend: str | None = None
     is_dynamic: bool = False
     """Whether ``dynamic=True`` was in force."""
     earlier_compiles: int = 0
     """How many entries the user's own cache had for this code, under the same backend."""
     wrapped_id: int | None = None
-    """In the frame that torch puts around its own layers, which layer it is."""
+    """The id of the wrapped layer, if this is the frame that Dynamo puts around torch's built-in layers."""
     break_reports: list[str] = field(default_factory=list)
     failed_guards: list[FailedGuard] = field(default_factory=list)
     matched_by_id: list[str] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)
     naming: Naming = Naming("", {})
     callers: list[SourceLine] = field(default_factory=list)
-    """Outermost first."""
+    """The lines that led to this frame, outermost first."""
     eager_variants: set[object] = field(default_factory=set)
-    """Past the limit, one item for each compile that a higher limit would have allowed."""
+    """After the recompile limit was hit, this has one item for each compile that a higher limit would add."""
 
     @property
     def source(self) -> SourceLine:
@@ -66,5 +66,5 @@ class FrameTrace:
 
     @property
     def is_resumed(self) -> bool:
-        """Whether the frame is the rest of a function, after a break."""
+        """Whether the frame is the rest of a function, which resumes after a graph break."""
         return self.code.co_name.startswith(_RESUMED)

@@ -1,4 +1,4 @@
-"""Dynamo's reports of breaks, as one row and one finding for each place in the user's code."""
+"""Turns Dynamo's reports of graph breaks into one row and one finding for each place in the user's code."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.source_lines import SourceLine, frames_in
 from workbench.record.schema import Finding
 
-# The cause's own title is the line before its explanation; lines before that say how Dynamo carries on.
+# The title of the cause is the line before its explanation. Earlier lines say how Dynamo continues.
 _CAUSE = re.compile(r"^(?:Graph Break Reason: )?(?P<title>.+)\n\s+Explanation: (?P<detail>.*)", re.MULTILINE)
 _FIRST_LINE = re.compile(r"Graph Break Reason: (?P<title>.*)")
 _USER_STACK = re.compile(r"(?:User code traceback|following user code):\n(.*?)\n\n", re.DOTALL)
@@ -47,13 +47,17 @@ class GraphBreak:
 @dataclass(frozen=True)
 class BreakTimes:
     time_ns: Counter[FrameTrace]
-    mingled: set[tuple[FrameTrace, FrameTrace | None]]
-    """Pairs whose times can't be told apart, because the first frame's end went unseen."""
+    inseparable: set[tuple[FrameTrace, FrameTrace | None]]
+    """Pairs of frames whose times can't be separated, because the end of the first one wasn't observed."""
 
 
 @dataclass(frozen=True)
 class Report:
-    """Equal to another by its line and explanation: a cause gets a new title in a higher-order operator."""
+    """One report of a graph break by Dynamo.
+
+    Reports are compared by line and explanation only, because the same cause gets another title inside a
+    higher-order operator.
+    """
 
     file: str | None
     line: int | None
@@ -61,7 +65,7 @@ class Report:
     title: str = field(compare=False)
     cause: str = field(compare=False)
     caller: SourceLine | None = field(compare=False)
-    """Of a break in a library, the user's line that leads there."""
+    """If the break is in a library, this is the user's line that calls into the library."""
     distance: int = field(compare=False)
     """How many calls lie between the compiled frame and the break."""
 
@@ -74,7 +78,7 @@ def read_report(text: str, trace: FrameTrace) -> Report:
     detail = _ADDRESS.sub("", (found and found.groupdict().get("detail")) or title)
     where = source_lines.innermost(stack) or source_lines.innermost(trace.callers) or stack[-1]
     beneath = stack[len(stack) - stack[::-1].index(where) :] if where in stack else stack
-    # The stack may begin with the real callers. The route's own frames end those.
+    # The stack may begin with frames from outside the compiled function. The routing frames mark their end.
     inward = [frame.file for frame in reversed(stack)]
     distance = inward.index(source_lines.ROUTING_FILE) if source_lines.ROUTING_FILE in inward else len(stack)
     own = source_lines.innermost_own([*trace.callers, *stack])
@@ -85,14 +89,16 @@ def read_report(text: str, trace: FrameTrace) -> Report:
 
 
 def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]) -> dict[Report, int]:
-    """Each break, and how often it was reached."""
+    """Gives each distinct break, with the number of times that it was reached."""
     reports = {t: [read_report(text, t) for text in t.break_reports] for t in traces if not t.limit_hit}
-    # Dynamo may start a frame again and stop earlier. The break that it gave up is then a later frame's.
+    # Dynamo may restart a frame and stop at an earlier break. The first break then belongs to a later frame.
     last = {found[-1] for found in reports.values() if found}
-    # A break in a nested call is reported by each frame on the way down. The frames that are equally far
-    # from it add up to the number of times that it was reached; the innermost may be reached most often.
+    # A break in a nested call is reported by every frame that leads to it. The runs of the frames at one
+    # distance from the break add up to a count of its hits. The largest count is used, because inner frames
+    # may run more often.
     hits: dict[Report, Counter[int]] = defaultdict(Counter)
-    # A decorator's frame also runs for the other functions that it wraps, so it counts as a last resort.
+    # A decorator's frame also runs for the other functions that it wraps, so it counts only if no other frame
+    # reports the break.
     unwrapped = {
         report for trace, found in reports.items() if not trace.naming.is_wrapper for report in found[-1:]
     }
@@ -107,11 +113,11 @@ def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]
 def rows(
     traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int], charges: Sequence[BreakTimes]
 ) -> list[GraphBreak]:
-    """With several `charges`, each of one run of the step, a break's cost is their median."""
-    payers = {payer for charged in charges for payer in charged.time_ns}
+    """Builds the `breaks` table. `charges` has one item for each run of the step, and the median is used."""
+    owners = {owner for charged in charges for owner in charged.time_ns}
     ended_by = {
         trace: read_report(trace.break_reports[-1], trace)
-        for trace in (*traces, *payers)
+        for trace in (*traces, *owners)
         if trace.break_reports and not (trace.limit_hit or trace.raised)
     }
     costs_us = [_costs_us(charged, ended_by) for charged in charges]
@@ -121,7 +127,7 @@ def rows(
         skipped = dict.fromkeys(
             trace.naming.function
             for trace in traces
-            if ended_by.get(trace) == report and trace.compiled_code is None and not _is_machinerys(trace)
+            if ended_by.get(trace) == report and trace.compiled_code is None and not _is_internal_frame(trace)
         )
         found.append(
             GraphBreak(
@@ -143,24 +149,24 @@ def rows(
     return found
 
 
-def _is_machinerys(trace: FrameTrace) -> bool:
-    is_layers = trace.wrapped_id is not None or trace.source.function == "forward"
-    return not is_layers and source_lines.is_machinery(trace.code.co_filename)
+def _is_internal_frame(trace: FrameTrace) -> bool:
+    is_layer = trace.wrapped_id is not None or trace.source.function == "forward"
+    return not is_layer and source_lines.is_machinery(trace.code.co_filename)
 
 
 def _costs_us(charged: BreakTimes, ended_by: Mapping[FrameTrace, Report]) -> dict[Report, float]:
     costs_us: dict[Report, float] = defaultdict(float)
-    for payer, time_ns in charged.time_ns.items():
-        if payer in ended_by:
-            costs_us[ended_by[payer]] += time_ns / 1000
-    for pair in charged.mingled:
-        if len(reports := {payer and ended_by.get(payer) for payer in pair}) > 1:
+    for owner, time_ns in charged.time_ns.items():
+        if owner in ended_by:
+            costs_us[ended_by[owner]] += time_ns / 1000
+    for pair in charged.inseparable:
+        if len(reports := {owner and ended_by.get(owner) for owner in pair}) > 1:
             costs_us = {report: cost for report, cost in costs_us.items() if report not in reports}
     return costs_us
 
 
 def findings(breaks: Sequence[GraphBreak], *, is_warm: bool) -> Iterator[Finding]:
-    """The costliest first. A line that breaks twice for one cause has one finding."""
+    """Yields the costliest break first. A line that breaks twice for the same cause gets one finding."""
     groups: dict[object, list[GraphBreak]] = defaultdict(list)
     for row in sorted(breaks, key=lambda row: -(row.cost_us or 0)):
         groups[row.file, row.line, row.reason if row.cause == "other" else row.cause].append(row)
@@ -174,17 +180,17 @@ def findings(breaks: Sequence[GraphBreak], *, is_warm: bool) -> Iterator[Finding
         message += f" ({row.reason.rstrip('.')})." if cause is OTHER else "."
         if skipped := ", ".join(dict.fromkeys(each.skipped for each in group if each.skipped)):
             message += (
-                f" Dynamo can't resume there, as in a loop or a with or try block, so it skips {skipped} "
-                "and compiles only the functions called from it."
+                " Dynamo can't resume after this break (for example, inside a loop or a with or try block), "
+                f"so it skips {skipped} and compiles only the functions called from there."
             )
         if costs_us := [each.cost_us for each in group if each.cost_us is not None]:
             message += f" Time outside graphs: {units.duration(sum(costs_us))}"
-            message += " a step." if is_warm else ", with the slower first run."
+            message += " per step." if is_warm else ", including the slower first run."
         fix = cause.cure
         if row.library and not cause.is_expected:
             fix = (
-                f"The line is in {row.library}: look for an option or input that avoids it, or compile only "
-                f"the modules around it. In code that you can change: {fix[0].lower()}{fix[1:]}"
+                f"The line is in {row.library}, so look for an option or input that avoids it, or compile "
+                f"only the modules around it. If you can change that code: {fix[0].lower()}{fix[1:]}"
             )
         yield Finding(
             "graph-break", "info" if cause.is_expected else "warning", message, fix, row.file, row.line

@@ -1,4 +1,4 @@
-"""Reads Dynamo's account of a guard that failed: what kind of change it was, and to what."""
+"""Parses Dynamo's message about a failed guard, to find out which value changed and in what way."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from workbench.diagnostics.source_lines import SourceLine, parse_stack
 from workbench.diagnostics.values import AUTOCAST, GRAD_MODE
 
-_ACCOUNT = re.compile(
+_MESSAGE = re.compile(
     r"(?:(?P<compile_id>[\d!/]+): )?(?P<guard>.*?)(?:\s\s+# (?P<comment>.*))?$", re.MULTILINE
 )
 _NAME = r"(?P<subject>[A-Za-z_]\w*(?:\.\w+|\[[^\]]*\])*)"
@@ -19,7 +19,7 @@ _CAUSES = [
     (cause, re.compile(pattern))
     for cause, pattern in (
         ("backend", r"BACKEND_MATCH"),
-        # A guard on a view's base may itself raise, and then its text is the error's.
+        # A guard on a view's base may itself raise, and then its text is the error message.
         (
             "view",
             rf".*?(?<![\w.'\]]){_NAME}\._base\b|tuple index out of range|'NoneType' .* '(?:size|stride)'",
@@ -57,7 +57,7 @@ _SUBJECTS = {"grad-mode": GRAD_MODE, "autocast": AUTOCAST}
 @dataclass(frozen=True)
 class FailedGuard:
     compile_id: str | None
-    """Of the earlier compile that it guards."""
+    """The id of the earlier compile that the guard belongs to."""
     text: str
     cause: str
     subject: str | None = None
@@ -67,8 +67,8 @@ class FailedGuard:
     """The line that made Dynamo depend on the subject."""
 
 
-def read(account: str) -> FailedGuard:
-    parts = _ACCOUNT.match(account)
+def read(message: str) -> FailedGuard:
+    parts = _MESSAGE.match(message)
     assert parts is not None
     text, comment = parts["guard"].strip(), parts["comment"] or ""
     matches = ((cause, match.groupdict()) for cause, pattern in _CAUSES if (match := pattern.match(text)))
@@ -81,5 +81,5 @@ def read(account: str) -> FailedGuard:
     if subject:
         subject = re.sub(r"^___from_numpy\((.*)\)$", r"\1", subject)
         subject = re.sub(r"^L\['(\w+)'\]", r"\1", subject).removesuffix("._local_tensor")
-    source = next(reversed(parse_stack(account.partition("User stack trace:")[2])), None)
+    source = next(reversed(parse_stack(message.partition("User stack trace:")[2])), None)
     return FailedGuard(parts["compile_id"], text, cause, subject, found.get("old"), found.get("new"), source)

@@ -1,4 +1,4 @@
-"""One finding for each function and cause of recompiles, with the cure that fits the cause."""
+"""Makes one finding for each function and cause of recompiles, with the fix for that cause."""
 
 from __future__ import annotations
 
@@ -14,36 +14,36 @@ from workbench.record.schema import Finding, Severity
 
 _ACCUMULATED_LIMIT = 256
 _MOST_SHOWN = 4
-_ONE_EACH = "One compile for each is normal, as for training and evaluation."
+_ONE_PER_MODE = "One compile for each mode is normal, such as one for training and one for evaluation."
 _CURES = {
     "size-one": (
-        "Sizes 0 and 1 always get a graph of their own, which suits a decoding step. "
-        "Pad a last batch of one, or use drop_last=True."
+        "Sizes 0 and 1 always get their own graph, which is fine for a decoding step. "
+        "If the last batch has size 1, pad it or use drop_last=True."
     ),
     "size-condition": (
-        "The size is dynamic already, but the code or a kernel depends on it. Remove the condition, or pad "
-        "so that every size falls on one side of it."
+        "The size is already dynamic, but the code or a kernel branches on it. Remove the condition, or pad "
+        "the input so that every size takes the same branch."
     ),
-    "view": "Dynamo also guards the tensor behind a view. Call detach() on {}, or clone() to keep gradients.",
+    "view": "Dynamo also guards a view's base tensor. Call detach() on {}, or clone() to keep gradients.",
     "placement": "Redistribute {} to one placement before the call, or pass its to_local().",
     "dtype": "Cast {} to one dtype before the call.",
     "device": "Move {} to one device before the call.",
     "strides": "Call contiguous() on {} before the call.",
     "requires-grad": "Give {} the same requires_grad in every call, with detach() or requires_grad_().",
-    "training-mode": _ONE_EACH,
-    "grad-mode": f"{_ONE_EACH} Otherwise make every call in the same grad mode, the warm-up too.",
-    "autocast": "Make every call under the same autocast, the warm-up too.",
+    "training-mode": _ONE_PER_MODE,
+    "grad-mode": f"{_ONE_PER_MODE} Otherwise make every call in the same grad mode, including the warm-up.",
+    "autocast": "Make every call under the same autocast, including the warm-up.",
     "global-state": "Change the setting before the first call.",
     "length": "Keep the length of {} fixed, or stack its items into one tensor.",
     "type": "Pass {} as the same type in every call.",
-    "identity": "Create {} once and reuse it: each function or object there gets its own graph.",
+    "identity": "Create {} once and reuse it, because each new function or object gets its own graph.",
     "shared-wrapper": (
-        "Dynamo counts all that one wrapper serves as one function. Compile a function or module of your own "
-        "that calls them."
+        "Dynamo treats all the functions that share a wrapper as one function. Compile a function or module "
+        "of your own that calls them."
     ),
-    "aliasing": "Pass separate tensors in every call, with clone() if need be.",
-    "backend": "Call torch.compile once, and keep the result.",
-    "other": "Keep what the guard names the same in every call. Its text is in run.recompiles.",
+    "aliasing": "Pass separate tensors in every call, using clone() if necessary.",
+    "backend": "Call torch.compile once, and reuse the result.",
+    "other": "Keep the guarded value the same in every call. The guard's text is in run.recompiles.",
 }
 
 
@@ -53,9 +53,9 @@ class CompiledCall:
 
     number: int
     follows_break: bool
-    """Whether the frame is compiled by itself because of a break, and one that the user can mend."""
+    """Whether the frame is compiled separately because of a graph break that the user can fix."""
     is_compiled: bool
-    """Whether the user's backend compiled it, and not Dynamo alone."""
+    """Whether the user's backend compiled it. Otherwise Dynamo only traced it."""
     library: str | None
     """The library that called ``torch.compile``, if the user didn't."""
 
@@ -67,28 +67,32 @@ def findings(changes: Sequence[Change], calls: Mapping[FrameTrace, CompiledCall]
         if first.row.limit_hit:
             yield limit_finding(first, changes, calls)
         else:
-            # All that a library's user can do is the same for any change of sizes.
+            # A library's user has the same remedy for every kind of size change, so those share a finding.
             is_by_size = calls[first.trace].library and first.row.cause in SIZE_CAUSES
-            groups[id(first.trace.code) if is_by_size else _topic(first)].append(chain)
+            groups[id(first.trace.code) if is_by_size else _group_key(first)].append(chain)
     for chains in groups.values():
         yield _recompile_finding(chains, calls)
 
 
 def earlier(traces: Sequence[FrameTrace], limit: int) -> Iterator[Finding]:
-    """Capture compiles afresh, and so would hide what had become of warm code."""
+    """Reports recompiles from before the run, which capture would hide because it compiles from scratch."""
     for trace in {id(trace.code): trace for trace in traces if trace.earlier_compiles > 1}.values():
         count, source = trace.earlier_compiles, trace.source
         message = (
-            f"{trace.naming.function} had been compiled {count} times before this run, which starts afresh."
+            f"{trace.naming.function} was compiled {count} times before this run, "
+            "which compiles it from scratch."
         )
         if count >= limit:
-            message += f" At the limit of {limit}, new kinds of input run eagerly outside the workbench."
-        fix = "To see why, capture the calls that led there, from the first."
+            message += (
+                f" It has reached the recompile limit of {limit}, so outside the workbench it runs eagerly "
+                "for new kinds of input."
+            )
+        fix = "To see why it recompiled, capture its calls starting from the first one."
         severity: Severity = "warning" if count >= limit else "info"
         yield Finding("recompiled-before", severity, message, fix, source.file, source.line)
 
 
-def _topic(change: Change) -> object:
+def _group_key(change: Change) -> object:
     row, trace = change.row, change.trace
     return (
         id(trace.code),
@@ -99,7 +103,7 @@ def _topic(change: Change) -> object:
 
 
 def _chains(changes: Sequence[Change], calls: Mapping[FrameTrace, CompiledCall]) -> list[list[Change]]:
-    """A new input recompiles the frames after each break too. They go with the first, and share its cure."""
+    """Groups a recompile with those that it causes after the function's graph breaks. They share one fix."""
     chains: list[list[Change]] = []
     for change in changes:
         first = chains[-1][0] if chains else None
@@ -124,7 +128,7 @@ def _recompile_finding(
     times = "once" if len(firsts) == 1 else f"{len(firsts):,} times"
     message = f"{_function(first)} recompiled {times}, because {_what_changed(firsts)}."
     if followers := sum(len(chain) - 1 for chain in chains):
-        message += f" That led to {units.counted(followers, 'more recompile')} past its graph breaks."
+        message += f" That led to {units.counted(followers, 'more recompile')} after its graph breaks."
     lost = units.seconds(sum(change.row.compile_s or 0 for chain in chains for change in chain))
     message += f" Compile time lost: {lost}" + ("." if call.is_compiled else ", in Dynamo alone.")
     severity: Severity = "info" if len(firsts) == 1 else "warning"
@@ -135,18 +139,20 @@ def limit_finding(
     hit: Change, changes: Sequence[Change], calls: Mapping[FrameTrace, CompiledCall]
 ) -> Finding:
     trace, row = hit.trace, hit.row
-    same = [change for change in changes if _topic(change) == _topic(hit)]
+    same = [change for change in changes if _group_key(change) == _group_key(hit)]
     message = (
         f"{_function(hit)} reached Dynamo's recompile limit after {units.counted(hit.compiles, 'compile')}"
     )
     message += f", because {_what_changed(same)}. "
     if trace.raised:
-        message += "That is an error under fullgraph=True or fail_on_recompile_limit_hit."
-        needed, enough = hit.compiles + 1, "or more: the calls after this one weren't seen"
+        message += "This raises an error under fullgraph=True or fail_on_recompile_limit_hit."
+        needed, enough = hit.compiles + 1, "or more, since later calls weren't seen"
     else:
         message += f"{row.eager_calls:,} of its calls ran eagerly and are in no graph."
-        needed, enough = hit.compiles + len(trace.eager_variants), "for the calls seen here"
-    settings = ["recompile_limit"] + ["accumulated_recompile_limit"] * (needed > _ACCUMULATED_LIMIT)
+        needed, enough = hit.compiles + len(trace.eager_variants), "is enough for the calls in this run"
+    settings = ["recompile_limit"]
+    if needed > _ACCUMULATED_LIMIT:
+        settings.append("accumulated_recompile_limit")
     higher = " and ".join(f"torch._dynamo.config.{setting} = {needed}" for setting in settings)
     fix = f"{_cure(same, calls[trace])} Or allow more compiles: {higher} {enough}."
     return Finding(
@@ -174,10 +180,10 @@ def _what_changed(changes: Sequence[Change]) -> str:
 def _cure(changes: Sequence[Change], call: CompiledCall) -> str:
     if call.library:
         return (
-            f"{call.library} calls torch.compile itself, so the settings aren't yours. Each variant is "
-            "compiled once, and later calls reuse it. To compile nothing, make the call under "
-            'torch.compiler.set_stance("force_eager"), which runs it unfused. To shorten later starts, keep '
-            "TORCHINDUCTOR_CACHE_DIR between runs."
+            f"{call.library} calls torch.compile itself, so you can't change its settings. It compiles once "
+            "for each kind of input, and later calls reuse the result. To avoid compiling, make the call "
+            'under torch.compiler.set_stance("force_eager"), which runs it without fusion. To make later '
+            "processes start faster, keep TORCHINDUCTOR_CACHE_DIR between runs."
         )
     first = changes[0]
     cause, name = first.row.cause, f"`{first.row.argument}`" if first.row.argument else "the input"
@@ -190,7 +196,7 @@ def _cure(changes: Sequence[Change], call: CompiledCall) -> str:
     else:
         cure = _CURES[cause].format(name)
     if call.follows_break:
-        return f"Mend the graph breaks first: they are why this is compiled apart from its caller. {cure}"
+        return f"Fix the graph breaks first: they make Dynamo compile this separately from its caller. {cure}"
     return cure
 
 
@@ -208,20 +214,20 @@ def _for_shapes(changes: Sequence[Change], name: str) -> str:
     if varying and only_ones:
         return _CURES["size-one"]
     if changes[0].trace.is_dynamic and "Parameter" not in kinds and changes[0].row.cause == "shape":
-        unwrap = ", or unwrap the DTensors with to_local()" * is_sharded
+        unwrap = ", or unwrap the DTensors with to_local()" if is_sharded else ""
         return (
-            "dynamic=True is set, but the code, mark_static or an uneven shard fixes that size. "
+            "dynamic=True is set, but the code, mark_static or an uneven shard makes that size static. "
             f"Pad {name} to one shape{unwrap}."
         )
     if is_sharded:
         return (
-            "Compile with dynamic=True. Where each shard can be worked on alone, you can also unwrap the "
-            "DTensors with to_local() before the call."
+            "Compile with dynamic=True. If each shard can be processed on its own, you can instead unwrap "
+            "the DTensors with to_local() before the call."
         )
     if "Parameter" in kinds:
         return (
-            "The sizes of parameters stay fixed even under dynamic=True. Compile with it, and also set "
-            "torch._dynamo.config.force_parameter_static_shapes = False."
+            "The sizes of parameters stay static even under dynamic=True. Compile with dynamic=True, and "
+            "also set torch._dynamo.config.force_parameter_static_shapes = False."
         )
     marks = [
         f"`torch._dynamo.mark_dynamic({tensor}, {min(found) if len(found) == 1 else sorted(found)})`"
@@ -240,14 +246,14 @@ def _for_shapes(changes: Sequence[Change], name: str) -> str:
 def _for_dimensions(changes: Sequence[Change], name: str) -> str:
     if any(new.placements for change in changes for _, _, new in change.tensors()):
         return (
-            f"No setting makes that dynamic. Unwrap and flatten {name} before the call, with "
-            "to_local().view(-1).detach(), or keep the DTensor with view(-1).detach(), "
-            "and compile with dynamic=True."
+            f"No setting makes the number of dimensions dynamic. Flatten {name} before the call, and compile "
+            "with dynamic=True. Use to_local().view(-1).detach() to get a plain tensor, or "
+            "view(-1).detach() to keep the DTensor."
         )
     return (
-        f"No setting makes that dynamic. Flatten {name} before the call, and compile with dynamic=True. "
-        "Use reshape(-1).detach(), or flatten(0, -2).clone() to keep the last dimension and gradients: "
-        "Dynamo would still guard the tensor behind a bare view."
+        f"No setting makes the number of dimensions dynamic. Flatten {name} before the call, and compile "
+        "with dynamic=True. Use reshape(-1).detach(), or flatten(0, -2).clone() to keep the last dimension "
+        "and gradients. A plain view isn't enough, because Dynamo also guards its base tensor."
     )
 
 
@@ -257,19 +263,21 @@ def _for_value(change: Change, name: str) -> str:
     if change.kind() not in ("int", "float"):
         return f"Each value of {name} gets its own graph. If there are many, branch on it before the call."
     if change.row.argument is None:
-        return "The number comes out of a graph break, as from item(). Keep it as a tensor."
+        return "The number comes from a graph break, such as a call of item(). Keep it as a tensor."
     if "param_groups" in change.row.argument:
         return (
-            f"Give the optimizer {name} as a tensor, as in lr=torch.tensor(0.01). Schedulers then fill it in."
+            f"Give the optimizer {name} as a tensor, as in lr=torch.tensor(0.01). "
+            "Schedulers then update it in place."
         )
     if re.search(r"(idx|index)$", change.row.argument):
         return (
-            f"If {name} picks a layer's entry from a list, pass the entry itself. Else hold it in a tensor."
+            f"If {name} picks a layer's entry from a list, pass the entry itself. "
+            "Otherwise hold it in a tensor."
         )
     if re.search(r"(^|[._])(p|dropout|pdrop|dim|axis)$", change.row.argument):
-        return f"An operator needs {name} as a constant, and takes no tensor for it. Keep to a few values."
+        return f"An operator needs {name} as a constant, so it can't be a tensor. Use only a few values."
     if "." in change.row.argument:
         return f"Hold {name} in a tensor, such as a buffer, and change it in place."
     may_be_dynamic = change.kind() == "int" and not change.trace.is_dynamic
-    as_size = " If it is a size or an index, compile with dynamic=True." * may_be_dynamic
+    as_size = " If it is a size or an index, compile with dynamic=True." if may_be_dynamic else ""
     return f"Pass {name} as a tensor, with torch.tensor(...), and don't branch on it.{as_size}"

@@ -1,4 +1,4 @@
-"""The frames that Dynamo compiled again, and what had changed."""
+"""Finds the frames that Dynamo compiled more than once, and what had changed each time."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from workbench.diagnostics.guard_text import FailedGuard
 from workbench.diagnostics.source_lines import is_torch_file
 from workbench.diagnostics.values import GRAD_MODE, PythonValue, TensorValue, Value
 
-# In the order in which they count: a new number of dimensions is a new shape too.
+# The first aspect that differs is the cause. For example, a new number of dimensions is also a new shape.
 _ASPECTS: dict[str, Callable[[TensorValue], str]] = {
     "type": lambda tensor: tensor.kind,
     "device": lambda tensor: tensor.device,
@@ -28,9 +28,9 @@ SIZE_CAUSES = ("shape", "dimensions", "placement", "size-one", "size-condition",
 _SUMMARIES = {
     "shape": "the shape of {} changed",
     "dimensions": "the number of dimensions of {} changed",
-    "size-one": "a size of {} went to or from 0 or 1",
-    "size-condition": "a size of {} crossed a condition in the code",
-    "equal-sizes": "sizes of {} that had been equal came apart",
+    "size-one": "a size of {} changed to or from 0 or 1",
+    "size-condition": "a condition on a size of {} had a different result",
+    "equal-sizes": "sizes of {} that had been equal are now different",
     "view": "{} is a view of a differently shaped tensor",
     "placement": "the placement of {} changed",
     "dtype": "the dtype of {} changed",
@@ -38,15 +38,15 @@ _SUMMARIES = {
     "strides": "the strides of {} changed",
     "requires-grad": "requires_grad of {} changed",
     "python-value": "the Python value of {} changed",
-    "training-mode": "the module went between train() and eval()",
+    "training-mode": "the module switched between train() and eval()",
     "length": "the length or the keys of {} changed",
     "type": "the type of {} changed",
-    "identity": "{} is another object",
-    "shared-wrapper": "one decorator's code serves several functions",
-    "aliasing": "arguments went between being one tensor and being two",
+    "identity": "{} is a different object",
+    "shared-wrapper": "several functions share one decorator's wrapper",
+    "aliasing": "two arguments were the same tensor in one call but not in another",
     "grad-mode": "grad mode changed",
     "autocast": "autocast changed",
-    "global-state": "a global setting of torch's changed",
+    "global-state": "a global torch setting changed",
     "backend": "it was compiled with another backend or other options",
     "other": "a guard failed",
 }
@@ -73,18 +73,18 @@ class Recompile:
 
 @dataclass(frozen=True)
 class Change:
-    """A recompile, with what its cure depends on."""
+    """A recompile, with the details that are needed to choose its fix."""
 
     row: Recompile
     trace: FrameTrace
     earlier: FrameTrace
-    """The compile that came nearest to serving."""
+    """The earlier compile that is most similar to this one."""
     compiles: int
-    """How many the function's code had before."""
+    """How many times the function's code had been compiled before."""
     subject: str | None
 
     def tensors(self) -> Iterator[tuple[str, TensorValue, TensorValue]]:
-        """Each tensor that differs, by its name, with what it was and is. A guard names only the first."""
+        """Yields the name, old value and new value of each changed tensor. A guard names only the first."""
         for name, old, new in _changed_tensors(self.earlier, self.trace):
             yield self.trace.naming(name), old, new
 
@@ -102,7 +102,8 @@ def changes(
     compiled: dict[object, list[FrameTrace]] = defaultdict(list)
     for trace in traces:
         same_code = compiled[id(trace.code), trace.is_users]
-        # All of torch's own layers enter Dynamo through one function. To it, a new layer is a recompile.
+        # All of torch's built-in layers enter Dynamo through one function, so Dynamo counts each new layer as
+        # a recompile of that function.
         same_layer = [earlier for earlier in same_code if earlier.wrapped_id == trace.wrapped_id]
         if candidates := same_layer or (same_code if trace.limit_hit else []):
             earlier, guard = _nearest(trace, candidates)
@@ -120,7 +121,7 @@ def summary(cause: str, argument: str | None) -> str:
 
 
 def _nearest(trace: FrameTrace, candidates: Sequence[FrameTrace]) -> tuple[FrameTrace, FailedGuard]:
-    """Every earlier compile has a guard that failed. The news is in that of the most similar."""
+    """Picks the most similar earlier compile. All have a failed guard, but this one's shows what changed."""
     guards = {guard.compile_id: guard for guard in trace.failed_guards}
 
     def distance(earlier: FrameTrace) -> tuple[bool, bool, int]:
@@ -131,7 +132,7 @@ def _nearest(trace: FrameTrace, candidates: Sequence[FrameTrace]) -> tuple[Frame
     earlier = min(reversed(candidates), key=distance)
     if earlier.compile_id in guards:
         return earlier, guards[earlier.compile_id]
-    # Dynamo gives no reason where it files the compiles under different objects.
+    # Dynamo gives no reason if it cached the compiles under different objects.
     subject = next(iter(earlier.matched_by_id), None)
     return earlier, FailedGuard(None, "", "identity" if subject else "other", subject)
 
@@ -156,7 +157,7 @@ def _changed_tensors(
 
 
 def _refined(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> FailedGuard:
-    """The frame's real values say more than the guard's text, above all of tensor subclasses."""
+    """Refines the cause from the frame's values. They say more than a guard, especially for subclasses."""
     if _wrap_different_things(earlier, trace):
         return FailedGuard(
             None, guard.text, "shared-wrapper", None, earlier.naming.function, trace.naming.function
@@ -174,7 +175,7 @@ def _refined(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> Fail
         differing = [name for name, aspect in _ASPECTS.items() if aspect(old) != aspect(new)]
         cause = cause if cause in differing and cause not in ("shape", "strides") else differing[0]
     elif cause == "size-one" and subject in changed and not _has_size_gone_to_or_from_one(*changed[subject]):
-        cause = "size-condition"  # One guard holds both bounds of a size, and explains only the lower.
+        cause = "size-condition"  # One guard checks both bounds, but describes only the lower one.
     elif cause == "device" and earlier.values.get(GRAD_MODE) != trace.values.get(GRAD_MODE):
         cause, subject = "grad-mode", GRAD_MODE  # Inference mode shows in a tensor's dispatch keys.
     elif cause in ("identity", "python-value") and subject is not None:
@@ -187,7 +188,10 @@ def _has_size_gone_to_or_from_one(old: TensorValue, new: TensorValue) -> bool:
 
 
 def _cause_by_values(guard: FailedGuard, old: Value | None, new: Value | None) -> str:
-    """Dynamo guards some constants by their identity, and meets a new type at whichever guard comes first."""
+    """Tells a change of value, of type and of object apart, which the guard alone can't do.
+
+    Dynamo guards some constants by identity, and a new type fails whichever guard is checked first.
+    """
     if (guard.subject or "").endswith(".training"):
         return "training-mode"
     if isinstance(new, PythonValue) and new.is_constant:
@@ -208,8 +212,8 @@ def _row(
     subject = guard.subject or ""
     is_named = subject and not subject.startswith(("<", "___stack"))
     argument = trace.naming(subject) if is_named else None
-    old = _in_words(earlier.values.get(subject), guard.cause) or guard.old
-    new = _in_words(trace.values.get(subject), guard.cause) or guard.new
+    old = _as_text(earlier.values.get(subject), guard.cause) or guard.old
+    new = _as_text(trace.values.get(subject), guard.cause) or guard.new
     if old == new:
         old = new = None
     where = guard.source if guard.source and not source_lines.is_machinery(guard.source.file) else None
@@ -231,7 +235,7 @@ def _row(
     )
 
 
-def _in_words(value: Value | None, cause: str) -> str | None:
+def _as_text(value: Value | None, cause: str) -> str | None:
     if isinstance(value, TensorValue) and cause in SIZE_CAUSES:
         return value.sizes()
     if isinstance(value, TensorValue) and cause in _ASPECTS:

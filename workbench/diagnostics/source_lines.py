@@ -1,4 +1,4 @@
-"""Reads stacks of source lines, and tells the user's code from a library's, torch's and Python's."""
+"""Parses stack traces, and tells the user's code apart from that of libraries, torch and Python."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _PACKAGE = str(Path(__file__).parents[1]) + "/"
 _COMPAT = _PACKAGE + "compat/"
 _DEMO_MODEL = _PACKAGE + "commands/demo_model.py"
 ROUTING_FILE = _COMPAT + "dynamo/routing.py"
-"""The file whose frames stand between a compiled function's callers and Dynamo."""
+"""The file whose frames lie between the callers of a compiled function and Dynamo."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + "/", "<frozen")
@@ -41,7 +41,7 @@ def frames_in(text: str) -> list[SourceLine]:
 
 
 def parse_stack(text: str) -> list[SourceLine]:
-    """As `frames_in`, but torch's own count only if there is no other."""
+    """Like `frames_in`, but leaves out torch's own frames unless there are no others."""
     frames = frames_in(text)
     return [frame for frame in frames if not is_torch_file(frame.file)] or frames
 
@@ -68,7 +68,7 @@ def innermost(stack: Sequence[SourceLine]) -> SourceLine | None:
 
 
 def innermost_own(stack: Sequence[SourceLine]) -> SourceLine | None:
-    """The last line that is the user's. Where all their code is installed, the last that is anybody's."""
+    """The last line of the user's own code. If all of it is installed, a library's line counts too."""
     return innermost([frame for frame in stack if library_of(frame.file) is None]) or innermost(stack)
 
 

@@ -1,4 +1,4 @@
-"""Plain descriptions of the values that a frame held when Dynamo compiled it, and their names."""
+"""Describes the values that a frame held when Dynamo compiled it, and gives them readable names."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 GRAD_MODE, AUTOCAST = "<grad mode>", "<autocast>"
-_PLAINER = (
+_SIMPLIFICATIONS = (
     (r"\._local_tensor\b|\.__code__$", ""),
     (r"\._modules\['(\d+)'\]", r"[\1]"),
     (r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]", r".\1"),
@@ -18,7 +18,7 @@ _PLAINER = (
 
 @dataclass(frozen=True)
 class TensorValue:
-    """Of a DTensor, `shape` is the global one."""
+    """Describes a tensor. For a DTensor, `shape` is the global shape and `local_shape` is this rank's."""
 
     kind: str
     shape: tuple[int, ...]
@@ -42,7 +42,7 @@ class PythonValue:
     kind: str
     text: str
     is_constant: bool = False
-    """Whether it is known by its value, as a number is, and not by its identity."""
+    """Whether it is compared by value, like a number, rather than by identity."""
 
     def __str__(self) -> str:
         return self.text
@@ -53,7 +53,10 @@ Value = TensorValue | PythonValue
 
 @dataclass(frozen=True)
 class Naming:
-    """The user's words for a frame and its values, which a decorator knows as ``wrapper`` and ``args[0]``."""
+    """Maps Dynamo's names for a frame and its values to the names in the user's code.
+
+    For example, Dynamo sees a decorated ``double(x)`` as ``wrapper``, and `x` as ``args[0]``.
+    """
 
     function: str
     aliases: Mapping[str, str]
@@ -64,6 +67,6 @@ class Naming:
             if name == alias or name.startswith((f"{alias}.", f"{alias}[")):
                 name = meant + name.removeprefix(alias)
                 break
-        for pattern, plainer in _PLAINER:
-            name = re.sub(pattern, plainer, name)
+        for pattern, replacement in _SIMPLIFICATIONS:
+            name = re.sub(pattern, replacement, name)
         return name

@@ -1,1 +1,1 @@
-"""Keeps the ranks of a distributed job in step with one another while they make one run."""
+"""Keeps ranks in step, detects a dead rank, and merges their results into one run."""

@@ -1,8 +1,8 @@
-"""Runs code that may hold collectives on all ranks, so that a failure on one can't hang the others.
+"""Runs code that may call collectives on all ranks, so that a failure on one rank can't hang the others.
 
-The first executions are guarded: before each collective its members confirm that they will all issue it.
-Once the collectives repeat, executions run free, as timing needs. A rank that then fails issues the rest of
-the known collectives with zeros, which lets the others finish.
+The first executions are guarded: before each collective, its members confirm that they will all issue it.
+Once the same collectives repeat, executions run unguarded, which timing requires. A rank that fails after
+that issues the remaining known collectives with zeros, so that the others can finish.
 """
 
 from __future__ import annotations
@@ -18,51 +18,51 @@ from workbench.compat.runtime.profiling import settled_time_s
 from workbench.distributed import lockstep
 from workbench.errors import RankLostError
 
-# Collectives that differ each time are no reason to guard for ever.
+# Guarding ends after this many executions, even if the collectives differ each time.
 _MOST_GUARDED = 5
 
 
 class CollectiveGuard:
-    """The collectives of one piece of code, as its executions have shown them."""
+    """Learns which collectives some code issues, and guards its executions until they repeat."""
 
     def __init__(self) -> None:
         self.is_free = lockstep.team() is None
         self.communicates = False
-        """On any rank."""
+        """Whether the code issues a collective on any rank."""
         self.has_pairs = False
-        self._script: list[tuple[Collective, int]] | None = None
-        """Each with the number that its group had issued before it, since the execution began."""
-        self._guarded, self._linger_s = 0, 0.0
+        self._sequence: list[tuple[Collective, int]] | None = None
+        """Each collective, with the number that its group had issued before it in the same execution."""
+        self._guarded, self._pause_s = 0, 0.0
         self._waited_s: list[float] | None = None
 
     @contextlib.contextmanager
     def execution(self) -> Iterator[Callable[[], None]]:
-        """Gives a function to call when this rank is ready to start. It returns when all are."""
+        """Yields a function to call when this rank is ready to start. The call returns when all ranks are."""
         if self.is_free and not self.communicates:
             yield lambda: None
         elif self.is_free and (self._waited_s is None or not self.has_pairs):
-            yield from self._free()
+            yield from self._unguarded()
         else:
             yield from self._guard()
 
     @contextlib.contextmanager
     def started(self) -> Iterator[None]:
-        """An execution that has nothing to prepare."""
+        """Like `execution`, for code that is ready to start at once."""
         with self.execution() as start:
             start()
             yield
 
     @contextlib.contextmanager
-    def waiting(self, linger_s: float = 0) -> Iterator[list[float]]:
-        """Executions inside finish each collective at once. Gives the seconds of each, waiting included."""
-        self._waited_s, self._linger_s = [], linger_s
+    def waiting(self, pause_s: float = 0) -> Iterator[list[float]]:
+        """Makes executions wait for each collective to finish, and yields a list of the seconds of each."""
+        self._waited_s, self._pause_s = [], pause_s
         try:
             yield self._waited_s
         finally:
             self._waited_s = None
 
     @contextlib.contextmanager
-    def _clocking(self) -> Iterator[None]:
+    def _timing(self) -> Iterator[None]:
         if self._waited_s is None:
             yield
             return
@@ -71,24 +71,24 @@ class CollectiveGuard:
         self._waited_s.append(settled_time_s() - start_s)
 
     def _finishing_each(self) -> contextlib.AbstractContextManager[None]:
-        """For a free execution inside `waiting`. A guard's votes would count as time in the collective."""
+        """Times collectives in an unguarded execution, where the guard's votes can't add to their time."""
         if self._waited_s is None:
             return contextlib.nullcontext()
-        return collectives.intercepting(lambda call, issue: self._finish(issue()), self._clocking)
+        return collectives.intercepting(lambda call, issue: self._finish(issue()), self._timing)
 
     def _finish(self, result: Any) -> Any:
         collectives.wait(result)
-        if self._linger_s:
-            time.sleep(self._linger_s)
+        if self._pause_s:
+            time.sleep(self._pause_s)
         return result
 
-    def _free(self) -> Iterator[Callable[[], None]]:
-        assert self._script is not None
-        script = [] if self.has_pairs else self._script
+    def _unguarded(self) -> Iterator[Callable[[], None]]:
+        assert self._sequence is not None
+        sequence = [] if self.has_pairs else self._sequence
         starts: dict[Any, int] = {}
 
         def start() -> None:
-            counts = {call.group: call.issued_so_far() for call, _ in script}
+            counts = {call.group: call.issued_so_far() for call, _ in sequence}
             _align()
             starts.update(counts)
 
@@ -100,13 +100,13 @@ class CollectiveGuard:
                 raise
             except Exception:
                 with contextlib.suppress(RuntimeError):  # The first error is the one to report.
-                    for call, earlier in script if starts else ():
+                    for call, earlier in sequence if starts else ():
                         if call.issued_so_far() - starts[call.group] <= earlier:
                             call.issue_with_zeros()
                 raise
 
     def _guard(self) -> Iterator[Callable[[], None]]:
-        script: list[tuple[Collective, int]] = []
+        sequence: list[tuple[Collective, int]] = []
         starts: dict[Any, int] = {}
         is_guarding = True
 
@@ -114,28 +114,30 @@ class CollectiveGuard:
             nonlocal is_guarding
             if len(call.members) == 1:
                 return issue()
-            script.append((call, (count := call.issued_so_far()) - starts.setdefault(call.group, count)))
+            sequence.append((call, (count := call.issued_so_far()) - starts.setdefault(call.group, count)))
             if is_guarding:
                 is_guarding = not lockstep.before_collective(
                     call.summary, call.members, call.is_point_to_point
                 )
             return self._finish(issue()) if self._waited_s is not None and is_guarding else issue()
 
-        with lockstep.attempt("an execution"), collectives.intercepting(intercept, self._clocking):
+        with lockstep.attempt("an execution"), collectives.intercepting(intercept, self._timing):
             yield _align
-        repeats = _summaries(script) == _summaries(self._script or ()) and (self._guarded > 0 or not script)
-        self._script, self._guarded = script, self._guarded + 1
-        votes = lockstep.gather("what an execution showed", [repeats, bool(script), not is_guarding])
+        repeats = _summaries(sequence) == _summaries(self._sequence or ()) and (
+            self._guarded > 0 or not sequence
+        )
+        self._sequence, self._guarded = sequence, self._guarded + 1
+        votes = lockstep.gather("the collectives of an execution", [repeats, bool(sequence), not is_guarding])
         repeating, communicating, pairing = zip(*votes, strict=True)
         self.communicates, self.has_pairs = any(communicating), any(pairing)
         self.is_free = all(repeating) or self._guarded >= _MOST_GUARDED
 
 
-def _summaries(script: Sequence[tuple[Collective, int]]) -> list[tuple[str, list[int]]]:
-    return [(call.summary, call.members) for call, _ in script]
+def _summaries(sequence: Sequence[tuple[Collective, int]]) -> list[tuple[str, list[int]]]:
+    return [(call.summary, call.members) for call, _ in sequence]
 
 
 def _align() -> None:
-    # After the first vote, a rank that had waited long may still be asleep.
+    # The vote is held twice, because a rank that waited long for the first may still be sleeping.
     for _ in range(2):
         lockstep.gather("the start of an execution", None)

@@ -1,4 +1,4 @@
-"""The other ranks, if there are any, as one run meets them: from the first sign to the joined run."""
+"""Coordinates a run with the other ranks, if there are any: from the rendezvous to merging their results."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from workbench.compat.distributed import collectives
 from workbench.compat.inductor.compilers import underlying_error
 from workbench.diagnostics import source_lines
 from workbench.distributed import lockstep, transfer
-from workbench.distributed.rendezvous import Rendezvous, patience_s
+from workbench.distributed.rendezvous import Rendezvous, arrival_timeout_s
 from workbench.errors import OptionError, RankLostError
 from workbench.record import folder as layout
 from workbench.record import parts
@@ -22,17 +22,17 @@ from workbench.record.run import StoredRun
 from workbench.record.schema import Finding
 from workbench.record.writer import RunWriter, new_id
 
-# Ranks that fail as they start seldom do so far apart.
-_LAST_CALL_S = 2.0
+# How long a run that fails at its start waits for the others. They usually fail at about the same time.
+_FAILED_START_WAIT_S = 2.0
 
 
 class Coordinator:
-    """`terms` is what all ranks must have been asked for alike."""
+    """`terms` holds the options that must be the same on all ranks."""
 
     def __init__(self, all_ranks: bool, terms: Mapping[str, Any]) -> None:
         self._all_ranks, self._terms = all_ranks, terms
         self.purpose: str | None = None
-        """What is being profiled, to tell this call from another that a rank makes at the same time."""
+        """Names what is being profiled, to tell this call from an unrelated one on another rank."""
         self._rendezvous: Rendezvous | None = None
         self._stack = contextlib.ExitStack()
         self._on_stuck: Callable[[RankLostError], None] | None = None
@@ -43,7 +43,7 @@ class Coordinator:
 
     @contextlib.contextmanager
     def kept(self, on_stuck: Callable[[RankLostError], None]) -> Iterator[None]:
-        """Around the whole run. `on_stuck` has the last word if this rank hangs in a collective."""
+        """Encloses the whole run. `on_stuck` is called before a rank that hangs in a collective exits."""
         self._on_stuck = on_stuck
         with self._stack:
             self._arrive()
@@ -59,22 +59,22 @@ class Coordinator:
             if isinstance(cause, RankLostError) and cause is not error:
                 raise cause from None
             heartbeat = self._rendezvous and self._rendezvous.heartbeat
-            # A launcher's signal also ends a data loader's workers, whose error may come first.
+            # A launcher's signal also kills a data loader's workers, and their error may arrive first.
             is_suspect = heartbeat and (
-                heartbeat.is_suspicious or heartbeat.loss or lockstep.points_to_a_death(cause)
+                heartbeat.is_suspicious or heartbeat.loss or lockstep.is_broken_connection(cause)
             )
             if (
                 heartbeat
                 and is_suspect
                 and not isinstance(error, RankLostError)
-                and (loss := heartbeat.inquire())
+                and (loss := heartbeat.wait_for_diagnosis())
             ):
                 raise loss from error
             raise
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        self._arrive()  # Without torchrun, a captured block may only now have made a process group.
+        self._arrive()  # Without torchrun, the captured block may have just created the process group.
         if self._rendezvous is None:
             world = collectives.world()
             team = None if world is None else lockstep.Team(world.rank, world.size, None)
@@ -88,25 +88,25 @@ class Coordinator:
             absent := sorted(set(range(rendezvous.world.size)) - set(rendezvous.ranks or ()))
         ):
             message = (
-                f"This run is without {units.ranks_named(absent)}, which didn't make the same call within "
-                f"{patience_s():g} s. What has a collective with them can't be measured."
+                f"This run leaves out {units.ranks_named(absent)}, which didn't make the same call within "
+                f"{arrival_timeout_s():g} s. Code that needs them for a collective can't be measured."
             )
             fix = (
-                "Call it on every rank. To profile one rank alone, and wait for nobody, pass all_ranks=False."
+                "Make the same call on every rank. To profile one rank without waiting, pass all_ranks=False."
             )
             yield Finding("ranks-absent", "warning", message, fix)
 
     def new_writer(self, store: Path, name: str, meta: Mapping[str, Any]) -> RunWriter:
         if (rendezvous := self._rendezvous) is None:
             return RunWriter(store, name, meta)
-        team, world = rendezvous.settle(_LAST_CALL_S), rendezvous.world
+        team, world = rendezvous.settle(_FAILED_START_WAIT_S), rendezvous.world
         own = {"rank_id": world.rank, "world_size": world.size, "host": socket.gethostname()}
         writer = RunWriter(store, name, {**meta, **own}, (rendezvous.run_id, world.rank))
         parts.write_cover(store / writer.id, name, team.ranks, {"created": writer.meta["created"]})
         return writer
 
     def join_parts(self, store: Path, writer: RunWriter) -> None:
-        """Once this rank's part is complete: waits for the others', and gives the run its headline."""
+        """Waits for the other ranks' parts and writes the run's headline. This rank's part must be done."""
         if (rendezvous := self._rendezvous) is None:
             return
         folder = store / writer.id
@@ -126,7 +126,7 @@ class Coordinator:
             caller = source_lines.calling_line()
             line = f"{Path(caller.file).name}:{caller.line}" if caller else None
             self._rendezvous = Rendezvous(world, new_id(), (self.purpose, line))
-            self._stack.enter_context(self._rendezvous.attended())
+            self._stack.enter_context(self._rendezvous.joined())
 
     def require_equal_terms(self) -> None:
         first, *others = lockstep.gather("the options", self._terms)

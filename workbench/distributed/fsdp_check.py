@@ -1,4 +1,4 @@
-"""Finds the FSDP1 wrappers that Dynamo can't see into, and which therefore run eagerly without a word."""
+"""Finds FSDP1 wrappers that Dynamo can't trace into, and which therefore silently run eagerly."""
 
 from __future__ import annotations
 
@@ -36,10 +36,10 @@ class FsdpCheck:
         inner = tracing.uncompiled(wrapper.module)
         self._covered.update(map(id, wrapper.modules()))
         nested = sum(map(parallel.is_machinery, inner.modules()))
+        also = f", with {units.counted(nested, 'more wrapper')} inside it" if nested else ""
         message = (
-            f"{type(inner).__name__} is wrapped in FSDP with use_orig_params=False"
-            + f", with {units.counted(nested, 'more wrapper')} inside it" * bool(nested)
-            + ". Dynamo can't trace such a module, so it runs eagerly whatever the backend."
+            f"{type(inner).__name__} is wrapped in FSDP with use_orig_params=False{also}. "
+            "Dynamo can't trace such a module, so it runs eagerly under every backend."
         )
         code = getattr(inspect.unwrap(type(inner).forward), "__code__", None)
         place = (
@@ -50,7 +50,7 @@ class FsdpCheck:
         self._found.append(Finding("fsdp-use-orig-params", "error", message, _FIX, *place))
 
     def explaining(self, findings: Sequence[Finding]) -> list[Finding]:
-        """Its own findings and the others. If there is no graph, the cause replaces its symptoms."""
+        """Adds its findings to `findings`. If FSDP is why there is no graph, they replace the symptoms."""
         if not self._found or all(finding.code != "no-graphs" for finding in findings):
             return [*self._found, *findings]
         return [

@@ -1,7 +1,7 @@
-"""Lets ranks take the same path through a measurement, so that none is left waiting in a collective.
+"""Makes all ranks take the same path through a measurement, so that none is left waiting in a collective.
 
-A decision that changes what runs next is a vote. Work that may fail is an `attempt`, which ends the same way
-on every rank. Outside a distributed run, every function here does the obvious thing alone.
+Ranks vote on every decision that changes what runs next. Work that may fail goes in an `attempt`, which ends
+the same way on every rank. Outside a distributed run, the functions here use this process's values alone.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ class _Message(NamedTuple):
 
 @dataclass
 class Team:
-    """The ranks that measure something together. Without a channel, this rank alone."""
+    """The ranks that measure something together. With no channel, the team is only this rank."""
 
     rank: int
     world_size: int
@@ -44,24 +44,27 @@ class Team:
         return [self.rank] if self.channel is None else self.channel.ranks
 
     def _exchange(self, message: _Message) -> dict[int, _Message]:
-        said = [message] if self.channel is None else self.channel.exchange(message)
-        return {rank: _Message(*fields) for rank, fields in zip(self.ranks, said, strict=True)}
+        by_rank = [message] if self.channel is None else self.channel.exchange(message)
+        return {rank: _Message(*fields) for rank, fields in zip(self.ranks, by_rank, strict=True)}
 
     def meet(self, kind: str, topic: str, value: Any = None, error: str | None = None) -> list[_Message]:
-        """Waits until the others have come to the same point, and raises if they never will.
+        """Waits until the other ranks reach the same point, and raises if they never will.
 
-        Ranks that have parted ways unwind until they all end one attempt.
+        Ranks that have diverged unwind their stacks until all are at the end of the same attempt.
         """
         mine = _Message(self.depth, kind, topic, value, error)
         while True:
-            said = self._exchange(mine)
-            messages = list(said.values())
+            by_rank = self._exchange(mine)
+            messages = list(by_rank.values())
             if kind != _COLLECTIVE and all(message[:3] == mine[:3] for message in messages):
                 return messages
             if not any(message.error for message in messages):
-                # A send and its receive can't be seen coming, so from the first one on, nothing is held up.
+                # A send can't be matched with its receive in advance, so from the first one on, no collective
+                # is held back.
                 has_pairs = any(message.kind == _PAIRWISE for message in messages)
-                ready = [m for m in messages if m.kind == _COLLECTIVE and all(said[r] == m for r in m.value)]
+                ready = [
+                    m for m in messages if m.kind == _COLLECTIVE and all(by_rank[r] == m for r in m.value)
+                ]
                 if mine in ready or (has_pairs and kind in (_COLLECTIVE, _PAIRWISE)):
                     return messages
                 if ready or has_pairs:
@@ -69,16 +72,16 @@ class Team:
             outermost = min(message.depth for message in messages)
             ends = {m.topic for m in messages if m.depth == outermost and m.kind == _END}
             if (mine.depth, kind) != (outermost, _END) or len(ends) > 1:
-                raise _parted(said, mine)
+                raise _divergence_error(by_rank, mine)
 
 
-def _parted(said: dict[int, _Message], mine: _Message) -> OtherRankError:
-    for rank, message in said.items():
+def _divergence_error(by_rank: dict[int, _Message], mine: _Message) -> OtherRankError:
+    for rank, message in by_rank.items():
         if message.error and message.value:
             return OtherRankError.failed_on(rank, message.error)
-    rank, theirs = next((rank, message) for rank, message in said.items() if message != mine)
+    rank, theirs = next((rank, message) for rank, message in by_rank.items() if message != mine)
     return OtherRankError(
-        f"the ranks parted ways: this one was at {mine.topic}, rank {rank} at {theirs.topic}"
+        f"the ranks diverged: this one was at {mine.topic}, and rank {rank} at {theirs.topic}"
     )
 
 
@@ -100,12 +103,12 @@ def as_member(of: Team | None) -> Iterator[None]:
 
 
 def absent_ranks() -> list[int]:
-    """Those of the job that take no part in what is being measured."""
+    """Lists the ranks of the job that aren't taking part in the current measurement."""
     return [] if _team is None else sorted(set(range(_team.world_size)) - set(_team.ranks))
 
 
 def gather(topic: str, value: Any) -> list[Any]:
-    """Every rank's value, as JSON can hold it."""
+    """Returns every rank's value. The value must be serialisable as JSON."""
     return [value] if _team is None else [message.value for message in _team.meet(_VOTE, topic, value)]
 
 
@@ -118,23 +121,23 @@ def everyone(topic: str, holds: object) -> bool:
 
 
 def before_collective(summary: str, members: list[int], is_pairwise: bool) -> bool:
-    """Returns once all members are about to issue it. Says whether ranks send to one another in pairs."""
+    """Waits until all members are about to issue the collective. Returns whether any uses send or recv."""
     assert _team is not None
     if absent := sorted(set(members) - set(_team.ranks)):
         whose = ranks_named(absent)
-        raise OtherRankError(f"it has a collective ({summary}), which nothing on {whose} would answer")
+        raise OtherRankError(f"it calls a collective ({summary}) that {whose} wouldn't join")
     messages = _team.meet(_PAIRWISE if is_pairwise else _COLLECTIVE, summary, members)
     return any(message.kind == _PAIRWISE for message in messages)
 
 
 @contextlib.contextmanager
 def attempt(topic: str) -> Iterator[None]:
-    """If the block raises on any rank, it raises on all: `OtherRankError` on those that were not at fault."""
-    if (crew := _team) is None:
+    """If the block raises on any rank, it raises on all. The ranks that didn't fail get `OtherRankError`."""
+    if (current := _team) is None:
         yield
         return
     failure, topic = None, f"the end of {topic}"
-    crew.depth += 1
+    current.depth += 1
     try:
         try:
             yield
@@ -142,44 +145,44 @@ def attempt(topic: str) -> Iterator[None]:
             raise
         except Exception as error:
             failure = error
-            if crew.channel is not None and points_to_a_death(error):
-                crew.channel.heartbeat.suspect()
-        is_own, text = _blame(failure)
-        messages = crew.meet(_END, topic, is_own, text)
+            if current.channel is not None and is_broken_connection(error):
+                current.channel.heartbeat.suspect()
+        is_own, text = _origin_of(failure)
+        messages = current.meet(_END, topic, is_own, text)
         if is_own and failure:
             raise failure
-        for rank, message in zip(crew.ranks, messages, strict=True):
+        for rank, message in zip(current.ranks, messages, strict=True):
             if message.value:
                 raise OtherRankError.failed_on(rank, message.error)
         if texts := [message.error for message in messages if message.error]:
             raise failure or OtherRankError(texts[0])
     finally:
-        crew.depth -= 1
-        del failure  # Its traceback holds this frame, and the failed run's tensors.
+        current.depth -= 1
+        del failure  # Its traceback holds this frame and the failed run's tensors.
 
 
-def _blame(failure: Exception | None) -> tuple[bool, str | None]:
-    """Whether this rank is at fault, and the words for the others."""
+def _origin_of(failure: Exception | None) -> tuple[bool, str | None]:
+    """Returns whether the failure began on this rank, and the message to send to the others."""
     if failure is None:
         return False, None
     cause = underlying_error(failure)
     return (False, str(cause)) if isinstance(cause, OtherRankError) else (True, describe(cause))
 
 
-def points_to_a_death(error: BaseException) -> bool:
+def is_broken_connection(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _BROKEN_CONNECTION)
 
 
 def numbered(names: Iterable[str]) -> list[str]:
-    """Keys for `schedule`: equal names are told apart by their order."""
+    """Makes unique keys for `schedule` by numbering the occurrences of each name."""
     counts: defaultdict[str, Iterator[int]] = defaultdict(itertools.count)
     return [f"{name} {next(counts[name])}" for name in names]
 
 
 def schedule(topic: str, keys: Sequence[str]) -> list[tuple[int, contextlib.AbstractContextManager[None]]]:
-    """The positions of some pieces of work in the order to do them, each with the context to do it in.
+    """Orders tasks, which `keys` name. Returns the position of each, with the context to run it in.
 
-    What all ranks have comes first, in the first rank's order. The rest a rank does alone.
+    The tasks that all ranks have come first, in the first rank's order. Each rank then does its others alone.
     """
     lists = gather(topic, list(keys))
     shared = set(lists[0]).intersection(*lists[1:])

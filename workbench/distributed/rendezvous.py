@@ -1,4 +1,4 @@
-"""How the ranks that call `profile` or `capture` find one another, and part again."""
+"""Lets the ranks that call `profile` or `capture` find one another at the start, and leave at the end."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from workbench.errors import RankLostError, describe
 
 
 class Rendezvous:
-    """Arriving waits for nobody: it is common to profile on one rank while the others go on training."""
+    """Creating one doesn't block, because it is common to profile one rank while the others keep training."""
 
     def __init__(self, world: World, run_id: str, purpose: tuple[str | None, str | None]) -> None:
         self.world = world
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         job = world.connect(f"workbench/{restarts}")
-        # Each rank goes to its next meeting, and past those that were held without it.
+        # Each rank takes the next rendezvous number, and skips those that were completed without it.
         while job.check([f"{(number := job.add(f'next/{world.rank}', 1))}/roster"]):
             pass
         self._store = world.connect(prefix := f"workbench/{restarts}/{number}")
@@ -30,12 +30,12 @@ class Rendezvous:
         self.heartbeat = Heartbeat(world.connect(prefix), world.rank, range(world.size))
         self.channel = Channel(self._store, world.rank, self.heartbeat)
         self.ranks: list[int] | None = None
-        """Those that take part, once that is settled."""
+        """The ranks that take part, or None until `settle` has decided."""
         self._store.set(f"purpose/{world.rank}", json.dumps(purpose))
         self._store.append("here", f"{world.rank} ")
 
     @contextlib.contextmanager
-    def attended(self) -> Iterator[None]:
+    def joined(self) -> Iterator[None]:
         with self.heartbeat.beating():
             try:
                 yield
@@ -45,19 +45,20 @@ class Rendezvous:
                 else:
                     self.heartbeat.leave([self.world.rank], f"ended on {describe(error)}")
                 raise
-            # Without a launcher the store lives in rank 0, which must outlast the others' last reads.
+            # Without a launcher, rank 0 hosts the store, so it must stay until the others have finished
+            # reading.
             with contextlib.suppress(RuntimeError):
                 self._store.add("gone", 1)
                 if self.world.rank == 0:
                     wait_until(lambda: self._store.add("gone", 0) >= len(self.channel.ranks), 5)
 
     def settle(self, limit_s: float | None = None) -> lockstep.Team:
-        """Waits for the other ranks for a while, and goes on with those that have come."""
+        """Waits a limited time for the other ranks, and returns a team of those that have arrived."""
         rank = self.world.rank
         if self.ranks is None:
             self.ranks = [rank]
-            roster = self._call_the_roll(patience_s() if limit_s is None else limit_s)
-            if rank in roster and self._have_one_purpose(roster):
+            roster = self._arrived_ranks(arrival_timeout_s() if limit_s is None else limit_s)
+            if rank in roster and self._are_same_call(roster):
                 self.ranks = roster
             else:
                 self.run_id = self._own_id
@@ -65,8 +66,8 @@ class Rendezvous:
             self.heartbeat.watched = [other for other in self.ranks if other != rank]
         return lockstep.Team(rank, self.world.size, self.channel if len(self.ranks) > 1 else None)
 
-    def _call_the_roll(self, limit_s: float) -> list[int]:
-        """Every rank gets the same answer."""
+    def _arrived_ranks(self, limit_s: float) -> list[int]:
+        """Lists the ranks that have arrived. Every rank gets the same list."""
 
         def present() -> list[int]:
             return sorted(map(int, self._store.get("here").split()))
@@ -80,13 +81,13 @@ class Rendezvous:
         roster: list[int] = json.loads(self._store.compare_set("roster", "", json.dumps(present())))
         return roster
 
-    def _have_one_purpose(self, roster: Sequence[int]) -> bool:
-        """Calls from different lines, for different things, only happen to be made at the same time."""
+    def _are_same_call(self, roster: Sequence[int]) -> bool:
+        """Calls that differ in both their line and what they profile are unrelated, and only coincide."""
         names, lines = zip(
             *map(json.loads, self._store.multi_get([f"purpose/{n}" for n in roster])), strict=True
         )
         return len(set(names)) == 1 or len(set(lines)) == 1
 
 
-def patience_s() -> float:
+def arrival_timeout_s() -> float:
     return 1.5 * silence_s()

@@ -1,1 +1,1 @@
-"""Capture: Dynamo's graphs with their real inputs, and the breaks between them."""
+"""Captures Dynamo's graphs with their real inputs, and the graph breaks between them."""

@@ -1,8 +1,8 @@
-"""Times what runs outside graphs, and charges it to the frame whose break let it out.
+"""Times the code that runs outside graphs, and charges that time to the frame whose graph break caused it.
 
-A frame that ends in a break is charged from the end of its graph until the rest of the function is entered.
-A frame that Dynamo skips is charged from start to end. Whatever is nested inside is taken out: graphs,
-compiling, backward passes, other breaks, and the workbench's own work.
+A frame that ends in a break is charged from the end of its graph until the rest of the function is entered. A
+frame that Dynamo skips is charged from start to end. Nested work is subtracted: graphs, compiling, backward
+passes, other breaks, and the workbench's own work.
 """
 
 from __future__ import annotations
@@ -22,15 +22,15 @@ from workbench.diagnostics.graph_breaks import BreakTimes
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Interval:
     frame: FrameTrace | None
-    """None for what is no frame: a graph, a compile, a call's bounds."""
-    payer: FrameTrace | None
+    """None for an interval that isn't a frame, such as a graph, a compile or a whole compiled call."""
+    owner: FrameTrace | None
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.stretches = [_Stretch(None, None)]
+        self.intervals = [_Interval(None, None)]
         self.since_ns = 0
 
 
@@ -42,7 +42,7 @@ class BreakTimer:
         self._thread = _Thread()
 
     def take(self) -> BreakTimes:
-        """The charges since they were last taken."""
+        """Returns the times charged since the last call, and resets them."""
         charges, self.charges = self.charges, BreakTimes(Counter(), set())
         return charges
 
@@ -52,31 +52,31 @@ class BreakTimer:
         try:
             yield
         finally:
-            self.go_on()
+            self.resume()
 
     def stop(self) -> None:
         self._charge()
         self.start_graph()
 
     def start_graph(self) -> None:
-        """As `stop`, but the time since the frame was entered, spent on the graph's inputs, is nobody's."""
-        self._thread.stretches.append(_Stretch(None, None))
+        """Like `stop`, but doesn't charge the time since the frame was entered, which prepared the inputs."""
+        self._thread.intervals.append(_Interval(None, None))
 
-    def go_on(self) -> None:
+    def resume(self) -> None:
         self._charge()
         self._end(None)
         self._restart()
 
     def enter(self, trace: FrameTrace, caller: CodeType) -> None:
         self._charge()
-        payer, top = trace if trace.break_reports else None, self._thread.stretches[-1]
+        owner, top = trace if trace.break_reports else None, self._thread.intervals[-1]
         running = top.frame and top.frame.compiled_code
         if trace.is_resumed and running and running() is caller:
-            self._thread.stretches.pop()
-            if trace.compiled_code is None and not (payer or trace.failure or trace.limit_hit):
-                payer = top.payer  # No tensor work is left, and the rest of the function runs as Python.
-        if payer or trace.compiled_code is None:
-            self._thread.stretches.append(_Stretch(trace, payer))
+            self._thread.intervals.pop()
+            if trace.compiled_code is None and not (owner or trace.failure or trace.limit_hit):
+                owner = top.owner  # No tensor work is left, and the rest of the function runs as Python.
+        if owner or trace.compiled_code is None:
+            self._thread.intervals.append(_Interval(trace, owner))
         self._restart()
 
     def leave(self, trace: FrameTrace) -> None:
@@ -85,20 +85,20 @@ class BreakTimer:
         self._restart()
 
     def _end(self, frame: FrameTrace | None) -> None:
-        stretches = self._thread.stretches
-        position = next((i for i in range(len(stretches) - 1, 0, -1) if stretches[i].frame is frame), None)
+        intervals = self._thread.intervals
+        position = next((i for i in range(len(intervals) - 1, 0, -1) if intervals[i].frame is frame), None)
         if position is not None:
-            ended, *unseen = stretches[position:]
-            del stretches[position:]
+            ended, *unseen = intervals[position:]
+            del intervals[position:]
             if frame is not None:
-                self.charges.mingled.update((inner.payer, ended.payer) for inner in unseen if inner.payer)
+                self.charges.inseparable.update((inner.owner, ended.owner) for inner in unseen if inner.owner)
 
     def _charge(self) -> None:
-        if payer := self._thread.stretches[-1].payer:
-            self.charges.time_ns[payer] += self._now_ns() - self._thread.since_ns
+        if owner := self._thread.intervals[-1].owner:
+            self.charges.time_ns[owner] += self._now_ns() - self._thread.since_ns
 
     def _restart(self) -> None:
-        if self._thread.stretches[-1].payer:
+        if self._thread.intervals[-1].owner:
             self._thread.since_ns = self._now_ns()
 
     def _now_ns(self) -> int:

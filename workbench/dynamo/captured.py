@@ -1,4 +1,4 @@
-"""What capture hands to the later stages."""
+"""The data that capture passes to the later stages."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from workbench.state.snapshot import Snapshot
 
 @dataclass
 class GraphUse:
-    """The calls of a graph at one set of input shapes. `inputs` are those of the first."""
+    """The calls of a graph with one set of input shapes. `inputs` holds the inputs of the first call."""
 
     inputs: Snapshot
     ambient: Ambient
     floats: tuple[tuple[str, float], ...]
-    """The Python floats that came in as tensors, by placeholder name."""
+    """The Python floats that Dynamo passed in as tensors, by placeholder name."""
     calls: int = 0
     gradients: GradientRecord = field(default_factory=GradientRecord)
 
@@ -37,7 +37,7 @@ class CapturedGraph:
 
 @dataclass(frozen=True)
 class FrameCompile:
-    """The time that one frame took to compile. `backend` is the user's; with none, it was only traced."""
+    """The time that one frame took to compile. `backend` is the user's, or None if it was only traced."""
 
     source: SourceLine
     graph: str | None

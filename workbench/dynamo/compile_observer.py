@@ -1,4 +1,4 @@
-"""Follows compiled code as it runs, for its breaks, recompiles, failures and compile times."""
+"""Observes compiled code as it runs, and records its graph breaks, recompiles, failures and compile times."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from workbench.state.output_capture import OutputCapture
 
 
 class CompileObserver:
-    """A route's observer. With `users_backends`, compiled code runs under the backend that the user chose."""
+    """Implements `routing.Observer`. With `users_backends`, compiled code runs under the user's backend."""
 
     def __init__(self, output_capture: OutputCapture, *, users_backends: bool) -> None:
         self.clock = BreakTimer()
@@ -51,7 +51,7 @@ class CompileObserver:
         self._is_at_entry = False
 
     def forgives(self, backend: object) -> bool:
-        # Code that the user didn't compile has to run whether or not Dynamo can cope with it.
+        # Code that the user didn't compile must still run if Dynamo fails on it.
         return backend is tracing.as_traced or not self._users_backends
 
     @contextlib.contextmanager
@@ -72,7 +72,7 @@ class CompileObserver:
         is_compiled = trace.is_users and self._users_backends
         library = _compiling_library(trace) if trace.is_users else None
         self._calls[trace] = CompiledCall(self._call_count, not self._is_at_entry, is_compiled, library)
-        # Dynamo's remarks on code that only we compile aren't the user's business.
+        # Hide Dynamo's warnings about code that only the workbench compiles.
         return self._output_capture.diverted() if forgiving else contextlib.nullcontext()
 
     def enter(self, trace: FrameTrace, caller: CodeType) -> None:
@@ -89,7 +89,7 @@ class CompileObserver:
         try:
             with (
                 compile_phases.listening(self._spans),
-                autograd.around_backward(lambda *_: self.clock.stop(), self.clock.go_on),
+                autograd.around_backward(lambda *_: self.clock.stop(), self.clock.resume),
             ):
                 yield
         except Exception as error:
@@ -97,8 +97,8 @@ class CompileObserver:
             raise
 
     @contextlib.contextmanager
-    def taking_in(self, trace: FrameTrace, graph: GraphModule) -> Iterator[None]:
-        """Around our own work on a graph, which is no part of its compile time."""
+    def excluding_own_work(self, trace: FrameTrace, graph: GraphModule) -> Iterator[None]:
+        """Encloses the workbench's own work on a graph, so that it doesn't count as compile time."""
         start_ns = time.time_ns()
         trace.values.update(frame_values.of_graph(graph))
         self.clock.device = self.clock.device or frame_values.accelerator_of(graph)
@@ -107,7 +107,7 @@ class CompileObserver:
 
     @contextlib.contextmanager
     def repeating(self) -> Iterator[None]:
-        """Around a warm run of the step, from which only the times of its breaks are kept."""
+        """Encloses a warm run of the step, from which only the times of its graph breaks are kept."""
         self._first_runs = self._runs()
         self.clock.take()
         self.is_repeating = True
@@ -115,7 +115,8 @@ class CompileObserver:
             yield
             self._warm_charges.append(self.clock.take())
         except Exception as error:
-            # A step that can't run again still has its graphs. But other ranks may be waiting inside it.
+            # The graphs are still useful if the step can't run again. In a distributed job the error must be
+            # raised, because other ranks may be waiting inside the step.
             if dist.is_available() and dist.is_initialized():
                 raise
             self._output_capture.add("".join(traceback.format_exception(error)))
@@ -133,9 +134,9 @@ class CompileObserver:
             traces, runs, self._warm_charges if self.is_repeating else [self.clock.charges]
         )
         changes = list(recompiles.changes(traces, runs, phases_s))
-        can_mend = any(not CAUSES.get(row.cause, OTHER).is_expected for row in rows)
+        can_fix = any(not CAUSES.get(row.cause, OTHER).is_expected for row in rows)
         calls = {
-            t: c if can_mend else dataclasses.replace(c, follows_break=False) for t, c in self._calls.items()
+            t: c if can_fix else dataclasses.replace(c, follows_break=False) for t, c in self._calls.items()
         }
         findings = [
             *(compile_errors.finding_of(trace) for trace in traces if trace.failure and not trace.limit_hit),
@@ -174,7 +175,7 @@ class CompileObserver:
 
 
 def _compiling_library(trace: FrameTrace) -> str | None:
-    """A library that is both the caller of a compiled function and its owner has compiled it itself."""
+    """Names the library that called ``torch.compile``: one that both defines the function and calls it."""
     library = source_lines.library_of(trace.code.co_filename)
     caller = tracing.caller_of_compiled()
     is_own = (
@@ -187,6 +188,6 @@ def _compiling_library(trace: FrameTrace) -> str | None:
 
 
 def _source_of(trace: FrameTrace) -> SourceLine:
-    """Torch's own frames are better found by the line that called them."""
+    """Locates a frame. For one of torch's own frames, the line that called it is more useful."""
     where = source_lines.innermost([*trace.callers, trace.source]) or trace.source
     return dataclasses.replace(where, function=trace.naming.function)

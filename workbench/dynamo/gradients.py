@@ -1,8 +1,8 @@
-"""Which outputs of a graph really receive a gradient, and the stand-ins for those gradients.
+"""Finds which outputs of a graph really receive a gradient, and makes random gradients to replay them with.
 
-A graph often returns more than the loss depends on (logits, a key-value cache), and a backward pass from
-all of it would be another, dearer one. A tensor hook can't tell a gradient from outside from one that
-arises inside the graph, so the backward pass's own graph is read instead.
+A graph often returns more than the loss depends on, such as logits or a key-value cache. A backward pass from
+all outputs would cost more than the real one. A tensor hook can't tell whether a gradient comes from outside
+the graph or from inside it, so this module reads the autograd graph instead.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class GradientRecord:
     """Positions of the outputs that received a gradient from outside."""
     passes: int = 0
     waiting: int = 0
-    """The calls since the last backward pass."""
+    """The number of calls since the last backward pass."""
     most_waiting: int = 0
 
 
@@ -42,7 +42,7 @@ def mark_outputs(outputs: Sequence[Any], start_position: int, record: GradientRe
     for index, output in enumerate(outputs):
         if isinstance(output, Tensor) and output.requires_grad:
             for node, number in autograd.producers(output, start_position):
-                # Kept on the node, so that the mark lives as long as the user's graph and no longer.
+                # The mark is stored on the node, so that it is freed with the user's autograd graph.
                 autograd.notes_of(node).setdefault(_MARKS, []).append((number, index, invocation))
 
 
@@ -60,7 +60,7 @@ def trace_backward(roots: Iterable[Any]) -> None:
 
 
 class GradientSeeds:
-    """Random gradients for some outputs: the same in every round, and not drawn from torch's stream."""
+    """Random gradients for outputs. They are the same in every round, and don't use torch's global RNG."""
 
     def __init__(self) -> None:
         self._seeds: dict[tuple[Any, ...], Tensor] = {}
@@ -74,7 +74,7 @@ class GradientSeeds:
     def _seed(self, position: int, output: Tensor) -> Tensor:
         key = (position, tuple(output.shape), output.dtype, output.device)
         if key not in self._seeds:
-            # Allocated in view of a survey, which would otherwise count it among the user's tensors.
+            # Allocate it where a dry run sees it, or the dry run would count it among the user's tensors.
             seed = self._seeds[key] = subclasses.empty_gradient(output)
             if dispatch.is_fake(seed):
                 return seed

@@ -1,4 +1,4 @@
-"""The two ways to get graphs: call the user's function, or watch the user's code run once."""
+"""Captures graphs in two ways: by calling the user's function, or by watching the user's code run once."""
 
 from __future__ import annotations
 
@@ -30,10 +30,11 @@ def capture_step(
     keep: Callable[[Capture], object] = lambda partial: None,
     settle: Callable[[], None] = lambda: None,
 ) -> Capture:
-    """Runs a surveyed step once under Dynamo, and `warm_runs` times more to time its breaks, if it has any.
+    """Runs the step once under Dynamo, and `warm_runs` more times to time its graph breaks, if it has any.
 
-    `decide` is asked once whether it has, so that ranks can agree. If Dynamo's failure ends the step, `keep`
-    gets what came before. `settle` is called between the trace and anything that is timed.
+    The step must have had its dry run. `decide` is told whether this rank found breaks, and returns whether
+    to repeat, so that ranks can agree. If a failure in Dynamo ends the step, `keep` receives what was
+    captured until then. `settle` is called after tracing, before anything is timed.
     """
     mutations = step.state.mutations
 
@@ -55,8 +56,10 @@ def capture_step(
             keep(recorder.result(when_nothing_ran))
         raise
     capture = recorder.result(when_nothing_ran)
-    if step.records_for_nothing:
-        message = "The step has no backward pass, but autograd recorded one, at a cost in time and memory."
+    if step.records_unused_autograd:
+        message = (
+            "The step has no backward pass, but autograd still recorded a graph, which costs time and memory."
+        )
         fix = "To measure inference, profile inside torch.no_grad() or torch.inference_mode()."
         capture.findings.append(Finding("grad-enabled", "warning", message, fix))
     return capture
@@ -72,7 +75,7 @@ class Watcher:
         self._dynamic = dynamic
         self._recorder = GraphRecorder(tensor_store, output_capture, self._may_borrow, users_backends=True)
         self.modules: dict[int, torch.nn.Module] = {}
-        """The outermost plain modules by id, in the order of calling."""
+        """The outermost uncompiled modules by id, in the order in which they were called."""
 
     @property
     def name(self) -> str:
@@ -106,7 +109,7 @@ class Watcher:
         return tracing.compile_as_traced(module, self._dynamic).forward  # type: ignore[attr-defined, no-any-return]
 
     def _may_borrow(self, tensor: Tensor, is_weight: bool) -> bool:
-        # An optimizer may yet change any weight, but a copy of them all would double the model.
+        # An optimizer may still change any weight, but copying all of them would double the model's memory.
         return is_weight and not self._tensor_store.has_memory_for(2 * tensor.numel() * tensor.element_size())
 
     def result(self) -> Capture:
@@ -114,11 +117,11 @@ class Watcher:
             "the code called no compiled function and no module that runs tensor operations. "
             "A plain function is seen only through torch.compile, wb.profile or %workbench"
         )
-        if any(use.inputs.has_drifted() for graph in capture.graphs for use in graph.uses):
+        if any(use.inputs.has_changed() for graph in capture.graphs for use in graph.uses):
             message = (
-                "Tensors too large to copy were changed after they were recorded, as by an optimizer. "
-                "Their graphs were replayed on the later values."
+                "Some tensors were too large to copy, and changed after they were recorded (for example, in "
+                "an optimizer step). Their graphs were replayed with the later values."
             )
-            fix = "If their values decide the cost, use wb.profile, which replays exactly."
+            fix = "If the time depends on their values, use wb.profile, which replays the exact inputs."
             capture.findings.append(Finding("inputs-changed", "info", message, fix))
         return capture

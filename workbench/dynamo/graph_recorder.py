@@ -31,11 +31,14 @@ from workbench.state.snapshot import Snapshot
 from workbench.state.tensor_store import TensorStore
 
 BorrowRule = Callable[[Tensor, bool], bool]
-"""Given an input and whether it is a weight: will its values still be there when it is replayed?"""
+"""Takes an input and whether it is a weight, and returns whether to use its memory without a copy.
+
+That is safe if its values will be the same when it is replayed.
+"""
 
 
 class GraphRecorder:
-    """With `users_backends`, compiled code runs under the backend that the user gave it; else as traced."""
+    """With `users_backends`, compiled code runs under the user's backend. Otherwise it runs as traced."""
 
     def __init__(
         self,
@@ -68,8 +71,8 @@ class GraphRecorder:
     def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
         trace = self._route.tracing
         assert trace is not None
-        with self.observer.taking_in(trace, module):
-            # Copied first: a backend may rewrite the graph that it is given.
+        with self.observer.excluding_own_work(trace, module):
+            # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
             source = _source_of(copy, trace.code)
         backend = users if self._users_backends else tracing.as_traced
@@ -83,23 +86,27 @@ class GraphRecorder:
             cause = when_nothing_ran
             fix = "Profile code that runs tensor operations which torch.compile can trace."
             if self._dynamo_is_off:
-                cause, fix = f"Dynamo is switched off: {self._dynamo_is_off}", "Switch it on."
+                cause, fix = f"Dynamo is switched off: {self._dynamo_is_off}", "Switch Dynamo on."
             elif any(finding.code == "dynamo-error" for finding in capture.findings):
-                cause, fix = "compiling failed before there was one", "Mend that failure first."
+                cause, fix = "compiling failed before the first graph", "Fix that failure first."
             elif capture.breaks and all(row.cause in ("ddp", "fsdp") for row in capture.breaks):
-                cause = "under DDP or FSDP, Dynamo compiles neither torch's bare layers nor a checkpoint"
+                cause = "under DDP or FSDP, Dynamo skips checkpoints and directly called built-in layers"
                 fix = (
                     "Call the layers from a module of your own, and put checkpoints inside the FSDP wrappers."
                 )
             elif capture.breaks:
                 cause = "graph breaks left no tensor operation for Dynamo to compile"
-                fix = "Mend the breaks, starting with any that makes Dynamo skip a function."
+                fix = "Fix the graph breaks, starting with any that makes Dynamo skip a function."
             capture.findings.append(Finding("no-graphs", "error", f"No graph was captured: {cause}.", fix))
         return capture
 
 
 class _RecordedGraph:
-    """Stands in for a compiled graph. It joins the capture at its first call: Dynamo discards some."""
+    """Wraps a compiled graph and records its calls.
+
+    It is added to the capture only at its first call, because Dynamo discards some graphs without running
+    them.
+    """
 
     def __init__(
         self, recorder: GraphRecorder, trace: FrameTrace, module: GraphModule, source: SourceLine, run: Any
@@ -120,7 +127,7 @@ class _RecordedGraph:
         try:
             return self._run(*inputs) if observer.is_repeating else self._record(inputs)
         finally:
-            observer.clock.go_on()
+            observer.clock.resume()
 
     def _record(self, inputs: Sequence[Any]) -> Any:
         shapes = tuple(_shape_of(inputs[position]) for position in self._varying)
@@ -158,7 +165,7 @@ def _shape_of(value: Any) -> Any:
 
 
 def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
-    """Where the graph starts: in the compiled function, or past the wrappers that a library put around it."""
+    """Finds the line where the graph starts, skipping any wrappers that a library put around the function."""
     computing = (node for node in module.graph.nodes if node.op.startswith("call"))
     stacks = [stack for node in computing if (stack := graph_meta.source_stack(node))]
     start = SourceLine(code.co_filename, code.co_firstlineno, source_lines.function_name(code.co_name))
@@ -166,7 +173,7 @@ def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
         only_passes_on = all(len(stack) > depth + 1 and stack[depth] == start for stack in stacks)
         if not (only_passes_on and _is_library(start.file)):
             break
-    # One of torch's own layers, called by itself, is better found by the line that called it.
+    # For a built-in layer that is called directly, the line that called it is more useful.
     return (source_lines.calling_line() or start) if source_lines.is_torch_file(start.file) else start
 
 

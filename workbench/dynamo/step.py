@@ -1,4 +1,4 @@
-"""A step: one call of the user's function and, for training, its backward pass."""
+"""Defines a step: one call of the user's function and, for training, its backward pass."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from workbench.state.user_state import UserState
 
 
 class Step:
-    """Knows how to run the user's function again and again from the same state, once `survey` has run it."""
+    """Runs the user's function repeatedly from the same state. `dry_run` must be called first."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Step:
         self.ambient = Ambient.current()
         self.has_dry_run = False
         self.has_backward = False
-        self.records_for_nothing = False
+        self.records_unused_autograd = False
         self.description = ""
         self._args, self._kwargs = _without_history((tuple(args), dict(kwargs)))
         self._options = options
@@ -53,7 +53,7 @@ class Step:
         return name_of(self.fn)
 
     def under_dynamo(self) -> Callable[..., Any]:
-        """The function as torch.compile sees it. One that is compiled already keeps its own settings."""
+        """Wraps the function in torch.compile. A function that is already compiled keeps its settings."""
         if tracing.is_compiled(self.fn) and self._options.dynamic is None:
             return self.fn  # type: ignore[no-any-return]
         return tracing.compile_as_traced(self.fn, self._options.dynamic)
@@ -61,12 +61,12 @@ class Step:
     def dry_run(self) -> None:
         """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
         self._dry_run_once()
-        # The first steps create an optimizer's state and DDP's buckets. The step to measure is a later one.
+        # The first steps create an optimizer's state and DDP's buckets, so a later step must be measured.
         for is_second in (True, False, False):
             is_early = self.state.has_unsettled_buckets or (
                 is_second and self.state.has_started_an_optimizer()
             )
-            if not lockstep.anyone("another survey", is_early):
+            if not lockstep.anyone("another dry run", is_early):
                 break
             self.state.restore(optimizers=False)
             self.state = self._present_state()
@@ -74,7 +74,7 @@ class Step:
         self.has_dry_run = True
 
     def close(self) -> None:
-        """Leaves everything of the user's as it was found."""
+        """Restores all of the user's state to what it was before profiling."""
         self.state.restore_thoroughly()
         if self._users_state is not self.state:
             self._users_state.restore_thoroughly()
@@ -100,7 +100,7 @@ class Step:
             raise
 
     def recover(self) -> None:
-        """After a failed step. It makes DDP communicate later on, so it is for all ranks or none."""
+        """Cleans up after a failed step. DDP communicates afterwards, so all ranks must do this or none."""
         if not lockstep.absent_ranks():
             self.state.recover()
 
@@ -111,7 +111,8 @@ class Step:
             with autograd.around_backward(lambda _, keeps: kept_graph.append(keeps)):
                 output = self._call(tracing.uncompiled(self.fn))
             self.has_backward, self.description = self._plan(output, not all(kept_graph))
-            self.records_for_nothing = not (self.has_backward or kept_graph) and bool(_differentiable(output))
+            any_backward = self.has_backward or kept_graph
+            self.records_unused_autograd = not any_backward and bool(_differentiable(output))
             return output, self._loss(output)
 
     def first_backward(self, output: Any, loss: Tensor | None) -> None:
@@ -120,16 +121,16 @@ class Step:
             torch.autograd.backward(*arguments)
 
     def tensors(self) -> list[Tensor]:
-        """Those among the arguments, and a module's parameters."""
+        """Lists the tensors among the arguments, and the parameters if the function is a module."""
         own = self._owner.parameters() if isinstance(self._owner, torch.nn.Module) else ()
         return [*dispatch.tensors_in((self._args, self._kwargs)), *own]
 
     @contextlib.contextmanager
     def on_stand_ins(
-        self, twin: Callable[[Any], Any], originals: Callable[[], list[Tensor]]
+        self, substitute: Callable[[Any], Any], originals: Callable[[], list[Tensor]]
     ) -> Iterator[None]:
-        """For one run with other tensors in place of the user's, of which nothing stays behind."""
-        self._args, self._kwargs = dispatch.map_leaves(twin, (self._args, self._kwargs))
+        """Runs once with each argument replaced by ``substitute(argument)``, and then undoes all effects."""
+        self._args, self._kwargs = dispatch.map_leaves(substitute, (self._args, self._kwargs))
         try:
             with self.state.watching_objects():
                 yield
@@ -189,7 +190,7 @@ class Step:
         return output
 
     def _plan(self, output: Any, ran_its_own: bool) -> tuple[bool, str]:
-        """Whether we run a backward pass, and the step in words."""
+        """Returns whether the workbench runs a backward pass, and a description of the step."""
         wanted = self._options.backward
         if ran_its_own and not wanted:
             return False, "one call, which runs its own backward pass"
@@ -200,7 +201,7 @@ class Step:
         if not _differentiable(output):
             if wanted:
                 raise OptionError(
-                    "A backward pass is asked for, but no output needs gradients. "
+                    "A backward pass was requested, but no output needs gradients. "
                     "Check for torch.no_grad(), and that a parameter or input has requires_grad=True."
                 )
             return False, "forward only (no output needs gradients)"
@@ -219,7 +220,7 @@ class Step:
         if not _is_loss(loss):
             got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise OptionError(
-                f"loss must return one number, as a tensor that needs gradients; it gave {got}."
+                f"loss must return a one-element tensor that needs gradients, but it returned {got}."
             )
         return loss  # type: ignore[no-any-return]
 
@@ -227,7 +228,7 @@ class Step:
         for tensor in self.state.mutations.tensors_with_history():
             raise WorkbenchError(
                 f"The function reads a tensor of shape {list(tensor.shape)} that has autograd history from "
-                "before the call, which a backward pass would use up. Detach it, or pass it as an argument."
+                "before the call, which a backward pass would free. Detach it, or pass it as an argument."
             )
 
 
@@ -241,7 +242,8 @@ def _require_its_ranks(wrapper: torch.nn.Module) -> None:
     if parallel.reduces_gradients(wrapper) and (absent := lockstep.absent_ranks()):
         raise OptionError(
             f"A DDP model can't be profiled without {units.ranks_named(absent)}. Make the same call on every "
-            "rank, after dist.barrier() if they come far apart. Or profile its .module with all_ranks=False."
+            "rank, after dist.barrier() if the ranks reach it at very different times. Or profile its "
+            ".module with all_ranks=False."
         )
 
 
@@ -268,7 +270,7 @@ def _differentiable(output: Any) -> list[Tensor]:
 
 
 def _without_history(arguments: Any) -> Any:
-    """Cuts arguments off from the graph that made them, so that our backward passes stay out of it."""
+    """Detaches the arguments, so that the workbench's backward passes don't enter the user's graph."""
     values = (value for _, value in leaves(arguments, "", into_objects=False))
     cut = {id(v): v.detach().requires_grad_() for v in values if isinstance(v, Tensor) and not v.is_leaf}
     return dispatch.map_leaves(lambda value: cut.get(id(value), value), arguments) if cut else arguments

@@ -1,1 +1,1 @@
-"""Correctness, paired timing and peak memory of one workload under several backends."""
+"""Measures the correctness, paired timing and peak memory of a workload under several backends."""

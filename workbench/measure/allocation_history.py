@@ -1,4 +1,4 @@
-"""The allocator's events as a history of blocks, each with the line and module that allocated it."""
+"""Turns the allocator's events into a history of blocks, each with the line and module that allocated it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _PLACE = f"{OWN}at "
 
 
 class LineTracker:
-    """Tells the profiler each change of line or module. A hook or a mode would alter what is allocated."""
+    """Marks each change of line or module in the profiler's log.
+
+    It uses ``sys.settrace``, because a hook or a dispatch mode would change what is allocated.
+    """
 
     def __init__(self, locator: Locator) -> None:
         self.places: dict[Place, int] = {}
@@ -53,7 +56,7 @@ class LineTracker:
 
 
 def history_of(log: AllocationLog, start_ns: float, end_ns: float, places: Sequence[Place] = ()) -> History:
-    """Of the blocks that were allocated between two times."""
+    """Builds the history of the blocks that were allocated between two times."""
     history, origins = History(), _Origins(log, places)
     alive: dict[int, Block] = {}
     events: list[Allocation] = []
@@ -82,14 +85,14 @@ def history_of(log: AllocationLog, start_ns: float, end_ns: float, places: Seque
 
 
 def levels_bytes(history: History, start_ns: int, span: ProfilerSpan) -> list[int]:
-    """What is alive as the span begins, and after each of its events. The history began at `start_ns`."""
+    """Lists the live bytes at the span's start and after each event in it. `history` began at `start_ns`."""
     bounds_us = ((time_ns - start_ns) / 1000 for time_ns in (span.start_ns, span.end_ns))
     first, last = (bisect.bisect_left(history.times_us, at, hi=len(history.times_us) - 1) for at in bounds_us)
     return [int(level) for level in [0, *history.levels()[2].cumsum()][first : last + 1]]
 
 
 def _backward_passes(log: AllocationLog) -> Iterator[tuple[int, int]]:
-    """Runs of autograd's steps with no forward operator between them."""
+    """Yields the bounds of each backward pass: autograd nodes with no forward operator between them."""
     others = sorted(span.start_ns for span in (*log.forward, *log.optimizer))
     for _, group in itertools.groupby(log.backward, lambda span: bisect.bisect(others, span.start_ns)):
         steps = list(group)
@@ -97,7 +100,10 @@ def _backward_passes(log: AllocationLog) -> Iterator[tuple[int, int]]:
 
 
 class _Origins:
-    """A step of autograd's belongs to the line of its forward operator, unless it runs lines of its own."""
+    """Finds the line and module that an allocation belongs to.
+
+    An autograd node belongs to the line of its forward operator, unless it runs Python lines of its own.
+    """
 
     def __init__(self, log: AllocationLog, places: Sequence[Place]) -> None:
         marks = [span for span in log.own if span.name.startswith(_PLACE)]
@@ -117,7 +123,10 @@ class _Origins:
         return Origin(*place)
 
     def _place(self, time_ns: int) -> tuple[Place, float]:
-        """And when its line began; never, if it was only returned to."""
+        """Returns the place that was running at a time, and when its line began.
+
+        The second value is minus infinity if a call only returned to that line.
+        """
         if not (position := bisect.bisect(self._times, time_ns)):
             return NOWHERE, -math.inf
         mark = position - 1

@@ -15,7 +15,7 @@ _FINEST_US = 0.001
 
 class Stopwatch(Protocol):
     def __call__(self, phase: str) -> contextlib.AbstractContextManager[None]:
-        """Times a stretch of `phase`. Several stretches add up."""
+        """Times one interval of `phase`. Several intervals of the same phase add up."""
 
     def read_us(self) -> dict[str, float]: ...
 
@@ -25,7 +25,7 @@ def stopwatch(device: torch.device) -> Stopwatch:
 
 
 class HostStopwatch:
-    """Wall time. On an accelerator it waits for the device at both ends."""
+    """Measures wall time. On an accelerator, it synchronises the device at the start and at the end."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -56,23 +56,23 @@ class _EventStopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stretches: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
+        self._intervals: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
 
     @contextlib.contextmanager
     def __call__(self, phase: str) -> Iterator[None]:
         stream = torch.cuda.current_stream(self._device)
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # Within a whole step the host may run ahead from forward into backward, as it does in training.
-        if not self._stretches or self._stretches[-1][0] != phase:
+        if not self._intervals or self._intervals[-1][0] != phase:
             torch.cuda.synchronize(self._device)
         start.record(stream)
         yield
         end.record(stream)
-        self._stretches.append((phase, start, end))
+        self._intervals.append((phase, start, end))
 
     def read_us(self) -> dict[str, float]:
         torch.cuda.synchronize(self._device)
         elapsed_us: dict[str, float] = defaultdict(float)
-        for phase, start, end in self._stretches:
+        for phase, start, end in self._intervals:
             elapsed_us[phase] += max(1000 * start.elapsed_time(end), _FINEST_US)
         return dict(elapsed_us)

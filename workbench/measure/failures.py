@@ -1,4 +1,4 @@
-"""What an exception from a backend means for its rows."""
+"""Maps an exception from a backend to the status and error text of its rows."""
 
 from __future__ import annotations
 

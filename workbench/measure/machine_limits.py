@@ -1,4 +1,4 @@
-"""The most that this machine gives: FLOP/s in a large matrix product, and bytes/s in a large copy."""
+"""Measures this machine's peak rates: FLOP/s in a large matrix product, and bytes/s in a large copy."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _COPIED_BYTES = {"cpu": 64 * 2**20, "cuda": 256 * 2**20}
 
 @functools.cache
 def machine_limits(device: torch.device, dtype: torch.dtype, settings: object) -> dict[str, float]:
-    """`settings` holds whatever else decides them, such as the number of threads."""
+    """`settings` is only a cache key. It holds whatever else affects the rates, such as the thread count."""
     side = _SIDES[device.type] // (4 if device.type == "cpu" and dtype.itemsize < 4 else 1)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         matrix, product = torch.ones(2, side, side, dtype=dtype, device=device)

@@ -1,4 +1,4 @@
-"""The memory of optimizers: the size of their state, and the temporaries of their first step."""
+"""Measures the memory of optimizers: the size of their state, and the temporaries of their first step."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _STEP_COUNT_BYTES = 4
 
 @dataclass
 class OptimizerStep(History):
-    """The temporaries of a first step. One that compiles has none here: its graphs are replayed instead."""
+    """The temporaries of a first step. A compiled step has none here, because its graphs are replayed."""
 
     compile_ids: set[str] = field(default_factory=set)
 
@@ -48,7 +48,7 @@ class OptimizerMemory:
     state: list[Block] = field(default_factory=list)
     steps: list[OptimizerStep] = field(default_factory=list)
     inputs: list[Block] = field(default_factory=list)
-    """The parameters and gradients that the steps read. These last three are known only under `capture`."""
+    """The parameters and gradients that the steps read. Like `state` and `steps`, it needs `capture`."""
 
 
 class OptimizerWatch:
@@ -62,12 +62,12 @@ class OptimizerWatch:
 
     @contextlib.contextmanager
     def watching(self, *, measures: bool = True) -> Iterator[None]:
-        """Unless it `measures`, it only notes which optimizers step."""
+        """Watches optimizer steps. With ``measures=False``, it only notes which optimizers step."""
         before, after = tracing.untraced(self._before), tracing.untraced(self._after)
         self._measures = measures
 
         def hook(function: Any) -> Any:
-            # A compiled step is a graph like any other, which a hook with effects would break.
+            # A compiled step is captured as a graph, and a hook with side effects would break that graph.
             return lambda *arguments: None if torch.compiler.is_compiling() else function(*arguments)
 
         with (
@@ -85,7 +85,7 @@ class OptimizerWatch:
             return
         if is_first:
             self._gradient_bytes += sum(_sizes(weight.grad for weight in weights).values())
-        # A closure runs the whole model, and with it Dynamo and our own copying of inputs.
+        # A closure runs the whole model, so the log would include Dynamo and the copying of inputs.
         if not self._measures or any(map(callable, (*args[1:], *kwargs.values()))):
             return
         self._stepping = optimizer
@@ -94,7 +94,7 @@ class OptimizerWatch:
             self._log = self._profiler.enter_context(logging_allocations(weights[0].device))
 
     def _compiling(self, compile_id: str) -> None:
-        """From here on, the log would hold what the compiler allocates, and our copies of the inputs."""
+        """Stops logging, because the log would now include the compiler's memory and the copies of inputs."""
         assert self._stepping is not None
         self._steps[self._stepping].compile_ids.add(compile_id)
         self._profiler.close()
@@ -108,7 +108,7 @@ class OptimizerWatch:
         log, self._log, self._stepping = self._log, None, None
         if log is not None:
             found = history_of(log, log.allocations[0].time_ns if log.allocations else 0, math.inf)
-            # What outlives the step is its state, which is counted by its tensors.
+            # A block that outlives the step is optimizer state, which is counted from the state's tensors.
             blocks = [
                 replace(block, category=TEMPORARIES) for block in found.blocks if block.died != math.inf
             ]
@@ -130,19 +130,19 @@ class OptimizerWatch:
 
 
 def state_sizes(optimizers: Iterable[torch.optim.Optimizer]) -> list[dict[str, Any]]:
-    """The rows of the table `optimizers`, for some that have stepped, in that order."""
+    """Builds the rows of the table `optimizers`. Pass the optimizers in the order that they stepped."""
     stepped = list(optimizers)
     return [_row(one) for n, one in enumerate(stepped) if not any(_wraps(one, o) for o in stepped[n + 1 :])]
 
 
 def _wraps(outer: torch.optim.Optimizer, inner: torch.optim.Optimizer) -> bool:
-    """As ZeroRedundancyOptimizer does, which leaves the state to the inner one."""
+    """Whether `outer` wraps `inner` and leaves the state to it, as ZeroRedundancyOptimizer does."""
     has_own_state = outer.state is not inner.state and any(outer.state.values())
     return not has_own_state and not set(_weights(outer)).isdisjoint(_weights(inner))
 
 
 def _row(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Of DTensors, this rank's part counts."""
+    """Builds one optimizer's row. For a DTensor, only this rank's shard counts."""
     has_state = any(optimizer.state.values())
     weights = [
         local_part(weight)
@@ -163,11 +163,12 @@ def _row(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 def state_findings(rows: Iterable[Mapping[str, Any]]) -> Iterator[Finding]:
     for row in rows:
         own, plain = row["state_bytes"], row["adamw_state_bytes"]
-        # Counters aside: some of Adam's relatives keep one more for each parameter.
+        # Small differences are ignored, because some Adam variants keep one more counter for each parameter.
         if row["elements"] and abs(own - plain) > 2 * _STEP_COUNT_BYTES * row["parameters"]:
-            held = f"{size(own)} of state, {own / plain:.0%} of" if own else "no state, against"
+            held = f"{size(own)} of state, {own / plain:.0%} of" if own else "no state, compared with"
             message = (
-                f"{row['optimizer']} holds {held} the {size(plain)} that AdamW would for the same parameters."
+                f"{row['optimizer']} holds {held} the {size(plain)} that AdamW would hold "
+                "for the same parameters."
             )
             yield Finding("optimizer-state", "info", message)
 

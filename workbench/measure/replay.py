@@ -1,4 +1,4 @@
-"""A subgraph as a workload: its recorded inputs, given to each backend's version of it."""
+"""Replays a subgraph as a workload: each backend compiles it, and runs it on the recorded inputs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ from workbench.transforms import ranges
 
 
 class SubgraphWorkload:
-    as_one = False
+    is_whole_step = False
 
     def __init__(
         self,
@@ -91,7 +91,7 @@ class SubgraphWorkload:
         }
 
     def running(self, call: Callable[..., Any]) -> Runner:
-        """With `call` in place of the graph."""
+        """Makes a runner that calls `call` in place of the graph."""
         return Runner(self, _CompiledSubgraph(self, call, GeneratedCode(), EAGER))
 
     def compile(self, backend: Backend, context: Context | None = None) -> _CompiledSubgraph:
@@ -101,7 +101,7 @@ class SubgraphWorkload:
         return _CompiledSubgraph(self, standalone.call, standalone.code, backend, context)
 
     def compile_with(self, compiler: Compiler, backend: Backend, context: Context | None) -> Standalone:
-        """As under Dynamo, a graph with dynamic sizes is compiled once for all that its guards allow."""
+        """Compiles the subgraph. As under Dynamo, code with dynamic sizes is reused while its guards pass."""
         subgraph, inputs = self.subgraph, self.fresh_inputs()
         is_symbolic = any(graph_meta.is_symbolic(node) for node in subgraph.fx.inputs)
         names = tuple(provenance.names_in(self.module))
@@ -169,7 +169,7 @@ class _Execution:
         self._outputs: Sequence[Any] = ()
         self._gradients: list[Tensor | None] = []
         named = zip(workload.subgraph.fx.inputs, self._inputs, strict=True)
-        # Edges, taken now: a tensor that the graph writes to has another history afterwards.
+        # Take the gradient edges now, because a tensor that the graph writes to gets a new autograd history.
         self._edges = {
             graph_meta.input_name(node): get_gradient_edge(value)
             for node, value in (named if workload.has_backward else ())

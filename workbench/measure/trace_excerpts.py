@@ -1,4 +1,4 @@
-"""Cuts each phase out of the profiler's recordings, and joins a backend's phases into the trace of a step."""
+"""Extracts each phase from the profiler's trace, and joins a backend's phases into the trace of one step."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LEFT_OUT = ("Trace", "gpu_user_annotation", "cuda_sync", "overhead", "ac2g")
 @dataclass(frozen=True)
 class Excerpt:
     events: list[Event]
-    """The phase's own range first. `ts` is in nanoseconds from its start."""
+    """The phase's own range comes first. `ts` is in nanoseconds from the start of that range."""
     length_ns: int
     recording: Mapping[str, Any]
     """The recording's metadata, and under `traceEvents` the names of its threads."""
@@ -34,7 +34,7 @@ def _nanoseconds(time_us: float) -> int:
 
 
 class ProfilerTrace:
-    """A trace in which the workbench's ranges are numbered tokens, so that no user's text is in its JSON."""
+    """A profiler trace. The workbench's ranges are named by number, to keep user text out of its JSON."""
 
     def __init__(self, trace: dict[str, Any], notes: Sequence[Note]) -> None:
         self._notes = notes
@@ -82,7 +82,7 @@ class ProfilerTrace:
                 event.update(name=name, cat="cpu_op" if note.is_cpu_kernel else "user_annotation")
                 if note.nodes or event is events[0]:
                     event.setdefault("args", {})["workbench"] = mark = marks.of(note)
-                    # Autograd's own work around a node, such as adding up gradients, is that node's too.
+                    # Autograd's own work around a node, such as accumulating gradients, counts for that node.
                     if note.is_autograd_step and evaluation is not None:
                         evaluation.setdefault("args", {})["workbench"] = mark
 
@@ -113,7 +113,7 @@ class _Marks:
 def joined(
     backend: str, subgraphs: Sequence[Subgraph], excerpts: Mapping[tuple[Subgraph, str], Excerpt]
 ) -> dict[str, Any]:
-    """A Chrome trace with the phases end to end, as a step runs them: all forward, then all backward."""
+    """Joins the phases into a Chrome trace, in the order of a step: all forward, then all backward."""
     order = [(s, "forward") for s in subgraphs] + [(s, "backward") for s in reversed(subgraphs)]
     chosen = [(key[0], excerpts[key]) for key in order if key in excerpts]
     first = chosen[0][1]
@@ -125,7 +125,7 @@ def joined(
 
     def enclosing(subgraph: Subgraph) -> Iterator[tuple[int, str]]:
         names = (f"backend {backend}", f"subgraph {subgraph.title}", f"graph {subgraph.graph}")
-        return enumerate(names, 1)  # each a nanosecond wider than the last, so that they nest in any viewer
+        return enumerate(names, 1)  # Each is a little wider than the last, so they nest in any viewer.
 
     events, start_ns = [], 4
     for subgraph, excerpt in chosen:

@@ -1,4 +1,4 @@
-"""The traced pass: more executions under each backend, inside named ranges, and never timed."""
+"""Runs each backend again under the profiler, inside named ranges. These runs never count as timings."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from workbench.split.subgraphs import Subgraph
 from workbench.transforms import ranges
 
 Excerpts = dict[tuple[Subgraph, str], Excerpt]
-"""By subgraph and phase."""
+"""The excerpts by subgraph and phase."""
 _ROUNDS = 3
 _QUICK_US = 50_000
 
@@ -39,14 +39,15 @@ def why_not_recorded(device: torch.device) -> str | None:
     if profiling.profiler_is_busy():
         return "another torch profiler is running"
     if device.type == "cuda" and "CUDA_INJECTION64_PATH" in os.environ:
-        return "Nsight is listening to the GPU, which takes one profiler at a time"
+        return "Nsight is profiling the GPU, which allows only one profiler at a time"
     return None
 
 
 def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -> dict[str, Traced]:
-    """Runs the workload for each subgraph that it stands for. Once under all backends takes `time_us`.
+    """Traces the workload once for each of the equal subgraphs that it represents.
 
-    Ranges nest as graph, subgraph, backend, phase, node.
+    `time_us` is how long one run under all backends takes. Ranges nest as graph, subgraph, backend, phase,
+    node.
     """
     device, equals = workload.mutations.device(), workload.to_trace
     tracer = _Tracer(device, equals[0], runs)
@@ -57,7 +58,7 @@ def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -
             for subgraph in equals:
                 tracer.run(subgraph)
             return tracer.results
-        # One execution may meet a stall. Where more are cheap, the middle one is kept.
+        # A single execution may be stalled. If more are cheap, the one with the median time is kept.
         is_quick = lockstep.everyone("more traces", len(equals) < _ROUNDS and time_us < _QUICK_US)
         options = {"use_device": "cuda"} if device.type == "cuda" else {}
         with profiling.profiling(**options) as profiler, ranges.noting() as notes:
@@ -91,7 +92,7 @@ class _Tracer:
                 ranged = self._runs[label] = Runner(workload, compiled, run.context)
                 ranged.with_backward, ranged.guard = run.with_backward, run.guard
                 if ranged.compiled is not run.compiled:
-                    ranged()  # whatever it still compiles stays out of the ranges
+                    ranged()  # Run it once, so that lazy compiling stays out of the trace.
 
     def run(self, subgraph: Subgraph) -> None:
         names = {a.name: b.name for a, b in zip(self._original.fx.nodes, subgraph.fx.nodes, strict=True)}

@@ -1,4 +1,4 @@
-"""The user's own function as a workload: plain for eager, and under Dynamo for every other backend."""
+"""Runs the user's function as a workload: directly for eager, and under Dynamo for every other backend."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from workbench.state.residents import Kinds
 
 
 class NotRunError(Exception):
-    """Something other than the backend's code ran, so a time would be that of the wrong thing."""
+    """Something other than the backend's code ran, so the time wouldn't be the backend's."""
 
 
 class StepWorkload:
     title = "the whole step"
-    as_one = True
+    is_whole_step = True
     to_trace: Sequence[Any] = ()
 
     def __init__(self, step: Step, cache: CompileCache, *, with_history: bool = False) -> None:
@@ -138,7 +138,7 @@ class _RoutedStep(_CompiledStep):
         return self._graphs
 
     def confirm(self) -> None:
-        # Dynamo runs a frame eagerly after some errors of a backend, and after all under suppress_errors.
+        # Dynamo runs a frame eagerly after some backend errors, and after any error under suppress_errors.
         if self._backend_error is not None:
             raise self._backend_error
         if not self._graph_calls:

@@ -1,4 +1,4 @@
-"""What is measured, a subgraph or a whole step, and the one way in which either is run."""
+"""Defines a workload, which is a subgraph or a whole step, and the `Runner` that runs either kind."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Execution(Protocol):
     def backward(self) -> Callable[[], object]: ...
 
     def gradients(self) -> Results:
-        """Each gradient in turn, let go of before the next."""
+        """Yields each gradient in turn, and releases it before the next."""
 
 
 class Compiled(abc.ABC):
@@ -50,15 +50,15 @@ class Compiled(abc.ABC):
         return contextlib.nullcontext()
 
     def code(self) -> str | None:
-        """What the backend generated."""
+        """Returns the code that the backend generated."""
         return None
 
     def with_ranges(self) -> contextlib.AbstractContextManager[Compiled]:
-        """Gives the same code with a range for each node, symbol or kernel, where it can have them."""
+        """Yields the same code with a profiler range around each node, symbol or kernel, if possible."""
         return contextlib.nullcontext(self)
 
     def graphs(self) -> list[GraphModule]:
-        """The graphs that its generated code names nodes of."""
+        """Lists the graphs whose nodes the generated code refers to."""
         return []
 
     def confirm(self) -> None:  # noqa: B027
@@ -68,17 +68,17 @@ class Compiled(abc.ABC):
         """Called on all ranks after an execution that failed on any."""
 
     def close(self) -> None:  # noqa: B027
-        """Takes whatever it left in Dynamo's caches out again."""
+        """Removes its entries from Dynamo's caches."""
 
 
 class Workload(Protocol):
     title: str
     ambient: Ambient
     seeds: GradientSeeds
-    as_one: bool
+    is_whole_step: bool
     """Whether forward and backward are reported together, as the phase `step`."""
     to_trace: Sequence[Subgraph]
-    """The subgraphs in whose place it runs in the traced pass."""
+    """The equal subgraphs that it represents in the traced pass."""
     with_history: bool
     """Whether the history of its memory is wanted, besides the peak."""
 
@@ -92,13 +92,13 @@ class Workload(Protocol):
         """Runs it once eagerly to fill `mutations` and `has_backward`, unless that has been done."""
 
     def kinds(self) -> Kinds:
-        """Of the tensors that it reads."""
+        """Gives the category and module of the tensors that it reads."""
 
     def compile(self, backend: Backend, context: Context | None = None) -> Compiled: ...
 
 
 def phases_of(workload: Workload) -> tuple[str, ...]:
-    if workload.as_one:
+    if workload.is_whole_step:
         return ("step",)
     return ("forward", "backward") if workload.has_backward else ("forward",)
 
@@ -111,7 +111,7 @@ class Runner:
         self.compiled = compiled
         self.context = context or contextlib.nullcontext
         self.with_backward = workload.has_backward
-        self._names = ("step", "step") if workload.as_one else ("forward", "backward")
+        self._names = ("step", "step") if workload.is_whole_step else ("forward", "backward")
         self._backward_ambient = workload.ambient.for_backward()
         self.phase = self._names[0]
         self.guard = CollectiveGuard()
@@ -123,7 +123,7 @@ class Runner:
         inspect: Callable[[str, Results], None] | None = None,
         seed: int | None = None,
     ) -> None:
-        """One forward, and a backward from that very forward. `around` encloses each, and nothing else."""
+        """Runs one forward pass and its backward pass. `around` encloses each of them, and nothing else."""
         self.phase = self._names[0]
         torch.compiler.cudagraph_mark_step_begin()
         try:

@@ -1,7 +1,7 @@
-"""What a repro script needs of a subgraph, as text: its code, and a recipe for inputs like its own.
+"""Collects what a repro script needs from a subgraph: its code, and a recipe for similar inputs.
 
-A stored run holds no tensor values. Of integers the recipe keeps the bounds, without which an index would be
-out of range, and of floats the order of magnitude.
+A stored run holds no tensor values. For an integer tensor the recipe keeps the smallest and largest value, so
+that indices stay in range. For a float tensor it keeps the order of magnitude.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class InputRecipe:
 
 
 def recipes_for(inputs: Sequence[Any]) -> list[Any]:
-    """A recipe for each plain tensor. Numbers stand for themselves, and anything else is None."""
+    """Gives a recipe for each plain tensor, the value itself for a number, and None for anything else."""
     storages: dict[int, int] = {}
     recipes: list[Any] = []
     for value in inputs:
@@ -80,7 +80,7 @@ def _draw(tensor: Tensor) -> str:
 def blueprint(
     module: GraphModule, recipes: Sequence[Any], ambient: Ambient, gradient_outputs: Sequence[int]
 ) -> dict[str, Any]:
-    """Plain data for JSON. If there can be no script, it holds only `obstacle`."""
+    """Returns plain data for JSON. If no script can be written, its only key is `obstacle`, the reason."""
     inputs = module.graph.find_nodes(op="placeholder")
     try:
         if len(recipes) != len(inputs):

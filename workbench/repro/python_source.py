@@ -1,4 +1,4 @@
-"""A graph as plain Python functions, which a person can read and Dynamo can trace again."""
+"""Writes a graph as plain Python functions, which a person can read and Dynamo can trace again."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _FREED = re.compile(r";  (?:\w+ = )+None$")
 
 
 class NotPortableError(Exception):
-    """The graph holds something that only this process has."""
+    """The graph holds something that exists only in this process, so a script can't reproduce it."""
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Source:
 
 
 def python_source(module: GraphModule, name: str) -> Source:
-    """The function `name`, after those of its nested graphs."""
+    """Writes the graph as the function `name`, preceded by a function for each nested graph."""
     source = Source()
     source.parameters = _add_function(graph_meta.copy_graph(module), name, source)
     return source
@@ -44,7 +44,7 @@ def _add_function(module: GraphModule, name: str, source: Source) -> list[str]:
     placeholders = [node for node in nodes if node.op == "placeholder"]
     taken = {node.name for node in nodes}
     for node in placeholders:
-        # The user's own name, such as fc_weight, and not l_self_modules_fc_parameters_weight_.
+        # Use the user's name, such as fc_weight, rather than l_self_modules_fc_parameters_weight_.
         short = re.sub(r"\W+", "_", graph_meta.input_name(node)).strip("_")
         if short.isidentifier() and not keyword.iskeyword(short) and short not in taken | _RESERVED:
             taken.add(short)
@@ -56,7 +56,7 @@ def _add_function(module: GraphModule, name: str, source: Source) -> list[str]:
     lines = [line for line in lines if line and not line.startswith("#")]
     others = [node for node in nodes if node.op != "placeholder"]
     if len(lines) != len(others):
-        raise NotPortableError("its code isn't one line for each node")
+        raise NotPortableError("its generated code doesn't have one line for each node")
     statements = {
         node: _statement(node, line, name, source) for node, line in zip(others, lines, strict=True)
     }

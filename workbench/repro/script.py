@@ -1,4 +1,4 @@
-"""A standalone script for one subgraph and backend, to hand to the backend's makers."""
+"""Writes a standalone script for one subgraph and backend, to send to the backend's developers."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def write_repro(
 ) -> Path:
     script = run.meta["backend_scripts"][backend]
     if "obstacle" in blueprint:
-        raise WorkbenchError(f"There can be no script for {subgraph['subgraph']}: {blueprint['obstacle']}.")
+        raise WorkbenchError(f"Can't write a script for {subgraph['subgraph']}: {blueprint['obstacle']}.")
     if script is None:
         raise WorkbenchError(
             f"A script can't import the backend {backend!r}. Define it in a module, or write the script for "
@@ -40,7 +40,7 @@ def write_repro(
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    # Whatever the user wrote goes in through repr, and so stays inside its comment or string.
+    # The user's text is inserted through repr, so that it can't escape from its comment or string.
     environment.filters["literal"] = repr
     text = environment.get_template("script.py.jinja").render(
         run=run,

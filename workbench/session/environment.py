@@ -1,4 +1,4 @@
-"""The machine and software that a run was taken on."""
+"""Describes the machine and the software that a run was measured on."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _processor_name() -> str:
 
 
 def _git_commit() -> str | None:
-    """The commit of the working directory's repository, which is taken to hold the model."""
+    """The current commit of the working directory's repository, which is assumed to hold the model."""
     try:
         answer = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True, timeout=5)
     except (OSError, subprocess.TimeoutExpired):

@@ -1,4 +1,4 @@
-"""What a run has only in the process that made it: real inputs, the user's backends, the raw rounds."""
+"""Holds what a run has only in the process that made it: real inputs, the user's backends and raw timings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _COPIED_BYTES = 256 * 2**20
 
 
 class LiveState:
-    """Holds no tensor memory: inputs are on disk or, if they are large weights, as long as the model is."""
+    """Keeps no tensor memory alive. Inputs are saved to disk, and large weights are weakly referenced."""
 
     def __init__(self, results: Results, backends: Mapping[str, Backend]) -> None:
         self.backends = backends
@@ -31,14 +31,14 @@ class LiveState:
         weakref.finalize(self, tensor_store.close)
         replays = results.partition.replays.values()
         self._inputs = {
-            replay.subgraph.id: replay.inputs.set_aside(tensor_store, _COPIED_BYTES) for replay in replays
+            replay.subgraph.id: replay.inputs.offloaded(tensor_store, _COPIED_BYTES) for replay in replays
         }
 
     def save_inputs(self, subgraph: str, path: Path) -> None:
         snapshot = self._inputs.get(subgraph)
         if snapshot is None:
             raise WorkbenchError(
-                f"The inputs of {subgraph} weren't kept, because it wasn't picked for measuring."
+                f"The inputs of {subgraph} weren't kept, because it wasn't selected for measuring."
             )
         values = snapshot.load().fresh(lambda storage: False)
         torch.save([value.detach() if isinstance(value, torch.Tensor) else value for value in values], path)

@@ -1,1 +1,1 @@
-"""Cutting a graph into subgraphs, and telling which of them are equal."""
+"""Splits a graph into subgraphs, and finds which of them are equal."""

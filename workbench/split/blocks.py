@@ -21,10 +21,11 @@ _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def repeated_blocks(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
-    """The block of each node that is in one. Empty if nothing repeats.
+    """Maps each node that is inside a repeated block to that block. The result is empty if nothing repeats.
 
-    A class is a block at a depth where two of its instances do the same work. Its other instances at that
-    depth count too, such as a ResNet stage's first layer, and the outermost such class wins.
+    A module class counts as a block at some depth if two of its instances there do the same work. Its other
+    instances at that depth then count too, such as the first layer of a ResNet stage. If blocks are nested,
+    the outermost one is used.
     """
     stacks = {node: modules_around(node) for node in nodes}
     work: dict[tuple[int, ModuleCall], list[tuple[str, str]]] = defaultdict(list)
@@ -42,13 +43,13 @@ def repeated_blocks(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
     for node, stack in stacks.items():
         if inside := [call for depth, call in enumerate(stack) if (depth, call.type) in repeating]:
             blocks[node] = inside[0]
-    # Two equal norms in a model of one layer don't make it a model of blocks.
+    # Blocks must cover enough of the graph. Two equal norms in a one-layer model don't count.
     sizes = {node: len(_contents(node)) for node in nodes}
     return blocks if sum(sizes[node] for node in blocks) >= _SMALLEST_SHARE * sum(sizes.values()) else {}
 
 
 def top_modules(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
-    """Each node's module at the outermost depth that has more than one."""
+    """Maps each node to its module, at the outermost depth that has more than one module."""
     stacks = {node: modules_around(node) for node in nodes}
     level: dict[Node, ModuleCall] = {}
     for depth in range(max(map(len, stacks.values()), default=0)):
@@ -60,13 +61,13 @@ def top_modules(nodes: Sequence[Node]) -> dict[Node, ModuleCall]:
 
 
 def region_of(node: Node) -> Node | None:
-    """The checkpointed region that the node is, or takes a result out of."""
+    """Returns the node if it is a checkpointed region, or the region whose result it unpacks."""
     source = node.args[0] if node.target is operator.getitem else node
     return source if isinstance(source, Node) and checkpoints.is_region(source) else None
 
 
 def modules_around(node: Node) -> list[ModuleCall]:
-    """The node's modules, outermost first. Those of a region are the ones that hold all of its nodes."""
+    """Lists the node's modules, outermost first. A region's are those that hold all of its nodes."""
     region = region_of(node)
     if region is None:
         return graph_meta.module_stack(node)
@@ -80,13 +81,13 @@ def _contents(node: Node) -> list[Node]:
 
 
 def _work_of(node: Node) -> list[tuple[str, str]]:
-    """Without arithmetic on symbols, which the first block does for all."""
+    """Lists the node's operations, except arithmetic on symbolic sizes, which only the first block does."""
     inner = (each for each in _contents(node) if not isinstance(graph_meta.example_value(each), _SYMBOLS))
     return [(str(each.target), _shape_text(each)) for each in inner]
 
 
 def _shape_text(node: Node) -> str:
-    """Dynamic sizes count as alike: each layer's cache has a symbol of its own."""
+    """Writes all dynamic sizes alike, because each layer's cache has its own symbol."""
     value = graph_meta.example_value(node)
     shape = value.shape if isinstance(value, torch.Tensor) else ()
     return str([size if isinstance(size, int) else None for size in shape])

@@ -1,4 +1,4 @@
-"""Fingerprints: equal where two subgraphs do the same work, whatever their names and values."""
+"""Computes fingerprints, which are equal for subgraphs that do the same work on any names and values."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def digest(*parts: object) -> str:
 
 
 def structure(module: GraphModule) -> str:
-    """The operations, their wiring and constants, nested graphs, and which sizes are left open."""
+    """Hashes the operations, their arguments and constants, nested graphs, and which sizes are dynamic."""
     position = {node: index for index, node in enumerate(module.graph.nodes)}
 
     def argument(value: Any) -> str:
@@ -33,7 +33,7 @@ def structure(module: GraphModule) -> str:
 
 
 def kinds_of(values: Sequence[Any]) -> list[Any]:
-    """All about some inputs but their sizes: types, devices, need of gradients, and shared memory."""
+    """Describes all but the sizes of the inputs: types, devices, requires_grad, and which share memory."""
     first_use: dict[int, int] = {}
     kinds: list[Any] = []
     for index, value in enumerate(values):
@@ -59,7 +59,7 @@ def _size(value: Any) -> Any:
         return str(value.shape), sizes_of(plain_parts(value))
     if not has_strided_data(value):
         return str(value.shape) if not value.is_nested else id(value)
-    # The offset itself differs between the blocks of a flat parameter; only its alignment decides a kernel.
+    # The offset differs between the blocks of a flat parameter, but only its alignment affects the kernel.
     return (
         tuple(value.shape),
         value.stride(),
@@ -77,7 +77,7 @@ def _target(node: Node) -> Any:
     if isinstance(node.target, str):
         return node.target
     name = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__qualname__', node.target)}"
-    # Two closures of one function share a name, and may do anything but the same.
+    # Two closures of one function have the same name, but may do different things.
     return (name, id(node.target)) if "<" in name else name
 
 

@@ -1,6 +1,6 @@
-"""Cuts a graph into pieces that, run in order, do exactly what it does.
+"""Cuts a graph into subgraphs that, when run in order, do exactly what the graph does.
 
-Each piece is a run of consecutive nodes, so writes and random draws keep their order.
+Each subgraph is a sequence of consecutive nodes, so writes and random draws keep their order.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from workbench.compat.fx import checkpoints, graph_meta, regions
 
 @dataclass(frozen=True)
 class Group:
-    """What a strategy says of a node. A cut falls where the group changes."""
+    """The group that a strategy assigns to a node. The graph is cut wherever the group changes."""
 
     key: object
     label: str
@@ -35,7 +35,7 @@ class FxSubgraph:
     """The operations of the original graph that it holds."""
     inputs: list[Node]
     outputs: list[Any]
-    """Both name nodes of the original graph, in the order of `module`'s arguments and results."""
+    """`inputs` and `outputs` are nodes of the original graph, ordered as `module`'s arguments and results."""
 
     def __call__(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.eager(*inputs)
@@ -66,15 +66,15 @@ def cut(module: GraphModule, groups: Mapping[Node, Group], *, grad_enabled: bool
         if group is not None and not starts:
             starts.append((0, group))
         elif group is not None and possible and group.key != starts[-1][1].key:
-            starts.append((_start_of_lead_in(body, position), group))
+            starts.append((_start_with_contexts(body, position), group))
     if len(starts) == 1:
-        group = _named_for_all(starts[0][1], body, groups)
+        group = _spanning_group(starts[0][1], body, groups)
         return [uncut(module, group.label, group.reason)]
     ends = [start for start, _ in starts[1:]] + [len(body) - 1]
     subgraphs = []
     for (start, first), end in zip(starts, ends, strict=True):
-        group = _named_for_all(first, body[start:end], groups)
-        # The last piece leaves behind what the graph does: a graph may end in another grad mode.
+        group = _spanning_group(first, body[start:end], groups)
+        # The last subgraph restores nothing, because the graph itself may end in another grad mode.
         closing = states[end] if end < len(body) - 1 else None
         subgraphs.append(_extract(module, body[start:end], group, states[start], closing, grad_enabled))
     return subgraphs
@@ -86,7 +86,7 @@ def run_subgraphs(
     inputs: Sequence[Any],
     run: Callable[[FxSubgraph, list[Any]], Sequence[Any]] = FxSubgraph.__call__,
 ) -> list[Any]:
-    """What `whole` returns for `inputs`, computed by `pieces`. A value is dropped after its last use."""
+    """Computes the outputs of `whole` by running `subgraphs`. Each value is freed after its last use."""
     values: dict[Node, Any] = dict(zip(whole.inputs, inputs, strict=True))
     last_user = {node: subgraph for subgraph in subgraphs for node in subgraph.inputs}
     returned = {node for node in whole.outputs if isinstance(node, Node)}
@@ -101,8 +101,8 @@ def run_subgraphs(
     return [values[node] if isinstance(node, Node) else node for node in whole.outputs]
 
 
-def _named_for_all(first: Group, nodes: Sequence[Node], groups: Mapping[Node, Group]) -> Group:
-    """A piece that runs on into other groups mustn't pass for its first one."""
+def _spanning_group(first: Group, nodes: Sequence[Node], groups: Mapping[Node, Group]) -> Group:
+    """Labels a subgraph that extends into other groups as "first to last", not as its first group alone."""
     held = (groups[node] for node in nodes if node in groups and node.target is not operator.getitem)
     if not (others := [group for group in held if group.key != first.key]):
         return first
@@ -110,8 +110,8 @@ def _named_for_all(first: Group, nodes: Sequence[Node], groups: Mapping[Node, Gr
     return Group(first.key, label, f"{first.reason}, and what follows up to the next possible cut")
 
 
-def _start_of_lead_in(body: Sequence[Node], position: int) -> int:
-    """A region that opens right before an operation belongs to that operation's piece."""
+def _start_with_contexts(body: Sequence[Node], position: int) -> int:
+    """Moves a cut back, so that a context such as autocast stays with the operation that it opens before."""
     while regions.is_reopenable(body[position - 1]):
         position -= 1
     return position
@@ -169,10 +169,10 @@ def _value_meta(node: Node) -> dict[str, Any]:
 
 
 def with_floats_fixed(module: GraphModule, floats: Sequence[tuple[str, float]]) -> GraphModule:
-    """`module` with the Python floats that it unwraps from tensors written in as constants.
+    """Returns `module` with its float inputs, which Dynamo passes as tensors, replaced by constants.
 
-    Under Dynamo, a backend that can't take such a float as an input has the function traced again with the
-    constant. A graph that is compiled alone has no such second chance.
+    If a backend can't take such a float as an input, Dynamo traces the function again with a constant. That
+    isn't possible for a graph that is compiled on its own.
     """
     if not floats:
         return module

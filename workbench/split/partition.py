@@ -1,4 +1,4 @@
-"""Splits every captured graph, and picks one subgraph to stand for each set of equal ones."""
+"""Splits every captured graph, and picks one subgraph to represent each set of equal ones."""
 
 from __future__ import annotations
 
@@ -26,21 +26,21 @@ class Partition:
     subgraphs: list[Subgraph] = field(default_factory=list)
     selected: set[Subgraph] = field(default_factory=set)
     replays: dict[str, Replay] = field(default_factory=dict)
-    """By fingerprint, for the selected subgraphs."""
+    """One replay for each fingerprint among the selected subgraphs."""
     unsplit: list[Replay] = field(default_factory=list)
-    """Each graph, whole, at each set of shapes."""
+    """One replay of each whole graph for each set of shapes."""
     subgraphs_of: dict[Subgraph, list[Subgraph]] = field(default_factory=dict)
-    """For each of those, its pieces."""
+    """The subgraphs of each unsplit graph."""
     findings: list[Finding] = field(default_factory=list)
     keys: dict[Subgraph, str] = field(default_factory=dict)
-    """For the pieces and the unsplit graphs: a name shared by the ranks that can measure it together."""
+    """A name for each subgraph and unsplit graph. Ranks that have the same name can measure it together."""
 
     def measured_as(self, subgraph: Subgraph) -> Subgraph:
         """The equal subgraph that is measured in its place, which may be itself."""
         return self.replays[subgraph.fingerprint].subgraph if subgraph in self.selected else subgraph
 
     def equals(self, fingerprint: str) -> list[Subgraph]:
-        """The selected subgraphs that have it. The first stands for the rest."""
+        """Lists the selected subgraphs with this fingerprint. The first is measured for all of them."""
         return self._selected_by_fingerprint.get(fingerprint, [])
 
     @functools.cached_property
@@ -63,7 +63,8 @@ def partition(
 ) -> Partition:
     """Splits every graph. `backward` overrides what was recorded of the backward pass, unless it is None."""
     result = Partition()
-    # Ranks with uneven shards share their calls out among a function's graphs in different ways.
+    # Ranks with uneven shards may spread their calls over a function's graphs differently, so the keys count
+    # uses rather than graphs.
     uses = [graph for graph in capture.graphs for _ in graph.uses]
     keys = lockstep.numbered(f"{graph.source.function}:{graph.source.line}" for graph in uses)
     makers = {graph.id: _split_graphs(graph, options, backward, result.findings) for graph in capture.graphs}
@@ -82,7 +83,7 @@ def partition(
                 wanted.setdefault(subgraph.fingerprint, subgraph)
         with team:
             result.replays.update(
-                split.replays(list(wanted.values()), tensor_store, for_show=not options.backends)
+                split.replays(list(wanted.values()), tensor_store, without_inputs=not options.backends)
             )
     for key, split in zip(keys, split_graphs, strict=True):
         for name, subgraph in [("whole", split.unsplit), *enumerate(split.subgraphs)]:
@@ -93,7 +94,7 @@ def partition(
 
 
 def _matching(subgraphs: Sequence[Subgraph], pattern: str | None, findings: list[Finding]) -> set[Subgraph]:
-    """The subgraphs whose whole label fits `pattern` as a glob, or else has it as a regular expression."""
+    """Selects the subgraphs whose label matches `pattern` as a glob or, if none does, as a regex search."""
     if pattern is None:
         return set(subgraphs)
     found = {s for s in subgraphs if pattern == s.fx.label or fnmatch.fnmatchcase(s.fx.label, pattern)}
@@ -109,7 +110,7 @@ def _matching(subgraphs: Sequence[Subgraph], pattern: str | None, findings: list
 def _split_graphs(
     graph: CapturedGraph, options: Options, backward: bool | None, findings: list[Finding]
 ) -> Iterator[SplitGraph]:
-    """One for each use of the graph."""
+    """Yields one `SplitGraph` for each use of the graph."""
     name = graph.source.function
     splits: dict[object, tuple[FxSubgraph, list[FxSubgraph]]] = {}
     split_graphs: list[SplitGraph] = []
@@ -124,11 +125,11 @@ def _split_graphs(
         first_number = sum(len(split.subgraphs) for split in split_graphs)
         split = SplitGraph(graph.id, use, whole, fx_subgraphs, first_number, backward)
         if split.error is not None and lockstep.anyone("the graph as a whole", len(fx_subgraphs) > 1):
-            message = f"{graph.id} is left whole, because its pieces failed to run: {split.error}"
+            message = f"{graph.id} wasn't split, because its subgraphs failed to run: {split.error}"
             findings.append(
                 Finding("split-failed", "warning", message, None, graph.source.file, graph.source.line)
             )
-            left_whole = dataclasses.replace(whole, reason="the whole graph: its pieces failed to run")
+            left_whole = dataclasses.replace(whole, reason="the whole graph: its subgraphs failed to run")
             split = SplitGraph(graph.id, use, whole, [left_whole], first_number, backward)
         split_graphs.append(split)
         yield split

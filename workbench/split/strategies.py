@@ -1,4 +1,4 @@
-"""The ways to split a graph. A strategy gives each operation a group; `pieces.cut` does the rest."""
+"""The ways to split a graph. A strategy gives each operation a group, and `cut` does the rest."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ Strategy = Callable[[Sequence[Node]], "dict[Node, Group] | str"]
 def split_graph(
     module: GraphModule, split: str | Callable[[Node], object], *, name: str, grad_enabled: bool
 ) -> list[FxSubgraph]:
-    """The pieces of `module`. If it stays whole, its one piece is labelled `name`."""
+    """Splits `module` into subgraphs. If it stays whole, the only subgraph is labelled `name`."""
     nodes = operations(module)
     strategy = _by_function(split) if callable(split) else _STRATEGIES[split]
     groups = strategy(nodes) if nodes else "the graph has no operation"
@@ -39,7 +39,7 @@ def split_graph(
 
 
 def _within_buckets(nodes: Sequence[Node], groups: Mapping[Node, Group]) -> dict[Node, Group]:
-    """DDP cuts a graph where a bucket of gradients is full, so that it is sent while backward goes on."""
+    """Adds DDP's cuts. DDP cuts where a gradient bucket is full, to send it while backward continues."""
     found = {}
     for (bucket, group), grouped in itertools.groupby(nodes, lambda n: (ddp.bucket_of(n), groups.get(n))):
         run, (number, count, size_bytes) = list(grouped), bucket or (1, 1, 0)
@@ -101,7 +101,7 @@ def _by_thunder_support(nodes: Sequence[Node]) -> dict[Node, Group] | str:
         unsupported = thunder_api.unsupported_nodes(module)
     except UnavailableError as error:
         return f"the whole graph: {error}"
-    for node in nodes:  # a tuple is taken apart on the side that made it
+    for node in nodes:  # A tuple is unpacked in the subgraph that produced it.
         source = node.all_input_nodes[0] if node.target is operator.getitem else None
         if source in unsupported and not isinstance(graph_meta.example_value(source), torch.Tensor):
             unsupported[node] = unsupported[source]
@@ -152,7 +152,7 @@ def _module_groups(nodes: Sequence[Node], modules: Mapping[Node, ModuleCall], ki
 
 
 def _span_label(nodes: Sequence[Node]) -> str:
-    """Names what lies outside blocks by its first and last module, or else by its operations."""
+    """Labels the nodes outside blocks by their first and last module, or else by their operations."""
     paths = [stack[-1].path for node in nodes if (stack := graph_meta.module_stack(node))]
     innermost = [path for path in paths if not any(other.startswith(f"{path}.") for other in set(paths))]
     names = innermost or [target_name(node) for node in nodes]

@@ -1,6 +1,6 @@
-"""Subgraphs: the pieces of a graph at one set of shapes, with what a replay needs.
+"""Describes the subgraphs of a graph at one set of shapes, and collects what is needed to replay them.
 
-Pieces get their real inputs by running one after another on the graph's recorded ones.
+The subgraphs get their real inputs by running one after another on the graph's recorded inputs.
 """
 
 from __future__ import annotations
@@ -42,9 +42,9 @@ class Subgraph:
     calls_overlap: bool
     """Whether it ran again while an earlier call's activations were waiting for backward."""
     gradient_outputs: tuple[int, ...]
-    """The outputs that the backward pass starts from; none if there is no such pass."""
+    """The outputs that the backward pass starts from. It is empty if there is no backward pass."""
     family: str
-    """Equal where one compilation can serve, sizes permitting."""
+    """Subgraphs of one family can share compiled code, if their sizes allow it."""
     fingerprint: str
     recipes: list[Any]
     """How to make inputs like the real ones."""
@@ -56,7 +56,7 @@ class Subgraph:
 
 @dataclass(frozen=True, eq=False)
 class Replay:
-    """A subgraph that stands for all with its fingerprint, and its inputs."""
+    """A subgraph and its inputs. It is measured for all the subgraphs with its fingerprint."""
 
     subgraph: Subgraph
     inputs: Snapshot
@@ -65,7 +65,7 @@ class Replay:
 
 @dataclass
 class _Observation:
-    """What one run shows of a piece."""
+    """The facts about a subgraph that one run reveals."""
 
     kinds: list[Any] = field(default_factory=list)
     sizes: list[Any] = field(default_factory=list)
@@ -88,7 +88,7 @@ class _Observation:
 
 
 class SplitGraph:
-    """The pieces of one graph at one set of shapes. A first run describes them; a second saves inputs.
+    """The subgraphs of one graph at one set of shapes. One run describes them, and a second saves inputs.
 
     `backward` overrides what was recorded of the backward pass, unless it is None.
     """
@@ -108,7 +108,7 @@ class SplitGraph:
         self._seen = {fx: _Observation() for fx in (whole, *fx_subgraphs)}
         self._written: list[torch.UntypedStorage] = []
         try:
-            with lockstep.attempt("a run of the pieces"):
+            with lockstep.attempt("a run of the subgraphs"):
                 self._observe()
         except RankLostError:
             raise
@@ -117,15 +117,22 @@ class SplitGraph:
         self.subgraphs = [
             self._subgraph(f"{graph}.s{first_number + n}", fx) for n, fx in enumerate(fx_subgraphs)
         ]
-        # Totals join their rows on the id, so the graph needs another one at each set of shapes.
+        # Totals join their rows on the id, so the graph needs a different id for each set of shapes.
         whole_id = f"{graph}.from-s{first_number}" if first_number else graph
         self.unsplit = self.subgraphs[0] if len(fx_subgraphs) == 1 else self._subgraph(whole_id, whole)
 
     def replays(
-        self, wanted: Sequence[Subgraph], tensor_store: TensorStore, *, for_show: bool = False
+        self, wanted: Sequence[Subgraph], tensor_store: TensorStore, *, without_inputs: bool = False
     ) -> dict[str, Replay]:
-        """Each of `wanted` with its inputs, by fingerprint. Those `for_show` are never run, and lack them."""
-        if for_show or not lockstep.anyone("the inputs of pieces", wanted) or self.error is not None:
+        """Gives a replay of each of `wanted`, by fingerprint.
+
+        With `without_inputs`, the replays are only listed and never run, so their own inputs aren't saved.
+        """
+        if (
+            without_inputs
+            or not lockstep.anyone("the inputs of the subgraphs", wanted)
+            or self.error is not None
+        ):
             return {subgraph.fingerprint: Replay(subgraph, self.use.inputs, 0.0) for subgraph in wanted}
         by_fx = {subgraph.fx: subgraph for subgraph in wanted}
         found = {}

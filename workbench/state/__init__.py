@@ -1,1 +1,1 @@
-"""Holding on to values and settings, and putting the user's back as they were."""
+"""Saves tensors and global settings for replays, and restores the user's state afterwards."""

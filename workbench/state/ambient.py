@@ -66,14 +66,14 @@ class Ambient:
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """Puts this state in force. Whatever the code inside changes or raises, the outer state returns."""
+        """Applies these settings. The previous ones are restored, whatever the code changes or raises."""
         outer = Ambient.current()
         depth = _autocast_depth()
         dtypes = {device: torch.get_autocast_dtype(device) for device in _AUTOCAST_DEVICES}
         with torch.inference_mode(self.inference_mode):
             try:
                 self._assign(outer)
-                # As inside `with torch.autocast`: casts of weights are cached, for this call alone.
+                # As in `with torch.autocast`, casts of weights are cached for this call only.
                 torch.clear_autocast_cache()
                 if self.autocast:
                     torch.autocast_increment_nesting()

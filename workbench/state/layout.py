@@ -1,4 +1,4 @@
-"""Where a tensor lies in its storage."""
+"""Describes how a tensor is laid out in its storage."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ class Layout:
         return self.offset * self.dtype.itemsize, (self.offset + elements) * self.dtype.itemsize
 
     def is_plain(self) -> bool:
-        """Whether a new tensor of this shape would lie just so."""
+        """Whether a newly allocated tensor of this shape would have the same layout."""
         return self.offset == 0 and self.strides == torch.empty(self.shape, device="meta").stride()
 
     def over(self, storage: UntypedStorage) -> Tensor:
-        """A new tensor on `storage`. Autograd sees no view in it, and counts its writes apart."""
+        """Makes a tensor on `storage`. Autograd doesn't see it as a view, so it has its own version."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, self.offset, self.shape, self.strides)

@@ -1,7 +1,8 @@
-"""Which existing tensors a piece of code reads and writes, and how to undo the writes.
+"""Tracks which existing tensors some code reads and writes, and undoes the writes.
 
-One eager run is watched operator by operator. A storage is copied just before the first write to it, so
-weights that are only read are never copied, whichever closure or global they are reached through.
+One eager run, the dry run, is watched operator by operator. A storage is copied just before the first write
+to it. Weights that are only read are therefore never copied, even if they are reached through a closure or a
+global.
 """
 
 from __future__ import annotations
@@ -23,8 +24,8 @@ from workbench.state.layout import Layout
 from workbench.state.randomness import RandomState
 from workbench.state.tensor_store import StoredBytes, TensorStore, bytes_of
 
-# Small tensors are copied even if eager only reads them, to catch writes that no schema declares, and those
-# of a faulty backend.
+# Small tensors are copied even if eager only reads them. That catches writes that no operator schema
+# declares, and writes by a faulty backend.
 _GUARDED_BYTES = 16 * 2**20
 _GUARDED_PARAMETER_BYTES = 256 * 2**10
 
@@ -39,7 +40,7 @@ class _Memory:
 
 
 class _Seen:
-    """An existing tensor as it first was."""
+    """The state of an existing tensor when it was first read."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
@@ -65,16 +66,17 @@ def _place(tensor: Tensor) -> tuple[UntypedStorage, Layout] | None:
 
 
 class MutationTracker(OperatorObserver):
-    """
-    >>> with footprint.surveying():
+    """Learns from a dry run what some code changes, so that it can be undone after every run.
+
+    >>> with tracker.dry_running():
     ...     step()
-    >>> footprint.restore()  # before each further step, and after the last
+    >>> tracker.restore()  # before each further step, and after the last
     """
 
     def __init__(
         self, tensor_store: TensorStore, is_foreign: Callable[[Tensor], bool] = lambda tensor: False
     ) -> None:
-        """What `is_foreign` is a library's own record, whose changes must stand."""
+        """`is_foreign` picks the tensors that are a library's own records. Their changes aren't undone."""
         super().__init__()
         self._is_foreign = is_foreign
         self.random_state = RandomState()
@@ -89,7 +91,7 @@ class MutationTracker(OperatorObserver):
         self._guarded_bytes = 0
         self._gloo_copies = GlooCopies()
         self._newest: UntypedStorage | None = None
-        """What the running operator is the first to read."""
+        """The storage that the current operator is the first to read."""
         self._results_by_device: Counter[torch.device] = Counter()
 
     @contextlib.contextmanager
@@ -100,7 +102,7 @@ class MutationTracker(OperatorObserver):
         finally:
             self.is_random = self.random_state.has_advanced()
             self._changing = [seen for seen in self._seen.values() if seen.has_changed()]
-            for memory in self._strays():
+            for memory in self._unexpected_writes():
                 memory.written = True
 
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
@@ -130,16 +132,16 @@ class MutationTracker(OperatorObserver):
                 self._views.update({id(view): view for view in (whole, part) if id(view) not in self._seen})
 
     def disregard(self, storages: Iterable[UntypedStorage]) -> None:
-        """Treats these as the code's own: they hold nothing between two runs."""
+        """Treats these storages as created by the code, because they hold nothing between two runs."""
         self._created.update(storages)
 
     def expect_writes(self, storages: Iterable[UntypedStorage]) -> None:
-        """Saves `storages` for `restore`, where an earlier survey has shown what is written."""
+        """Saves `storages` for `restore`, when an earlier dry run has shown that they are written to."""
         tensors = [bytes_of(storage) for storage in storages]
         self.before(tensors, tensors, None)
 
     def note(self, tensor: Tensor) -> None:
-        """Counts `tensor` as read, unless the surveyed code made it."""
+        """Counts `tensor` as read, unless the tracked code created it."""
         for part in plain_parts(tensor):
             storage = part.untyped_storage()
             if id(storage) not in self._memory and self._is_foreign(part):
@@ -163,12 +165,12 @@ class MutationTracker(OperatorObserver):
         self._guarded_bytes += size_bytes
         return self._tensor_store.keep(bytes_of(tensor.untyped_storage()))
 
-    def _strays(self) -> list[_Memory]:
+    def _unexpected_writes(self) -> list[_Memory]:
         guarded = (memory for memory in self._memory.values() if not memory.written)
         return [m for m in guarded if m.copy is not None and not m.copy.equals(m.storage)]
 
     def restore(self) -> None:
-        """Undoes what the surveyed code is known to change."""
+        """Undoes the changes that the dry run showed."""
         for memory in self._memory.values():
             if memory.written and memory.copy is not None:
                 memory.copy.copy_into(memory.storage)
@@ -177,8 +179,8 @@ class MutationTracker(OperatorObserver):
         self.random_state.restore()
 
     def undo_stray_writes(self) -> bool:
-        """Undoes changes that the surveyed code didn't make, and says whether any values had changed."""
-        strays = self._strays()
+        """Undoes changes that the dry run didn't show, and returns whether any values had changed."""
+        strays = self._unexpected_writes()
         for memory in strays:
             assert memory.copy is not None
             memory.copy.copy_into(memory.storage)
@@ -199,7 +201,7 @@ class MutationTracker(OperatorObserver):
         return [seen.tensor for seen in self._seen.values() if seen.had_history]
 
     def written_values(self) -> Iterator[Tensor]:
-        """The present contents of all that the code writes to, always in the same order."""
+        """Yields the current contents of everything that the code writes to, always in the same order."""
         for memory in self._memory.values():
             if memory.written:
                 yield bytes_of(memory.storage)[slice(*memory.span_bytes)].view(memory.dtype)
@@ -213,7 +215,7 @@ class MutationTracker(OperatorObserver):
         return sum(self.residents().values())
 
     def residents(self) -> dict[int, int]:
-        """By the id of each storage on its device that the code reads, the size of the part that is read."""
+        """Gives the bytes that the code reads from each existing storage on its device, by storage id."""
         device = self.device()
         return {
             key: m.span_bytes[1] - m.span_bytes[0]

@@ -1,6 +1,6 @@
-"""Walking through the user's Python objects, and undoing what a step does to them.
+"""Walks the user's Python objects, and undoes the changes that a step makes to them.
 
-A step changes more than tensors: it rebinds buffers, grows a key-value cache, fills an optimizer's state.
+A step changes more than tensors. It may rebind buffers, grow a key-value cache or fill an optimizer's state.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def leaves(value: Any, path: str, *, into_objects: bool, _depth: int = 0) -> Ite
 class ObjectState:
     """Shallow copies of the lists, dicts and attributes that can be reached from some roots.
 
-    `on_module` is shown each module before anything of it is copied.
+    `on_module` is called with each module before anything in it is copied.
     """
 
     def __init__(self, on_module: Callable[[nn.Module], None] = lambda module: None) -> None:

@@ -1,4 +1,4 @@
-"""Keeps what libraries print, log and warn off the screen, without losing it."""
+"""Collects what libraries print, log and warn, so that it is kept but doesn't appear on the screen."""
 
 from __future__ import annotations
 
@@ -44,15 +44,15 @@ class OutputCapture:
             warnings.simplefilter("default")
             warnings.showwarning = lambda message, *_, **__: self.add(f"warning: {message}")
             for name in ("stdout", "stderr"):
-                stand_in = _StandIn(getattr(sys, name), self)
-                setattr(sys, name, stand_in)
-                stack.callback(setattr, sys, name, stand_in.stream)
-                stack.callback(stand_in.release)
+                diverted = _DivertedStream(getattr(sys, name), self)
+                setattr(sys, name, diverted)
+                stack.callback(setattr, sys, name, diverted.stream)
+                stack.callback(diverted.release)
             yield
 
 
-class _StandIn(io.TextIOBase):
-    """A diverted stream. A library imported meanwhile may keep it, so afterwards it passes text on."""
+class _DivertedStream(io.TextIOBase):
+    """Replaces stdout or stderr. After `release` it forwards text, because a library may have kept it."""
 
     def __init__(self, stream: TextIO, output_capture: OutputCapture) -> None:
         self.stream = stream

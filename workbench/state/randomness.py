@@ -1,4 +1,4 @@
-"""The state of every random number generator that a step is likely to draw from."""
+"""Saves and restores every random number generator that a step is likely to draw from."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 
 
 def _torch_generators() -> list[torch.Generator]:
-    # Not torch.manual_seed: that would also queue a seed for a CUDA that the user has yet to start.
+    # torch.manual_seed is avoided, because it would also queue a seed for CUDA if CUDA hasn't started yet.
     on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     return [torch.default_generator, *on_gpus]
 
@@ -25,7 +25,7 @@ class RandomState:
         self._torch.setdefault(generator, generator.get_state())
 
     def has_advanced(self) -> bool:
-        """Whether torch has drawn any number since."""
+        """Whether torch has drawn any random number since the state was saved."""
         return any(not torch.equal(generator.get_state(), state) for generator, state in self._torch.items())
 
     def restore(self) -> None:

@@ -1,4 +1,4 @@
-"""What is in memory before a step begins, by kind and by module."""
+"""Classifies the tensors that are in memory before a step begins, by category and by module."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from workbench.compat.runtime.modules import plain_path
 from workbench.state.objects import leaves
 
 Kinds = dict[int, tuple[str, str | None]]
-"""By the id of a storage: its category, and its module."""
+"""Maps the id of a storage to its category and its module."""
 
 
 def kinds_of(modules: Iterable[torch.nn.Module], optimizers: Iterable[torch.optim.Optimizer]) -> Kinds:

@@ -1,6 +1,6 @@
-"""The inputs of a graph at the moment of a call, and tensors like them for each replay.
+"""Saves the inputs of a graph at the moment of a call, and makes equal tensors for each replay.
 
-Copies are of whole storages, so strides, offsets and the sharing of memory between inputs all survive.
+Whole storages are copied, so that strides, offsets and memory shared between inputs are all preserved.
 """
 
 from __future__ import annotations
@@ -50,7 +50,7 @@ class _Opaque:
 
 
 class Snapshot:
-    """`values` as they are now. Storages of the tensors that `borrow` accepts are shared, not copied."""
+    """Saves `values` as they are now. If `borrow` accepts a tensor, its storage is shared, not copied."""
 
     def __init__(
         self, values: Sequence[Any], tensor_store: TensorStore, borrow: Callable[[Tensor], bool]
@@ -73,7 +73,7 @@ class Snapshot:
         borrow: Callable[[Tensor], bool],
         positions: dict[int, int],
     ) -> _Slot | _Wrapper | _Opaque:
-        """`outer` is the input that `tensor` is, or is inside of."""
+        """`outer` is the graph's input: either `tensor` itself, or a subclass that wraps it."""
         requires_grad = tensor is outer and tensor.requires_grad
         is_leaf = tensor.is_leaf or tensor is not outer
         tensor = subclasses.without_promise(tensor)
@@ -97,25 +97,28 @@ class Snapshot:
         position = positions[id(storage)]
         return _Slot(position, Layout.of(tensor), requires_grad, is_leaf, type(tensor), tensor.is_conj())
 
-    def has_drifted(self) -> bool:
-        """Whether a borrowed tensor has been written to since."""
+    def has_changed(self) -> bool:
+        """Whether a borrowed tensor has been written to since the snapshot was taken."""
         return any(autograd.version_of(tensor) != version for tensor, version in self._borrowed_versions)
 
     def borrowed(self) -> list[UntypedStorage]:
         return [held for held in self._storages if isinstance(held, UntypedStorage)]
 
-    def set_aside(self, tensor_store: TensorStore, most_bytes: int) -> Snapshot:
-        """A snapshot that keeps no memory alive. Once `vault` holds `most_bytes`, borrowing turns weak."""
+    def offloaded(self, tensor_store: TensorStore, most_bytes: int) -> Snapshot:
+        """Makes a snapshot that keeps no memory alive, by copying its storages to `tensor_store`.
 
-        def aside(held: Any) -> Any:
+        Once the store holds `most_bytes`, borrowed storages are referenced weakly instead.
+        """
+
+        def offload(held: Any) -> Any:
             if isinstance(held, UntypedStorage) and tensor_store.bytes_on_disk + held.nbytes() > most_bytes:
                 return weakref.ref(held)
             return tensor_store.keep(bytes_of(_in_memory(held)))
 
-        twin = Snapshot([], tensor_store, bool)
-        twin._storages = [aside(held) for held in self._storages]
-        twin._slots = [None if isinstance(slot, _Opaque) else slot for slot in self._slots]
-        return twin
+        copy = Snapshot([], tensor_store, bool)
+        copy._storages = [offload(held) for held in self._storages]
+        copy._slots = [None if isinstance(slot, _Opaque) else slot for slot in self._slots]
+        return copy
 
     def load(self) -> Inputs:
         storages = [_in_memory(held) for held in self._storages]
@@ -137,19 +140,21 @@ def _in_memory(held: StoredBytes | UntypedStorage | weakref.ref[UntypedStorage])
         held.load() if isinstance(held, StoredBytes) else held() if isinstance(held, weakref.ref) else held
     )
     if storage is None:
-        raise WorkbenchError("The real inputs are no longer at hand: the model's weights have been freed.")
+        raise WorkbenchError(
+            "The real inputs are no longer available, because the model's weights have been freed."
+        )
     return storage
 
 
 def _is_small_part(tensor: Tensor, tensor_store: TensorStore) -> bool:
-    """Whether this is a batch out of a data set, or the like, which is too large to copy for it."""
+    """Whether this is a small view of a storage that is too large to copy, such as a batch of a data set."""
     start, end = Layout.of(tensor).span_bytes()
     size_bytes = tensor.untyped_storage().nbytes()
     return not tensor_store.has_memory_for(size_bytes) and 8 * (end - start) < size_bytes
 
 
 class Inputs:
-    """A snapshot in memory. The user's own tensor objects, with their hooks and `.grad`, are never used."""
+    """A snapshot loaded into memory. It never uses the user's tensor objects, their hooks or `.grad`."""
 
     def __init__(self, slots: Sequence[Any], storages: Sequence[UntypedStorage]) -> None:
         self._slots = slots
@@ -179,7 +184,7 @@ class Inputs:
 
 
 class _Intermediate(torch.autograd.Function):
-    """Makes a tensor that is no leaf, and so may be written to, without copying it."""
+    """Turns a leaf into a non-leaf without copying it, so that autograd allows writes to it."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
@@ -217,7 +222,7 @@ def _can_share_base(slots: Sequence[_Slot]) -> bool:
 
 
 def _views(slots: Sequence[_Slot], storage: UntypedStorage) -> list[Tensor]:
-    """Views of one base: autograd and compilers must know that a write to one shows in the others."""
+    """Makes views of one base, so that autograd and compilers know that a write to one changes the others."""
     dtype = slots[0].layout.dtype
     base = Layout(dtype, (storage.nbytes() // dtype.itemsize,), (1,), 0).over(storage)
     if slots[0].requires_grad:

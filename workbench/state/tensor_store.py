@@ -1,4 +1,4 @@
-"""Holds copies of tensors without making the model need more memory than it did."""
+"""Stores copies of tensors, on disk if necessary, so that profiling adds little to the model's memory."""
 
 from __future__ import annotations
 
@@ -17,13 +17,13 @@ _CHUNK_BYTES = 4 * 2**20
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
-    """The whole storage as a tensor of its own, whose writes autograd doesn't count."""
+    """Returns the whole storage as a uint8 tensor. Writes through it don't change any version counter."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class TensorStore:
-    """Copies stay in memory up to a limit. The rest go to a nameless temporary file."""
+    """Copies stay in memory up to a limit. The rest go to an anonymous temporary file."""
 
     def __init__(self, memory_limit_bytes: int = MEMORY_LIMIT_BYTES) -> None:
         self._free_bytes = memory_limit_bytes
@@ -43,14 +43,14 @@ class TensorStore:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
             offset = self._file.seek(0, 2)
             for chunk in data.split(_CHUNK_BYTES):
-                # Through a copy, because numpy() would pin the size of the user's storage for good.
+                # Write from a copy, because numpy() would make the user's storage unresizable for good.
                 self._file.write(chunk.to("cpu", copy=True).numpy().data)
             self._file.flush()
             self.bytes_on_disk += data.numel()
         except OSError as error:
             raise WorkbenchError(
-                f"Can't set tensors aside in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a disk with room for about twice the model."
+                f"Can't save tensors in {tempfile.gettempdir()}: {error.strerror}. "
+                "Set TMPDIR to a disk with room for about twice the model's size."
             ) from error
         return StoredBytes(data.numel(), data.device, (self._file, offset))
 

@@ -1,4 +1,4 @@
-"""Everything of the user's that calling their function may change, and its way back."""
+"""Saves and restores all of the user's state that calling their function may change."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class UserState:
         tensor_store: TensorStore,
         admit: Callable[[torch.nn.Module], None] = lambda wrapper: None,
     ) -> None:
-        """`admit` may refuse a DDP or FSDP wrapper, before it has run."""
+        """`admit` is called with each DDP or FSDP wrapper before it runs, and may raise to refuse it."""
         self._admit = admit
         self._usage_maps = parallel.UsageMaps()
         self.mutations = MutationTracker(tensor_store, self._usage_maps)
@@ -81,7 +81,7 @@ class UserState:
             parallel.settle(wrapper)
 
     def recover(self) -> None:
-        """After a step that failed on any rank."""
+        """Resets the DDP and FSDP wrappers after a step that failed on any rank."""
         for wrapper in self._wrappers:
             parallel.recover(wrapper)
 
@@ -109,7 +109,7 @@ class UserState:
         self._objects.include(module)
 
     def outermost_modules(self) -> list[torch.nn.Module]:
-        """The modules that the step calls and that are no part of another one, in the order of calling."""
+        """Lists the modules that the step calls and that aren't inside another one, in calling order."""
         inner: set[int] = set()
         outermost = []
         for module in self._modules.values():
@@ -143,7 +143,7 @@ class UserState:
                 tensor.grad = grad
 
     def restore_thoroughly(self) -> None:
-        """Also undoes what the survey didn't see coming."""
+        """Like `restore`, but also undoes changes that the dry run didn't show."""
         self._settle()
         self._objects.note_changes()
         self._optimizers.note_changes()
@@ -152,7 +152,8 @@ class UserState:
 
 
 def _live_leaves() -> list[Tensor]:
-    # By the id of each type: isinstance would run the code of lazy proxies, and take ten times as long.
+    # Types are compared by id, because isinstance would run the code of lazy proxies, and take ten times as
+    # long.
     tensor_types = [Tensor]
     for kind in tensor_types:
         tensor_types.extend(kind.__subclasses__())
@@ -164,5 +165,5 @@ def _live_leaves() -> list[Tensor]:
 def _takes_a_gradient(tensor: Tensor) -> bool:
     try:
         return not torch.nn.parameter.is_lazy(tensor) and tensor.requires_grad and tensor.is_leaf
-    except RuntimeError:  # Autograd refuses to speak of the views that FSDP leaves behind.
+    except RuntimeError:  # Autograd raises on the stale views that FSDP leaves behind.
         return False

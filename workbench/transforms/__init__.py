@@ -1,1 +1,1 @@
-"""Graph to graph, or graph to text: checkpoints, profiler ranges, readable source."""
+"""Transforms graphs: removes checkpointing or waits for collectives, and adds profiler ranges."""

@@ -1,4 +1,4 @@
-"""A graph without its checkpointing, which shows what the checkpointing saves."""
+"""Removes the checkpointing from a graph, so that the memory which it saves can be measured."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from workbench.compat.fx.graph_meta import attribute_of, copy_graph
 
 
 def without_checkpoints(module: GraphModule) -> GraphModule:
-    """A copy in which each region's nodes stand in the graph itself."""
+    """Returns a copy in which the nodes of each checkpointed region are inlined."""
     module = copy_graph(module)
     while regions := regions_of(module):
         _inline(module, regions[0])
@@ -31,7 +31,7 @@ def _inline(module: GraphModule, region: Node) -> None:
             elif node.op.startswith("call"):
                 copies[node] = graph.node_copy(node, copies.__getitem__)
     results = map_arg(body.find_nodes(op="output")[0].args[0], copies.__getitem__)
-    for item in list(region.users):  # Dynamo takes a region's results apart at once
+    for item in list(region.users):  # Dynamo always unpacks a region's results, so each user is a getitem.
         item.replace_all_uses_with(results[item.args[1]])
         graph.erase_node(item)
     graph.erase_node(region)

@@ -1,4 +1,4 @@
-"""Backends that fuse nothing, with a range around each node."""
+"""Backends that fuse nothing, and put a profiler range around each node."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class _EagerRanges(Interpreter):
         return self.module.meta  # type: ignore[return-value]
 
     def forward(self, *inputs: Any) -> Any:
-        # A new one for each call, because a recomputation runs in the middle of a backward pass.
+        # Each call gets a new interpreter, because a recomputation runs in the middle of a backward pass.
         return _EagerRanges(self.module).run(*inputs)
 
     def run_node(self, n: Node) -> Any:

@@ -44,12 +44,12 @@ def _setting(name: str, value: Any) -> Iterator[Any]:
 
 
 def noting() -> contextlib.AbstractContextManager[list[Note]]:
-    """Gives a list of the ranges. To the profiler, each is then `TOKEN` and its number in that list."""
+    """Yields a list that collects the ranges. The profiler then sees each as `TOKEN` and its list index."""
     return _setting("notes", [])
 
 
 def renaming(names: Mapping[str, str]) -> contextlib.AbstractContextManager[object]:
-    """For code that runs in place of an equal graph, whose nodes have other names."""
+    """Renames nodes in ranges, for code that runs in place of an equal graph with other node names."""
     return _setting("names", names)
 
 
@@ -86,7 +86,7 @@ def _push(name: str, nodes: Sequence[str], is_cpu_kernel: bool, is_autograd_step
 def push(
     name: str, nodes: Sequence[str] = (), *, is_cpu_kernel: bool = False, is_autograd_step: bool = False
 ) -> None:
-    """Opens a range inside another. Outside any, as when ranged code is warmed up, it does nothing."""
+    """Opens a range inside another. If no range is open, as during a warm-up, it does nothing."""
     if _open:
         _push(name, nodes, is_cpu_kernel, is_autograd_step)
 
@@ -107,7 +107,7 @@ def pop() -> None:
 
 @contextlib.contextmanager
 def named(name: str, nodes: Sequence[str] = (), *, outermost: bool = False) -> Iterator[int]:
-    """A range, which gives its number. It also closes any that an error has left open inside it."""
+    """Opens a range and yields its number. On exit, it also closes inner ranges that an error left open."""
     depth, number = len(_open), len(_settings.notes or ())
     if _open or outermost:
         _push(name, nodes, False, False)

@@ -1,4 +1,4 @@
-"""A replay's inputs have all arrived, so its graph mustn't wait for the collective that filled one."""
+"""Removes a graph's waits for collectives that fill its inputs. In a replay, the inputs are already there."""
 
 from __future__ import annotations
 

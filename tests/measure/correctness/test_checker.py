@@ -93,7 +93,7 @@ def test_a_mask_value_does_not_loosen_the_check_of_its_neighbours():
     assert statuses(against(distorting(lambda o: o + 0.5), masked, torch.randn(64)), "other") == {"mismatch"}
 
 
-def test_a_gradient_that_is_zero_but_for_rounding_is_no_mismatch():
+def test_a_gradient_that_is_zero_except_for_rounding_is_not_a_mismatch():
     model = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16))
     run = profile(model, torch.randn(64, 16), backends=("eager", "aot_eager_decomp_partition"))
     assert_all_ok(run)
@@ -146,7 +146,7 @@ def with_relus_later_by(shift):
 @pytest.mark.parametrize(
     ("column", "distance", "status"), [*((column, 2e-7, "ok") for column in range(4)), (0, 2e-4, "mismatch")]
 )
-def test_a_relu_that_rounding_tips_over_is_no_mismatch(column, distance, status):
+def test_rounding_across_zero_before_a_relu_is_not_a_mismatch(column, distance, status):
     torch.manual_seed(0)
     linear, x = nn.Linear(8, 4), torch.randn(3, 8) * 10
     with torch.no_grad():

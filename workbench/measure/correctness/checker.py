@@ -1,4 +1,4 @@
-"""Decides whether a backend computes what eager does."""
+"""Decides whether a backend computes the same results as eager."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: _TF32_RTOL, to
 @dataclass(frozen=True)
 class CheckResult:
     method: str
-    """`elementwise`, or the weakest ground on which a result passed: `rounding`, `statistical`, `partial`."""
+    """`elementwise`, or the weakest test that a result needed: `rounding`, `statistical` or `partial`."""
     max_error: float | None
     error: str | None = None
 
 
 def default_rtol(dtypes: Collection[torch.dtype], ambient: Ambient, device: torch.device) -> float:
-    """Fits the least precise dtype on the way, which under autocast isn't that of the results."""
+    """Picks the tolerance for the least precise dtype used, which under autocast isn't the results'."""
     rtols = [_RTOL[dtype] for dtype in dtypes if dtype in _RTOL]
     if torch.float32 in dtypes and ambient.uses_tf32(device):
         rtols.append(_TF32_RTOL)
@@ -38,7 +38,7 @@ def default_rtol(dtypes: Collection[torch.dtype], ambient: Ambient, device: torc
 
 
 class Checker:
-    """Holds eager's results for one workload. Tolerances that the user gives are applied as they are."""
+    """Compares runs with eager's results for one workload. The user's tolerances are applied exactly."""
 
     def __init__(
         self, eager: Runner, tensor_store: TensorStore, rtol: float | None, atol: float | None
@@ -73,7 +73,7 @@ class Checker:
 
     @functools.cached_property
     def _differing_in_eager(self) -> set[Key]:
-        """Results that eager itself doesn't repeat, as when the function takes the next batch of a loader."""
+        """The results that differ between two eager runs, as when the function reads a new batch."""
         return {key for key, again in self._reference.differences(self._eager).items() if not again.passes}
 
     def _random(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
@@ -90,14 +90,14 @@ class Checker:
             excused |= {
                 key for key, difference in failing.items() if difference.rms <= explained.get(key, -1)
             }
-            if not lockstep.anyone("another disturbance", failing.keys() - excused):
+            if not lockstep.anyone("another rounding probe", failing.keys() - excused):
                 break
         return excused
 
     def _noise(self, probe: tuple[int, int]) -> dict[Key, float]:
         if probe not in self._noises:
             self._noises[probe] = {}
-            # Disturbed values can trip an operator's own checks. Then nothing is excused.
+            # Perturbed values can fail an operator's own checks. In that case no difference is excused.
             with contextlib.suppress(Exception):
                 self._noises[probe] = noise.rounding_noise(self._reference, self._eager, *probe)
         return self._noises[probe]

@@ -1,4 +1,4 @@
-"""Two innocent reasons for a backend to differ from eager: other random numbers, and rounding."""
+"""Tests for two harmless reasons why a backend may differ from eager: other random numbers, and rounding."""
 
 from __future__ import annotations
 
@@ -14,25 +14,28 @@ from workbench.distributed import lockstep
 from workbench.measure.correctness.reference import Key, Reference, each_result, sample_of
 from workbench.measure.workload import Runner
 
-# Seeds, and the t statistic that rejects. Hundreds of tensors are tested, so the second stage must agree.
+# Each stage has its seeds, and the t statistic above which it rejects. Hundreds of tensors are tested, so a
+# rejection counts only if the second stage agrees.
 _STAGES = ((range(1, 9), 6.0), (range(9, 25), 5.0))
-# Each is at least one rounding step of its dtype. Float32 gets about a hundred, so that the rare large
-# effects of rounding, such as a ReLU that tips over, are likelier in the probe than in a backend.
+# The relative perturbation for each dtype is at least one rounding step. Float32 gets about a hundred, so
+# that rare large effects of rounding are likelier in the probe than in a backend. For example, rounding can
+# move a value across zero before a ReLU.
 _JITTER = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
-# The error of a long sum goes with its terms, so a result near zero can change its sign.
+# The error of a long sum scales with its terms, not its result, so a result near zero can change sign.
 _LONG_SUMS = frozenset(("mm", "addmm", "bmm", "mv", "addmv", "convolution"))
 _NOISE_MARGIN = 4
-# Seeds and signs. A ReLU at its edge tips one way only, so each disturbance is also tried in reverse.
+# Each probe is a seed and a sign. A value just beside zero crosses it in only one direction, so each
+# perturbation is also tried with the opposite sign.
 PROBES = ((0, 1), (0, -1), (1, 1), (1, -1))
 
 
 def equal_in_distribution(
     reference: Reference, eager: Runner, run: Runner, keys: Collection[Key]
 ) -> set[Key]:
-    """Those of `keys` that depend on random numbers, and whose statistics over many seeds are eager's.
+    """Returns the `keys` that depend on random numbers, and whose statistics over many seeds match eager's.
 
-    Both sides run with the same seeds and are tested on the differences. A backend that draws the numbers
-    that eager draws is thereby held to the usual tolerance.
+    Both sides run with the same seeds, and the test is on their differences. A backend that draws the same
+    numbers as eager is therefore held to the usual tolerance.
     """
     suspects, cleared = set(keys), set()
     for seeds, threshold in _STAGES:
@@ -57,7 +60,11 @@ def equal_in_distribution(
 
 
 def _statistics(reference: Reference, run: Runner, keys: Collection[Key], seeds: range) -> dict[Key, Tensor]:
-    """For each key that every seed yields: a row for each seed, of mean, RMS, likeness to eager and more."""
+    """Summarises each result that every seed yields, with one row for each seed.
+
+    A row holds the mean, the RMS, the projection onto eager's result, whether any value is NaN or infinite,
+    and the number of elements.
+    """
     rows: dict[Key, list[Tensor]] = {key: [] for key in keys}
 
     def summarise(key: Key, tensor: Tensor) -> None:
@@ -78,10 +85,11 @@ def _statistics(reference: Reference, run: Runner, keys: Collection[Key], seeds:
 
 
 def rounding_noise(reference: Reference, eager: Runner, seed: int, sign: int) -> dict[Key, float]:
-    """How large an RMS error rounding alone explains in each result, by one of `PROBES`.
+    """Estimates how much RMS error rounding alone can cause in each result, using one of `PROBES`.
 
-    Some results are ill-conditioned: the gradient of a bias before a norm is zero but for rounding. Eager
-    runs again with each operator's result disturbed in its last digits, and shows how far each one moves.
+    Some results are ill-conditioned. For example, the gradient of a bias before a norm is zero except for
+    rounding. Eager runs again with the last digits of each operator's result perturbed, which shows how far
+    each result moves.
     """
     jitter = _Jitter(seed, sign)
     moved = reference.differences(eager, around=lambda phase: jitter)
@@ -98,14 +106,14 @@ class _Jitter(OperatorObserver):
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
     ) -> None:
-        if "c10d" in func.namespace:  # Its result is still on the way.
+        if "c10d" in func.namespace:  # A collective's result hasn't arrived yet.
             return
         inputs = set(map(id, storages_in(read)))
         for result in (part for tensor in results if not tensor.is_sparse for part in plain_parts(tensor)):
             if result.dtype in _JITTER and id(result.untyped_storage()) not in inputs:
-                self._disturb(result, is_long_sum=operator_name(func) in _LONG_SUMS)
+                self._perturb(result, is_long_sum=operator_name(func) in _LONG_SUMS)
 
-    def _disturb(self, result: Tensor, *, is_long_sum: bool) -> None:
+    def _perturb(self, result: Tensor, *, is_long_sum: bool) -> None:
         if result.device not in self._generators:
             self._generators[result.device] = torch.Generator(result.device).manual_seed(self._seed)
         reach = result.abs().mul_(_JITTER[result.dtype])
@@ -113,6 +121,6 @@ class _Jitter(OperatorObserver):
             summed_in = torch.promote_types(result.dtype, torch.float32)
             reach += _JITTER[summed_in] * float(sample_of(result).abs().median())
         noise = torch.empty_like(result).uniform_(-1, 1, generator=self._generators[result.device])
-        disturbed = noise.mul_(reach).mul_(self._sign).add_(result)
+        perturbed = noise.mul_(reach).mul_(self._sign).add_(result)
         # Whole numbers are masks, counts and positions, which rounding leaves exact.
-        result.copy_(torch.where(result == result.round(), result, disturbed))
+        result.copy_(torch.where(result == result.round(), result, perturbed))

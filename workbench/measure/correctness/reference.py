@@ -1,7 +1,7 @@
-"""Eager's results, set aside, and how far another run's are from them.
+"""Stores eager's results, and measures how far another run's results are from them.
 
-Values are compared a few megabytes at a time against a copy in the vault, so a check never holds two sets
-of gradients in memory.
+Values are compared a few megabytes at a time against a copy in the `TensorStore`, so a check never holds two
+sets of gradients in memory.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from workbench.measure.workload import Results, Runner
 from workbench.state.tensor_store import StoredBytes, TensorStore
 
 Key = tuple[str, str, int]
-"""Phase, name, and how many results before it had that name."""
+"""Identifies a result by its phase, its name, and the number of earlier results with that name."""
 _SAMPLE_SIZE = 2**14
 
 
@@ -40,7 +40,7 @@ class Difference:
     largest: float | None = None
     rms: float = math.inf
     problem: str | None = None
-    """Set where the two can't be compared element by element."""
+    """Says why the two can't be compared element by element, if they can't."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Expected:
 
 
 def each_result(run: Runner, visit: Callable[[Key, Tensor], None], **options: Any) -> None:
-    """Runs once, and shows `visit` each output, changed tensor and gradient."""
+    """Runs once, and calls `visit` with each output, changed tensor and gradient."""
     counts: Counter[tuple[str, str]] = Counter()
 
     def inspect(phase: str, results: Results) -> None:
@@ -77,7 +77,7 @@ def _comparable(value: Any) -> Iterator[Tensor]:
 
 
 def sample_of(tensor: Tensor) -> Tensor:
-    """Evenly spaced elements, as finite float64 on the CPU. The step is odd, to avoid a single column."""
+    """Samples evenly spaced elements as finite float64 on the CPU. An odd step avoids sampling one column."""
     flat = tensor.reshape(-1)
     return flat[:: flat.numel() // _SAMPLE_SIZE | 1].to("cpu", torch.float64, copy=True).nan_to_num(0, 0, 0)
 
@@ -112,7 +112,7 @@ class Reference:
     def _compare(self, key: Key, tensor: Tensor) -> Difference:
         expected = self.expected.get(key)
         if expected is None:
-            return _absent(key, _largest_finite(_widened(tensor)), "is one that eager doesn't have")
+            return _absent(key, _largest_finite(_widened(tensor)), "has no counterpart in eager")
         if tensor.dtype != expected.dtype:
             return Difference(False, problem=f"is {tensor.dtype}, not {expected.dtype}")
         if tuple(tensor.shape) != expected.shape:
