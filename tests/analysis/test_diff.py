@@ -131,7 +131,7 @@ def test_nodes_stay_matched_across_a_new_graph_break():
     assert len(nodes) == 4 and nodes.ops_a.equals(nodes.ops_b)
 
 
-def test_a_backend_whose_work_has_no_nodes_saves_nothing_by_that():
+def test_work_without_nodes_is_not_reported_as_a_saving():
     def opaque(gm, inputs):
         return make_fx(gm)(*inputs).forward
 
@@ -209,7 +209,7 @@ def test_a_comparison_tells_the_ranks_of_a_run_apart(two_ranks):
     assert times[f"two ranks ({two_ranks.id}, rank 1)"].tolist() == two_ranks.rank(1).totals.step_us.tolist()
 
 
-def test_the_time_of_a_captures_graphs_is_named_so_and_isnt_compared_with_a_steps(two_ranks):
+def test_the_time_of_unsplit_graphs_is_labelled_and_not_compared_with_a_whole_step(two_ranks):
     def as_captured(run):
         run = wb.Run(run.path)
         run.totals = run.totals.assign(basis="graphs")

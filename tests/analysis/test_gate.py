@@ -81,7 +81,7 @@ def test_more_memory_fails_and_its_owner_is_named(baseline):
 
 
 def timed(run, eager_us, ratio, spread):
-    """The run, as if its step and its head's forward had that ratio."""
+    """Returns the run as if its step and its head's forward had this ratio."""
     run = wb.Run(run.path)
     run.totals = run.totals.assign(
         step_us=[eager_us, eager_us * ratio],

@@ -5,7 +5,7 @@ COUNTED = {"fwd_flops": 100, "fwd_out_bytes": 8}
 
 
 def by_module(first, second):
-    """Of a model with two modules, each a subgraph of one node that is called twice."""
+    """Rolls up a model with two modules, each of which is a one-node subgraph that is called twice."""
     nodes = [{"subgraph": name, "module": name, **costs} for name, costs in (("a", first), ("b", second))]
     subgraphs = [{"subgraph": name, "calls": 2, "backward_calls": 0} for name in "ab"]
     table = rollup(make_table("nodes", nodes), make_table("subgraphs", subgraphs), {}, "module")

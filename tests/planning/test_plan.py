@@ -23,7 +23,7 @@ class Residual(nn.Module):
 
 
 class Net(nn.Module):
-    """With a mask that every block reads, a skip over all of them, a tied weight and a second output."""
+    """Has a mask that all blocks read, a skip connection around them, a tied weight and a second output."""
 
     def __init__(self):
         super().__init__()

@@ -27,7 +27,7 @@ def every_schedule(first, last):
 
 
 def simulate(stages, schedule):
-    """Runs the schedule operation by operation, with a ledger of what is in memory."""
+    """Runs the schedule operation by operation, and records what is in memory."""
     memory, levels, time_us = {}, [], 0
 
     def run(entries, is_first):

@@ -97,13 +97,13 @@ def test_only_resharding_gathers_twice_and_frees_in_a_forward_step():
     assert left[["fsdp", "fsdp-no-reshard"]].tolist() == pytest.approx([6 / 4, 6 / 4 + 6], rel=0.01)
 
 
-class Relay(nn.Linear):
+class PassesBiasThrough(nn.Linear):
     def forward(self, x, bias):
         return super().forward(x) + bias, bias
 
 
-def test_a_tensor_that_blocks_only_hand_on_gathers_none_of_them_again():
-    first, second = Relay(4, 4), Relay(4, 4)
+def test_a_tensor_that_blocks_return_unchanged_causes_no_extra_all_gather():
+    first, second = PassesBiasThrough(4, 4), PassesBiasThrough(4, 4)
     run = wb.estimate(
         lambda x: second(*first(x, x.sin()))[0], torch.ones(4, requires_grad=True), world_size=2
     )

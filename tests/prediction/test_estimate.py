@@ -13,7 +13,7 @@ MIB = 2**20
 
 @pytest.fixture(params=["estimate", "profile"])
 def nodes_of(request):
-    """The node profile from fake tensors, and from a real run."""
+    """Returns the node profile from fake tensors, and the one from a real run."""
 
     def nodes(fn, *args):
         if request.param == "estimate":
@@ -134,7 +134,7 @@ def test_the_users_model_optimizer_and_generator_are_left_alone():
 
 
 @pytest.mark.parametrize("target", ["nonzero", "getitem", "bool", "item"])
-def test_the_estimate_names_the_node_that_it_cant_see_past(target):
+def test_the_estimate_names_the_node_at_which_it_has_to_stop(target):
     def fn(x):
         return ways[target](x)
 

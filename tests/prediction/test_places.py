@@ -1,4 +1,4 @@
-"""The module and the line that a node or a block of memory is put down to."""
+"""Tests which module and line a node or a block of memory is attributed to."""
 
 import inspect
 

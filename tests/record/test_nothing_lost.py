@@ -37,7 +37,7 @@ def profiled(name, **options):
 
 
 def read_whole(run, scratch):
-    """Everything that its manifest lists."""
+    """Reads everything that the run's manifest lists."""
     tables = {name: getattr(run, name) for name in schema.TABLES}
     for subgraph, stored in run._manifest["code"].items():
         for backend in (None, *stored["backends"]):
@@ -64,9 +64,7 @@ def finished(original, store):
     assert contents(run.path) == contents(original.path)
 
 
-def test_a_run_opens_with_all_it_had_measured_as_it_is_before_each_of_its_renames(
-    store, tmp_path, monkeypatch
-):
+def test_a_run_opens_with_its_results_so_far_before_each_file_rename(store, tmp_path, monkeypatch):
     """A copy of the store at that moment is what a kill there would leave, half-written file included."""
     copies, replace = [], Path.replace
 
@@ -154,7 +152,7 @@ def test_each_damaged_file_is_named_and_stops_no_listing(finished, store, tmp_pa
         path.write_bytes(content)
 
 
-def test_one_changed_bit_of_a_figure_is_an_error_and_not_another_figure(finished, tmp_path):
+def test_a_flipped_bit_in_a_stored_number_is_an_error(finished, tmp_path):
     victim = Path(shutil.copytree(finished.path, tmp_path / "victim"))
     content = bytearray((path := victim / "tables" / "totals.parquet").read_bytes())
     content[content.index(finished.totals.ratio[1].tobytes()[1:5])] ^= 1

@@ -1,1 +1,1 @@
-"""Tables to tables: statistics, totals, findings and the summary."""
+"""Derives totals, findings, diffs and the headline from a run's tables."""

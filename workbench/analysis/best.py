@@ -1,4 +1,4 @@
-"""The fastest correct backend, for each subgraph and over all."""
+"""Picks the fastest correct backend, for each subgraph and for the whole step."""
 
 from __future__ import annotations
 
@@ -23,13 +23,16 @@ _COLUMNS = [
 
 
 def best_backends(timings: pd.DataFrame, subgraphs: pd.DataFrame) -> pd.DataFrame:
-    """One row for each subgraph. Times are forward and backward together, by their calls in a step."""
+    """Returns one row for each subgraph.
+
+    Its times add forward and backward, each multiplied by its calls in a step.
+    """
     times_us: dict[str, dict[str, float | None]] = {}
     for row in records(weighted_timings(timings, subgraphs)):
         by_backend = times_us.setdefault(row["subgraph"], {})
         so_far = by_backend.get(row["backend"], 0.0)
-        is_sound = so_far is not None and row["status"] == "ok"
-        by_backend[row["backend"]] = so_far + row["median_us"] * row["calls"] if is_sound else None
+        is_correct = so_far is not None and row["status"] == "ok"
+        by_backend[row["backend"]] = so_far + row["median_us"] * row["calls"] if is_correct else None
     rows = []
     for subgraph in records(subgraphs):
         by_backend = times_us.get(subgraph["subgraph"], {})
@@ -47,7 +50,10 @@ def best_backends(timings: pd.DataFrame, subgraphs: pd.DataFrame) -> pd.DataFram
 
 
 def best_single(totals: pd.DataFrame) -> str | None:
-    """The fastest backend that is correct on the whole step; failing a time, the first that is correct."""
-    sound = [row for row in records(totals) if row["status"] == "ok"]
-    fastest = min(sound, key=lambda row: row["ratio"] or float("inf"), default=None)
+    """Returns the fastest backend that is correct on the whole step.
+
+    If none was timed, returns the first correct one.
+    """
+    correct = [row for row in records(totals) if row["status"] == "ok"]
+    fastest = min(correct, key=lambda row: row["ratio"] or float("inf"), default=None)
     return None if fastest is None else str(fastest["backend"])

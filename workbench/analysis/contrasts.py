@@ -1,4 +1,8 @@
-"""Findings from the `contrasts` table: the cost of cuts, the saving of checkpoints, the gain of a mix."""
+"""Derives findings from the `contrasts` table.
+
+They report what splitting a graph costs, whether checkpointing saves memory, and what a mix of backends
+gains.
+"""
 
 from __future__ import annotations
 
@@ -11,23 +15,23 @@ from workbench.record.schema import Finding, records
 
 _SMALLEST_SAVING = 0.02
 _CHECKPOINT_FIX = (
-    "A region saves memory only if it is freed before the peak: checkpoint several blocks one by one. "
-    "If weights and gradients make the peak, drop the checkpoints."
+    "Checkpointing saves memory only if a region's activations are freed before the peak, so checkpoint "
+    "several blocks separately. If the peak is mostly weights and gradients, remove the checkpoints."
 )
 _THUNDERFX_FIX = (
-    "ThunderFX may recompute all regions at the start of the backward pass. "
-    'ThunderCompiler(fusion_type="consecutive") keeps their order.'
+    "ThunderFX may recompute all checkpointed regions at the start of the backward pass. Use "
+    'ThunderCompiler(fusion_type="consecutive") to keep their order.'
 )
 
 
 def contrast_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
     places = {row["graph"]: (row["file"], row["line"]) for row in records(tables["graphs"])}
-    cuts: dict[tuple[str, str], list[str]] = {}
+    splits: dict[tuple[str, str], list[str]] = {}
     for row in records(tables["contrasts"]):
         if row["kind"] == "mix":
             yield Finding("best-mix", "info", _mix_message(row), _mix_fix(row))
         elif row["kind"] == "split" and row["ratio"] is not None:
-            cuts.setdefault((row["graph"], row["backend"]), []).append(f"{_ratio_text(row)} {row['phase']}")
+            splits.setdefault((row["graph"], row["backend"]), []).append(f"{_ratio_text(row)} {row['phase']}")
         elif row["kind"] == "checkpoint" and _saves_nothing(row):
             message = (
                 f"Checkpointing saves no memory in {row['graph']} under {row['backend']}: the peak is "
@@ -36,9 +40,12 @@ def contrast_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
             )
             fix = _THUNDERFX_FIX if row["backend"] == "thunderfx" else _CHECKPOINT_FIX
             yield Finding("checkpoint-no-saving", "warning", message, fix, *places[row["graph"]])
-    for (graph, backend), phases in cuts.items():
+    for (graph, backend), phases in splits.items():
         times = " and ".join(phases)
-        message = f"Under {backend}, the pieces of {graph} in turn take {times}, against the whole graph."
+        message = (
+            f"Under {backend}, running the subgraphs of {graph} one after another takes {times}, compared "
+            "with the unsplit graph."
+        )
         yield Finding("split-cost", "info", message, None, *places[graph])
 
 
@@ -53,7 +60,11 @@ def _ratio_text(row: Mapping[str, Any]) -> str:
 
 def _mix_message(row: Mapping[str, Any]) -> str:
     if row["ratio"] is None:
-        lead = "No mix of backends can gain" if row["status"] == "skipped" else "The best mix has no verdict"
+        lead = (
+            "No mix of backends can be faster"
+            if row["status"] == "skipped"
+            else "The best mix has no verdict"
+        )
         return f"{lead}: {row['error'].rstrip('.')}."
     gain = {"faster": "gains", "unclear": "shows no clear gain"}.get(row["verdict"], "gains nothing")
     return f"The best mix {gain} over {row['against']} alone: the whole step takes {_ratio_text(row)}."

@@ -1,4 +1,7 @@
-"""What the user should know or do, read off a run's tables. Each rule is one function in `derive`."""
+"""Derives findings from a run's tables: what the user should know or do.
+
+Each rule is one function, which `derive` calls.
+"""
 
 from __future__ import annotations
 
@@ -19,20 +22,20 @@ _FAILURES: dict[str, tuple[Severity, str, str | None]] = {
     "mismatch": (
         "error",
         "gives wrong values on",
-        "It gets no verdict there. If this difference is acceptable, set rtol and atol.",
+        "The backend gets no speed verdict there. If this difference is acceptable, raise rtol and atol.",
     ),
     "failed": ("error", "failed on", "The traceback is in log.txt, in the run's folder."),
     "oom": (
         "error",
         "ran out of memory on",
-        "Try a smaller batch, or end_to_end=False to hold one piece at a time.",
+        "Try a smaller batch, or pass end_to_end=False to hold only one subgraph in memory at a time.",
     ),
     "unavailable": ("warning", "is unavailable for", None),
 }
 
 
 def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
-    """The findings that the stages `noted` and those of the rules, the most severe first."""
+    """Returns the findings that the stages `noted` and those from the rules, the most severe first."""
     measured = _measured(tables)
     found = (
         _failures(measured),
@@ -45,7 +48,10 @@ def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
 
 
 def _measured(tables: Tables) -> list[dict[str, Any]]:
-    """Each measurement once, with words for its place: the subgraphs, then the whole step."""
+    """Returns each measurement once, subgraphs first and then the whole step.
+
+    `place` names it for messages.
+    """
     timings = tables["timings"]
     parts = records(weighted_timings(timings, tables["subgraphs"])) if len(timings) else []
     totals = records(tables["totals"])
@@ -79,19 +85,25 @@ def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
             continue
         share = row["parts_us"] / row["step_us"]
         if share > 1 + _LARGE_GAP:
-            cause = "Nothing is fused across a cut, and each piece pays for calls of its own."
+            cause = "Operators can't be fused across subgraphs, and each subgraph has its own call overhead."
         elif share < 1 - _LARGE_GAP and row["basis"] == "step":
             cause = (
-                "The rest is in no graph: Python, guards, code at graph breaks, the loss, storing gradients, "
-                "and any collectives of DDP or FSDP."
+                "The remaining time is in no graph: it goes to Python, guards, code at graph breaks, the "
+                "loss, storing gradients, and any collectives of DDP or FSDP."
             )
         elif share < 1 - _LARGE_GAP:
-            cause = "A piece that runs alone finds its weights in the processor's cache, which flatters it."
+            cause = (
+                "A subgraph that runs alone finds its weights in the processor's cache, which makes it "
+                "look faster."
+            )
         else:
             continue
         message = f"Under {row['backend']}, the subgraphs add up to {share:.0%} of the whole step. {cause}"
         yield Finding(
-            "parts-differ", "info", message, "Go by the whole step, and use the parts to locate a cost."
+            "parts-differ",
+            "info",
+            message,
+            "Judge speed by the whole step, and use the subgraphs to find where the time goes.",
         )
 
 
@@ -99,22 +111,23 @@ def _weaker_checks(measured: list[dict[str, Any]]) -> Iterator[Finding]:
     rows = [row for row in measured if row["status"] == "ok"]
     if backends := _backends_with(rows, check="statistical"):
         message = (
-            f"{backends} draws other random numbers than eager (as for dropout), so the results that depend "
-            "on them were compared in distribution, over many seeds."
+            f"{backends} draws different random numbers from eager (in dropout, for example), so the "
+            "results that depend on them were compared by their distribution over many seeds."
         )
-        yield Finding(
-            "randomness", "info", message, "For a check of every element, profile with dropout at 0."
-        )
+        yield Finding("randomness", "info", message, "To check every element, profile with dropout set to 0.")
     if backends := _backends_with(rows, check="partial"):
-        message = f"Eager doesn't repeat some of its own results, so {backends} couldn't be checked on those."
-        fix = "Pass what changes between calls, such as the next batch, as an argument."
+        message = (
+            f"Some of eager's results change from one call to the next, so {backends} couldn't be checked "
+            "on those."
+        )
+        fix = "Pass anything that changes between calls, such as the next batch, as an argument."
         yield Finding("not-repeatable", "warning", message, fix)
 
 
 def _cached_compiles(tables: Tables) -> Iterator[Finding]:
     if backends := _backends_with(records(tables["totals"]), compile_cached=True):
         message = f"{backends} found code in its cache on disk, so its compile time is that of a warm start."
-        fix = "For a cold start, set TORCHINDUCTOR_CACHE_DIR to an empty folder."
+        fix = "To measure a cold start, set TORCHINDUCTOR_CACHE_DIR to an empty folder."
         yield Finding("compile-cached", "info", message, fix)
 
 

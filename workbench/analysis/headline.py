@@ -1,4 +1,4 @@
-"""The answer of a run, in one sentence."""
+"""Summarizes the result of a run in one sentence."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def headline(totals: pd.DataFrame, graph_count: int) -> str:
 
 
 def best_rival(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
-    """Of these rows of `totals`, the lowest ratio. One that is clearly faster goes first."""
+    """Returns the row of `totals` with the lowest ratio, preferring one whose verdict is "faster"."""
     judged = (row for row in rows if row["ratio"] is not None)
     return min(judged, key=lambda row: (row["verdict"] != "faster", row["ratio"]), default=None)
 

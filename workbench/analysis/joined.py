@@ -1,4 +1,4 @@
-"""The tables of a distributed run: its ranks' rows, and what only the ranks together can show."""
+"""Adds to a distributed run's tables what can only be seen by comparing its ranks."""
 
 from __future__ import annotations
 

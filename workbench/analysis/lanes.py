@@ -1,4 +1,4 @@
-"""A trace laid out for drawing: a lane for each thread and stream, and rows in it where nothing overlaps."""
+"""Lays out a trace for drawing. Each thread and stream gets a lane, with rows in which no events overlap."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ class Lane:
     title: str
     is_python: bool
     events: pd.DataFrame
-    """In order of start, with `start_ns`, `duration_ns` and `row`."""
+    """The events in order of start time, with the added columns `start_ns`, `duration_ns` and `row`."""
 
 
 def lanes(events: pd.DataFrame) -> Iterator[Lane]:
-    """For the events of one backend and rank: streams before threads, and the busiest first."""
+    """Yields the lanes of one backend and rank: streams before threads, and the busiest first."""
     events = events.assign(
         start_ns=(events["start_us"] * 1000).round().astype(np.int64),
         duration_ns=(events["duration_us"] * 1000).round().astype(np.int64),
@@ -33,11 +33,15 @@ def lanes(events: pd.DataFrame) -> Iterator[Lane]:
         for is_python, part in rows.groupby("is_python"):
             starts = part["start_ns"].to_numpy()
             placed = part.assign(row=_rows(starts.tolist(), (starts + part["duration_ns"]).tolist()))
-            yield Lane(name + ", Python frames" * bool(is_python), bool(is_python), placed)
+            yield Lane(f"{name}, Python frames" if is_python else name, bool(is_python), placed)
 
 
 def _rows(starts: list[int], ends: list[int]) -> list[int]:
-    """A span goes under the one that holds it. One that overlaps only in part takes the first free row."""
+    """Assigns a row to each span.
+
+    A span goes one row below the span that contains it. A span that only partly overlaps another takes the
+    first free row.
+    """
     busy_until: dict[int, int] = {}
     rows, depth = [], 0
     for start, end in zip(starts, ends, strict=True):
@@ -53,5 +57,5 @@ def _rows(starts: list[int], ends: list[int]) -> list[int]:
 
 
 def longest(events: pd.DataFrame, most: int) -> pd.DataFrame:
-    """No span is longer than the one that holds it, so what is kept has its callers."""
+    """Keeps the `most` longest events. Their callers are kept too, as no event is longer than its caller."""
     return events if len(events) <= most else events.nlargest(most, "duration_us").sort_index()

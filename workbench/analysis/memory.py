@@ -1,4 +1,4 @@
-"""Questions to the `memory` table: what is alive at a moment, and what follows from it."""
+"""Queries the `memory` table for what is allocated at a given moment, and derives findings from that."""
 
 from __future__ import annotations
 
@@ -12,15 +12,19 @@ from workbench.record.schema import Finding, records
 from workbench.units import signed_percent, size
 
 OWNER = ["category", "module", "file", "line", "frames"]
-_MOSTLY = 0.4
-_WORTH_SAYING_BYTES = 64 * 2**20
+_LARGE_ACTIVATION_SHARE = 0.4
+_NOTABLE_PEAK_BYTES = 64 * 2**20
 _POOR_PREDICTION = 0.05
 
 
 def timeline(
     memory: pd.DataFrame, backend: str | None = None, source: str | None = None, device: str | None = None
 ) -> pd.DataFrame:
-    """The rows of one timeline. By default the first backend's, measured if it was, on the fullest device."""
+    """Returns the rows of one memory timeline.
+
+    The default is the first backend's, measured rather than predicted if both exist, on the device with the
+    highest peak.
+    """
     if memory.empty:
         raise WorkbenchError("This run has no memory timeline.")
     for name, wanted in (("backend", backend), ("source", source), ("device", device)):
@@ -33,7 +37,7 @@ def timeline(
 
 
 def alive(rows: pd.DataFrame, position: int | None = None) -> pd.DataFrame:
-    """By owner, the bytes alive after the event at `position` of a timeline; by default, at its peak."""
+    """Returns the bytes that each owner holds after the event at `position`, by default at the peak."""
     if position is None:
         position = int(rows["allocated_bytes"].argmax()) if len(rows) else 0
     blocks = rows.iloc[: position + 1].drop_duplicates("allocation", keep="last")
@@ -43,9 +47,10 @@ def alive(rows: pd.DataFrame, position: int | None = None) -> pd.DataFrame:
 
 
 def notable_moments(rows: pd.DataFrame, stretches: int) -> list[int]:
-    """Positions that draw a timeline: of each stretch of events the highest and the lowest, so the peak too.
+    """Picks the positions that are needed to draw a timeline.
 
-    What was there from the start is one step up.
+    The events are divided into `stretches` groups, and the highest and lowest point of each are kept, which
+    includes the peak. Memory that was allocated from the start is drawn as a single rise.
     """
     rows = rows.reset_index(drop=True)
     has_times = rows["time_us"].notna().all()
@@ -57,23 +62,23 @@ def notable_moments(rows: pd.DataFrame, stretches: int) -> list[int]:
 
 def memory_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
     for row in records(tables["totals"]):
-        if abs(row["prediction_error"] or 0) > _POOR_PREDICTION and row["peak_bytes"] > _WORTH_SAYING_BYTES:
+        if abs(row["prediction_error"] or 0) > _POOR_PREDICTION and row["peak_bytes"] > _NOTABLE_PEAK_BYTES:
             message = (
-                f"The predicted peak, {size(row['predicted_peak_bytes'])}, is "
-                f"{signed_percent(row['prediction_error'])} from the measured one. "
-                f"An operator needs scratch space that wb.estimate doesn't know of."
+                f"The predicted peak, {size(row['predicted_peak_bytes'])}, differs from the measured one by "
+                f"{signed_percent(row['prediction_error'])}. An operator needs scratch memory that "
+                "wb.estimate doesn't account for."
             )
             yield Finding("prediction-off", "info", message)
     if (memory := tables.get("memory")) is None or memory.empty:
         return
     owners = alive(rows := timeline(memory))
     saved, peak_bytes = owners[owners["category"] == ACTIVATIONS], owners["size_bytes"].sum()
-    if peak_bytes > _WORTH_SAYING_BYTES and saved["size_bytes"].sum() > _MOSTLY * peak_bytes:
+    if peak_bytes > _NOTABLE_PEAK_BYTES and saved["size_bytes"].sum() > _LARGE_ACTIVATION_SHARE * peak_bytes:
         lines = saved.groupby(["file", "line"])["size_bytes"].sum().nlargest(1).reset_index()
         top = next(iter(records(lines)), {})
         message = (
             f"Activations saved for backward are {saved['size_bytes'].sum() / peak_bytes:.0%} of "
             f"{rows['backend'].iloc[0]}'s peak of {size(peak_bytes)}."
-        ) + (f" This line makes the most, {size(top['size_bytes'])}:" if top else "")
-        fix = "wb.plan_checkpoints finds the fastest way under a memory limit."
+        ) + (f" This line allocates the most, {size(top['size_bytes'])}:" if top else "")
+        fix = "Use wb.plan_checkpoints to find the fastest checkpointing that fits a memory limit."
         yield Finding("activation-memory", "info", message, fix, top.get("file"), top.get("line"))

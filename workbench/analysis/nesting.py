@@ -1,4 +1,7 @@
-"""Spans of time as a forest: parents, self time, and values that children inherit. -1 is no parent."""
+"""Nests time spans into call trees, and computes parents, self times and nearest ancestors.
+
+A parent index of -1 means that the span has no parent.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,11 @@ _BLOCK = 2**16
 
 
 def parents(lane: NDArray[Any], start: NDArray[Any], end: NDArray[Any], among: NDArray[np.bool_]) -> Indices:
-    """For each span `among` those chosen, the innermost chosen one in its lane that holds it.
+    """For each span that `among` selects, finds the innermost selected span in its lane that contains it.
 
-    The spans are in order of start, longest first. Two that overlap in part are siblings. A span of no length
-    holds nothing, and on a boundary belongs to the span that starts there, else to the one that ends there.
+    The spans must be sorted by start time, longest first. Two spans that partly overlap are siblings. A span
+    of zero length contains nothing. If it lies on a boundary, it belongs to the span that starts there, or
+    else to the one that ends there.
     """
     found = np.full(len(lane), -1, np.int32)
     chosen = np.flatnonzero(among)
@@ -39,7 +43,7 @@ def parents(lane: NDArray[Any], start: NDArray[Any], end: NDArray[Any], among: N
 
 
 def self_times(parent: Indices, start: NDArray[np.int64], end: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each span's length less the time that its children cover. Where they overlap, it counts once."""
+    """Returns each span's length minus the time that its children cover, counting overlaps once."""
     children = np.flatnonzero(parent >= 0)
     children = children[np.argsort(parent[children], kind="stable")]
     owner, begins, ends = parent[children], start[children], end[children]
@@ -52,10 +56,10 @@ def self_times(parent: Indices, start: NDArray[np.int64], end: NDArray[np.int64]
 
 
 def nearest(parent: Indices, wanted: NDArray[np.bool_]) -> Indices:
-    """For each span, itself if it is `wanted`, else its nearest ancestor that is."""
+    """Returns, for each span, the span itself if it is `wanted`, or else its nearest wanted ancestor."""
     found = np.where(wanted, np.arange(len(parent), dtype=np.int32), parent)
     pending = np.flatnonzero((found >= 0) & ~wanted[found])
-    while len(pending):  # Each turn doubles the distance covered.
+    while len(pending):  # Each iteration doubles the distance covered.
         jumped = found[pending] = found[found[pending]]
         pending = pending[(jumped >= 0) & ~wanted[jumped]]
     return found

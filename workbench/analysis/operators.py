@@ -1,4 +1,4 @@
-"""The `ops` table: events added up by kind and name."""
+"""Builds the `ops` table, which adds up events by kind and name."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ STEP_MARKER = "ProfilerStep#"
 
 
 def parent_positions(events: pd.DataFrame) -> nesting.Indices:
-    """The row of each event's parent, among the events of one trace; -1 where it isn't among them."""
+    """Returns the row of each event's parent among the events of one trace, or -1 if it isn't there."""
     parents = events["parent"].to_numpy(np.int32, na_value=-1)
     numbers = events["event"].to_numpy(np.int32)
     if not len(numbers) or numbers[-1] == len(numbers) - 1:
@@ -24,13 +24,13 @@ def on_gpu(events: pd.DataFrame) -> pd.Series:
 
 
 def summarize(events: pd.DataFrame) -> pd.DataFrame:
-    """For the events of one trace, the largest self time first."""
+    """Adds up the events of one trace by kind and name, the largest self time first."""
     parent, calls = parent_positions(events), events["calls"].to_numpy(np.int64)
     name, kind = pd.factorize(events["name"])[0], pd.factorize(events["kind"])[0]
     is_gpu, is_op = on_gpu(events).to_numpy(), (events["kind"] == "op").to_numpy()
     self_us = events["self_us"].to_numpy() * calls
 
-    # As in torch's own table, an operator that only passes the call to another of its name is one call.
+    # As in torch's own table, an operator that only calls another of the same name counts as one call.
     is_nested = (parent >= 0) & ~is_gpu
     children = np.bincount(parent[is_nested], minlength=len(parent))
     repeats = is_nested & is_op & (name[parent] == name) & (kind[parent] == kind) & (children[parent] == 1)
@@ -59,7 +59,10 @@ def summarize(events: pd.DataFrame) -> pd.DataFrame:
 
 
 def costliest(ops: pd.DataFrame, most: int, backend: str | None = None) -> pd.DataFrame:
-    """A backend's operators and kernels by self time, over all ranks. By default the first backend's."""
+    """Returns a backend's operators and kernels with the largest self time, summed over all ranks.
+
+    The default is the first backend.
+    """
     backend = backend or next(iter(ops["backend"]), None)
     work = ops[(ops["backend"] == backend) & ~ops["kind"].isin(["annotation", "python"])]
     groups = work.groupby(["backend", "kind", "name"], sort=False)

@@ -1,4 +1,4 @@
-"""How many calls it takes for the time that a backend saves to repay its compile."""
+"""Computes how many calls it takes for the time that a backend saves to make up for its compile time."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ class Payback:
     fewest: int | None = None
     most: int | None = None
     instead: str = ""
-    """Why there is no number."""
+    """The reason to show when there is no number of calls."""
 
 
 def payback(row: Mapping[str, Any], baseline: Mapping[str, Any]) -> Payback | None:
-    """For a row of `timings` or `totals`. The saving comes from the paired ratio, with its interval."""
+    """Takes a row of `timings` or `totals`. The saving and its interval come from the paired ratio."""
     if row["verdict"] in _INSTEAD:
         return Payback(instead=_INSTEAD[row["verdict"]])
     baseline_us = baseline.get("median_us") or baseline.get("step_us") or baseline.get("parts_us")

@@ -1,4 +1,4 @@
-"""What only the ranks of a run together can show: who is waited for, and whose graphs differ."""
+"""Compares the ranks of a run, to find which one the others wait for and whose graphs differ."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NUMBERS = re.compile(r"\d[\d.,]*\s?(?:[kMGT]i?B|[nµum]?s\b|%|×)")
 
 
 def joint_headline(totals: pd.DataFrame, graph_count: int) -> str:
-    """Of the slowest rank. A backend that is wrong on any rank is wrong."""
+    """Returns the slowest rank's headline. A backend that is wrong on any rank counts as wrong."""
     rows = records(totals)
     if not rows:
         return headline(totals, graph_count)
@@ -34,7 +34,7 @@ def joint_headline(totals: pd.DataFrame, graph_count: int) -> str:
 
 
 def programs(nodes: pd.DataFrame, ranks: list[int]) -> dict[int, str]:
-    """A letter for each rank, the same for those whose graphs have the same operations."""
+    """Gives each rank a letter. Ranks whose graphs have the same operations get the same letter."""
     letters: dict[tuple[str, ...], str] = {}
     return {
         rank: letters.setdefault(tuple(row["target"] for row in rows), _letter(len(letters)))
@@ -48,7 +48,7 @@ def _letter(number: int) -> str:
 
 
 def _operations(nodes: pd.DataFrame, rank: int) -> list[dict[str, Any]]:
-    """Those of each graph once, at however many shapes it ran and however often it was compiled."""
+    """Lists the operations of each of a rank's graphs once, regardless of input shapes and recompiles."""
     own = nodes.loc[nodes["rank_id"] == rank, ["graph", "node", "target", "file", "line"]]
     graphs: dict[str, list[dict[str, Any]]] = {}
     for row in records(own.drop_duplicates(["graph", "node"])):
@@ -69,12 +69,12 @@ def _straggler(ranks: list[dict[str, Any]], subgraphs: pd.DataFrame) -> Iterator
     *others, last = sorted(ranks, key=lambda row: row["own_us"])
     usual_us, usual_high_us = (statistics.median(r[key] for r in others) for key in ("own_us", "own_high_us"))
     evidence = (
-        f"works for {units.duration(last['own_us'])} a step under {last['backend']}, outside collectives, "
-        f"against {units.duration(usual_us)} for the others"
+        f"spends {units.duration(last['own_us'])} per step outside collectives under {last['backend']}, "
+        f"while the others spend {units.duration(usual_us)}"
     )
     rank = last["rank_id"]
     if last["own_low_us"] <= (1 + _CLEAR_LAG) * usual_high_us:
-        message = f"No rank is a clear straggler. The last, rank {rank}, {evidence}."
+        message = f"No rank is a clear straggler. The slowest, rank {rank}, {evidence}."
         yield rank, Finding("straggler", "info", message)
         return
     own, usual = (
@@ -83,7 +83,10 @@ def _straggler(ranks: list[dict[str, Any]], subgraphs: pd.DataFrame) -> Iterator
     fix = f"run.diff({others[0]['rank_id']}, {rank}) compares its operators with another rank's."
     if pair := next(((a, b) for a, b in zip(own, usual, strict=False) if a != b), None):
         shapes = [units.shortened(text or "", 100) for text in pair]
-        fix = f"Its inputs differ: {shapes[0]} against {shapes[1]}. Share the work out evenly."
+        fix = (
+            f"Its inputs differ: it has {shapes[0]} where another rank has {shapes[1]}. Divide the work "
+            "evenly between the ranks."
+        )
     yield rank, Finding("straggler", "warning", f"Rank {rank} is the straggler: it {evidence}.", fix)
 
 
@@ -99,19 +102,23 @@ def _differing(ranks: list[dict[str, Any]], nodes: pd.DataFrame) -> Iterator[Ran
         own, theirs = next(pair for pair in pairs if pair[0].get("target") != pair[1].get("target"))
         first = f"have {own.get('target')} in place of {theirs.get('target')}"
         if not (own and theirs):
-            first = f"go on with {own['target']}" if own else f"end before {theirs['target']}"
+            first = f"continue with {own['target']}" if own else f"end before {theirs['target']}"
         whose, others_name = units.ranks_named(group), units.ranks_named(usual)
         message = f"The graphs of {whose} differ from those of {others_name}: they {first}."
         fix = (
-            "Look for a branch on the rank or its data, or in run.recompiles for a batch of another size. "
-            "While one rank compiles what the others don't, they wait for it."
+            "Look for code that branches on the rank or on its data, or check run.recompiles for a batch "
+            "of a different size. While one rank compiles a graph that the others don't need, they wait "
+            "for it."
         )
         place = own or theirs
         yield group[0], Finding("ranks-differ", "warning", message, fix, place["file"], place["line"])
 
 
 def folded(findings: pd.DataFrame, ranks: list[int]) -> list[dict[str, Any]]:
-    """For display: what several ranks found alike, but for their figures, once. The rest names its ranks."""
+    """Merges, for display, findings that several ranks share and that differ only in their numbers.
+
+    A finding that doesn't apply to all ranks gets a prefix that names its ranks.
+    """
     groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     for row in records(findings):
         key = row["code"], row["file"], row["line"], _NUMBERS.sub("", row["message"])

@@ -1,4 +1,4 @@
-"""The costs of nodes, added up by module or subgraph, and as rates beside the machine's limits."""
+"""Adds up the costs of nodes by module or subgraph, and compares the rates with the machine's limits."""
 
 from __future__ import annotations
 
@@ -28,12 +28,13 @@ def rollup(
     summed = [f"{phase}_{name}" for phase in ("fwd", "bwd") for name in _BY_CALL] + _HELD
     table = groups[summed].sum(min_count=1)
     table["bwd_tmp_bytes"] = groups["bwd_tmp_bytes"].max()
-    # A sum with a node missing, as `only` and `budget_s` leave them, would pass for the whole.
+    # `only` and `budget_s` can leave nodes unmeasured. A sum without them would be mistaken for the total.
     times = ["fwd_us", "bwd_us"]
     table.loc[groups["fwd_us"].count() < groups.size(), times] = float("nan")
     table.loc[groups["fwd_out_bytes"].count() < groups.size(), table.columns.drop(times)] = float("nan")
     table["nodes"], table["uncounted_nodes"] = groups.size(), groups["uncounted"].count()
-    flops = ["fwd_flops", "bwd_flops"]  # The zeros of views say nothing of the operators without a formula.
+    # Views count as 0 FLOPs. If all the other operators have no formula, the sum is unknown and not 0.
+    flops = ["fwd_flops", "bwd_flops"]
     table.loc[(table[flops].sum(axis=1) == 0) & (table["uncounted_nodes"] > 0), flops] = float("nan")
     time_s = table[times].sum(axis=1, min_count=1).where(lambda time_us: time_us > 0) / 1e6
     for name, measure in (("flops", "flops"), ("bytes", "moved_bytes")):
@@ -43,12 +44,12 @@ def rollup(
 
 
 def _enclosing(module: str) -> list[str]:
-    """The module and all that hold it. The whole model is the empty path."""
+    """Returns the paths of the module and all its ancestors. The whole model has the empty path."""
     parts = module.split(".") if module else []
     return [".".join(parts[:depth]) for depth in range(len(parts) + 1)]
 
 
 def with_places(by_node: pd.DataFrame, nodes: pd.DataFrame) -> pd.DataFrame:
-    """A roll-up by node, with each node's module and source line in place of its count of one."""
+    """Adds each node's module and source line to a roll-up by node, and drops the node count."""
     places = nodes[[*_KEYS["node"], "target", "module", "file", "line"]].drop_duplicates(_KEYS["node"])
     return by_node.drop(columns="nodes").merge(places, on=_KEYS["node"])

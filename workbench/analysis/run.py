@@ -1,4 +1,4 @@
-"""A stored run, with the tables that are derived from it. Nothing is imported until one is asked for."""
+"""A stored run with its derived tables. The code for a table is imported only when it is first used."""
 
 from __future__ import annotations
 
@@ -11,26 +11,26 @@ if TYPE_CHECKING:
 
 
 class AnalyzedRun(StoredRun):
-    """What the views show. For a distributed run, `ranks` and `findings` also compare the ranks."""
+    """The run that the views display. If it is distributed, `ranks` and `findings` also compare the ranks."""
 
     @of_one_rank
     def alive_at_peak(
         self, backend: str | None = None, *, source: str | None = None, device: str | None = None
     ) -> pd.DataFrame:
-        """What holds the memory at a timeline's peak, by category, module and source line, largest first."""
+        """Lists what holds memory at a timeline's peak, by category, module and line, largest first."""
         from workbench.analysis import memory
 
         return memory.alive(memory.timeline(self.memory, backend, source, device))
 
     @of_one_rank
     def rollup(self, by: str = "module") -> pd.DataFrame:
-        """The costs in `nodes` over a step, by `module`, `subgraph` or `node`, with the rates achieved."""
+        """Adds up a step's costs in `nodes` by `module`, `subgraph` or `node`, with the rates achieved."""
         from workbench.analysis.rollup import rollup
 
         return rollup(self.nodes, self.subgraphs, self.meta.get("limits", {}), by)
 
     def best_backends(self) -> pd.DataFrame:
-        """The fastest correct backend for each subgraph, over forward and backward. See `mixed_backend`."""
+        """Picks each subgraph's fastest correct backend, over forward and backward. See `mixed_backend`."""
         import pandas as pd
 
         from workbench.analysis.best import best_backends

@@ -1,4 +1,4 @@
-"""The `steps` table: how long each step took, and what each GPU did meanwhile."""
+"""Builds the `steps` table: how long each step took, and what each GPU did during it."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def matching(names: pd.Series, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
 
 
 class _Busy:
-    """The union of some events' spans."""
+    """The union of some events' time spans. `within` measures how much of an interval they cover."""
 
     def __init__(self, start_us: Times, end_us: Times) -> None:
         reach = np.maximum.accumulate(end_us)
@@ -41,7 +41,7 @@ class _Busy:
 
 
 def step_table(events: pd.DataFrame) -> pd.DataFrame:
-    """A row for each step and GPU of one trace. Without step markers, the whole trace stands for a step."""
+    """Returns a row for each step and GPU of one trace. A trace without step markers counts as one step."""
     spans = events[["kind", "name", "device", "step", "start_us"]].assign(
         end_us=events["start_us"] + events["duration_us"]
     )
@@ -63,7 +63,7 @@ def step_table(events: pd.DataFrame) -> pd.DataFrame:
 
 
 def _remnant(events: pd.DataFrame, numbers: pd.Series) -> NDArray[np.bool_]:
-    """A loop's last ``profiler.step()`` opens one more step, in which nothing runs."""
+    """Marks the empty step that a loop's last ``profiler.step()`` opens."""
     is_work = (events["kind"] == "op") | (on_gpu(events) & events["parent"].notna())
     has_work = numbers.isin(events["step"][is_work].dropna().unique()).to_numpy(bool)
     return np.asarray((np.arange(len(numbers)) == len(numbers) - 1) & ~has_work & has_work.any())
@@ -100,16 +100,16 @@ def _gpu_columns(work: pd.DataFrame, steps: pd.DataFrame) -> Iterator[dict[str, 
 
 
 def whole_steps(steps: pd.DataFrame) -> pd.DataFrame:
-    """The rows that count. The functions below expect no others."""
+    """Drops the empty step at the end of a loop. The functions below expect it to be gone."""
     return steps[~steps["is_remnant"].fillna(False)]
 
 
 def count_steps(steps: pd.DataFrame) -> int:
-    """The marked steps, over all ranks."""
+    """Counts the steps that have a marker, over all ranks."""
     return len(steps.dropna(subset="step").drop_duplicates(["rank_id", "step"]))
 
 
 def means(steps: pd.DataFrame) -> dict[str, float | None]:
-    """Each time of the table, as a mean over steps, GPUs and ranks."""
+    """Returns the mean of each time column, over steps, GPUs and ranks."""
     columns = [name for name in steps if str(name).endswith("_us") and name != "start_us"]
     return {str(name): None if np.isnan(mean := steps[name].mean()) else float(mean) for name in columns}

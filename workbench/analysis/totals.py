@@ -15,12 +15,12 @@ _WEAKEST_FIRST = ("partial", "statistical", "rounding", "elementwise", "referenc
 
 
 def time_column(total: Mapping[str, Any]) -> str:
-    """The column of a row of `totals` that holds the time which it is judged by."""
+    """Returns the name of the time column by which this row of `totals` is judged."""
     return "parts_us" if total["basis"] == "parts" else "step_us"
 
 
 def weighted_timings(timings: pd.DataFrame, subgraphs: pd.DataFrame) -> pd.DataFrame:
-    """`timings` with each row's `label`, `measured_as`, and `calls` of that phase in a step."""
+    """Returns `timings` with each row's `label`, `measured_as`, and the `calls` of its phase in a step."""
     columns = ["subgraph", "label", "measured_as", "calls", "backward_calls", "file", "line"]
     rows = timings.merge(subgraphs[columns], on="subgraph")
     return rows.assign(calls=rows["calls"].where(rows["phase"] == "forward", rows["backward_calls"]))
@@ -29,9 +29,9 @@ def weighted_timings(timings: pd.DataFrame, subgraphs: pd.DataFrame) -> pd.DataF
 def add_up(
     timings: pd.DataFrame, subgraphs: pd.DataFrame, backends: Sequence[str]
 ) -> dict[str, dict[str, Any]]:
-    """For each backend, the columns of `totals` as the sum of these parts gives them, with `sum_us`.
+    """Sums the subgraphs' timings into each backend's columns of `totals`, plus `sum_us`.
 
-    A sum with a part missing would be a wrong number, so there is none.
+    If any subgraph has no time, the sum is left out, because it would be too low.
     """
     rows = records(weighted_timings(timings, subgraphs))
     by_backend = {backend: [row for row in rows if row["backend"] == backend] for backend in backends}

@@ -1,4 +1,4 @@
-"""What an imported trace says, and what it can't."""
+"""Derives the headline and the findings of an imported trace, including what the trace lacks."""
 
 from __future__ import annotations
 
@@ -29,10 +29,10 @@ def headline(steps: pd.DataFrame, *, partial: bool) -> str:
 
 def gaps(events: pd.DataFrame, file_name: str) -> Iterator[Finding]:
     is_gpu = on_gpu(events)
-    if orphans := int((is_gpu & events["parent"].isna()).sum()):
+    if unlinked := int((is_gpu & events["parent"].isna()).sum()):
         message = (
-            f"In {file_name}, {orphans:,} of {counted(int(is_gpu.sum()), 'GPU event')} can't be linked to a "
-            "launch. They count in the totals, and their operator is unknown."
+            f"In {file_name}, {unlinked:,} of {counted(int(is_gpu.sum()), 'GPU event')} can't be linked to a "
+            "launch. They are included in the totals, but their operator is unknown."
         )
         yield Finding("unlinked-kernels", "info", message)
 
@@ -52,17 +52,29 @@ def derive(steps: pd.DataFrame) -> Iterator[Finding]:
         yield Finding("data-loading", "warning", message, "Raise the DataLoader's num_workers.")
     if mean["exposed_communication_us"] > _LARGE_SHARE * mean["window_us"]:
         message = (
-            f"Communication with no compute beside it takes {share('exposed_communication_us', 'window_us')}."
+            "Communication that doesn't overlap with compute takes "
+            f"{share('exposed_communication_us', 'window_us')}."
         )
-        fix = "It includes waiting for other ranks. Import a folder of all ranks, to find a straggler."
+        fix = (
+            "This includes waiting for other ranks. To find a straggler, import a folder with the traces "
+            "of all ranks."
+        )
         alone = steps["rank_id"].nunique() == 1
         yield Finding("exposed-communication", "warning", message, fix if alone else None)
     if mean["idle_us"] > _MOSTLY_IDLE * mean["window_us"]:
-        fix = "The host doesn't keep it fed: look at data loading and synchronisation, or try CUDA graphs."
+        fix = (
+            "The CPU doesn't launch work fast enough. Check data loading and synchronisation, or try CUDA "
+            "graphs."
+        )
         yield Finding("gpu-idle", "warning", f"The GPU is idle for {share('idle_us', 'window_us')}.", fix)
     if not count_steps(steps):
         message = "The trace has no step markers, so the time of a step is unknown."
-        yield Finding("no-steps", "info", message, "Give torch.profiler a schedule, and call its step().")
+        yield Finding(
+            "no-steps",
+            "info",
+            message,
+            "Give torch.profiler a schedule, and call its step() after each step.",
+        )
 
 
 def straggler(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
@@ -79,14 +91,15 @@ def straggler(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
     rank_id = times.index[int(times.argmin() if communicates else times.argmax())]
     own_us, others_us = float(times[rank_id]), float(times.drop(rank_id).median())
     evidence = (
-        f"spends {duration(own_us)} of {unit} in collectives, where the others wait for {duration(others_us)}"
+        f"spends {duration(own_us)} of {unit} in collectives, while the others wait there for "
+        f"{duration(others_us)}"
         if communicates
-        else f"takes {duration(own_us)} for {unit}, and the others {duration(others_us)}"
+        else f"takes {duration(own_us)} for {unit}, while the others take {duration(others_us)}"
     )
     among = f" Only {ranks} of {world_size} ranks were imported." if world_size and world_size > ranks else ""
     if abs(own_us - others_us) > _CLEAR_LAG * by_rank["duration_us"].mean():
-        fix = "Diff its trace against another rank's, to see what it does meanwhile."
+        fix = "Diff its trace against another rank's, to see what it does while the others wait."
         yield Finding("straggler", "warning", f"Rank {rank_id} is the straggler: it {evidence}.{among}", fix)
     else:
-        message = f"No rank is a clear straggler. The last, rank {rank_id}, {evidence}.{among}"
+        message = f"No rank is a clear straggler. The slowest, rank {rank_id}, {evidence}.{among}"
         yield Finding("straggler", "info", message)

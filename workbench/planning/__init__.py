@@ -1,1 +1,1 @@
-"""The checkpoint planner: a graph as a chain of stages, and the fastest way through it under a limit."""
+"""Plans activation checkpoints: cuts a graph into stages, and finds the fastest schedule within a limit."""

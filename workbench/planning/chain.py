@@ -11,35 +11,38 @@ from typing import NamedTuple, Union
 
 @dataclass(frozen=True)
 class Stage:
-    """Bytes are beyond the stage's input, which whoever keeps it accounts for."""
+    """The costs of one stage. The sizes exclude its input, which is counted where it is kept."""
 
     forward_us: float
     backward_us: float
     output_bytes: int
-    """What it hands to the next stage alone."""
+    """The outputs that only the next stage reads."""
     kept_bytes: int
-    """What is alive after a forward that saves for backward, outputs included."""
+    """The memory that is still allocated after a forward that saves for backward, including outputs."""
     forward_peak_bytes: int
     bare_peak_bytes: int
-    """Of a forward that saves nothing."""
+    """The peak of a forward that saves nothing for backward."""
     backward_peak_bytes: int
-    """With what it kept, the gradient that comes in, and those that it makes."""
+    """The peak of the backward, including what was saved, the incoming gradient and the new gradients."""
     gradient_bytes: int = 0
-    """The gradients of weights and shared values that it leaves, less those that it uses up."""
+    """The gradients of weights and shared values that its backward leaves, minus those that it consumes."""
     shared_bytes: int = 0
     """The outputs that stay for the rest of the step: the model's own, and those that skip a stage."""
     incoming_bytes: int = 0
-    """The gradient of what it hands on."""
+    """The gradient of the outputs that it passes to the next stage."""
 
 
 class Checkpoint(NamedTuple):
-    """Runs its stages without saving anything, and later again, as `inner` says."""
+    """Runs its stages without saving anything, and recomputes them later with the schedule `inner`."""
 
     inner: Schedule
 
 
 Schedule = tuple[Union[int, Checkpoint], ...]  # noqa: UP007
-"""In order. A number is a stage that saves for backward. The last entry is always one."""
+"""The entries run in order.
+
+A number is a stage that saves for backward, and the last entry is always a number.
+"""
 
 
 def stages_in(entry: int | Checkpoint) -> list[int]:
@@ -53,8 +56,10 @@ class Cost(NamedTuple):
 
 
 class Chain:
-    """The last stage is the loss. The stages `first` to `last` make a subproblem: run them forward and
-    backward, given their input. It is the step's own forward if `last` is the loss, and else a recomputation.
+    """A sequence of stages, of which the last is the loss.
+
+    The stages `first` to `last` form a subproblem: to run them forward and backward, given their input. If
+    `last` is the loss, that is the step's own forward pass. Otherwise it is a recomputation.
     """
 
     def __init__(self, stages: Sequence[Stage], resident_bytes: int = 0) -> None:
@@ -63,16 +68,19 @@ class Chain:
         self._gradients = [0, *itertools.accumulate(stage.gradient_bytes for stage in stages[::-1])][::-1]
 
     def around_forward(self, stage: int, last: int) -> int:
-        """What else is alive while the stage runs forward, besides what the schedule keeps."""
+        """Returns what else is in memory during the stage's forward, besides what the schedule keeps."""
         if last == self.end:
             return self._shared[stage]
         return self._shared[-1] + self._gradients[last + 1] + self.stages[last].incoming_bytes
 
     def kept(self, stage: int, last: int) -> int:
-        """Shared outputs are counted apart. A recomputation makes second copies of them."""
+        """Returns the bytes that the stage keeps for backward.
+
+        Shared outputs are counted separately, except in a recomputation, which makes second copies of them.
+        """
         return self.stages[stage].kept_bytes - self.stages[stage].shared_bytes * (last == self.end)
 
-    def need_to_save(self, stage: int, last: int) -> int:
+    def peak_when_saving(self, stage: int, last: int) -> int:
         own = self.stages[stage]
         around_backward = (
             self._shared[-1] + self._gradients[stage + 1] - own.shared_bytes * (last == self.end)
@@ -82,8 +90,8 @@ class Chain:
             around_backward + own.backward_peak_bytes,
         )
 
-    def needs_to_pass(self, first: int, last: int) -> list[int]:
-        """For each stage before `last`, the need of running from `first` through it, saving nothing."""
+    def peaks_without_saving(self, first: int, last: int) -> list[int]:
+        """Returns, for each stage before `last`, the peak of a run from `first` to it that saves nothing."""
         needs = (
             self.around_forward(n, last)
             + self.stages[n].bare_peak_bytes
@@ -101,11 +109,11 @@ class Chain:
         last, held, peak = stages_in(schedule[-1])[-1], 0, 0
         for entry in schedule:
             if isinstance(entry, int):
-                peak = max(peak, held + self.need_to_save(entry, last))
+                peak = max(peak, held + self.peak_when_saving(entry, last))
                 held += self.kept(entry, last)
             else:
                 inside = stages_in(entry)
-                passing = self.needs_to_pass(inside[0], last)[len(inside) - 1]
+                passing = self.peaks_without_saving(inside[0], last)[len(inside) - 1]
                 peak = max(peak, held + passing, held + self._peak(entry.inner))
                 held += self.stages[inside[-1]].output_bytes
         return peak
@@ -114,18 +122,18 @@ class Chain:
         return tuple(range(self.end + 1))
 
     def in_segments(self, starts: Sequence[int]) -> Schedule:
-        """A checkpoint from each of `starts` to the next. The stages from the last one on save."""
+        """Makes a checkpoint from each of `starts` to the next. Stages after the last one save as usual."""
         segments = (Checkpoint(tuple(range(*bounds))) for bounds in itertools.pairwise(starts))
         return (*segments, *range(starts[-1], self.end + 1))
 
     def square_root(self, starts: Sequence[int]) -> Schedule:
-        """Chen's rule for the layers that begin at `starts`: about √n segments of equal length."""
+        """Applies Chen's rule to the layers that begin at `starts`: about √n segments of equal length."""
         count = max(round(math.sqrt(len(starts))), 1)
         return self.in_segments([starts[n * len(starts) // count] for n in range(count)])
 
 
 def recomputed(schedule: Schedule) -> Iterator[int]:
-    """Each stage once for each time that it runs again."""
+    """Yields each stage once for each time that it is recomputed."""
     for entry in schedule:
         if isinstance(entry, Checkpoint):
             yield from stages_in(entry)

@@ -1,4 +1,4 @@
-"""Where a graph can be cut into a chain of stages."""
+"""Finds where a graph can be cut into a chain of stages."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _MOST_STAGES = 128
 
 
 def node_keys(module: GraphModule) -> dict[Node, Hashable]:
-    """Names for the operations on tensors that hold when the model is traced again, at other sizes."""
+    """Gives each tensor operation a key that stays the same when the model is traced again at other sizes."""
     seen: collections.Counter[Hashable] = collections.Counter()
     keys: dict[Node, Hashable] = {}
     for node in operations(module):
@@ -43,7 +43,7 @@ class Cuts:
     """The inputs that the graph changes in place, such as BatchNorm's statistics."""
 
     def subgraphs(self, module: GraphModule) -> list[FxSubgraph] | None:
-        """None for a graph that hasn't these stages."""
+        """Cuts the graph into these stages. Returns None if the graph doesn't have them."""
         subgraphs = _cut_at(module, node_keys(module), self.starts)
         return subgraphs if len(subgraphs) == len(self.starts) else None
 
@@ -59,7 +59,10 @@ def _cut_at(
 
 
 class _Writes(OperatorObserver):
-    """Which node makes each storage, and which later ones change it. Nodes go by position."""
+    """Records which node creates each storage, and which later nodes change it.
+
+    Nodes are identified by their position.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -93,19 +96,22 @@ class _Writes(OperatorObserver):
         self.saved.update(self.identify(tensor))
 
     def identify(self, value: Any) -> set[tuple[int, int]]:
-        """Its storages, each as the node that made it and a number of its own."""
+        """Identifies each of the value's storages by its creating node's position and a unique number."""
         return {self._born.get(storage, (-1, -1)) for storage in storages_in(value)}
 
 
 def saving_nothing(
     note: Callable[[Tensor], None] = lambda tensor: None,
 ) -> torch.autograd.graph.saved_tensors_hooks:
-    """As in a checkpoint's first pass: autograd records the operations, and keeps no tensor."""
+    """Makes autograd record operations but save no tensor, as in a checkpoint's first pass."""
     return torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
 
 
 def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequence[Any]]:
-    """Runs the graph once, in little memory, to see its writes. Also gives its outputs."""
+    """Finds the cuts, and also returns the graph's outputs.
+
+    It runs the graph once, in little memory, to see what the graph changes in place.
+    """
     nodes, writes = list(keys := node_keys(module)), _Writes()
     positions = {node.name: position for position, node in enumerate(nodes)}
 
@@ -126,7 +132,7 @@ def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequenc
         if writes.changed & set(map(id, storages_in(value)))
     )
     starts = [keys[nodes[position]] for position in _thinned(*_starts(nodes, writes, storages))]
-    # A cut inside vmap or the like moves on, so the pieces have the last word.
+    # A cut inside vmap or a similar region is moved, so the final starts are read from the subgraphs.
     subgraphs = _cut_at(module, keys, starts)
     firsts = (next((keys[node] for node in subgraph.nodes if node in keys), None) for subgraph in subgraphs)
     return Cuts([key for key in firsts if key is not None], written), outputs
@@ -135,10 +141,11 @@ def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequenc
 def _starts(
     nodes: Sequence[Node], writes: _Writes, storages: Mapping[str, set[Any]]
 ) -> tuple[list[int], list[int]]:
-    """At the edges of repeated blocks, whatever crosses them; and elsewhere, where one activation does
-    that is saved for backward anyway.
+    """Returns the required and the optional positions at which a stage may start.
 
-    So a residual connection keeps its branch in one stage, while masks and the like cross any cut.
+    The edges of repeated blocks are required, whatever crosses them. Any other position is optional if only
+    one activation crosses it, and that activation is saved for backward anyway. So a residual connection
+    keeps its branch in one stage, while masks and the like may cross any cut.
     """
     position_of = {node: position for position, node in enumerate(nodes)}
     block_of = blocks.repeated_blocks(nodes)
@@ -151,7 +158,7 @@ def _starts(
             crossing[position + 1 : last_use + 1] += 1
             unsaved[position + 1 : last_use + 1] += not storages[node.name] & writes.saved
     forbidden: set[int] = set()
-    # A checkpoint keeps its input to start from again, so nothing may change that afterwards.
+    # A checkpoint recomputes from its saved input, so nothing may change that input afterwards.
     for born, changed in writes.spans:
         forbidden.update(range(born + 1, changed + 1))
     required, optional, has_work = [0], list[int](), False
@@ -160,7 +167,7 @@ def _starts(
         has_work |= position - 1 in writes.fresh
         is_narrow = crossing[position] == 1 and not unsaved[position]
         if position in edges and not has_work and optional and optional[-1] > required[-1]:
-            optional.pop()  # Only views lie between the two.
+            optional.pop()  # Only views lie between that cut and this edge.
             has_work = True
         if (
             has_work
@@ -174,7 +181,7 @@ def _starts(
 
 
 def _thinned(required: list[int], optional: list[int]) -> list[int]:
-    """The dynamic program's time is cubic in the stages."""
+    """Limits the number of stages, because the dynamic program takes time cubic in that number."""
 
     def evenly(positions: list[int], most: int) -> list[int]:
         return (

@@ -1,4 +1,7 @@
-"""One call of a model as a chain: traced, cut into stages, and measured with its loss and what it holds."""
+"""Turns one call of a model into a chain: traces it, cuts it into stages, and measures them.
+
+The measurements include the loss, and the memory that stays allocated throughout the step.
+"""
 
 from __future__ import annotations
 
@@ -19,14 +22,14 @@ from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
 from workbench.planning.chain import Chain, Stage
 from workbench.planning.cuts import Cuts, find_cuts
-from workbench.planning.planned import Routed, twin_of
+from workbench.planning.planned import RoutedForward, sharing_copy
 from workbench.planning.stage_costs import dense_bytes, detached, measure_stage, measure_stages, storage_bytes
 from workbench.split.fx_subgraph import FxSubgraph, uncut
 from workbench.state.mutations import MutationTracker
 from workbench.state.tensor_store import TensorStore
 
 _BOOKKEEPING_BYTES = 2**13
-"""For each stage: a checkpoint keeps the state of the random number generator."""
+"""The overhead for each stage: a checkpoint keeps the state of the random number generator."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,10 @@ class _Traced(NamedTuple):
 
 
 def measure_chain(call: ModelCall) -> MeasuredChain:
-    """Traces the model, and runs its graph with nothing saved, then stage by stage. No trace of it stays."""
+    """Traces the model, and runs its graph once with nothing saved, then stage by stage.
+
+    The model is left unchanged.
+    """
     traced: list[_Traced] = []
 
     def handler(graph: GraphModule) -> Callable[..., Any]:
@@ -67,11 +73,11 @@ def measure_chain(call: ModelCall) -> MeasuredChain:
 
         return run
 
-    twin = twin_of(call.model)
-    twin.forward = Routed(twin, handler, twin)
+    copy = sharing_copy(call.model)
+    copy.forward = RoutedForward(copy, handler, copy)
     with contextlib.ExitStack() as stack:
         stack.callback(traced.clear)
-        step = call.step(twin, stack.enter_context(contextlib.closing(TensorStore())))
+        step = call.step(copy, stack.enter_context(contextlib.closing(TensorStore())))
         stack.callback(step.close)
         if any(tensor.is_meta for tensor in step.tensors()):
             raise OptionError("The planner runs each stage, so nothing may be on the meta device.")
@@ -103,14 +109,14 @@ def measure_chain(call: ModelCall) -> MeasuredChain:
 
 
 def _roots(outputs: Mapping[Any, Any], starts: list[Tensor], seeds: list[Tensor] | None) -> dict[Any, Tensor]:
-    """The graph's outputs that a gradient reaches."""
+    """Returns the graph's outputs that receive a gradient."""
     leaves = {node: o for node, o in outputs.items() if isinstance(o, Tensor) and o.requires_grad}
     found = torch.autograd.grad(starts, list(leaves.values()), seeds, allow_unused=True)
     return {node: leaves[node] for node, gradient in zip(leaves, found, strict=True) if gradient is not None}
 
 
 def _read_by_loss(output: Any, loss: Callable[[Any], Tensor] | None, outputs: Sequence[Any]) -> list[Tensor]:
-    """Besides the graph's `outputs`: its targets, and weights of its own."""
+    """Returns what the loss reads besides the graph's `outputs`, such as its targets and its own weights."""
     if loss is None:
         return []
     with contextlib.closing(TensorStore()) as tensor_store:
@@ -125,7 +131,10 @@ def _read_by_loss(output: Any, loss: Callable[[Any], Tensor] | None, outputs: Se
 def _loss_stage(
     output: Any, loss: Callable[[Any], Tensor] | None, roots: Sequence[Tensor], device: torch.device
 ) -> Stage:
-    """It leaves the gradients of `roots`. Without a loss, those are all that is known of it."""
+    """Measures the loss as a stage that leaves the gradients of `roots`.
+
+    Without a loss function, only the size of those gradients is known.
+    """
     gradient_bytes = dense_bytes(roots)
     if loss is None:
         return Stage(0, 0, 0, 0, 0, 0, gradient_bytes, gradient_bytes)

@@ -1,4 +1,4 @@
-"""``plan_checkpoints``: from a model and a memory limit to a plan."""
+"""``plan_checkpoints``: makes a checkpoint plan from a model and a memory limit."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class Plan:
             *(("rotor", schedule) for schedule in _frontier(chain, slots)),
         ]
         found = rotor.Solution(chain, memory_limit - chain.resident_bytes, slots).schedule(slots)
-        # Rounding to slots may cost the last few bytes, which another schedule has to spare.
+        # Rounding sizes up to slots can rule out a schedule that just fits, so the others are candidates too.
         candidates = [*(schedule for _, schedule in schedules), *filter(None, [found]), lowest]
         self._schedule = min(
             (s for s in candidates if chain.cost(s).peak_bytes <= memory_limit), key=chain.cost
@@ -78,7 +78,10 @@ class Plan:
         )
 
     def apply(self, model: Module) -> Module:
-        """A module of `model`'s class that shares its parameters and buffers, and trains under the plan."""
+        """Returns a module of `model`'s class that trains under the plan.
+
+        It shares its parameters and buffers with `model`.
+        """
         if not isinstance(model, torch.nn.Module):
             raise OptionError(f"apply needs the module, not {type(model).__name__}.")
         return planned(model, self._measured.cuts, self._schedule)
@@ -91,7 +94,7 @@ class Plan:
             for label, schedule in named.values():
                 step = self._call.step(planned(self._call.model, self._measured.cuts, schedule), tensor_store)
                 stack.callback(step.close)
-                # Unchecked, because a reference without checkpoints is the very thing that may not fit.
+                # The results aren't checked, because the reference without checkpoints may not fit in memory.
                 variants.append(Variant(label, StepWorkload(step, CompileCache()), EAGER, check=None))
             outcomes = compare(variants, Settings(patience=0))
         for label, outcome in outcomes.items():
@@ -129,7 +132,7 @@ def make_plan(
 
 
 def _layer_starts(subgraphs: Sequence[FxSubgraph]) -> list[int]:
-    """The stages at which a repeated block begins or ends; all of them, if nothing repeats."""
+    """Returns the stages at which a repeated block begins or ends, or all stages if nothing repeats."""
     block_of = blocks.repeated_blocks([node for subgraph in subgraphs for node in subgraph.nodes])
     owners = [block_of.get(subgraph.nodes[-1], n) for n, subgraph in enumerate(subgraphs)]
     return [n for n, owner in enumerate(owners) if not n or owner != owners[n - 1]]

@@ -1,4 +1,4 @@
-"""A module that shares another's parameters, and trains under a schedule."""
+"""Builds a module that shares another module's parameters, and trains under a checkpoint schedule."""
 
 from __future__ import annotations
 
@@ -22,31 +22,34 @@ from workbench.planning.cuts import Cuts
 from workbench.planning.program import Program
 from workbench.split.fx_subgraph import uncut
 
-_abandoned: list[routing.Route] = []
+_routes_to_close: list[routing.Route] = []
 
 
-def twin_of(model: Module) -> Module:
-    """Another module of its class, which holds the very same parameters, buffers and submodules."""
+def sharing_copy(model: Module) -> Module:
+    """Returns another module of the same class, with the very same parameters, buffers and submodules."""
     model = tracing.uncompiled(model)
-    twin = shallow_copy(model)
-    if isinstance(own := vars(twin).get("forward"), Routed):
-        twin.forward = own.original
-    if getattr(twin.forward, "__self__", None) is model:
-        twin.forward = types.MethodType(twin.forward.__func__, twin)
-    return twin
+    copy = shallow_copy(model)
+    if isinstance(own := vars(copy).get("forward"), RoutedForward):
+        copy.forward = own.original
+    if getattr(copy.forward, "__self__", None) is model:
+        copy.forward = types.MethodType(copy.forward.__func__, copy)
+    return copy
 
 
-class Routed:
-    """A `forward` whose one graph goes to `handler`. It has a Dynamo of its own, and so its own limits."""
+class RoutedForward:
+    """A `forward` that is traced as one graph, which is passed to `handler`.
+
+    It has its own Dynamo cache, and so its own recompile limits.
+    """
 
     def __init__(
         self,
-        twin: torch.nn.Module,
+        copy: torch.nn.Module,
         handler: Callable[[GraphModule], Callable[..., Any]],
         model: torch.nn.Module,
     ) -> None:
-        self.original = self.__wrapped__ = twin.forward
-        self._twin, self._model, self._training = twin, model, model.training
+        self.original = self.__wrapped__ = copy.forward
+        self._copy, self._model, self._training = copy, model, model.training
         self._compiled = torch.compile(self.original, backend=tracing.as_traced, fullgraph=True)
         self._modes = modes = list[Any]()
 
@@ -60,18 +63,19 @@ class Routed:
             return run
 
         self._route = routing.Route(compile)
-        # Not closed by the collector itself, which may run while Dynamo is at work on the same code.
-        weakref.finalize(self, _abandoned.append, self._route)
-        while _abandoned:
-            _abandoned.pop().close()
+        # The garbage collector only queues the route for closing, as it may run while Dynamo compiles the
+        # same code.
+        weakref.finalize(self, _routes_to_close.append, self._route)
+        while _routes_to_close:
+            _routes_to_close.pop().close()
 
     @tracing.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._twin.training = self._model.training  # They share their submodules, and so their mode.
+        self._copy.training = self._model.training  # They share their submodules, and so their mode.
         if not torch.is_grad_enabled() or (self._training and not self._model.training):
             return self.original(*args, **kwargs)
         try:
-            # A FLOP counter or the like sees the graph's operators, and Dynamo doesn't see it.
+            # A dispatch mode, such as a FLOP counter, sees the graph's operators but is hidden from Dynamo.
             with (
                 dispatch.modes_set_aside() as self._modes[:],
                 module_calls.undiverted(),
@@ -93,7 +97,7 @@ class Routed:
 
     def __reduce__(self) -> NoReturn:
         raise WorkbenchError(
-            "A planned module can't be copied or pickled. Use its state_dict, or the original."
+            "A planned module can't be copied or pickled. Use its state_dict, or the original module."
         )
 
 
@@ -101,14 +105,14 @@ def planned(model: Module, cuts: Cuts, schedule: Schedule) -> Module:
     def handler(graph: GraphModule) -> Callable[..., Any]:
         if (subgraphs := cuts.subgraphs(graph)) is None:
             raise WorkbenchError(
-                "This call runs other operations than the one that was planned. Plan for it."
+                "This call runs other operations than the call that was planned. Make a new plan for it."
             )
         return Program(uncut(graph, "", ""), subgraphs, schedule, cuts.written)
 
     def train(mode: bool = True) -> Module:
-        twin.training = tracing.uncompiled(model.train(mode)).training
-        return twin
+        copy.training = tracing.uncompiled(model.train(mode)).training
+        return copy
 
-    twin = twin_of(model)
-    vars(twin).update(forward=Routed(twin, handler, tracing.uncompiled(model)), train=train)
-    return twin
+    copy = sharing_copy(model)
+    vars(copy).update(forward=RoutedForward(copy, handler, tracing.uncompiled(model)), train=train)
+    return copy

@@ -1,4 +1,7 @@
-"""A schedule as Python that calls ``torch.utils.checkpoint``. What a plan prints is what it runs."""
+"""Turns a schedule into Python code that calls ``torch.utils.checkpoint``.
+
+A plan runs the same code that it prints.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +24,7 @@ _RESERVED = re.compile(r"x\d*|stages(_\d+(_to_\d+)?(_again)*)?|checkpoint|changi
 
 
 def label_of(subgraph: FxSubgraph) -> str:
-    """The module that holds the stage, or its first and last."""
+    """Names a stage by its module, or by its first and last module if it spans several."""
     paths = [path for node in subgraph.nodes if (path := graph_meta.module_path(node))] or [
         subgraph.nodes[0].name
     ]
@@ -29,7 +32,10 @@ def label_of(subgraph: FxSubgraph) -> str:
 
 
 class Program:
-    """`stages[n]` runs a stage with its weights. ``x`` is what a stage hands to the next alone."""
+    """The code of a schedule.
+
+    In it, `stages[n]` runs a stage with its weights, and ``x`` is a value that only the next stage reads.
+    """
 
     def __init__(
         self, whole: FxSubgraph, subgraphs: Sequence[FxSubgraph], schedule: Schedule, written: Collection[str]
@@ -38,7 +44,9 @@ class Program:
         self._bound = {node for node in whole.inputs if graph_meta.is_weight(node)}
         self._written = {node for node in whole.inputs if graph_meta.input_name(node) in written}
         shared = shared_values(whole, subgraphs)
-        self._names = {node: node.name + "_" * bool(_RESERVED.fullmatch(node.name)) for node in shared}
+        self._names = {
+            node: f"{node.name}_" if _RESERVED.fullmatch(node.name) else node.name for node in shared
+        }
         for subgraph in subgraphs:
             handed = (node for node in subgraph.outputs if node not in shared)
             self._names.update({node: f"x{n + 1 if n else ''}" for n, node in enumerate(handed)})
@@ -59,7 +67,7 @@ class Program:
         lines = self._functions[name] = [f"def {name}({self._listed(inputs)}):"]
         live = {self._names[node] for node in inputs}
         for entry in schedule:
-            takes, gives = self._ends(stages_in(entry))
+            takes, gives = self._inputs_and_outputs(stages_in(entry))
             if isinstance(entry, Checkpoint):
                 call = self._checkpoint(entry, takes, gives)
             else:
@@ -73,23 +81,26 @@ class Program:
                 name for name in live - set(map(self._names.get, gives)) if re.fullmatch(r"x\d*", name)
             )
             live = live.difference(spent).union(map(self._names.__getitem__, gives))
-            lines += [f"    del {', '.join(spent)}"] * bool(spent)
+            if spent:
+                lines.append(f"    del {', '.join(spent)}")
         lines.append(f"    return [{self._listed(outputs)}]")
 
     def _checkpoint(self, entry: Checkpoint, takes: Sequence[Node], gives: Sequence[Node]) -> str:
         first, *_, last = 2 * stages_in(entry)
-        name = f"stages_{first}" + f"_to_{last}" * (last > first)
+        name = f"stages_{first}_to_{last}" if last > first else f"stages_{first}"
         while name in self._functions:
             name += "_again"
         self._define(name, entry.inner, takes, gives)
         changes = any(
             self._written.intersection(subgraph.inputs) for subgraph in self._subgraphs[first : last + 1]
         )
-        options = "use_reentrant=False" + f", context_fn=changing({first}, {last})" * changes
+        options = "use_reentrant=False"
+        if changes:
+            options += f", context_fn=changing({first}, {last})"
         return f"checkpoint({', '.join(filter(None, [name, self._listed(takes), options]))})"
 
-    def _ends(self, stages: Sequence[int]) -> tuple[list[Node], list[Node]]:
-        """What some consecutive stages take from earlier ones, and what they give to later ones."""
+    def _inputs_and_outputs(self, stages: Sequence[int]) -> tuple[list[Node], list[Node]]:
+        """Returns the values that consecutive stages take from earlier stages, and give to later ones."""
         inside, later = self._subgraphs[stages[0] : stages[-1] + 1], self._subgraphs[stages[-1] + 1 :]
         made = [node for subgraph in inside for node in subgraph.outputs]
         takes = [n for subgraph in inside for n in subgraph.inputs if n not in self._bound and n not in made]
@@ -111,7 +122,7 @@ class Program:
         stages = [functools.partial(self._run, subgraph, values) for subgraph in self._subgraphs]
         namespace: dict[str, Any] = {"stages": stages, "checkpoint": checkpoint, "changing": changing}
         exec(self._code, namespace)
-        # Taken out, or the function and its namespace would keep each other, and the inputs, alive.
+        # Without the pop, the function and its namespace would form a cycle that keeps the inputs alive.
         results = namespace.pop("forward")(*(values[node] for node in self._arguments))
         found = {**values, **dict(zip(self._results, results, strict=True))}
         return [_output(node, found) for node in self._whole.outputs]
@@ -128,7 +139,10 @@ def _output(node: Any, found: dict[Node, Any]) -> Any:
 
 
 def _changed_once(tensors: Sequence[Tensor]) -> tuple[Any, Any]:
-    """A recomputation sees the tensors as the first pass found them, and leaves them as it found them."""
+    """Returns the contexts for a checkpoint whose stages change `tensors` in place.
+
+    The recomputation sees the values from before the first pass, and its own changes are undone afterwards.
+    """
     before = [tensor.detach().clone() for tensor in tensors]
 
     class Recomputing(contextlib.AbstractContextManager[None]):
@@ -144,4 +158,4 @@ def _changed_once(tensors: Sequence[Tensor]) -> tuple[Any, Any]:
 
 def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
     for tensor, value in zip(tensors, values, strict=True):
-        tensor.data.copy_(value)  # Through `data`, so that autograd counts no write.
+        tensor.data.copy_(value)  # Writing through `data` keeps autograd from counting it as a change.

@@ -1,8 +1,11 @@
-"""The fastest schedule under a memory limit, by the dynamic program of Beaumont et al., "Optimal
-checkpointing for heterogeneous chains" (2019). The first stage of a subproblem either saves for backward, or
-starts a checkpoint that ends before some later stage.
+"""Finds the fastest schedule under a memory limit.
 
-Two things are added: gradients of weights pile up as the backward pass goes on, and shared values stay.
+It uses the dynamic program of Beaumont et al., "Optimal checkpointing for heterogeneous chains" (2019). The
+first stage of a subproblem either saves for backward, or starts a checkpoint that ends before some later
+stage.
+
+Two things are added here: the gradients of weights accumulate during the backward pass, and shared values
+stay allocated.
 """
 
 from __future__ import annotations
@@ -15,16 +18,21 @@ from workbench.planning.chain import Chain, Checkpoint, Schedule
 
 
 class Solution:
-    """For every budget up to `budget_bytes`, which is counted in `slots`. Each size is rounded up."""
+    """The best schedules for every budget up to `budget_bytes`.
+
+    The budget is divided into `slots`, and each size is rounded up to whole slots. `room` is a number of free
+    slots.
+    """
 
     def __init__(self, chain: Chain, budget_bytes: int, slots: int) -> None:
         self._chain, self._budget_bytes, self.slots = chain, max(budget_bytes, 1), slots
         count, self._room = chain.end + 1, np.arange(slots + 1)
         self._before_us = np.cumsum([0, *(stage.forward_us for stage in chain.stages)])
-        # The time of recomputation, by first stage, last stage and room.
+        # The least recomputation time, indexed by first stage, last stage and room.
         self._best = np.full((count, count, slots + 1), np.inf)
         for last in range(count):
-            # By the stage that follows a checkpoint: the time until it, and from it on with its input held.
+            # For each stage that could follow a checkpoint: the forward time before it, plus the best time
+            # from it on while its input is held.
             onward = np.full((count, slots + 1), np.inf)
             for first in range(last, -1, -1):
                 best = self._if_saving(first, last)
@@ -51,13 +59,13 @@ class Solution:
         times = np.zeros(self.slots + 1)
         if first < last:
             times = self._holding(self._best[first + 1, last], chain.kept(first, last))
-        times[: self._slots(chain.need_to_save(first, last))] = np.inf
+        times[: self._slots(chain.peak_when_saving(first, last))] = np.inf
         return times
 
     def _if_checkpointing(self, first: int, last: int, onward: np.ndarray) -> np.ndarray:
-        """By the checkpoint's last stage, and room."""
+        """Returns the times if `first` starts a checkpoint, indexed by its last stage and by room."""
         times = onward + self._best[first, first:last] - self._before_us[first]
-        needs = np.array([self._slots(need) for need in self._chain.needs_to_pass(first, last)])
+        needs = np.array([self._slots(need) for need in self._chain.peaks_without_saving(first, last)])
         times[:, : needs[-1]][self._room[: needs[-1]] < needs[:, None]] = np.inf
         return times  # type: ignore[no-any-return]
 
@@ -82,16 +90,18 @@ class Solution:
 
 
 def smallest(chain: Chain) -> Schedule:
-    """A schedule of the lowest peak that there is, counted in bytes."""
+    """Returns a schedule with the lowest possible peak, computed in exact bytes instead of slots."""
     count = chain.end + 1
     peak, choice = np.zeros((count, count), np.int64), np.full((count, count), -1)
     outputs = np.array([stage.output_bytes for stage in chain.stages])
     for last in range(count):
-        peak[last, last] = chain.need_to_save(last, last)
+        peak[last, last] = chain.peak_when_saving(last, last)
         for first in range(last - 1, -1, -1):
-            saving = max(chain.need_to_save(first, last), chain.kept(first, last) + peak[first + 1, last])
+            saving = max(chain.peak_when_saving(first, last), chain.kept(first, last) + peak[first + 1, last])
             onward = outputs[first:last] + peak[first + 1 : last + 1, last]
-            needs = np.maximum(chain.needs_to_pass(first, last), np.maximum(onward, peak[first, first:last]))
+            needs = np.maximum(
+                chain.peaks_without_saving(first, last), np.maximum(onward, peak[first, first:last])
+            )
             peak[first, last] = min(saving, needs.min())
             if needs.min() < saving:
                 choice[first, last] = first + needs.argmin()

@@ -1,4 +1,4 @@
-"""Measures each distinct stage of a chain on its real inputs, one at a time, so the whole need not fit."""
+"""Measures each distinct stage on its real inputs, one at a time, so that the whole model need not fit."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def detached(values: Sequence[Any]) -> list[Any]:
 
 
 def shared_values(whole: FxSubgraph, subgraphs: Sequence[FxSubgraph]) -> set[Node]:
-    """Those that outlive the stage after their own."""
+    """Returns the graph's outputs, and the values that a stage reads from anywhere but the previous stage."""
     shared = {node for node in whole.outputs if isinstance(node, Node)}
     for position, subgraph in enumerate(subgraphs):
         shared.update(set(subgraph.inputs) - set(subgraphs[position - 1].outputs if position else ()))
@@ -59,7 +59,7 @@ def measure_stages(
     last_reader: dict[Node, FxSubgraph | None] = {
         node: subgraph for subgraph in subgraphs for node in subgraph.inputs
     }
-    last_reader.update(dict.fromkeys(roots))  # the loss
+    last_reader.update(dict.fromkeys(roots))  # The loss reads these last.
     known: dict[str, Stage] = {}
     stages: list[Stage] = []
 
@@ -75,8 +75,9 @@ def measure_stages(
             known[key] = measure_stage(subgraph.eager, values, wanted, stays, device)
         with Ambient.current().applied(), saving_nothing():
             outputs = subgraph(values)
-        # The last reader of a shared value leaves a gradient. An earlier one makes its own, and their sum.
-        # It stays until the stage that made the value uses it up, and that stage's peak already counts it.
+        # The last stage that reads a shared value leaves a gradient for it. Each earlier reader allocates its
+        # own gradient and the sum of the two. The gradient stays until the stage that made the value consumes
+        # it, and that stage's peak already includes it.
         outside = [
             (node, value) for node, value in zip(subgraph.inputs, values, strict=True) if node in shared
         ]
@@ -140,7 +141,7 @@ def measure_stage(
     spans = {span.name.removeprefix(OWN): span for span in log.own}
 
     def levels(start: str, phase: str) -> list[int]:
-        """Of what was allocated since `start` began: as `phase` begins, and after each of its events."""
+        """Returns the bytes allocated since `start` began, as `phase` starts and after each event in it."""
         history = history_of(log, spans[start].start_ns, spans[phase].end_ns)
         return levels_bytes(history, spans[start].start_ns, spans[phase])
 

@@ -1,1 +1,1 @@
-"""Costs from shapes alone: the node profile, and predicted memory on one rank or many."""
+"""Predicts costs from shapes alone: each node's FLOPs and bytes, and the memory on one rank or many."""

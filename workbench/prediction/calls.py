@@ -1,4 +1,4 @@
-"""Each outermost call of torch's is a node, as it would be in Dynamo's graph."""
+"""Records each outermost torch call as a node, as it would be in Dynamo's graph."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ from workbench.prediction.node_costs import NodeCost, NodeTracker
 _BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
 
-def obstacle(node: str, place: Place, why: str) -> WorkbenchError:
-    where = f" in {place.module}" * bool(place.module) + f", at {place.file}:{place.line}" * bool(place.file)
+def cannot_estimate(node: str, place: Place, why: str) -> WorkbenchError:
+    where = f" in {place.module}" if place.module else ""
+    if place.file:
+        where += f", at {place.file}:{place.line}"
     return WorkbenchError(
-        f"The estimate can't see past the node {node}{where}: {why}. "
-        "Measure it with wb.profile, or estimate the parts before and after it."
+        f"The estimate can't continue past the node {node}{where}: {why}. Measure it with wb.profile, or "
+        "estimate the parts before and after it."
     )
 
 
@@ -59,14 +61,14 @@ class Calls(TorchFunctionMode):
         owner = getattr(func, "__self__", func) if getattr(func, "__name__", "") == "__get__" else func
         target = getattr(owner, "__name__", type(owner).__name__).strip("_")
         self.running = self._name(target)
-        with self._naming_obstacles(self.running):
+        with self._explaining_errors(self.running):
             result, cost = self._tracker.run_node(lambda: func(*args, **kwargs))
         if cost.forward.operators and (tensors_in(result) or target == "setitem"):
             self._add(target, self.place(), cost)
         return result
 
     def _note_custom_function(self) -> None:
-        """Its backward belongs to none of the calls in its forward, so it is a node of its own."""
+        """Adds a node for a custom autograd function, whose backward belongs to no call in its forward."""
         if not self._tracker.claim(cost := NodeCost()):
             return
         if found := autograd.custom_function_around(inspect.currentframe()):
@@ -81,7 +83,7 @@ class Calls(TorchFunctionMode):
         self._counts[target] += 1
 
     @contextlib.contextmanager
-    def _naming_obstacles(self, node: str) -> Iterator[None]:
+    def _explaining_errors(self, node: str) -> Iterator[None]:
         try:
             yield
         except (*NEEDS_VALUES, *NO_SHAPE_RULE, RuntimeError) as error:
@@ -93,4 +95,4 @@ class Calls(TorchFunctionMode):
                 why = f"it can't run on fake tensors ({describe(error, limit=200)})"
             else:
                 raise
-            raise obstacle(node, self.place(), why) from error
+            raise cannot_estimate(node, self.place(), why) from error

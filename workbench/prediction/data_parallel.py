@@ -1,6 +1,6 @@
-"""One rank's memory under DDP and FSDP, as changes to the history of a single process.
+"""Predicts one rank's memory under DDP and FSDP, by editing the memory history of a single process.
 
-No process group is involved, and the number of ranks enters only through the sizes of shards.
+No process group is needed. The number of ranks affects only the sizes of the shards.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from workbench.errors import OptionError
 from workbench.prediction import fsdp_units, optimizers
 from workbench.prediction.fsdp import ShardedModel
 from workbench.prediction.fsdp_units import Unit, UnitChoice, Weight
-from workbench.prediction.milestones import MilestoneTracker, Moment
+from workbench.prediction.hook_events import HookEventTracker, Moment
 from workbench.record.memory_history import (
     BEFORE,
     GRADIENTS,
@@ -43,7 +43,7 @@ DDP, FSDP, FSDP_NO_RESHARD = "ddp", "fsdp", "fsdp-no-reshard"
 class EstimatedWorld:
     size: int
     units: list[UnitChoice] | None
-    """None for the repeated blocks."""
+    """The modules to shard. None means the model's repeated blocks."""
 
     @classmethod
     def of(cls, world_size: int, units: UnitChoice | Sequence[UnitChoice] | None) -> EstimatedWorld:
@@ -53,23 +53,23 @@ class EstimatedWorld:
 
 
 class Rank:
-    """The first rank of a step that `tracker` has followed. `modules` are those that the step called."""
+    """Models the first rank of a step that `tracker` recorded. `modules` are those that the step called."""
 
     def __init__(
         self,
         world: EstimatedWorld,
         modules: Sequence[Module],
-        tracker: MilestoneTracker,
+        tracker: HookEventTracker,
         fakes: Fakes,
         alone: History,
     ) -> None:
         self._world, self._tracker, self._fakes, self._alone = world, tracker, fakes, alone
         self._uses_gloo = tracker.device().type == "cpu"
-        self._called = {milestone.subject for milestone in tracker.milestones}
+        self._called = {event.subject for event in tracker.hook_events}
         self.models = self._models(modules)
-        """The units of each root, the root first."""
+        """The FSDP units of each root module. Each list starts with the root."""
         self._weights = [weight for model in self.models for unit in model for weight in unit.weights]
-        trained = {m.subject for m in tracker.milestones if m.moment is Moment.GRADIENT}
+        trained = {e.subject for e in tracker.hook_events if e.moment is Moment.GRADIENT}
         self.steps = {
             optimizer: optimizers.step_on_shards(optimizer, self._weights, trained, fakes)
             for optimizer in dict.fromkeys(tracker.optimizers)
@@ -87,11 +87,14 @@ class Rank:
         for root in roots:
             blocks = fsdp_units.repeated_blocks(root, self._can_be_unit) if named is None else named
             called_as = id(root) if id(root) in self._called else id(self._tracker.function)
-            models.append(fsdp_units.units_of(Unit(root, None, called_as), blocks, self._weigh))  # type: ignore[arg-type]
+            models.append(fsdp_units.units_of(Unit(root, None, called_as), blocks, self._make_weight))  # type: ignore[arg-type]
         return models
 
     def _are_one_model(self, roots: Sequence[Module]) -> bool:
-        """As the layers are that a function loops over, unlike a teacher and its student."""
+        """Whether the roots form one model, like layers that a function loops over.
+
+        A teacher and its student, in contrast, are separate models.
+        """
         uses = Counter(id(self._fakes.twin(weight)) for root in roots for weight in root.parameters())
         return max(uses.values()) > 1 or any(
             not fsdp_units.repeated_blocks(root, self._can_be_unit, listed_only=True)
@@ -99,19 +102,19 @@ class Rank:
         )
 
     def _can_be_unit(self, module: Module) -> bool:
-        """It is called, or the step has no use for it."""
+        """A module can be an FSDP unit if the step calls it, or doesn't use its parameters at all."""
         if id(module) in self._called:
             return True
         is_read = self._tracker.blocks_of([self._fakes.twin(weight) for weight in module.parameters()])
         return not is_read and type(module).forward is not Module.forward
 
-    def _weigh(self, tensor: Tensor, module: str | None) -> Weight:
+    def _make_weight(self, tensor: Tensor, module: str | None) -> Weight:
         return Weight(self._fakes.twin(tensor), module, self._world.size)
 
     def histories(self) -> dict[str, History]:
-        return {DDP: self._under_ddp(), **self._under_both(has_scratch=self._uses_gloo)}
+        return {DDP: self._under_ddp(), **self._under_both_fsdp_modes(has_scratch=self._uses_gloo)}
 
-    def _under_both(self, *, has_scratch: bool) -> dict[str, History]:
+    def _under_both_fsdp_modes(self, *, has_scratch: bool) -> dict[str, History]:
         return {
             label: self._under_fsdp(reshards=label == FSDP, has_scratch=has_scratch)
             for label in (FSDP, FSDP_NO_RESHARD)
@@ -122,10 +125,10 @@ class Rank:
         bucket_bytes = sum(weight.size_bytes for weight in self._weights if weight.tensor.requires_grad)
         revision.add_resident(Block(bucket_bytes, origin=Origin(frames="DDP's buckets"), category=GRADIENTS))
         roots = {model[0].called_as: model[0].module for model in self.models}
-        for milestone in self._tracker.milestones:
-            if milestone.moment is Moment.PRE_FORWARD and milestone.subject in roots:
-                revision.now = milestone.tick
-                size_bytes = sum(b.numel() * b.element_size() for b in roots[milestone.subject].buffers())
+        for event in self._tracker.hook_events:
+            if event.moment is Moment.PRE_FORWARD and event.subject in roots:
+                revision.now = event.tick
+                size_bytes = sum(b.numel() * b.element_size() for b in roots[event.subject].buffers())
                 origin = Origin(frames="DDP's broadcast of buffers")
                 revision.free(revision.add(Block(size_bytes, origin=origin, category=TEMPORARIES)))
         return revision.history()
@@ -133,15 +136,15 @@ class Rank:
     def _under_fsdp(self, *, reshards: bool, has_scratch: bool) -> History:
         revision = self._with_weights(sharded=True)
         models = [ShardedModel(m, revision, reshards=reshards, has_scratch=has_scratch) for m in self.models]
-        for milestone in self._tracker.milestones:
-            revision.now = milestone.tick
+        for event in self._tracker.hook_events:
+            revision.now = event.tick
             for model in models:
-                model.follow(milestone)
+                model.follow(event)
         self._shard_optimizers(revision)
         return revision.history()
 
     def _with_weights(self, *, sharded: bool) -> Revision:
-        """A rank holds, and communicates, also those that the step doesn't read."""
+        """Starts a revision with all the weights, as a rank also holds and communicates the unused ones."""
         revision = Revision(self._alone)
         revision.remove(self._tracker.blocks_of([weight.tensor for weight in self._weights]))
         for weight in self._weights:
@@ -157,7 +160,7 @@ class Rank:
                 if block.born == BEFORE and block.category == OPTIMIZER:
                     revision.add_resident(dataclasses.replace(block))
         for optimizer, (start, end) in zip(self._tracker.optimizers, alone.optimizer, strict=True):
-            # A closure's passes come first, and stay.
+            # The forward and backward passes of a closure come first, and are kept.
             revision.now = max([start, *(last for _, last in alone.backward if last <= end)])
             revision.remove(block for block in alone.blocks if revision.now <= block.born < end)
             revision.insert(self.steps[optimizer].history)
@@ -169,40 +172,46 @@ class Rank:
         ):
             names = wording.listed([f"{count} × {name}" for name, count in blocks.items()], 120)
             message = (
-                f"FSDP is taken to be fully_shard on {names}, and on {self._roots()}, with its defaults."
+                f"The estimate assumes fully_shard, with its default settings, on {names}, and on "
+                f"{self._roots()}."
             )
-            yield Finding("fsdp-units", "info", message, "fsdp_units= names other units.")
+            yield Finding("fsdp-units", "info", message, "Pass fsdp_units= to shard other modules.")
         else:
-            message = f"FSDP is taken to be fully_shard on {self._roots()} alone, which gathers all at once."
+            message = (
+                f"The estimate assumes fully_shard on {self._roots()} only, which gathers all parameters at "
+                "once."
+            )
             severity = "warning" if self._world.units is None else "info"
             fix = "Name the blocks that you will shard, as in fsdp_units=[Block] or fsdp_units='layers.*'."
             yield Finding("fsdp-units", severity, message, fix)  # type: ignore[arg-type]
-        if why := next(filter(None, map(_refusal, units)), None):
-            fix = "The estimate is of the model with that mended, at the same sizes."
+        if why := next(filter(None, map(_why_fsdp_refuses, units)), None):
+            fix = "The estimate assumes that you fix this without changing any sizes."
             yield Finding("fsdp-refuses", "warning", f"fully_shard will refuse this model: {why}.", fix)
         if self._uses_gloo:
             peaks = (
                 f"{label} at {wording.size(h.peak_bytes())}"
-                for label, h in self._under_both(has_scratch=False).items()
+                for label, h in self._under_both_fsdp_modes(has_scratch=False).items()
             )
             message = (
-                "On the CPU, gloo copies what it gathers and scatters, and the estimate counts that. "
-                f"NCCL doesn't: without the copies the peaks are {' and '.join(peaks)}."
+                "On the CPU, gloo copies the data that it gathers and scatters, and the estimate includes "
+                f"those copies. NCCL makes none. Without them, the peaks are {' and '.join(peaks)}."
             )
             yield Finding("gloo-scratch", "info", message)
         ours = {id(weight.tensor) for weight in self._weights}
-        if loose := {m.subject for m in self._tracker.milestones if m.moment is Moment.GRADIENT} - ours:
+        if outside := {e.subject for e in self._tracker.hook_events if e.moment is Moment.GRADIENT} - ours:
             message = (
-                f"The step trains {wording.counted(len(loose), 'parameter')} outside its modules. "
-                "Each rank is taken to hold those whole, and not to reduce their gradients."
+                f"The step trains {wording.counted(len(outside), 'parameter')} outside its modules. The "
+                "estimate assumes that each rank holds those unsharded, and doesn't reduce their gradients."
             )
-            yield Finding("parameters-outside", "warning", message, "Pass a module that holds them all.")
+            yield Finding(
+                "parameters-outside", "warning", message, "Pass a module that contains all the parameters."
+            )
 
     def _roots(self) -> str:
         return "the root" if len(self.models) == 1 else f"each of {len(self.models)} roots"
 
 
-def _refusal(unit: Unit) -> str | None:
+def _why_fsdp_refuses(unit: Unit) -> str | None:
     for weight in unit.weights:
         if weight.tensor.dim() == 0:
             return f"{weight.module or 'the root'} has a parameter without dimensions"

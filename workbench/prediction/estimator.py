@@ -1,4 +1,4 @@
-"""One eager step on fake tensors: its nodes with their costs, and the history of its memory."""
+"""Runs one eager step on fake tensors, to get the costs of its nodes and the history of its memory."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError, describe
 from workbench.measure.optimizers import state_sizes
 from workbench.prediction import optimizers
-from workbench.prediction.calls import Calls, obstacle
+from workbench.prediction.calls import Calls, cannot_estimate
 from workbench.prediction.data_parallel import DDP, FSDP, EstimatedWorld, Rank
-from workbench.prediction.milestones import MilestoneTracker
+from workbench.prediction.hook_events import HookEventTracker
 from workbench.prediction.node_costs import NodeTracker
 from workbench.record.memory_history import History
 from workbench.record.schema import Finding
@@ -33,14 +33,15 @@ _FUSED_ATTENTION = Finding(
     "workspace-unknown",
     "warning",
     "In inference, torch may run MultiheadAttention as a fused operator that holds all attention scores at "
-    "once. The estimate is of the unfused layer, and may be several times too low.",
-    "Measure it with wb.profile, or switch it off: torch.backends.mha.set_fastpath_enabled(False).",
+    "once. The estimate assumes the unfused layer, and may be several times too low.",
+    "Measure it with wb.profile, or turn the fused operator off with "
+    "torch.backends.mha.set_fastpath_enabled(False).",
 )
 _WRAPPED = Finding(
     "wrapped-model",
     "warning",
-    "The model is wrapped in DDP or FSDP, whose buffers this estimate doesn't count as they really are.",
-    "Pass the plain model with world_size=, or measure this one with wb.profile.",
+    "The model is wrapped in DDP or FSDP, and this estimate doesn't count the wrapper's buffers accurately.",
+    "Pass the unwrapped model with world_size=, or measure the wrapped one with wb.profile.",
 )
 
 
@@ -48,7 +49,7 @@ _WRAPPED = Finding(
 class Estimate:
     nodes: list[dict[str, Any]]
     histories: dict[str, History]
-    """By the label of its row in `totals`."""
+    """The memory histories, keyed by the label of their row in `totals`."""
     has_backward: bool
     device: torch.device
     findings: list[Finding]
@@ -58,18 +59,18 @@ class Estimate:
 
 def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: EstimatedWorld) -> Estimate:
     choice = optimizers.resolve(optimizer)
-    tracker = MilestoneTracker() if world.size > 1 else NodeTracker()
+    tracker = HookEventTracker() if world.size > 1 else NodeTracker()
     findings: list[Finding] = []
-    made_up: list[tuple[str, Place]] = []
+    unknown_reads: list[tuple[str, Place]] = []
 
     def guessed(is_drawn: bool) -> None:
-        findings.append(_guess(place := calls.place(), is_drawn))
+        findings.append(_value_finding(place := calls.place(), is_drawn))
         if not is_drawn:
-            made_up.append((calls.running, place))
+            unknown_reads.append((calls.running, place))
 
     def entering(module: torch.nn.Module, _: Any) -> None:
         _require_plain(module, world)
-        # A custom autograd function, and a checkpoint that runs again, get their tensors past `Calls`.
+        # `Calls` doesn't see the tensors that go to a custom autograd function or a recomputed checkpoint.
         replace_weights(module, fakes.twin)
         if parallel.is_wrapper(module):
             findings.append(_WRAPPED)
@@ -86,7 +87,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
         step.on_stand_ins(fakes.twin, fakes.originals),
     ):
         with register_module_forward_pre_hook(entering), fakes.active(), tracker.tracking():
-            with calls, _blaming(made_up):
+            with calls, _explaining_nan_failures(unknown_reads):
                 output, loss = tracker.call(step.first_forward)
             if step.has_backward:
                 step.first_backward(output, loss)
@@ -97,7 +98,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
                 history = tracker.history(kinds_of(tracker.locator.roots, stepped), step.seeds.tensors())
         histories, sizes = {"eager": history}, state_sizes(stepped)
         findings += _quantized_state(stepped)
-        if isinstance(tracker, MilestoneTracker):
+        if isinstance(tracker, HookEventTracker):
             owner = getattr(step.fn, "__self__", None)
             modules = [m for m in (owner, *step.state.outermost_modules()) if isinstance(m, torch.nn.Module)]
             rank = Rank(world, modules, tracker, fakes, history)
@@ -113,7 +114,8 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
     for row in nodes:
         if "rnn" in (row["uncounted"] or ""):
             message = (
-                f"{row['node']} keeps a workspace whose size no shape shows, so the estimate is too low."
+                f"{row['node']} keeps a workspace whose size can't be derived from shapes, so the estimate "
+                "is too low."
             )
             findings.append(Finding("workspace-unknown", "warning", message, None, row["file"], row["line"]))
     name = type(tracker.optimizers[-1]).__name__ if choice is not None else None
@@ -131,53 +133,61 @@ def _quantized_state(stepped: list[torch.optim.Optimizer]) -> Iterator[Finding]:
     for optimizer in stepped:
         if any(is_wrapper(local_part(t)) for t in tensors_in(list(optimizer.state.values()))):
             message = (
-                f"The temporaries of {type(optimizer).__name__}'s step are those of an uncompiled one, less "
-                "what its state's own class allocates. The size of the state is exact."
+                f"The temporary memory of {type(optimizer).__name__}'s step is estimated for an uncompiled "
+                "step, and leaves out what the tensor subclass of its state allocates. The size of the "
+                "state is exact."
             )
             yield Finding("workspace-unknown", "warning", message, "Measure the step with wb.capture.")
 
 
 def _require_plain(module: torch.nn.Module, world: EstimatedWorld) -> None:
-    """FSDP would keep the stand-ins in its own state, and gather into them ever after."""
+    """Refuses a distributed model that can't be estimated.
+
+    FSDP would keep the fake tensors in its own state, and gather into them from then on.
+    """
     is_ddp = isinstance(module, torch.nn.parallel.DistributedDataParallel)
     is_harmless = is_ddp or (not parallel.is_machinery(module) and collectives.world() is None)
     if parallel.is_wrapper(module) and (world.size > 1 or not is_harmless):
-        plain = "Pass its .module" if is_ddp else "Build it anew on the meta device"
+        plain = "Pass its .module" if is_ddp else "Build it again on the meta device"
         raise OptionError(
-            f"An estimate takes a plain model, and {type(module).__name__} is spread over ranks already. "
-            f"{plain}, with world_size=; or measure it with wb.profile."
+            f"An estimate takes a plain model, but {type(module).__name__} is already distributed. {plain}, "
+            "with world_size=; or measure it with wb.profile."
         )
     if world.size > 1 and any(map(is_distributed, module.parameters(recurse=False))):
         raise OptionError(
-            f"world_size= takes a plain model, and this {type(module).__name__} has DTensor parameters. "
-            "Build it anew on the meta device, or measure it with wb.profile."
+            f"world_size= takes a plain model, but this {type(module).__name__} has DTensor parameters. "
+            "Build it again on the meta device, or measure it with wb.profile."
         )
 
 
-def _guess(place: Place, is_drawn: bool) -> Finding:
+def _value_finding(place: Place, is_drawn: bool) -> Finding:
     if is_drawn:
-        message = "This line reads a random number. If the code branches on it, the estimate is of one draw."
+        message = (
+            "This line reads a random number. If the code branches on it, the estimate covers only one "
+            "outcome."
+        )
         return Finding("value-drawn", "info", message, None, place.file, place.line)
-    message = "This line reads a number that an estimate can't know, and was given NaN."
-    fix = "If the code branches on that number, the estimate may follow the wrong branch."
+    message = "This line reads a tensor's value, which an estimate can't know, so NaN was used instead."
+    fix = "If the code branches on that value, the estimate may follow the wrong branch."
     return Finding("value-unknown", "warning", message, fix, place.file, place.line)
 
 
 @contextlib.contextmanager
-def _blaming(made_up: list[tuple[str, Place]]) -> Iterator[None]:
+def _explaining_nan_failures(unknown_reads: list[tuple[str, Place]]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not made_up or isinstance(error, WorkbenchError):
+        if not unknown_reads or isinstance(error, WorkbenchError):
             raise
         why = (
-            f"it reads a tensor's value, and given NaN for it, the code failed ({describe(error, limit=200)})"
+            "it reads a tensor's value, and the code failed when NaN was used instead "
+            f"({describe(error, limit=200)})"
         )
-        raise obstacle(*made_up[-1], why) from error
+        raise cannot_estimate(*unknown_reads[-1], why) from error
 
 
 def _may_be_fused(module: torch.nn.Module) -> bool:
-    """torch fuses such a layer only where nothing watches its calls."""
+    """Whether a real run may use the fused attention operator, which torch skips while calls are observed."""
     return (
         isinstance(module, torch.nn.MultiheadAttention)
         and module.batch_first

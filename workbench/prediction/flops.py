@@ -1,4 +1,4 @@
-"""FLOPs of ATen operators: two for each multiply-add of a matrix product, a convolution or attention."""
+"""Counts FLOPs of ATen operators: two for each multiply-add in a matrix product, convolution or attention."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def touches_no_data(func: Any) -> bool:
 
 
 def flops_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int | None:
-    """None for an operator with no formula. Others come from those registered with torch's FLOP counter."""
+    """Returns an operator's FLOPs, or None if it has no formula here or in torch's FLOP counter."""
     name = operator_name(func)
     if func.namespace == "aten":
         if name.startswith("_scaled_dot_product") and "math" not in name:
@@ -38,7 +38,7 @@ def flops_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
 
 
 def _product(position: int) -> Callable[[Sequence[Any], Any], int]:
-    """Of the arguments at `position` and after it."""
+    """Returns the formula for a matrix product of the arguments at `position` and `position + 1`."""
 
     def formula(args: Sequence[Any], result: Any) -> int:
         left, right = args[position : position + 2]
@@ -58,17 +58,17 @@ def _convolution_backward(args: Sequence[Any], result: Any) -> int:
 
 
 def _attention(query: Any, key: Any, value: Any) -> int:
-    """Both products in full, whatever the mask."""
+    """Counts both matrix products in full, whatever the mask."""
     return int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1]))
 
 
 def _attention_backward(query: Any, key: Any, value: Any) -> int:
-    """Four products, and the scores once more, which a fused kernel doesn't save."""
+    """Counts four matrix products, and recomputing the scores, which a fused kernel doesn't save."""
     return 2 * _attention(query, key, value) + int(2 * query.numel() * key.shape[-2])
 
 
 def _attention_layer(query: Any, weights: Sequence[Any]) -> int:
-    """One of torch's fused layers for inference. Its inputs have one shape, and may be nested."""
+    """Counts one of torch's fused inference layers. Its inputs all have one shape, and may be nested."""
     sequences = query.unbind() if query.is_nested else [query]
     rows, width = sum(math.prod(s.shape[:-1]) for s in sequences), query.size(-1)
     pairs = sum(math.prod(s.shape[:-1]) * s.shape[-2] for s in sequences)

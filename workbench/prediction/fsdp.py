@@ -1,7 +1,8 @@
-"""What ``fully_shard`` allocates and frees around each unit, with its default settings.
+"""Simulates what ``fully_shard`` allocates and frees around each unit, with its default settings.
 
-It follows the states of torch's FSDPParamGroup and the order of their buffers, which decides the peak:
-a gathered buffer outlives its copying in forward, and backward gathers the next unit while one is at work.
+It follows the states of torch's FSDPParamGroup and the order of their buffers, which determines the peak. In
+forward, an all-gather buffer stays allocated after it is copied out. In backward, the next unit is gathered
+while the current one runs.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from workbench.prediction.fsdp_units import Unit, Weight
-from workbench.prediction.milestones import Milestone, Moment
+from workbench.prediction.hook_events import HookEvent, Moment
 from workbench.record.memory_history import GRADIENTS, PARAMETERS, TEMPORARIES, Block, Origin, Revision
 
 
@@ -23,20 +24,20 @@ class _State:
     gathered: Block | None = None
     gradients: dict[Weight, Block] = field(default_factory=dict)
     gradients_until: float = 0
-    """The tick at which the step drops them."""
+    """The tick at which the step frees these gradients."""
     reduced_until: dict[Weight, float] = field(default_factory=dict)
-    turns: list[int] = field(default_factory=list)
-    """Its places in the order of forward passes."""
+    forward_positions: list[int] = field(default_factory=list)
+    """The unit's positions in the order of forward calls."""
 
 
 class ShardedModel:
-    """One root with its units, the root first. `has_scratch` adds the copies that only the CPU makes."""
+    """A root module and its units, the root first. `has_scratch` adds the copies that only the CPU makes."""
 
     def __init__(
         self, units: Sequence[Unit], revision: Revision, *, reshards: bool, has_scratch: bool
     ) -> None:
         self._revision, self._has_scratch = revision, has_scratch
-        # The root is needed again at once, so it stays gathered.
+        # Backward needs the root right after forward, so the root stays gathered.
         self._states = {unit.called_as: _State(unit, reshards and unit is not units[0]) for unit in units}
         self._weights = {id(w.tensor): (s, w) for s in self._states.values() for w in s.unit.weights}
         self._outermost: _State | None = None
@@ -46,25 +47,26 @@ class ShardedModel:
         self._taken: set[Block] = set()
         self._is_in_backward = False
 
-    def follow(self, milestone: Milestone) -> None:
-        moment, state = milestone.moment, self._states.get(milestone.subject)
+    def follow(self, event: HookEvent) -> None:
+        moment, state = event.moment, self._states.get(event.subject)
         if moment is Moment.END_OF_BACKWARD and self._is_in_backward:
             self._finish()
-        elif moment is Moment.GRADIENT and milestone.subject in self._weights and milestone.gradient:
-            self._take(*self._weights[milestone.subject], milestone.gradient)
+        elif moment is Moment.GRADIENT and event.subject in self._weights and event.gradient:
+            self._add_gradient(*self._weights[event.subject], event.gradient)
         elif state is None:
             pass
         elif moment is Moment.PRE_FORWARD:
             self._pre_forward(state)
         elif moment is Moment.POST_FORWARD:
-            self._post_forward(state, milestone.in_backward)
+            self._post_forward(state, event.in_backward)
         elif moment is Moment.PRE_BACKWARD:
             self._pre_backward(state)
         elif moment is Moment.POST_BACKWARD:
             self._post_backward(state)
 
     def _pre_forward(self, state: _State) -> None:
-        if state.phase is not Moment.PRE_BACKWARD:  # as it is when a checkpoint runs the unit again
+        # The phase is PRE_BACKWARD when a checkpoint recomputes the unit.
+        if state.phase is not Moment.PRE_BACKWARD:
             state.phase, self._outermost = Moment.PRE_FORWARD, self._outermost or state
         self._gather(state)
         self._copy_out(state)
@@ -76,7 +78,7 @@ class ShardedModel:
         if not in_backward and state.unit.weights:
             if state.reshards:
                 self._reshard(state)
-            state.turns.append(len(self._order))
+            state.forward_positions.append(len(self._order))
             self._order.append(state)
         if self._outermost is state:
             self._revision.free(self._last_gather)
@@ -88,11 +90,15 @@ class ShardedModel:
             state.phase = Moment.PRE_BACKWARD
             self._gather(state)
             self._copy_out(state)
-            if state.turns and (turn := state.turns.pop()):
-                self._gather(self._order[turn - 1])
+            if state.forward_positions and (position := state.forward_positions.pop()):
+                self._gather(self._order[position - 1])
 
-    def _take(self, state: _State, weight: Weight, gradient: Block) -> None:
-        """Alone, a later pass adds to the first one's gradient. Here that is gone, so it needs another."""
+    def _add_gradient(self, state: _State, weight: Weight, gradient: Block) -> None:
+        """Records a weight's unsharded gradient.
+
+        In a single process, a later backward pass adds to the first pass's gradient. FSDP has freed that by
+        then, so the later pass allocates a new one.
+        """
         state.gradients_until = max(state.gradients_until, gradient.died)
         if weight in state.gradients:
             return
@@ -134,7 +140,7 @@ class ShardedModel:
             if state.phase is not Moment.POST_BACKWARD:
                 self._post_backward(state)
             self._revision.free(state.gathering)
-            state.phase, state.gathering, state.turns = None, None, []
+            state.phase, state.gathering, state.forward_positions = None, None, []
         self._revision.free(self._last_scatter)
         self._order, self._outermost, self._last_scatter, self._is_in_backward = [], None, None, False
 

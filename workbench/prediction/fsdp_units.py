@@ -1,4 +1,4 @@
-"""Which modules ``fully_shard`` is taken to be applied to, and the parameters of each."""
+"""Chooses the modules that ``fully_shard`` is assumed to be applied to, and finds their parameters."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CONTAINERS = (torch.nn.ModuleList, torch.nn.ModuleDict, torch.nn.Sequential)
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """`tensor` is the parameter's stand-in."""
+    """`tensor` is the fake tensor that replaces the parameter."""
 
     tensor: Tensor
     module: str | None
@@ -34,7 +34,7 @@ class Weight:
 
     @property
     def shard_shape(self) -> tuple[int, ...]:
-        """The first rank's, to whose size the others are padded."""
+        """The shape of the first rank's shard. The other ranks' shards are padded to this size."""
         rows, *others = self.tensor.shape or (1,)
         return (-(-rows // self.world_size), *others)
 
@@ -52,7 +52,7 @@ class Unit:
     module: Module
     path: str | None
     called_as: int
-    """The id by which the milestones know it."""
+    """The id that identifies this unit in a hook event."""
     weights: list[Weight] = field(default_factory=list)
 
 
@@ -74,9 +74,10 @@ def choices_in(fsdp_units: UnitChoice | Sequence[UnitChoice] | None) -> list[Uni
 def repeated_blocks(
     root: Module, can_be_unit: Callable[[Module], bool], *, listed_only: bool = False
 ) -> list[Module]:
-    """The outermost modules whose class has two instances with equal shapes, at one depth.
+    """Finds the outermost modules whose class has two instances with equal shapes at the same depth.
 
-    The members of lists come first: two equal towers that are made of layers aren't the blocks.
+    Members of containers such as ModuleList are preferred. For example, in a model with two equal towers of
+    layers, the blocks are the layers and not the towers.
     """
     uses = Counter(id(weight) for module in root.modules() for weight in module.parameters(recurse=False))
 
@@ -101,7 +102,7 @@ def repeated_blocks(
 
 
 def alike(modules: Sequence[Module]) -> list[Module]:
-    """Those of a class of which two have parameters of the same shapes."""
+    """Returns the modules whose class has at least two instances with the same parameter shapes."""
     distinct = [module for module in dict.fromkeys(modules) if _shapes(module)]
     counts = Counter((type(module), _shapes(module)) for module in distinct)
     classes = {kind for (kind, _), count in counts.items() if count > 1}
@@ -122,12 +123,13 @@ def named_blocks(
             if isinstance(choice, str):
                 raise unknown_name("module in fsdp_units", choice, (path for path, _ in modules if path))
             name = (choice if isinstance(choice, type) else type(choice)).__name__
-            raise OptionError(f"fsdp_units names a {name}, and the step's modules hold no such one.")
+            raise OptionError(f"fsdp_units names a {name}, but it isn't among the step's modules.")
         for path, module in found:
             if _shapes(module) and module not in roots and not can_be_unit(module):
                 raise OptionError(
-                    f"{path} can't be a unit: it isn't called, so FSDP would never gather its parameters. "
-                    f"Name the module that uses them, or for the members of a list, '{path}.*'."
+                    f"{path} can't be an FSDP unit: it isn't called, so FSDP would never gather its "
+                    f"parameters. Name the module that uses them, or use '{path}.*' for the members of a "
+                    "list."
                 )
             blocks.append(module)
     return blocks
@@ -140,9 +142,9 @@ def _matches(choice: UnitChoice, path: str, module: Module) -> bool:
 
 
 def units_of(
-    root: Unit, blocks: Sequence[Module], weigh: Callable[[Tensor, str | None], Weight]
+    root: Unit, blocks: Sequence[Module], make_weight: Callable[[Tensor, str | None], Weight]
 ) -> list[Unit]:
-    """The root, and its blocks in the order of the model. Each gets the parameters that no inner one has."""
+    """Returns the root and its blocks in model order. Each gets the parameters that no inner unit has."""
     units, is_block = {root.module: root}, set(blocks).__contains__
     holders: dict[int, list[Unit]] = defaultdict(list)
 
@@ -151,7 +153,7 @@ def units_of(
         if is_block(module):
             unit = units.setdefault(module, Unit(module, path, id(module)))
         for tensor in module.parameters(recurse=False):
-            weight = weigh(tensor, path)
+            weight = make_weight(tensor, path)
             if unit not in (known := holders[id(weight.tensor)]):
                 known.append(unit)
                 unit.weights.append(weight)

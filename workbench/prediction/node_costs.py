@@ -1,4 +1,4 @@
-"""Each node's FLOPs and bytes, forward and backward."""
+"""Counts each node's FLOPs and bytes, in forward and backward."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class _Work:
     operators: int = 0
     blocks: list[Block] = field(default_factory=list)
     last_tick: float = math.inf
-    """When the next node began."""
+    """The tick at which the next node began."""
 
     def counted(self) -> int | None:
         return None if self.uncounted and not self.flops else self.flops
@@ -65,12 +65,15 @@ class NodeCost:
 
 
 class NodeTracker(Tracker):
-    """Also charges each operator to the node that it runs in, or whose backward it is."""
+    """A tracker that also attributes each operator to the node whose forward or backward it is part of."""
 
     def __init__(self) -> None:
         super().__init__()
         self.weights: list[Tensor] = []
-        """Saved or not, these are in memory anyway."""
+        """The running node's weights.
+
+        They are in memory anyway, so they don't count as saved for backward.
+        """
         self.flops_by_dtype: Counter[torch.dtype] = Counter()
         self._running: NodeCost | None = None
         self._last: _Work | None = None
@@ -79,7 +82,7 @@ class NodeTracker(Tracker):
         self._saved: set[Block] = set()
 
     def claim(self, cost: NodeCost) -> bool:
-        """Charges to `cost` the backward of autograd's newest nodes, and says whether there were any."""
+        """Attributes the backward of the newest autograd nodes to `cost`. Returns False if there are none."""
         positions = range(self._unclaimed, autograd.next_position())
         self._by_position.update(dict.fromkeys(positions, cost))
         self._unclaimed = positions.stop
@@ -114,7 +117,7 @@ class NodeTracker(Tracker):
         super().ran(func, args, kwargs, result, read, results)
         cost = self._running if position is None else self._by_position.get(position)
         if position is not None and cost is not None:
-            self.claim(cost)  # A reentrant checkpoint builds its graph now, and runs a backward pass within.
+            self.claim(cost)  # A reentrant checkpoint builds its graph now, and runs a nested backward pass.
         work = None if cost is None else cost.forward if position is None else cost.backward
         if work is not self._last and self._last is not None:
             self._last.last_tick = tick
@@ -122,7 +125,7 @@ class NodeTracker(Tracker):
         if work is None:
             return
         work.operators += 1
-        # A sum of gradients replaces its terms, and is no more output than they were.
+        # A sum of gradients replaces its terms, so it doesn't count as additional output.
         work.blocks += [b for b in self.blocks[first:] if b.born >= tick and self._sum is None]
         if (flops := flops_of(func, args, kwargs, result)) is None:
             work.uncounted[operator_name(func)] = None
@@ -134,7 +137,7 @@ class NodeTracker(Tracker):
 
 
 def _moved_bytes(func: Any, read: Sequence[Tensor], results: Sequence[Tensor]) -> int:
-    """The least traffic: each input read once, and each result written once."""
+    """Returns the minimum memory traffic: each input is read once, and each result is written once."""
 
     def size(tensor: Tensor) -> int:
         if tensor.layout != torch.strided or tensor.is_nested:
@@ -143,12 +146,12 @@ def _moved_bytes(func: Any, read: Sequence[Tensor], results: Sequence[Tensor]) -
         return math.prod(distinct) * tensor.element_size()
 
     if operator_name(func) in ("embedding", "index", "index_select", "gather"):
-        read = [*results, *read[1:]]  # Of the table, only the rows that are picked.
+        read = [*results, *read[1:]]  # Only the selected rows of the table are read.
     return sum(map(size, (*read, *results)))
 
 
 class CostInterpreter(Interpreter):
-    """Runs a graph under a tracker. `costs` is by node name."""
+    """Runs a graph under a tracker. `costs` is keyed by node name."""
 
     def __init__(self, module: GraphModule, tracker: NodeTracker) -> None:
         super().__init__(checkpoints.as_eager(module))

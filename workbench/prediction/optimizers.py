@@ -1,4 +1,4 @@
-"""The step of an estimate's `optimizer=`, on the stand-ins for the weights."""
+"""Runs the step of an estimate's `optimizer=` on fake copies of the weights."""
 
 from __future__ import annotations
 
@@ -35,11 +35,11 @@ def resolve(choice: OptimizerChoice) -> Optimizer | Callable[..., Optimizer] | N
 
 
 def take_step(choice: Optimizer | Callable[..., Optimizer], weights: list[Any], fakes: Fakes) -> None:
-    """`weights` are those that have a gradient."""
+    """Runs one optimizer step. `weights` are the parameters that have a gradient."""
     try:
         made = choice if isinstance(choice, Optimizer) else choice(weights)
         if not isinstance(made, Optimizer):
-            raise OptionError(f"optimizer= must give an optimizer, and gave {type(made).__name__}.")
+            raise OptionError(f"optimizer= must return an optimizer, but it returned {type(made).__name__}.")
         copy = _like(made, fakes.twin)
         if set(weights).isdisjoint(weight for group in copy.param_groups for weight in group["params"]):
             raise OptionError(
@@ -54,7 +54,7 @@ def take_step(choice: Optimizer | Callable[..., Optimizer], weights: list[Any], 
 
 def _step(optimizer: Optimizer, fakes: Fakes) -> None:
     for group in optimizer.param_groups:
-        # The default on a GPU, which torch doesn't choose for fake tensors.
+        # foreach is the default on a GPU, but torch doesn't choose it for fake tensors.
         is_cuda = any(weight.is_cuda for weight in group["params"])
         if is_cuda and group.get("foreach", False) is None and not group.get("fused"):
             group["foreach"] = True
@@ -70,9 +70,10 @@ class ShardedStep(NamedTuple):
 def step_on_shards(
     optimizer: Optimizer, weights: Sequence[Weight], trained: Collection[int], fakes: Fakes
 ) -> ShardedStep:
-    """Not a share of the whole step, since state may go by a parameter's size, as quantized state does.
+    """Runs the optimizer's step on one rank's shards.
 
-    `trained` has the ids of the stand-ins that get a gradient.
+    Dividing the unsharded step's memory would be wrong, because the state may depend on a parameter's size,
+    as quantized state does. `trained` has the ids of the fake weights that get a gradient.
     """
     known = {id(weight.tensor): weight for weight in weights}
     modules: dict[Any, str | None] = {}
@@ -105,7 +106,7 @@ def step_on_shards(
 
 
 def as_it_ran(optimizer: Optimizer, fakes: Fakes) -> Optimizer:
-    """With stand-ins for its weights, and for any state that it had before."""
+    """Copies the optimizer, with fake tensors in place of its weights and of any state that it had before."""
     copy = _like(optimizer, fakes.twin)
     for key, state in optimizer.state.items():
         copy.state[fakes.twin(key)] = map_leaves(fakes.twin, state)
@@ -113,9 +114,10 @@ def as_it_ran(optimizer: Optimizer, fakes: Fakes) -> Optimizer:
 
 
 def _like(optimizer: Optimizer, replace: Callable[[Any], Any]) -> Optimizer:
-    """A new optimizer with the same settings, on other weights."""
+    """Returns a new optimizer with the same settings, for the weights that `replace` returns."""
     copy = object.__new__(type(optimizer))
     vars(copy).update(vars(optimizer), state=collections.defaultdict(dict))
-    vars(copy).pop("step", None)  # A scheduler's wrapper, which would step the original.
+    # A scheduler wraps `step`, and its wrapper would step the original optimizer.
+    vars(copy).pop("step", None)
     copy.param_groups = [{**g, "params": list(map(replace, g["params"]))} for g in optimizer.param_groups]
     return copy

@@ -1,6 +1,7 @@
-"""Memory that an operator takes while it runs, beyond its results. No shape shows it.
+"""Estimates the scratch memory that an operator needs while it runs, which its results' shapes don't show.
 
-The formulas are read off the CPU allocator's events. Other operators and devices are taken to need none.
+The formulas were derived from the CPU allocator's events. Other operators and devices are assumed to need no
+scratch memory.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from torch import Tensor
 from workbench.compat.runtime.dispatch import convolution_backend, operator_name
 
 _FEW_CHANNELS = 4
-"""oneDNN reads an input with fewer as it lies."""
+"""oneDNN reads an input with fewer channels than this directly, without copying it."""
 
 
 def scratch_bytes(func: Any, args: Sequence[Any], results: Sequence[Tensor]) -> int:
@@ -62,7 +63,7 @@ def _is_channels_last(*tensors: Tensor) -> bool:
 
 
 def _columns(source: Tensor, weight: Tensor, result: Tensor) -> int:
-    """The unfolded input of a convolution without oneDNN."""
+    """Returns the size of the unfolded input of a convolution that doesn't use oneDNN."""
     if math.prod(weight.shape[2:]) == 1 and source.shape[2:] == result.shape[2:]:
         return 0
     return result.numel() // result.shape[1] * math.prod(weight.shape[1:]) * source.element_size()

@@ -1,6 +1,7 @@
 """Predicts the memory of eager code from the shapes of its operators, on fake tensors or real ones.
 
-A block is a storage, so views, in-place results and shared tensors count once, and for as long as any lives.
+A block is one storage. So views, in-place results and shared tensors count once, for as long as any of them
+is alive.
 """
 
 from __future__ import annotations
@@ -37,7 +38,8 @@ _Result = TypeVar("_Result")
 
 
 class Tracker(OperatorObserver):
-    """
+    """Records the blocks of memory that the code inside `tracking` allocates and frees.
+
     >>> with tracker.tracking():
     ...     step()
     >>> tracker.history(kinds, seeds)
@@ -118,7 +120,10 @@ class Tracker(OperatorObserver):
         return place if is_recomputing else self._places.get(position, NOWHERE)
 
     def _note_existing(self, tensor: Tensor) -> None:
-        """As when measuring, only the part of an existing storage that is read counts."""
+        """Records a storage that predates the step.
+
+        As in a measurement, only the part that is read counts.
+        """
         for part in plain_parts(tensor, fakes=True):
             storage, (start, end) = part.untyped_storage(), Layout.of(part).span_bytes()
             if id(storage) not in self._known:
@@ -157,7 +162,10 @@ class Tracker(OperatorObserver):
         return self.tick - 1
 
     def _note_sum(self, first: Tensor, total: Block) -> None:
-        """Autograd adds in place to a gradient that nothing else holds, but not under a dispatch mode."""
+        """Notes a sum of gradients that may be in place in a real run.
+
+        Autograd adds in place to a gradient that nothing else holds, but not under a dispatch mode.
+        """
         for old in self.blocks_of([first]):
             if old.born < self._step[1] and old.size_bytes == total.size_bytes and is_dense(first):
                 self._sum = old, total
@@ -174,9 +182,9 @@ class Tracker(OperatorObserver):
         )
 
     def history(self, kinds: Kinds, seeds: Sequence[Tensor]) -> History:
-        """Of a step like this one that isn't the first: its optimizer has its state already.
+        """Returns the history of a later step like this one, in which the optimizer already has its state.
 
-        `seeds` are the gradients that stand in for a loss, which no measurement counts either.
+        `seeds` are the gradients that are used in place of a loss. They are left out, as in a measurement.
         """
         for seed in self.blocks_of(seeds):
             seed.size_bytes = 0

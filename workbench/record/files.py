@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Writes files atomically, so that a file appears complete or not at all."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ _BLOCK_BYTES = 2**20
 
 
 def as_path(given: str | os.PathLike[str]) -> Path:
-    """With `~` expanded, as no shell does for a magic. Unlike pathlib, it passes a `~name` of no user."""
+    """Expands `~`, because no shell does that for the arguments of an IPython magic.
+
+    Unlike pathlib, it leaves `~name` as it is if there is no such user.
+    """
     return Path(os.path.expanduser(given))  # noqa: PTH111
 
 
@@ -50,7 +53,7 @@ def write(path: Path, content: bytes) -> None:
 
 
 def append(path: Path, content: bytes) -> None:
-    """The one write that isn't atomic: a killed process may leave only a part of `content`."""
+    """This is the only write that isn't atomic: a killed process may leave only a part of `content`."""
     with reporting(path), path.open("ab") as file:
         file.write(content)
 

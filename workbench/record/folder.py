@@ -1,4 +1,4 @@
-"""A run's folder: where each file lies, and how it is read. See docs/format.md."""
+"""Defines where each file lies in a run's folder, and how it is read. See docs/format.md."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def table_path(folder: Path, table: str) -> Path:
 
 
 def code_path(folder: Path, file_name: str) -> Path:
-    # A manifest comes from anywhere; whatever it names is looked for in this folder alone.
+    # A manifest may be untrusted, so the files that it names are looked up only in this folder.
     return folder / "code" / Path(file_name).name
 
 
@@ -83,13 +83,16 @@ def read_snapshot(folder: Path, file_name: str) -> Any:
 
 
 def read_labels(folder: Path) -> dict[str, Any]:
-    """A name and tags given later. They aren't in the manifest, which a run at work keeps rewriting."""
+    """Reads the name and tags that the user set later.
+
+    They are kept outside the manifest, because a run in progress keeps rewriting that.
+    """
     path = folder / LABELS
     labels = read_json(path) if path.exists() else {}
     if not isinstance(labels, dict) or not isinstance(tags := labels.get("tags", []), list):
         raise damaged(path, "it holds no name and tags")
     if not all(isinstance(text, str) for text in (labels.get("name", ""), *tags)):
-        raise damaged(path, "its name and tags aren't texts")
+        raise damaged(path, "its name and tags aren't strings")
     return labels
 
 

@@ -1,4 +1,4 @@
-"""What a person changes about a stored run: its name, its tags, and whether it is there."""
+"""Renames, tags and deletes stored runs."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def rename(run: StoredRun, name: str) -> None:
 
 
 def tag(run: StoredRun, tags: Iterable[str]) -> None:
-    """Replaces its tags."""
+    """Replaces the run's tags."""
     _write(run, tags=list(dict.fromkeys(filter(None, map(str.strip, tags)))))
 
 
@@ -30,11 +30,15 @@ def _write(run: StoredRun, **changes: object) -> None:
 
 
 def delete(run: StoredRun) -> None:
-    """It leaves the store by one rename, so nobody opens half of it. Of a link, only the link goes."""
-    bin_ = run.path.with_name(f".deleted-{secrets.token_hex(6)}")
+    """Deletes a run.
+
+    It first leaves the store in one rename, so that nobody opens a half-deleted run. If the run is a symbolic
+    link, only the link is removed.
+    """
+    trash = run.path.with_name(f".deleted-{secrets.token_hex(6)}")
     try:
         with files.reporting(run.path):
-            bin_.mkdir()
-            run.path.rename(bin_ / run.path.name)
+            trash.mkdir()
+            run.path.rename(trash / run.path.name)
     finally:
-        shutil.rmtree(bin_, ignore_errors=True)
+        shutil.rmtree(trash, ignore_errors=True)

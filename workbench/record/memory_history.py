@@ -1,4 +1,7 @@
-"""The life of every block of memory in a step, measured or predicted, and its rows in the `memory` table."""
+"""Records when each block of memory in a step is allocated and freed, and builds the `memory` table.
+
+A history may be measured or predicted.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ from workbench.record.schema import conform
 CATEGORIES = ("parameters", "optimizer state", "inputs", "gradients", "activations", "outputs", "temporaries")
 PARAMETERS, OPTIMIZER, INPUTS, GRADIENTS, ACTIVATIONS, OUTPUTS, TEMPORARIES = CATEGORIES
 BEFORE = -1
-"""The birth of what was there when the history began."""
+"""The allocation tick of a block that already existed when the history began."""
 
 
 class Origin(NamedTuple):
@@ -30,7 +33,7 @@ class Origin(NamedTuple):
 
 @dataclass(eq=False)
 class Block:
-    """`born` and `died` are ticks of its history."""
+    """`born` and `died` are the ticks of its history at which the block is allocated and freed."""
 
     size_bytes: int
     born: int = BEFORE
@@ -41,7 +44,10 @@ class Block:
 
 @dataclass
 class History:
-    """One device's memory. A tick is one allocation or free."""
+    """The history of one device's memory.
+
+    Time is counted in ticks, and each allocation or free is one tick.
+    """
 
     blocks: list[Block] = field(default_factory=list)
     backward: list[tuple[int, int]] = field(default_factory=list)
@@ -49,10 +55,13 @@ class History:
     optimizer: list[tuple[int, int]] = field(default_factory=list)
     times_us: Sequence[float] = ()
     reserved_bytes: Sequence[float] = ()
-    """By tick, if known. The last entry of each is for the time before the first tick."""
+    """These two have an entry for each tick, if known.
+
+    Their last entry is the value before the first tick.
+    """
 
     def categorize(self) -> None:
-        """Tells the new blocks apart by when they come and go, which holds for any backend."""
+        """Categorizes the new blocks by when they are allocated and freed, which works for any backend."""
         starts = [start for start, _ in self.backward]
         for block in self.blocks:
             if block.category is None:
@@ -70,11 +79,11 @@ class History:
         return TEMPORARIES if block.died < start else ACTIVATIONS if block.died < end else OUTPUTS
 
     def _holds_backward(self, start: int, end: int) -> bool:
-        """As an optimizer's step does that was given a closure."""
+        """Whether a backward pass starts in this range, as in an optimizer step that was given a closure."""
         return any(start <= first < end for first, _ in self.backward)
 
     def levels(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """For each event in order: its tick, its block's number, and its signed size."""
+        """Returns the tick, the block number and the signed size of each event, in order."""
         freed = [number for number, block in enumerate(self.blocks) if block.died != math.inf]
         ticks = np.array([*(b.born for b in self.blocks), *(self.blocks[n].died for n in freed)], np.int64)
         numbers = np.array([*range(len(self.blocks)), *freed], np.int64)
@@ -105,7 +114,7 @@ class History:
 
 
 def in_turn(parts: Sequence[History], *, frees: bool) -> History:
-    """One after another. With `frees`, each leaves nothing behind."""
+    """Joins histories one after another. With `frees`, each part's remaining blocks are freed at its end."""
     blocks: list[Block] = []
     clocks: dict[str, list[float]] = {"times_us": [], "reserved_bytes": []}
     for position, part in enumerate(parts):
@@ -113,8 +122,10 @@ def in_turn(parts: Sequence[History], *, frees: bool) -> History:
         for block in part.blocks:
             born = first + block.born + 1 if position or block.born != BEFORE else BEFORE
             died = first + count + 1 if frees and block.died == math.inf else first + block.died + 1
-            blocks += [dataclasses.replace(block, born=born, died=died)] * bool(block.size_bytes)
-        # Each part gets a tick before its own and one after, for what it finds and what it leaves.
+            if block.size_bytes:
+                blocks.append(dataclasses.replace(block, born=born, died=died))
+        # Each part gets an extra tick at its start for the blocks that already exist, and one at its end for
+        # the blocks that remain.
         for name, joined in clocks.items():
             own = list(getattr(part, name)) or [math.nan] * (count + 1)
             values = [own[-1], *own[:count], own[count - 1]]
@@ -124,7 +135,7 @@ def in_turn(parts: Sequence[History], *, frees: bool) -> History:
 
 
 class Revision:
-    """A copy of a history, to be changed. What is added or freed comes just before the tick `now`.
+    """An editable copy of a history. New allocations and frees are placed just before the tick `now`.
 
     >>> revision.now = 12
     >>> revision.free(revision.add(Block(1024, category=TEMPORARIES)))
@@ -138,7 +149,7 @@ class Revision:
         self._deaths = {block: (block.died, math.inf) for block in history.blocks}
 
     def add(self, block: Block) -> Block:
-        """It stays until it is freed, whatever its own ticks say."""
+        """Allocates the block at `now`. It stays until it is freed here, whatever its own ticks say."""
         self._births[block], self._deaths[block] = (self.now, next(self._order)), (math.inf, math.inf)
         return block
 
@@ -156,7 +167,7 @@ class Revision:
             self._births.pop(block, None)
 
     def insert(self, part: History) -> None:
-        """The blocks that come and go in `part`."""
+        """Inserts the allocations and frees of `part` at `now`, without the blocks that existed before it."""
         _, numbers, sizes = part.levels()
         copies = [dataclasses.replace(block) for block in part.blocks]
         for number, size_bytes in zip(numbers, sizes, strict=True):
@@ -173,7 +184,7 @@ class Revision:
 
 
 def memory_table(histories: Mapping[tuple[str, str], History], device: object) -> pd.DataFrame:
-    """The `memory` table, from histories by backend and source."""
+    """Builds the `memory` table from histories that are keyed by backend and source."""
     parts = [h.rows().assign(backend=backend, source=source) for (backend, source), h in histories.items()]
     rows = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
     return conform("memory", rows.assign(device=str(device), rank_id=0))

@@ -1,4 +1,7 @@
-"""A distributed run is a folder of parts, one for each rank. Each is a run of its own, joined on reading."""
+"""A distributed run is a folder with one part for each rank.
+
+Each part is a run of its own, and the parts are joined when the run is read.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,7 @@ from workbench.units import ranks_named
 
 
 def write_cover(folder: Path, name: str, ranks: Sequence[int], meta: Mapping[str, Any]) -> None:
-    """The manifest of the whole. Every rank writes it, so that it is there whichever of them dies."""
+    """Writes the manifest of the whole run. Every rank writes it, so that it exists whichever rank dies."""
     manifest = {
         "format": layout.FORMAT_VERSION,
         "id": folder.name,
@@ -26,16 +29,16 @@ def write_cover(folder: Path, name: str, ranks: Sequence[int], meta: Mapping[str
     files.write(folder / layout.MANIFEST, json.dumps(manifest, indent=1).encode())
 
 
-def joined_meta(cover: Mapping[str, Any], parts: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
-    """`parts` has the meta of each rank that left one."""
-    first, ranks = next(iter(parts)), cover["parts"]
+def joined_meta(manifest: Mapping[str, Any], parts: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
+    """Returns the metadata of the whole run. `parts` has the metadata of each rank that stored any."""
+    first, ranks = next(iter(parts)), manifest["parts"]
     is_complete = all(parts.get(rank, {}).get("status") == "complete" for rank in ranks)
     own = {key: value for key, value in parts[first].items() if key not in ("rank_id", "host", "lost")}
     partial = f"On rank {first}: {own['headline']}" if own.get("headline") else ""
     return {
         **own,
-        **cover["meta"],
-        "headline": cover["meta"].get("headline", partial) if is_complete else partial,
+        **manifest["meta"],
+        "headline": manifest["meta"].get("headline", partial) if is_complete else partial,
         "ranks": ranks,
         "status": "complete" if is_complete else "incomplete",
         "missing_ranks": list(_missing(ranks, parts)),
@@ -43,11 +46,11 @@ def joined_meta(cover: Mapping[str, Any], parts: Mapping[int, Mapping[str, Any]]
 
 
 def _missing(ranks: Sequence[int], parts: Mapping[int, Mapping[str, Any]]) -> dict[int, str]:
-    """The ranks that kept the run from ending, each with the reason."""
+    """Returns the ranks that kept the run from finishing, each with the reason."""
     reports = [meta["lost"] for meta in parts.values() if meta.get("lost")]
-    blamed = {rank: report["why"] for report in reports for rank in report["ranks"]}
-    # A rank that blames another didn't fall first.
-    if first := {rank: why for rank, why in blamed.items() if not parts.get(rank, {}).get("lost")}:
+    reported = {rank: report["why"] for report in reports for rank in report["ranks"]}
+    # A rank that reported losing another rank wasn't the first to fail.
+    if first := {rank: why for rank, why in reported.items() if not parts.get(rank, {}).get("lost")}:
         return first
     unfinished = (rank for rank in ranks if parts.get(rank, {}).get("status") != "complete")
     stopped = {rank: parts.get(rank, {}).get("stopped_by") for rank in unfinished}
@@ -60,11 +63,11 @@ def _missing(ranks: Sequence[int], parts: Mapping[int, Mapping[str, Any]]) -> di
 def unfinished(
     ranks: Sequence[int], parts: Mapping[int, Mapping[str, Any]]
 ) -> list[tuple[int, schema.Finding]]:
-    """A finding for each way in which ranks ended early, with the first rank that it is about."""
+    """Returns a finding for each way in which ranks ended early, with the first rank that it applies to."""
     groups: dict[tuple[str, str | None], list[int]] = {}
     for rank, why in _missing(ranks, parts).items():
         groups.setdefault((why.rstrip("."), parts.get(rank, {}).get("activity")), []).append(rank)
-    fix = "What each rank had measured is kept. The missing rank's own output says more."
+    fix = "The results that each rank had measured are kept. See the missing rank's own output for details."
     found = []
     for (why, activity), group in groups.items():
         doing = f"It was {activity}." if activity else "It had stored nothing."
@@ -77,7 +80,7 @@ def unfinished(
 def rank_rows(
     ranks: Sequence[int], parts: Mapping[int, Mapping[str, Any]], stored: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """The `ranks` table, with a row also for those that stored none."""
+    """Returns the rows of the `ranks` table, including rows for the ranks that stored none."""
     rows, missing = {row["rank_id"]: row for row in stored}, _missing(ranks, parts)
     return [
         {

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class _Table:
-    """An attribute that reads the table of its name once."""
+    """An attribute that reads the table of the same name on first use, and caches it."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -37,7 +37,7 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 def of_one_rank(method: _Method) -> _Method:
-    """Makes a method of a distributed run answer for its default rank."""
+    """Decorates a method so that, on a distributed run, it is called on the default rank."""
 
     @functools.wraps(method)
     def call(run: StoredRun, *args: Any, **kwargs: Any) -> Any:
@@ -92,14 +92,14 @@ class StoredRun:
             self.meta = parts.joined_meta(self._manifest, {n: part.meta for n, part in self._parts.items()})
 
     def rank(self, rank_id: int | None = None) -> Self:
-        """One rank of a distributed run, as a run: by default this process's, else the lowest.
+        """Returns one rank of a distributed run as a run: by default this process's rank, or else the lowest.
 
-        That default is also the rank that `code` and the other methods about one process speak of.
+        `code` and the other methods that describe one process also use that default.
         """
         if not self._parts:
             if rank_id is None or [rank_id] == self.meta.get("ranks", [self.meta.get("rank_id", 0)]):
                 return self
-            raise OptionError(f"Run {self.id} has no part of its own for rank {rank_id!r}.")
+            raise OptionError(f"Run {self.id} has no separate data for rank {rank_id!r}.")
         rank_id = next(n for n in (rank_id, self._home, min(self._parts)) if n is not None)
         if rank_id in self._manifest["parts"] and rank_id not in self._parts:
             raise WorkbenchError(f"Rank {rank_id} of run {self.id} ended before it had stored anything.")
@@ -109,10 +109,10 @@ class StoredRun:
 
     @of_one_rank
     def code(self, subgraph: str, backend: str | None = None) -> str:
-        """A subgraph's FX text, or the code that `backend` generated for it.
+        """Returns a subgraph's FX code, or the code that `backend` generated for it.
 
-        `subgraph` is an id, or a label that only one subgraph has. A backend that generates nothing,
-        such as eager, ran the FX text, which is then what comes back.
+        `subgraph` is an id, or a label that only one subgraph has. For a backend that generates no code, such
+        as eager, the result is the FX code that it ran.
         """
         row = find_subgraph(self, subgraph)
         stored = self._manifest["code"]
@@ -126,14 +126,19 @@ class StoredRun:
         return layout.read_text(self._code_path(file_name, subgraph))
 
     def trace_path(self, backend: str | None = None, rank_id: int | None = None) -> Path:
-        """A stored trace, which Perfetto opens. By default the first backend's, of the lowest rank."""
+        """Returns the path of a stored trace, which Perfetto can open.
+
+        The default is the first backend's trace on the lowest rank.
+        """
         if self._parts:
             return self.rank(min(self._parts) if rank_id is None else rank_id).trace_path(backend)
         require_backend(self, backend)
         for trace in sorted(self._manifest["traces"], key=lambda trace: trace["rank_id"]):
             if backend in (None, trace["backend"]) and rank_id in (None, trace["rank_id"]):
                 return layout.trace_path(self.path, trace["file"])
-        whose = f" for {backend}" * (backend is not None) + f" of rank {rank_id}" * (rank_id is not None)
+        whose = "" if backend is None else f" for {backend}"
+        if rank_id is not None:
+            whose += f" of rank {rank_id}"
         raise WorkbenchError(f"Run {self.id} holds no trace{whose}.")
 
     @of_one_rank
@@ -174,7 +179,7 @@ class StoredRun:
         if name in self._updated_rows:
             table = updates.apply_to_table(name, table, self._updated_rows[name])
         if name == "findings" and self.meta["status"] != "complete" and not self.meta.get("partial"):
-            # Added on reading, because a killed process can't write its own last words.
+            # This finding is added on reading, because a killed process can't record that it was killed.
             table = schema.make_table(name, [dataclasses.asdict(self._unfinished()), *schema.records(table)])
         if "rank_id" in self.meta:
             table = schema.conform(name, table.assign(rank_id=self.meta["rank_id"]))
@@ -187,12 +192,13 @@ class StoredRun:
             "incomplete",
             "error",
             f"This run is incomplete: {cause}. It was {activity}.",
-            "What it had measured is kept. If a backend ends the process, run again without it.",
+            "The results measured so far are kept. If a backend crashes the process, run again without "
+            "that backend.",
         )
 
 
 def find_subgraph(run: StoredRun, name: str) -> dict[str, Any]:
-    """By its id, or by a label that only it has."""
+    """Finds a subgraph by its id, or by a label that no other subgraph has."""
     rows = schema.records(run.subgraphs)
     matches = [r for r in rows if r["subgraph"] == name] or [r for r in rows if r["label"] == name]
     if not matches:
@@ -204,13 +210,13 @@ def find_subgraph(run: StoredRun, name: str) -> dict[str, Any]:
 
 
 def require_backend(run: StoredRun, backend: str | None) -> None:
-    """None stands for a default, and passes."""
+    """Raises an error if the run has no such backend. None means the default, and is accepted."""
     if backend is not None and backend not in run.meta["backends"]:
         raise unknown_name("backend", backend, run.meta["backends"])
 
 
 def reopened(run: StoredRun, kind: type[AnyRun]) -> AnyRun:
-    """With nothing read yet, and without what the run has only in the process that made it."""
+    """Opens the run again, without its cached tables or anything that only the creating process has."""
     again = kind(run.path)
     again._home = run._home  # noqa: SLF001
     if "rank_id" in run.meta:
@@ -219,15 +225,15 @@ def reopened(run: StoredRun, kind: type[AnyRun]) -> AnyRun:
 
 
 def is_distributed(run: StoredRun) -> bool:
-    """Whether it is made of a part for each rank."""
+    """Whether the run consists of one part for each rank."""
     return bool(run._parts)  # noqa: SLF001
 
 
 def is_profiled(run: StoredRun) -> bool:
-    """As against imported or estimated."""
+    """Whether the run was profiled, and not imported or estimated."""
     return not {"imported", "estimated"} & run.meta.keys()
 
 
 def stored_ranks(run: AnyRun) -> dict[int, AnyRun]:
-    """The parts of a distributed run, by rank. A rank that died early has none."""
+    """Returns the parts of a distributed run by rank. A rank that died early has no part."""
     return dict(run._parts)  # noqa: SLF001

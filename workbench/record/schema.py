@@ -154,7 +154,7 @@ class Finding:
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:
-    """Each finding once, the most severe first."""
+    """Removes duplicate findings, and sorts the rest with the most severe first."""
     return sorted(dict.fromkeys(findings), key=lambda finding: get_args(Severity).index(finding.severity))
 
 
@@ -163,14 +163,15 @@ def findings_table(findings: Iterable[Finding]) -> pd.DataFrame:
 
 
 def make_table(name: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:
-    """The table `name` from rows that may leave columns out."""
+    """Builds the table `name` from rows, which may leave columns out."""
     import numpy as np
     import pandas as pd
 
     rows = [{"rank_id": 0, **row} for row in rows]
-    if strays := set().union(*rows) - set(TABLES[name]):
-        raise KeyError(f"The table {name} has no column {sorted(strays)}")
-    # Column by column, which is several times as quick as converting a frame. A run makes hundreds.
+    if unknown := set().union(*rows) - set(TABLES[name]):
+        raise KeyError(f"The table {name} has no column {sorted(unknown)}")
+    # Building column by column is several times faster than converting a frame, and a run builds hundreds of
+    # tables.
     columns: dict[str, Any] = {}
     for column, kind in _types(name).items():
         values = np.fromiter((row.get(column) for row in rows), object, len(rows))
@@ -190,7 +191,10 @@ def _types(name: str) -> dict[str, Any]:
 
 
 def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
-    """`frame` with every column of the table `name`, in order and typed. Absent columns are missing."""
+    """Returns `frame` with all the columns of the table `name`, in order and with the right types.
+
+    Absent columns are filled with missing values.
+    """
     types = _types(name)
     frame = frame.reindex(columns=list(types))
     wrong = {
@@ -200,7 +204,7 @@ def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def to_arrow(name: str, frame: pd.DataFrame) -> pyarrow.Table:
-    """As `conform`, but each distinct text is held once."""
+    """Like `conform`, but returns an Arrow table that stores each distinct string once."""
     import pyarrow
 
     text = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
@@ -216,7 +220,7 @@ def to_arrow(name: str, frame: pd.DataFrame) -> pyarrow.Table:
 
 
 def records(frame: pd.DataFrame) -> list[dict[str, Any]]:
-    """A table's rows as plain Python values, with None for what is missing."""
+    """Returns a table's rows as plain Python values, with None for missing values."""
     names = frame.columns.tolist()
     rows = frame.to_numpy(object, na_value=None).tolist() if len(frame) else []  # type: ignore[arg-type]
     return [dict(zip(names, row, strict=True)) for row in rows]

@@ -1,4 +1,4 @@
-"""The `sources` table: the code around each line that a run names, as it was when the run was made."""
+"""Builds the `sources` table: the code around each line that a run refers to, as it was during the run."""
 
 from __future__ import annotations
 
@@ -17,11 +17,11 @@ from workbench.record.schema import make_table
 
 _QUOTED = re.compile(r"^ *# File: (.*?):(\d+) in .*?, code: (.*)$", re.MULTILINE)
 _IN_A_FUNCTION, _OUTSIDE = 60, 2
-"""The most lines that are kept on either side. The rest of a script is none of a report's business."""
+"""The most lines to keep on each side of a line. The rest of the user's script stays out of reports."""
 
 
 def quoted_lines(graph: str) -> dict[tuple[str, int], str]:
-    """By file and line, the code that an FX text quotes. That includes checkpointed regions."""
+    """Returns the source code that FX code quotes, by file and line. This includes checkpointed regions."""
     return {(file, int(line)): code for file, line, code in _QUOTED.findall(graph)}
 
 
@@ -38,7 +38,7 @@ def sources_table(tables: Mapping[str, pd.DataFrame], more: Iterable[tuple[str, 
 
 
 def _rows(file: str, named: Iterable[int]) -> Iterator[dict[str, object]]:
-    lines = linecache.getlines(file)  # which also has the cells of a notebook
+    lines = linecache.getlines(file)  # linecache also has the cells of a notebook.
     functions = _functions("".join(lines))
     kept: set[int] = set()
     for line in named:
@@ -53,7 +53,7 @@ def _rows(file: str, named: Iterable[int]) -> Iterator[dict[str, object]]:
 def _functions(text: str) -> list[tuple[int, int]]:
     try:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Python has warned of the file's escapes once already.
+            warnings.simplefilter("ignore")  # Python has already warned about invalid escapes in this file.
             tree = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
         return []

@@ -1,7 +1,7 @@
-"""Ratios with intervals from paired rounds, and the verdicts that they support.
+"""Computes ratios with intervals from paired rounds, and the verdicts that they support.
 
-Timing noise is skewed and comes in bursts, so nothing here assumes a distribution: the estimate is the
-median of the rounds' ratios, and its interval lies between two of their order statistics.
+Timing noise is skewed and comes in bursts, so nothing here assumes a distribution: the estimate is the median
+of the rounds' ratios, and its interval lies between two of their order statistics.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ FEWEST_ROUNDS = 6
 
 @dataclass(frozen=True)
 class Ratio:
-    """Time over the baseline's, with its interval."""
+    """A time divided by the baseline's time, with its confidence interval."""
 
     value: float
     low: float
@@ -43,7 +43,7 @@ class Ratio:
 
 
 def paired_ratio(times: Sequence[float], baseline: Sequence[float], confidence: float = 0.95) -> Ratio | None:
-    """The ratio of times taken in the same rounds; None if they are too few for this confidence."""
+    """Returns the ratio of times from the same rounds, or None if there are too few for this confidence."""
     ratios = sorted(time / base for time, base in zip(times, baseline, strict=True))
     rank = _interval_rank(len(ratios), confidence)
     if rank == 0:
@@ -74,7 +74,7 @@ def ratio_columns(ratio: Ratio | None, *, is_baseline: bool = False) -> dict[str
 
 @functools.cache
 def _interval_rank(count: int, confidence: float) -> int:
-    """The largest k such that the k-th smallest and k-th largest value enclose the median often enough."""
+    """Returns the largest k whose k-th smallest and largest values enclose the median with `confidence`."""
     tail, rank = 0.0, 0
     while rank < count:
         ways = math.lgamma(count + 1) - math.lgamma(rank + 1) - math.lgamma(count - rank + 1)

@@ -20,7 +20,7 @@ def locate(store: StorePath = None) -> Path:
 
 
 def require_writable(store: Path) -> None:
-    """Refuses a store that can't take a run, before any work is spent on one."""
+    """Raises an error if a run can't be written to the store, before any work is done."""
     nearest = next(path for path in (store, *store.parents) if path.exists())
     if not nearest.is_dir():
         raise OptionError(f"The store {store} can't be used: {nearest} isn't a folder.")
@@ -29,7 +29,7 @@ def require_writable(store: Path) -> None:
 
 
 def scan(store: StorePath, kind: type[AnyRun]) -> tuple[list[AnyRun], list[WorkbenchError]]:
-    """The runs that open, newest first, and the error of each one that doesn't."""
+    """Returns the runs that can be opened, newest first, and the error for each run that can't."""
     found, errors = [], []
     for manifest in locate(store).glob(f"*/{MANIFEST}"):
         try:
@@ -45,7 +45,7 @@ def listing(run: StoredRun) -> dict[str, Any]:
 
 
 def load(name_or_id: str | os.PathLike[str], store: StorePath, kind: type[AnyRun]) -> AnyRun:
-    """The run with this id, else the newest with this name, else the one in this folder."""
+    """Loads the run with this id, or else the newest with this name, or else the one in this folder."""
     wanted, root = os.fspath(name_or_id), locate(store)
     if Path(wanted).name == wanted and _holds_run(root / wanted):
         return kind(root / wanted)
@@ -62,5 +62,5 @@ def load(name_or_id: str | os.PathLike[str], store: StorePath, kind: type[AnyRun
 
 
 def _holds_run(folder: Path) -> bool:
-    # Unlike Path.is_file, this is false for a name that no file could have.
+    # Unlike Path.is_file, this returns False for an invalid file name instead of raising an error.
     return os.path.isfile(folder / MANIFEST)  # noqa: PTH113

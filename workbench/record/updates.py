@@ -1,7 +1,7 @@
-"""The updates that a run appends while it is measured. See docs/format.md.
+"""Reads the updates that a run appends while it is measured. See docs/format.md.
 
-To rewrite the tables and the manifest after every comparison would take time in proportion to their size.
-So each new result is one line of JSON in a file of its own, which the reader applies to them.
+Rewriting the tables and the manifest after every comparison would take time in proportion to their size. So
+each new result is appended to a separate file as one line of JSON, and applied when the run is read.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ _KEYS = {
 
 
 def apply_to_manifest(folder: Path, manifest: dict[str, Any]) -> dict[str, Rows]:
-    """Brings the manifest's meta and code up to date, in place. Gives the new rows of each table."""
+    """Updates the manifest's meta and code in place, and returns the new rows of each table."""
     path = folder / layout.UPDATES
     if not manifest.get("updates"):
         return {}
     results: dict[str, dict[str, Rows]] = {}
     try:
-        # A process that is killed while it writes leaves a last line that has no end.
+        # A process that is killed while it writes leaves an unfinished last line, which is skipped.
         for update in map(json.loads, path.read_bytes().split(b"\n")[:-1]):
             manifest["meta"].update(update.get("meta", {}))
             manifest["code"].update(update.get("code", {}))

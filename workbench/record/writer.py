@@ -1,4 +1,4 @@
-"""Writes a run as it is measured, so that whatever ends the process leaves a run that opens."""
+"""Writes a run as it is measured, so that the run can be opened however the process ends."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ def new_id() -> str:
 
 
 class RunWriter:
-    """Owns one new folder of the store. The run is `incomplete` until its meta says otherwise.
+    """Writes one new run folder in the store. The run is `incomplete` until its meta says otherwise.
 
-    `part` is the id of a distributed run and a rank, if the folder is that rank's part of it.
+    If the folder is one rank's part of a distributed run, `part` holds that run's id and the rank.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class RunWriter:
         self._new_code.clear()
 
     def append_meta(self, **meta: Any) -> None:
-        """As `update`, in a time that doesn't grow with the run."""
+        """Like `update`, but takes a time that doesn't grow with the size of the run."""
         self.meta.update(meta)
         self._append({"meta": meta})
 
@@ -85,7 +85,7 @@ class RunWriter:
             self.update()
 
     def finish(self, **meta: Any) -> None:
-        """The last `update`. The tables must by now hold all the rows that were appended."""
+        """Makes the last `update`. By now the tables must hold all the rows that were appended."""
         self._has_updates = False
         self.update(**meta)
         with files.reporting(path := self.folder / layout.UPDATES):
@@ -100,7 +100,7 @@ class RunWriter:
 
     @contextlib.contextmanager
     def table_in_parts(self, name: str) -> Iterator[Callable[[pd.DataFrame], None]]:
-        """For a large table: gives a function that adds rows, whose texts may be categorical."""
+        """Writes a large table in parts. Yields a function that adds rows, whose text may be categorical."""
         empty = schema.to_arrow(name, pd.DataFrame())
         with (
             files.creating(layout.table_path(self.folder, name)) as file,
@@ -115,7 +115,7 @@ class RunWriter:
         self._tables.append(name)
 
     def new_trace(self) -> contextlib.AbstractContextManager[files.Compressor]:
-        """A file for a Chrome trace. It is part of the run once `list_trace` has been given it."""
+        """Opens a file for a Chrome trace. It becomes part of the run when it is passed to `list_trace`."""
         return files.compressing(layout.trace_path(self.folder, f"{len(self._traces)}.json.gz"))
 
     def list_trace(self, file: files.Compressor, backend: str, rank_id: int = 0, **details: Any) -> None:
@@ -123,7 +123,7 @@ class RunWriter:
         self._traces.append({"file": file.path.name, "backend": backend, "rank_id": rank_id, **details})
 
     def write_snapshot(self, backend: str, snapshot: Mapping[str, Any]) -> None:
-        """As JSON, because a run holds no pickles."""
+        """Stores a memory snapshot as JSON, because a run must not contain pickles."""
         path = layout.snapshot_path(self.folder, f"{len(self._snapshots)}.json.gz")
         with files.compressing(path) as file:
             file.write(json.dumps(snapshot, default=str).encode())
@@ -147,7 +147,7 @@ class RunWriter:
 
     def _write_text(self, text: str) -> str:
         content = text.encode(errors="backslashreplace")
-        # Named by content: equal texts are stored once, and no label has to be a valid file name.
+        # Naming files by their content stores equal texts once, and no label has to be a valid file name.
         path = layout.code_path(self.folder, hashlib.sha256(content).hexdigest()[:16] + ".txt")
         if not path.exists():
             files.write(path, content)
@@ -160,7 +160,7 @@ class RunWriter:
 
 @contextlib.contextmanager
 def all_or_nothing(store: Path, name: str, meta: Mapping[str, Any]) -> Iterator[RunWriter]:
-    """A writer whose run enters the store only if the block ends well."""
+    """Yields a writer whose run is moved into the store only if the block raises no exception."""
     is_new, staging = not store.exists(), store / f".staging-{secrets.token_hex(6)}"
     try:
         yield (writer := RunWriter(staging, name, meta))
@@ -170,4 +170,4 @@ def all_or_nothing(store: Path, name: str, meta: Mapping[str, Any]) -> Iterator[
         shutil.rmtree(staging, ignore_errors=True)
         if is_new:
             with contextlib.suppress(OSError):
-                store.rmdir()  # only if it is empty
+                store.rmdir()  # This succeeds only if the store is empty.

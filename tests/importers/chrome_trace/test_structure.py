@@ -109,7 +109,7 @@ def test_work_that_was_queued_before_the_recording_is_in_no_step(tmp_path):
     assert wb.diff(run, run).summary.set_index("measure").a["kernel time"] == 45
 
 
-def test_the_empty_step_that_a_loops_end_opens_is_in_no_mean(tmp_path):
+def test_the_empty_last_step_of_a_loop_is_left_out_of_the_means(tmp_path):
     work = [
         span("aten::mm", 10, 20),
         span("aten::mm", 110, 20),

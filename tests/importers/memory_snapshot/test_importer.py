@@ -96,7 +96,7 @@ def test_a_history_is_replayed_from_the_final_segments_on_each_device(tmp_path, 
     assert (
         failure.line == 8
         and "3.91 KiB, with 1.48 KiB allocated" in failure.message
-        and "pieces" in failure.fix
+        and "fragmented" in failure.fix
     )
     assert "4.00 KiB (72.7%" in finding(run, "fragmentation").message
 

@@ -1,4 +1,4 @@
-"""What changed between two traces: two runs, two backends of a run, or two of its ranks."""
+"""Compares two traces: those of two runs, of two backends in a run, or of two ranks in a run."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from workbench.record.run import is_profiled
 
 
 class DiffTables:
-    """From side `a` to side `b`. Its tables are DataFrames, with the largest change first."""
+    """The changes from side `a` to side `b`. Each table is a DataFrame with the largest change first."""
 
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = Side.comparable(a, b)
@@ -31,7 +31,7 @@ class DiffTables:
 
     @functools.cached_property
     def ops(self) -> pd.DataFrame:
-        """By operator and kernel."""
+        """The changes for each operator and kernel."""
         return self._operators.table
 
     @functools.cached_property
@@ -40,22 +40,22 @@ class DiffTables:
 
     @functools.cached_property
     def calls(self) -> pd.DataFrame:
-        """By place in the call tree, each row under its caller."""
+        """The changes for each position in the call tree. Each row comes below its caller."""
         return by_name.calls(self._a, self._b)
 
     @functools.cached_property
     def nodes(self) -> pd.DataFrame:
-        """By FX node. Nodes that share a kernel on either side are one row."""
+        """The changes for each FX node. Nodes that share a kernel on either side form one row."""
         return by_node.nodes(self._a, self._b)
 
     @functools.cached_property
     def modules(self) -> pd.DataFrame:
-        """By innermost module."""
+        """The changes for each module. Work counts toward the innermost module that contains it."""
         return by_node.modules(self._a, self._b, self.nodes)
 
     @functools.cached_property
     def memory(self) -> pd.DataFrame:
-        """What is alive at each side's peak, by category, module and line."""
+        """The memory that is allocated at each side's peak, by category, module and line."""
         return context.memory(self._a, self._b)
 
     @functools.cached_property
@@ -82,7 +82,9 @@ class DiffTables:
         return schema.make_table("findings", map(dataclasses.asdict, found)).drop(columns="rank_id")
 
     def __repr__(self) -> str:
-        marks = ["paired" if self.paired else "unpaired", *["partial"] * self.partial]
+        marks = ["paired" if self.paired else "unpaired"]
+        if self.partial:
+            marks.append("partial")
         return f"<Diff from {self.a!r} to {self.b!r} ({', '.join(marks)})>"
 
 
@@ -91,9 +93,9 @@ def sides(diff: DiffTables) -> tuple[Side, Side]:
 
 
 def sides_between(a: AnalyzedRun, b: AnalyzedRun, backends: tuple[str, ...]) -> tuple[Side, Side]:
-    """The sides of a diff of two runs. `backends` names one for both runs, or one for each.
+    """Returns the sides of a diff of two runs.
 
-    The default is the last backend that they share.
+    `backends` names one backend for both runs, or one for each. The default is the last one that they share.
     """
     shared = [backend for backend in a.meta["backends"] if backend in b.meta["backends"]]
     if len(backends) > 2:

@@ -1,4 +1,4 @@
-"""Diffs that go by name: of operators and kernels, and of the call tree."""
+"""Diffs operators, kernels and the call tree, matching them by name."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MEASURES = ("calls", "total_us", "self_us")
 _COLUMNS = [f"{measure}_{side}" for measure in _MEASURES for side in "ab"]
 _LONGEST_PATH = 32
 _Places = dict[tuple[int, str, str], int]
-"""Numbers the places in a call tree, by the caller's number and the callee's kind and name."""
+"""Maps a caller's number and a callee's kind and name to the number of that place in the call tree."""
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,13 @@ def _by_canonical_name(ops_a: pd.DataFrame, ops_b: pd.DataFrame) -> pd.DataFrame
     rows = rows[~rows["name"].str.startswith(STEP_MARKER).astype(bool)]
     groups = rows.groupby(["kind", rows["name"].map(canonical).rename("key")])
     table, names = groups[_COLUMNS].sum(), groups["name"]
-    # A name stays as it is unless it stands for several.
+    # A row shows the canonical name only if it merges several different names.
     table.insert(0, "name", names.first().where(names.nunique() == 1, table.index.get_level_values("key")))
     return table
 
 
 def _as_side(table: pd.DataFrame, side: str) -> pd.DataFrame:
-    """With the measures as those of `side`, and zeros for the other."""
+    """Puts the table's measures in the columns of `side`, and zeros in those of the other side."""
     measures: dict[str, Any] = {f"{name}_{side}": table[name].to_numpy(np.float64) for name in _MEASURES}
     return table[["kind", "name"]].assign(**{**dict.fromkeys(_COLUMNS, 0.0), **measures})
 
@@ -74,11 +74,11 @@ def calls(a: Side, b: Side) -> pd.DataFrame:
 
 
 def _placed(side: Side, events: pd.DataFrame, places: _Places) -> pd.DataFrame:
-    """The measures of each event that is in the tree, with its `place`. New places are added to `places`."""
+    """Returns the measures and the `place` of each event in the tree. Adds new places to `places`."""
     place = np.full(len(events), -1)
     for rows in events.groupby("rank_id").indices.values():
         own = events.iloc[rows]
-        # These differ between any two backends, and would keep equal calls apart.
+        # These ranges differ between any two backends, and would keep equal calls from being matched.
         is_skipped = side.is_own_range(own, ("backend ", "node ", "symbol ", "kernel "))
         is_kept = ~(is_skipped | own["name"].str.startswith(STEP_MARKER)).to_numpy(bool)
         parent = parent_positions(own)
@@ -103,7 +103,7 @@ def _by_place(events_a: pd.DataFrame, events_b: pd.DataFrame, count: int) -> pd.
 
 
 def _places_of(events: pd.DataFrame, caller: nesting.Indices, is_kept: Any, places: _Places) -> Any:
-    """-1 for the events that aren't kept."""
+    """Returns the number of each event's place in the call tree, or -1 for an event that isn't kept."""
     (name, texts), (kind, kinds) = pd.factorize(events["name"]), pd.factorize(events["kind"])
     names = ["enumerate(DataLoader)" if DATA_LOADING.match(text) else canonical(text) for text in texts]
     depth, place = nesting.depths(caller), np.full(len(events), -1)
@@ -119,7 +119,7 @@ def _places_of(events: pd.DataFrame, caller: nesting.Indices, is_kept: Any, plac
 
 
 def _depth_first(table: pd.DataFrame) -> Iterator[tuple[int, int, tuple[str, ...]]]:
-    """Each place with its depth and the names that lead to it. Siblings keep the table's order."""
+    """Yields each place with its depth and its path of names. Siblings keep the table's order."""
     callees = defaultdict(list)
     for place, caller, name in zip(
         table.index[::-1], table["caller"][::-1], table["name"][::-1], strict=True

@@ -1,7 +1,7 @@
-"""Diffs that go by what the user wrote: FX nodes and modules. A compiler's renaming doesn't disturb them.
+"""Diffs FX nodes and modules. These come from the user's code, so a compiler's renaming doesn't matter.
 
-Their time is that of the GPU's work if both sides have any, and else the self time of operators and kernels.
-Every such event is in exactly one row, so the rows add up to the whole difference.
+The time is GPU time if both sides have GPU work, and otherwise the self time of operators and kernels. Each
+such event is in exactly one row, so the rows add up to the whole difference.
 """
 
 from __future__ import annotations
@@ -27,8 +27,10 @@ _BOOKKEEPING = ("autograd::", "inductor::_reinterpret", "torch::autograd::")
 
 
 def _work_of(side: Side, other: Side) -> pd.DataFrame:
-    """The events that count, each with its `time_us` and the name of the outermost operator or kernel that
-    it is `within`. `call` counts those outermost ones.
+    """Returns the events whose time is compared, with three more columns.
+
+    `time_us` is the event's self time over all its calls. `within` names the outermost operator or kernel
+    that contains it. `call` is the number of calls, counted only for those outermost events.
     """
     events = side.events.assign(time_us=side.events["self_us"] * side.events["calls"])
     if side.has_gpu and other.has_gpu:
@@ -47,7 +49,7 @@ def _work_of(side: Side, other: Side) -> pd.DataFrame:
 
 @dataclass
 class _Share:
-    """The work of one side, for one set of nodes, within the operators or kernels of one name."""
+    """The work that one side does for one set of nodes, within operators or kernels of one name."""
 
     side: str
     subgraph: str | None
@@ -76,7 +78,8 @@ def nodes(a: Side, b: Side) -> pd.DataFrame:
 
 
 def _shares(letter: str, side: Side, other: Side) -> Iterable[_Share]:
-    # An edit renumbers the nodes after it, and a break the graphs. A node's place within its module holds.
+    # An edit renumbers the nodes after it, and a graph break renumbers the graphs. So nodes are matched by
+    # their position within their module, which stays the same.
     known = side.run.nodes.drop_duplicates(["graph", "node"])
     place = ["module", "target"]
     known = known.assign(position=range(len(known)), nth=known.groupby(place, dropna=False).cumcount())
@@ -90,8 +93,10 @@ def _shares(letter: str, side: Side, other: Side) -> Iterable[_Share]:
 
 
 def _set_apart_common_calls(shares: list[_Share]) -> None:
-    """A linear layer's backward keeps its matrix products, while its sum is fused with the neighbours' work.
-    Such calls, which both sides make for one node alone, get a row of their own.
+    """Gives a separate row to calls that both sides make for a single node which is otherwise fused.
+
+    For example, a linear layer's backward keeps its matrix products, while its sum is fused with the work of
+    neighbouring nodes.
     """
     fused = {key for share in shares if len(share.nodes) > 1 for key in share.keys()}  # noqa: SIM118
     alone = [share for share in shares if len(share.nodes) == 1 and share.name and share.keys()[0] in fused]
@@ -101,29 +106,29 @@ def _set_apart_common_calls(shares: list[_Share]) -> None:
 
 
 def _connected(shares: list[_Share]) -> Iterable[list[_Share]]:
-    """The shares, in groups that have no node in common."""
-    leaders: dict[Hashable, Hashable] = {}
+    """Groups the shares so that no two groups have a node in common."""
+    parents: dict[Hashable, Hashable] = {}
 
-    def leader(key: Hashable) -> Hashable:
-        while (above := leaders.setdefault(key, key)) != key:
-            leaders[key] = key = leaders[above]
+    def root(key: Hashable) -> Hashable:
+        while (above := parents.setdefault(key, key)) != key:
+            parents[key] = key = parents[above]
         return key
 
     for first, *others in map(_Share.keys, shares):
         for key in others:
-            leaders[leader(key)] = leader(first)
+            parents[root(key)] = root(first)
     groups = defaultdict(list)
     for share in shares:
-        groups[leader(share.keys()[0])].append(share)
+        groups[root(share.keys()[0])].append(share)
     return groups.values()
 
 
 def _row(group: list[_Share]) -> dict[str, Any]:
-    """Names and lines are side b's where it has them."""
+    """Builds the row of one group. Names and source lines come from side b where it has them."""
     members = {node["key"]: node for share in group for node in share.nodes}
     ordered = sorted(members.values(), key=lambda node: node["position"])
     paths = [(node["module"] or "").split(".") for node in ordered]
-    # Of several lines, the one whose own work was costliest.
+    # If the nodes come from several lines, show the line whose own work took longest.
     costliest = max(group, key=lambda share: (len(share.nodes) == 1, share.time_us)).nodes[:1]
     source = next((members[node["key"]] for node in [*costliest, *ordered] if node["file"]), {})
     row = {
@@ -137,14 +142,19 @@ def _row(group: list[_Share]) -> dict[str, Any]:
     for side in "ab":
         own = [share for share in group if share.side == side]
         calls = sum((Counter({s.name: s.calls}) for s in own if s.name), Counter[str]())
-        row[f"ops_{side}"] = ", ".join(n + f" ×{count}" * (count > 1) for n, count in calls.items()) or None
+        names = (f"{name} ×{count}" if count > 1 else name for name, count in calls.items())
+        row[f"ops_{side}"] = ", ".join(names) or None
         row[f"calls_{side}"] = calls.total()
         row[f"time_us_{side}"] = round(sum(share.time_us for share in own), 3)
     return row
 
 
 def modules(a: Side, b: Side, by_node: pd.DataFrame) -> pd.DataFrame:
-    """A kernel that spans modules counts, with what it replaced, for the module that holds them all."""
+    """Diffs by module.
+
+    A kernel that spans several modules, and the operators that it replaced, count toward the module that
+    contains them all.
+    """
     if a.is_imported and b.is_imported and all(side.events["module"].notna().any() for side in (a, b)):
         rows = pd.concat([_module_work("a", a, b), _module_work("b", b, a)])
     else:

@@ -1,4 +1,4 @@
-"""From two sides' calls and times to what changed: the columns that a diff's tables end with."""
+"""Computes the last columns of a diff's tables, which say what changed, from both sides' calls and times."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ _SMALLEST_CHANGE = 0.02
 
 
 def with_changes(whole: pd.DataFrame, in_steps: pd.DataFrame, a: Side, b: Side, time: str) -> pd.DataFrame:
-    """`whole` with the changes in its columns `time`, the largest first. Rows keep their index.
+    """Adds the changes in the `time` columns to `whole`, and sorts it by them. Rows keep their index.
 
-    `in_steps` has the same rows, without the work outside the steps.
+    The largest change comes first. `in_steps` has the same rows, without the work outside the steps.
     """
     columns = ["calls_a", "calls_b", f"{time}_a", f"{time}_b"]
     calls_a, calls_b, time_a, time_b = (whole[name] for name in columns)
     is_same = _are_alike(calls_a, calls_b, time_a, time_b)
     if a.step_count and b.step_count:
-        # Each side by the other's count of steps, so that calls stay whole numbers.
+        # Multiply each side by the other's step count, instead of dividing, so that calls stay whole numbers.
         scaled = (in_steps[name] * (b if name.endswith("_a") else a).step_count for name in columns)
         is_same = is_same.where(in_steps[columns].sum(axis=1) == 0, _are_alike(*scaled))
     lacks_a, lacks_b = (calls_a == 0) & (time_a == 0), (calls_b == 0) & (time_b == 0)
@@ -34,7 +34,7 @@ def with_changes(whole: pd.DataFrame, in_steps: pd.DataFrame, a: Side, b: Side, 
 
 
 def magnitudes_us(table: pd.DataFrame) -> pd.Series:
-    """How much each row changed: in a step, or where that is unknown, in all."""
+    """Returns how much each row changed per step, or in total where the change per step is unknown."""
     return table["delta_per_step_us"].fillna(table["delta_us"]).abs()
 
 

@@ -1,4 +1,4 @@
-"""What differs around the traces: totals, code, breaks, recompiles and the environment."""
+"""Diffs everything besides the traces: totals, memory, code, graph breaks, recompiles and the environment."""
 
 from __future__ import annotations
 
@@ -19,25 +19,26 @@ from workbench.errors import WorkbenchError
 from workbench.record.schema import records
 
 _ENVIRONMENT = ("device", "device_name", "threads", "platform", "world_size", "git_commit", "step")
-# Comments hold paths, line numbers and counters, which change when nothing that runs does.
+# Comments in code hold paths, line numbers and counters, which can change while the code stays the same.
 _COMMENT = re.compile(r"\s*#(?!\s*(include|pragma|if|else|endif|define)\b)")
 
 
 def summary(a: Side, b: Side) -> pd.DataFrame:
-    """Times are for one step, or for the whole trace where it marks none."""
+    """Compares the totals. Times are for one step, or for the whole trace if it has no step markers."""
     first, second = _measures(a), _measures(b)
     rows = [(*key, first[key], second[key]) for key in first if (first[key], second[key]) != (None, None)]
     table = pd.DataFrame(rows, columns=["measure", "unit", "a", "b"]).astype({"a": "float64", "b": "float64"})
     table["delta"] = table["b"] - table["a"]
     if bool(a.step_count) != bool(b.step_count) and (a.is_imported or b.is_imported):
-        table.loc[table["unit"] == "us", "delta"] = None  # A step doesn't compare with a whole trace.
+        table.loc[table["unit"] == "us", "delta"] = None  # One step can't be compared with a whole trace.
     if a.times_graphs != b.times_graphs:
         table.loc[table["measure"] == "step time", "delta"] = None
     return table
 
 
 def _measures(side: Side) -> dict[tuple[str, str], float | None]:
-    # The pieces of a profiled run are traced once each, whatever their calls, so its split is no step's.
+    # A profiled run traces each subgraph once, however often a step calls it. Its `steps` table therefore
+    # doesn't show how a real step's time is divided.
     mean = means(side.steps if side.is_imported else side.steps[:0])
     self_us = side.step_ops.groupby("kind")["self_us"].sum() / (side.step_count or 1)
 
@@ -82,7 +83,11 @@ def memory(a: Side, b: Side) -> pd.DataFrame:
 
 
 def _with_moved_lines_matched(table: pd.DataFrame) -> pd.DataFrame:
-    """A line that holds just what another line of its module no longer does is that line, after an edit."""
+    """Merges the rows of a line that an edit moved.
+
+    If a new line holds exactly the bytes that another line of the same module no longer holds, the two are
+    taken to be the same line.
+    """
     alike = ["category", "module", "file", "size_bytes"]
     table = table.assign(size_bytes=table["size_bytes_a"] + table["size_bytes_b"])
     gone, new = (
@@ -110,7 +115,7 @@ def _settings(side: Side) -> dict[str, Any]:
 
 
 def breaks(a: Side, b: Side) -> pd.DataFrame:
-    """Matched by their text, because an edit moves lines."""
+    """Matches graph breaks by their text, because an edit changes line numbers."""
     return _counts(a, b, "breaks", ["reason", "code"], ["file", "line"], "hits")
 
 
@@ -167,7 +172,7 @@ def _by_label(side: Side) -> dict[tuple[str, int], dict[str, Any]]:
 
 
 def _lines(side: Side, subgraph: str | None, backend: str | None) -> list[str] | None:
-    """None where the backend didn't run."""
+    """Returns the lines of code without comments and generated names, or None if the backend didn't run."""
     with contextlib.suppress(WorkbenchError):
         text = side.run.code(subgraph, backend) if subgraph else ""
         return [canonical(line) for line in text.splitlines() if line.strip() and not _COMMENT.match(line)]

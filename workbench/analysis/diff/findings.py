@@ -1,4 +1,4 @@
-"""A diff in words: the likeliest causes first, then the totals, then how far to trust them."""
+"""Describes a diff as findings: the likeliest causes first, then the totals, then the caveats."""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ def _measure(row: Row, code: str, unit: str) -> Finding:
 
 
 def _paired_verdict(diff: DiffTables, a: Side, b: Side) -> Finding | None:
-    """Paired rounds compare each backend with the baseline."""
+    """Returns a verdict if one side is the baseline, since paired rounds compare only with that."""
     for label, other, row, base in ((diff.b, diff.a, b.total, a.total), (diff.a, diff.b, a.total, b.total)):
         if base["verdict"] == "baseline" and row["ratio"] is not None and label != other:
             time = time_column(row)
@@ -85,7 +85,10 @@ def _paired_verdict(diff: DiffTables, a: Side, b: Side) -> Finding | None:
 
 
 def _op_changes(operators: Operators, a: Side, b: Side, unit: str) -> Iterator[tuple[float, Finding]]:
-    """By self time, so that a caller doesn't repeat its callee. The loader has a finding of its own."""
+    """Ranks operators by self time, so that a caller doesn't repeat the change of its callee.
+
+    The data loader is left out, because it has its own finding.
+    """
     if bool(a.step_count) != bool(b.step_count):
         return
     in_steps = operators.in_steps
@@ -94,18 +97,19 @@ def _op_changes(operators: Operators, a: Side, b: Side, unit: str) -> Iterator[t
     ops = ops[ops["kind"].isin(["op", "kernel", "memcpy", "runtime"])]
     ops = ops[~ops["name"].str.match(DATA_LOADING).astype(bool)]
     for row in records(ops.loc[ops["delta"].abs().nlargest(_MOST).index]):
-        fate = {"added": ", and is new", "removed": ", and is gone"}.get(row["change"], "")
+        note = {"added": ", and is new", "removed": ", and is gone"}.get(row["change"], "")
         amount = _more_or_less(row["delta"], duration(abs(row["delta"])))
-        message = f"{shortened(row['name'], 100)} ({row['kind']}) takes {amount} {unit} of its own{fate}."
+        message = f"{shortened(row['name'], 100)} ({row['kind']}) takes {amount} self time {unit}{note}."
         yield row["delta"], Finding("op-changed", "info", message)
 
 
 def _node_changes(diff: DiffTables) -> Iterator[tuple[float, Finding]]:
-    """Equal blocks are told once."""
+    """Yields the nodes whose time changed. The same change in repeated blocks is reported once."""
     alike = defaultdict(list)
     for row in records(diff.nodes.dropna(subset="nodes")):
         names = tuple(canonical(row[f"ops_{x}"] or "") for x in "ab")
-        # Of several nodes, the row has the line of the costliest, which noise can change.
+        # A row with several nodes has the line of the slowest one. Noise can change that, so it isn't in the
+        # key.
         place = None if "," in row["nodes"] else (row["file"], row["line"])
         alike[row["phase"], place, names].append(row)
     whole_us = diff.nodes["time_us_a"].sum()
@@ -114,10 +118,9 @@ def _node_changes(diff: DiffTables) -> Iterator[tuple[float, Finding]]:
         is_rewritten = names[0] != names[1]
         if not delta_us or abs(delta_us) < (0.002 if is_rewritten else 0.05) * whole_us:
             continue
-        before, after = (_calls(row[f"ops_{x}"], row[f"calls_{x}"]) for x in "ab")
-        what = f"{before} became {after}, which" if is_rewritten else before
+        what = f"{_rewrite(row)}, which" if is_rewritten else _calls(row["ops_a"], row["calls_a"])
         where = f"In {row['module']}, {row['phase']}" if row["module"] else row["phase"].capitalize()
-        places = f", over {len(rows)} such places" if len(rows) > 1 else ""
+        places = f", summed over {len(rows)} such places" if len(rows) > 1 else ""
         effect = f"saves {duration(-delta_us)}" if delta_us < 0 else f"costs {duration(delta_us)} more"
         message = f"{where}: {what} {effect} a step{places}."
         code = "nodes-rewritten" if is_rewritten else "nodes-changed"
@@ -125,7 +128,7 @@ def _node_changes(diff: DiffTables) -> Iterator[tuple[float, Finding]]:
 
 
 def _without_nodes(diff: DiffTables) -> list[str]:
-    """The sides that have work, and none of it tied to a node."""
+    """Returns the labels of the sides that have work, none of which is attributed to a node."""
     tied = diff.nodes.dropna(subset="nodes")
     sides = (("a", diff.a), ("b", diff.b))
     return [
@@ -134,25 +137,38 @@ def _without_nodes(diff: DiffTables) -> list[str]:
 
 
 def _overhead_change(diff: DiffTables) -> Iterator[Finding]:
-    """Never ranked as a cause: it holds the profiler's own cost, and a wrapper for each piece of a graph."""
+    """Reports the change in work that belongs to no node.
+
+    It is never ranked as a cause, because it includes the profiler's overhead and a wrapper for each
+    subgraph.
+    """
     delta_us = diff.nodes.loc[diff.nodes["nodes"].isna(), "delta_us"].sum()
     if abs(delta_us) > _NOTABLE_SHARE * diff.nodes["time_us_a"].sum():
         amount = _more_or_less(delta_us, duration(abs(delta_us)))
         message = f"Work that belongs to no node, such as a backend's wrappers, takes {amount} a step."
-        hint = "Tracing inflates this, and an unsplit graph pays for its wrappers only once."
+        hint = "The profiler's overhead inflates this, and an unsplit graph runs its wrappers only once."
         yield Finding("unattributed-changed", "info", message, hint)
+
+
+def _rewrite(row: Row) -> str:
+    before, after = (_calls(row[f"ops_{x}"], row[f"calls_{x}"]) for x in "ab")
+    if row["ops_b"] is None:
+        return f"{before} {'was' if row['calls_a'] == 1 else 'were'} removed"
+    if row["ops_a"] is None:
+        return f"{after} {'was' if row['calls_b'] == 1 else 'were'} added"
+    return f"{before} became {after}"
 
 
 def _calls(names: str | None, count: int) -> str:
     if names is None:
-        return "nothing"
+        return "work outside any operator"
     return shortened(names, 80) if count == 1 else f"{count} calls ({listed(names.split(', '), 110)})"
 
 
 def _memory_changes(diff: DiffTables) -> Iterator[Finding]:
     for row in records(diff.memory[diff.memory["delta_bytes"] != 0].head(_MOST)):
         owner = " of ".join(filter(None, [row["category"], row["module"]])) or (
-            "this line" if row["file"] else "no known line"
+            "this line" if row["file"] else "an unknown line"
         )
         amount = _more_or_less(row["delta_bytes"], size(abs(row["delta_bytes"])))
         message = f"At the peak, {amount} is held for {owner}."
@@ -172,7 +188,7 @@ def _compiler_changes(diff: DiffTables) -> Iterator[Finding]:
 
 
 def _outside_steps_us(side: Side) -> float:
-    """Of operators and kernels, if it is a notable share."""
+    """Returns the time of operators and kernels outside the steps, or 0 if it is a negligible share."""
     whole_us, inside_us = (
         ops.loc[ops["kind"].isin(["op", "kernel"]), "self_us"].sum() for ops in (side.ops, side.step_ops)
     )
@@ -186,44 +202,60 @@ def _caveats(diff: DiffTables, a: Side, b: Side) -> Iterator[Finding]:
         if not side.has_trace and (a.has_trace or b.has_trace or not side.is_imported):
             yield Finding("no-trace", "warning", f"{label} has no trace, so no operators are compared.")
         elif side.has_trace and not side.step_count:
-            yield Finding("no-steps", "warning", f"{label} marks no steps, so changes per step are unknown.")
+            yield Finding(
+                "no-steps", "warning", f"{label} has no step markers, so changes per step are unknown."
+            )
         if not side.is_imported and side.total["status"] == "mismatch":
             yield Finding(
-                "backend-mismatch", "error", f"{label} gives wrong values. Fast and wrong is not faster."
+                "backend-mismatch", "error", f"{label} gives wrong values, so its speed doesn't count."
             )
         if label in _without_nodes(diff):
-            message = f"No work of {label} is tied to nodes, so a node's row shows no real saving or cost."
-            yield Finding("no-nodes", "warning", message, "Go by the operators.")
+            message = (
+                f"None of the work of {label} is attributed to nodes, so the nodes table shows no real "
+                "saving or cost."
+            )
+            yield Finding("no-nodes", "warning", message, "Use the ops table instead.")
         if outside_us := _outside_steps_us(side):
             message = (
-                f"{label} has {duration(outside_us)} of work outside its steps. Only raw totals hold it."
+                f"{label} has {duration(outside_us)} of work outside its steps. It is included in the raw "
+                "totals, but not in the changes per step."
             )
             yield Finding("outside-steps", "info", message)
     if left_out := sorted({subgraph for subgraph, _ in a.left_out | b.left_out}):
-        message = f"What only one side has a trace of is left out, in {shortened(', '.join(left_out), 100)}."
+        message = (
+            "Work that was traced on only one side is left out. This affects "
+            f"{shortened(', '.join(left_out), 100)}."
+        )
         yield Finding("left-out", "warning", message)
     if a.step_count and b.step_count and a.step_count != b.step_count:
         message = (
-            f"The step counts differ: {a.step_count} against {b.step_count}, over all ranks. "
-            "Changes are per step. Only delta_us and the totals are raw."
+            f"The step counts differ: {a.step_count} against {b.step_count}, over all ranks. Changes are "
+            "given per step, except for delta_us and the totals, which cover the whole trace."
         )
         yield Finding("per-step", "warning", message)
     if a.times_graphs != b.times_graphs and None not in (a.total["step_us"], b.total["step_us"]):
         whose = diff.a if a.times_graphs else diff.b
-        message = f"The time of {whose} is that of its unsplit graphs, and doesn't compare with a whole step."
-        yield Finding("basis-differs", "warning", message, "Make both runs in the same way.")
+        message = (
+            f"The time of {whose} covers only its unsplit graphs, so it can't be compared with a whole step."
+        )
+        yield Finding("basis-differs", "warning", message, "Record both runs in the same way.")
     if not diff.environment.empty:
         message = f"The environments differ in {', '.join(diff.environment['setting'])}."
         yield Finding("environment-differs", "warning", message)
     if diff.paired:
         message = (
-            "The times of operators and nodes are those of one traced execution, with the profiler's cost."
+            "The times of operators and nodes come from one traced execution, and include the profiler's "
+            "overhead."
         )
         yield Finding(
-            "traced-once", "info", message, "Go by the paired rounds, and use these to locate a change."
+            "traced-once",
+            "info",
+            message,
+            "Judge speed by the paired rounds, and use these times to locate a change.",
         )
     else:
         message = (
-            "This comparison is unpaired: the two were recorded separately, so a small change may be noise."
+            "This comparison is unpaired: the two sides were recorded separately, so a small change may be "
+            "noise."
         )
         yield Finding("unpaired", "info", message)

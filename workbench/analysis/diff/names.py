@@ -1,4 +1,4 @@
-"""Names without the parts that a compiler or the interpreter makes up anew, or that an edit moves."""
+"""Removes the parts of a name that vary between runs, such as counters, hashes and line numbers."""
 
 from __future__ import annotations
 

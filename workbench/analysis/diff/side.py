@@ -25,11 +25,11 @@ class Side:
     backend: str | None
     rank_id: int | None = None
     left_out: Phases = frozenset()
-    """Subgraphs, with a phase, that the other side has no trace of."""
+    """The pairs of subgraph and phase that the other side has no trace of."""
 
     @staticmethod
     def comparable(a: Side, b: Side) -> tuple[Side, Side]:
-        """A backend that failed on a subgraph has saved no time there."""
+        """Leaves out subgraphs that only one side traced, so that a failure doesn't look like a saving."""
         if a.is_imported or b.is_imported or not (a.has_trace and b.has_trace):
             return a, b
 
@@ -48,7 +48,8 @@ class Side:
     def labels(a: Side, b: Side) -> tuple[str, str]:
         def label(side: Side) -> str:
             if a.run.id == b.run.id and a.rank != b.rank and side.rank is not None:
-                return f"rank {side.rank}" + f" ({side.backend})" * (a.backend != b.backend)
+                suffix = f" ({side.backend})" if a.backend != b.backend else ""
+                return f"rank {side.rank}{suffix}"
             if a.run.id == b.run.id and a.backend != b.backend:
                 return str(side.backend)
             name = side.run.id if a.run.name == b.run.name else side.run.name
@@ -58,12 +59,12 @@ class Side:
 
     @property
     def rank(self) -> int | None:
-        """The one that was picked, or else the one whose part its run is."""
+        """The rank that was chosen, or else the rank that `run` belongs to."""
         return self.run.meta.get("rank_id") if self.rank_id is None else self.rank_id
 
     @property
     def is_imported(self) -> bool:
-        """Or estimated: it has no graphs of Dynamo's."""
+        """Whether the run was imported or estimated, and so has no Dynamo graphs."""
         return not is_profiled(self.run)
 
     @property
@@ -80,7 +81,7 @@ class Side:
 
     @functools.cached_property
     def step_count(self) -> int:
-        """Over all its ranks. 0 if the trace marks none."""
+        """The number of steps over all its ranks, or 0 if the trace has no step markers."""
         return count_steps(self.steps)
 
     @property
@@ -89,7 +90,7 @@ class Side:
 
     @functools.cached_property
     def total(self) -> dict[str, Any]:
-        """Its row of `totals`; of several ranks, the first."""
+        """The side's row of `totals`. If it has several ranks, this is the first rank's row."""
         return next(iter(schema.records(self._own(self.run.totals))), dict.fromkeys(schema.TABLES["totals"]))
 
     @property
@@ -106,7 +107,7 @@ class Side:
 
     @functools.cached_property
     def is_in_step(self) -> pd.Series:
-        """For each event, whether it counts toward the figures for a step. Without steps, all do."""
+        """Whether each event counts toward the per-step numbers. Without step markers, all events do."""
         if not (self.is_imported and self.step_count):
             return pd.Series(True, self.events.index)
         found = pd.Series(False, self.events.index)
@@ -116,7 +117,7 @@ class Side:
 
     @functools.cached_property
     def step_ops(self) -> pd.DataFrame:
-        """As `ops`, without the work outside the steps."""
+        """The same table as `ops`, without the work outside the steps."""
         if self.is_in_step.all():
             return self.ops
         return pd.concat(summarize(rows) for _, rows in self.events[self.is_in_step].groupby("rank_id"))
@@ -127,7 +128,7 @@ class Side:
         return ops[~self.is_own_range(ops)]
 
     def is_own_range(self, table: pd.DataFrame, prefixes: tuple[str, ...] = _OWN_RANGES) -> pd.Series:
-        """Which rows are ranges of the workbench's, and no work of the model's."""
+        """Marks the rows that are the workbench's own annotations, and not work of the model."""
         if self.is_imported:
             return pd.Series(False, table.index)
         return (table["kind"] == "annotation") & table["name"].str.startswith(prefixes)

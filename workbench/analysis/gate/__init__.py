@@ -1,4 +1,4 @@
-"""Whether a run is worse than an earlier one: the checks behind ``workbench check``."""
+"""Checks whether a run is worse than an earlier one, for ``workbench check``."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from workbench import units
-from workbench.analysis.gate import costs, troubles
+from workbench.analysis.gate import costs, new_problems
 from workbench.analysis.gate.check import BAD_STATUSES, Check, Limits
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError
@@ -15,7 +15,7 @@ from workbench.record.schema import records
 
 
 def checks(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) -> list[Check]:
-    """The failures first."""
+    """Checks `run` against `baseline`, and returns the results with the failures first."""
     if baseline.meta["status"] != "complete":
         raise OptionError(f"The baseline {baseline.id} is incomplete, so nothing can be checked against it.")
     if _kind(baseline) != _kind(run):
@@ -49,9 +49,9 @@ def _of_one_process(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) -> 
     if is_profiled(run):
         if run.graphs.empty and not baseline.graphs.empty:
             yield Check("graphs", "failed", "No graph is captured any more.", None, len(baseline.graphs), 0)
-        yield from troubles.new_breaks(baseline, run)
-        yield from troubles.new_recompiles(baseline, run)
-        yield from troubles.new_statuses(baseline, run)
+        yield from new_problems.new_breaks(baseline, run)
+        yield from new_problems.new_recompiles(baseline, run)
+        yield from new_problems.new_statuses(baseline, run)
     totals = {(row["rank_id"], row["backend"]): row for row in records(run.totals)}
     for before in records(baseline.totals):
         after = totals.get((before["rank_id"], before["backend"]))
@@ -60,8 +60,11 @@ def _of_one_process(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) -> 
         if after is None or after["status"] != "ok":
             found = [Check("missing", "failed", f"{before['backend']} isn't measured any more.")]
         elif after["basis"] != before["basis"]:
-            why = f"The baseline is of the basis {before['basis']!r}, and the run of {after['basis']!r}."
-            found = [Check("missing", "failed", f"{why} Make both in the same way.")]
+            why = (
+                f"The baseline's time has the basis {before['basis']!r}, but this run's has "
+                f"{after['basis']!r}."
+            )
+            found = [Check("missing", "failed", f"{why} Record both runs in the same way.")]
         else:
             found = [
                 *costs.more_memory(baseline, run, before, after, limits),

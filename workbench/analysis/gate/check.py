@@ -1,4 +1,4 @@
-"""One result of the gate, and the limits that it is judged by."""
+"""The result of one check, and the tolerances that the checks apply."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ BAD_STATUSES = ("mismatch", "failed", "oom", "unavailable")
 
 @dataclass(frozen=True)
 class Limits:
-    """Tolerances are shares: 0.1 allows a tenth more."""
+    """Tolerances are fractions: 0.1 allows an increase of 10%."""
 
     time: float
     memory: float

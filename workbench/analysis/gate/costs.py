@@ -1,4 +1,4 @@
-"""More memory or time than an earlier run took, and where."""
+"""Checks whether a run takes more memory or time than an earlier one, and finds where it grew."""
 
 from __future__ import annotations
 
@@ -56,21 +56,29 @@ def more_time(
     elif name == first and len(run.meta["backends"]) > 1:
         return
     elif name == first or first != baseline.meta["backends"][0] or None in (before["ratio"], after["ratio"]):
-        why = "the runs have no ratio to one baseline backend. --absolute-time compares the times themselves"
+        why = (
+            "the runs have no ratios to a common baseline backend. Pass --absolute-time to compare the "
+            "times themselves"
+        )
         yield Check("time", "unchecked", f"The time of {name} isn't checked: {why}.")
         return
     else:
         old, new = before["ratio"], after["ratio"]
         ends = (units.ratio(row["ratio"], row["ratio_low"], row["ratio_high"]) for row in (before, after))
-        message = f"Time of {name} over {first}'s: {' → '.join(ends)}."
+        message = f"Time of {name} relative to {first}: {' → '.join(ends)}."
         is_worse = after["ratio_low"] > before["ratio_high"] * (1 + limits.time)
         if not is_worse and new > old * (1 + limits.time):
             yield Check(
-                "time", "unchecked", f"{message} That is more, but too noisy to be sure.", name, old, new
+                "time",
+                "unchecked",
+                f"{message} This is an increase, but the timings are too noisy to be sure.",
+                name,
+                old,
+                new,
             )
             return
-    piece = _most_slowed(baseline, run, name, limits) if is_worse else {}
-    message += f" Most growth: {piece['label']}, {piece['phase']}." if piece else ""
+    subgraph = _most_slowed(baseline, run, name, limits) if is_worse else {}
+    message += f" Most growth: {subgraph['label']}, {subgraph['phase']}." if subgraph else ""
     yield Check(
         "time",
         "failed" if is_worse else "passed",
@@ -78,13 +86,13 @@ def more_time(
         name,
         old,
         new,
-        piece.get("file"),
-        piece.get("line"),
+        subgraph.get("file"),
+        subgraph.get("line"),
     )
 
 
 def _most_slowed(baseline: AnalyzedRun, run: AnalyzedRun, backend: str, limits: Limits) -> Row:
-    """The piece that takes most beyond what it would at its earlier time, or at its earlier ratio."""
+    """Returns the subgraph that lost the most time, judged by its earlier time or its earlier ratio."""
     measure, keys = "median_us" if limits.absolute_time else "ratio", ["label", "phase"]
     old, new = (
         weighted_timings(r.timings[r.timings["backend"] == backend], r.subgraphs) for r in (baseline, run)

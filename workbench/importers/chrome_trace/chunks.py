@@ -1,4 +1,4 @@
-"""A file as chunks of UTF-8, whether it was compressed or saved in another encoding."""
+"""Reads a file as chunks of UTF-8, even if it is compressed or has another encoding."""
 
 from __future__ import annotations
 
@@ -23,28 +23,28 @@ def utf8_chunks(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
     if os.fstat(file.fileno()).st_size > limits.TEXT_BYTES:
         raise limits.exceeded(_TOO_LARGE)
     is_gzip = file.peek(2)[:2] == GZIP_MAGIC
-    chunks = _inflated(file, damage) if is_gzip else iter(lambda: file.read(CHUNK_BYTES), b"")
+    chunks = _decompressed(file, damage) if is_gzip else iter(lambda: file.read(CHUNK_BYTES), b"")
     first = next(chunks, b"")
     encoding = json.detect_encoding(first)
     if encoding.startswith("utf-8"):
-        # Not decoded here, so that a bad byte counts against the one event that holds it.
+        # The chunks aren't decoded here, so that a bad byte affects only the event that contains it.
         return itertools.chain([first.removeprefix(codecs.BOM_UTF8)], chunks)
     texts = codecs.iterdecode(itertools.chain([first], chunks), encoding, errors="replace")
     return (text.encode() for text in texts)
 
 
-def _inflated(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
+def _decompressed(file: io.BufferedReader, damage: Damage) -> Iterator[bytes]:
     most = min(max(limits.EXPANSION * os.fstat(file.fileno()).st_size, limits.ITEM_BYTES), limits.TEXT_BYTES)
     pending, total = bytearray(), 0
     with gzip.GzipFile(fileobj=file) as stream:
         try:
-            # Unlike read, read1 loses nothing when the stream breaks off.
-            while piece := stream.read1(CHUNK_BYTES):
-                pending += piece
-                total += len(piece)
+            # Unlike read, read1 loses no data when the stream is truncated.
+            while chunk := stream.read1(CHUNK_BYTES):
+                pending += chunk
+                total += len(chunk)
                 if total > most:
-                    swollen = f"it expands to more than {limits.EXPANSION} times its size"
-                    raise limits.exceeded(_TOO_LARGE if total > limits.TEXT_BYTES else swollen)
+                    too_compressed = f"it expands to more than {limits.EXPANSION} times its size"
+                    raise limits.exceeded(_TOO_LARGE if total > limits.TEXT_BYTES else too_compressed)
                 if len(pending) >= CHUNK_BYTES:
                     yield bytes(pending)
                     pending.clear()

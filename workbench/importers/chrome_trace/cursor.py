@@ -1,4 +1,4 @@
-"""A place in a stream of JSON, with just enough of the text in memory."""
+"""A cursor over a stream of JSON, which keeps only as much text in memory as it needs."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _FIRST_WINDOW = 2**12
 _LONGEST_TOKEN = 16
-# Only the end of a value is wanted, so its numbers stay text.
+# The parser is used only to find where a value ends, so it leaves numbers as text.
 _parse = json.JSONDecoder(strict=False, parse_int=str, parse_float=str).raw_decode
 
 
 class Cursor:
-    """The text is Latin-1, one character for each byte, so that any bytes at all pass through unchanged."""
+    """Decodes the stream as Latin-1, one character per byte, so that all bytes pass through unchanged."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
@@ -30,14 +30,14 @@ class Cursor:
         self.position = 0
 
     def peek(self, length: int) -> str:
-        """The next `length` characters, or fewer at the end of the file."""
+        """Returns the next `length` characters, or fewer at the end of the file."""
         if (lacking := length - (len(self._text) - self._at)) > 0:
-            pieces = []
+            chunks = []
             while lacking > 0 and (chunk := next(self._chunks, None)) is not None:
-                pieces.append(chunk.decode("latin-1"))
+                chunks.append(chunk.decode("latin-1"))
                 lacking -= len(chunk)
-            if pieces:
-                self._text, self._at = "".join([self._text[self._at :], *pieces]), 0
+            if chunks:
+                self._text, self._at = "".join([self._text[self._at :], *chunks]), 0
         return self._text[self._at : self._at + length]
 
     def take(self, length: int) -> bytes:
@@ -47,7 +47,7 @@ class Cursor:
         return taken.encode("latin-1")
 
     def windows(self) -> Iterator[tuple[str, bool]]:
-        """Ever longer views from here, each with whether it reaches the end of the file."""
+        """Yields ever longer text from the cursor on, each with whether it reaches the end of the file."""
         length = _FIRST_WINDOW
         while length <= limits.ITEM_BYTES:
             window = self.peek(length)
@@ -56,7 +56,7 @@ class Cursor:
         raise limits.exceeded(f"one event or value in it is longer than {limits.ITEM_BYTES >> 20} MiB")
 
     def next_character(self) -> str:
-        """Moves past white space. Gives "" at the end of the file."""
+        """Skips white space and returns the next character, or "" at the end of the file."""
         if (character := self.peek(1)) not in " \t\r\n":
             return character
         for window, is_last in self.windows():
@@ -67,7 +67,7 @@ class Cursor:
         return self.peek(1)
 
     def value_length(self) -> int | None:
-        """The length of the JSON value that starts here. None if its syntax is wrong, or the file ends."""
+        """Returns the length of the JSON value at the cursor, or None if it is invalid or truncated."""
         for window, is_last in self.windows():
             try:
                 end = _parse(window)[1]
@@ -85,7 +85,7 @@ class Cursor:
 
 
 def may_be_deep(text: bytes) -> bool:
-    """A quick test, which also counts the brackets inside strings."""
+    """Tests quickly for nesting beyond the limit. It may overestimate, as it counts brackets in strings."""
     steps = np.frombuffer(text.translate(_DEPTH_STEPS, _NOT_BRACKETS), np.int8)
     return len(steps) > limits.JSON_DEPTH and int(steps.cumsum(dtype=np.int32).max()) > limits.JSON_DEPTH
 

@@ -1,4 +1,4 @@
-"""What was wrong with a file that could be read all the same."""
+"""Records what was wrong with a file that could still be read, and reports it as findings."""
 
 from __future__ import annotations
 
@@ -13,26 +13,29 @@ class Damage:
     repaired: int = 0
     dropped: int = 0
     metadata: int = 0
-    """Values outside the events that were repaired or skipped."""
+    """The number of values outside the events that were repaired or skipped."""
     cut: str | None = None
-    """Why the events end early."""
+    """The reason why the events end early, if they do."""
     bad_stream: str | None = None
-    """What gzip found wrong."""
+    """The error in the gzip stream, if there is one."""
 
     def findings(self, file_name: str, kept: int) -> Iterator[Finding]:
         if self.cut is not None:
             message = (
-                f"{file_name} is partial: {self.bad_stream or self.cut}. "
-                f"The {kept:,} whole events before the cut were recovered."
+                f"{file_name} is partial: {self.bad_stream or self.cut}. The {kept:,} complete events "
+                "before that point were recovered."
             )
-            fix = "Its totals are too low, and GPU events, which come last, may be absent. Record it again."
+            fix = (
+                "Its totals are too low, and GPU events may be missing, because they are written last. "
+                "Record it again."
+            )
             yield Finding("trace-partial", "warning", message, fix)
         elif self.bad_stream is not None:
             message = f"In {file_name}, {self.bad_stream}. All its events were read, but some may be altered."
-            yield Finding("trace-damaged", "warning", message, "Copy the file again from its origin.")
+            yield Finding("trace-damaged", "warning", message, "Copy the file again from its source.")
         counts = [
-            f"{count:,} {noun}{' was' if count == 1 else 's were'} {fate}"
-            for count, noun, fate in (
+            f"{count:,} {noun}{' was' if count == 1 else 's were'} {outcome}"
+            for count, noun, outcome in (
                 (self.repaired, "event", "repaired"),
                 (self.dropped, "event", "dropped"),
                 (self.metadata, "value", "repaired or skipped in the metadata"),

@@ -1,4 +1,4 @@
-"""The parts of a Chrome trace event that are read. msgspec skips the rest without building it."""
+"""Defines the fields of a Chrome trace event that are read. msgspec skips the rest without decoding them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ _Struct = TypeVar("_Struct", bound=msgspec.Struct)
 
 
 class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
-    """What the workbench adds to a range in its own traces. It holds for all events inside the range."""
+    """The details that the workbench adds to a range in its own traces.
+
+    They apply to all events inside it.
+    """
 
     subgraph: str | None = None
     phase: str | None = None
@@ -22,7 +25,7 @@ class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     line: _Id | None = None
     calls: Annotated[int, msgspec.Meta(ge=1, le=2**31 - 1)] = 1
     is_kernel: bool = False
-    """The range itself is a generated kernel that runs on the processor."""
+    """Whether the range itself is a generated kernel that runs on the CPU."""
 
 
 class Args(msgspec.Struct, frozen=True, gc=False):
@@ -48,7 +51,7 @@ decode_events = msgspec.json.Decoder(list[Event]).decode
 
 
 def event_from(fields: dict[str, Any]) -> Event:
-    """The event, without those of its fields that have an unusable type."""
+    """Builds an event, leaving out any field that has an unusable type."""
     args = fields.get("args")
     name = {"name": str(fields["name"])} if isinstance(fields.get("name"), int | float) else {}
     event = _usable({**fields, **name, "args": {}}, Event)

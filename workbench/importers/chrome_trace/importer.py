@@ -1,4 +1,4 @@
-"""``import_trace``: a file, or a folder with a file for each rank, as a stored run."""
+"""``import_trace``: stores a trace file, or a folder with a file for each rank, as a run."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _SETTINGS = ("record_shapes", "with_stack", "profile_memory", "with_flops", "wit
 
 
 def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None) -> Path:
-    """Stores a trace, or a folder with one for each rank, as a run. Gives the run's folder."""
+    """Stores a trace, or a folder with a trace for each rank, as a run. Returns the run's folder."""
     Options(name=name, store=store)
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"import_trace needs the path of a file or folder, not {type(path).__name__}.")
@@ -145,8 +145,15 @@ class _Ranks:
             named = _RANK_IN_NAME.search(file_name)
             rank_id = int(named[1]) if named else max(self.files, default=-1) + 1
             self._are_ranks &= named is not None
-            how = "name" if named else "place. It may be another recording of the same process"
-            message = f"{file_name} records no rank, so it is taken as rank {rank_id}, by its {how}."
+            how = (
+                "name"
+                if named
+                else "position in the folder. It may instead be another recording of the same process"
+            )
+            message = (
+                f"{file_name} doesn't record its rank, so it is treated as rank {rank_id}, based on its "
+                f"{how}."
+            )
             self.notes.append(schema.Finding("rank-unknown", "info", message))
         if rank_id in self.files:
             raise WorkbenchError(

@@ -1,4 +1,4 @@
-"""How the spans of a trace belong together: callers, launches, steps and modules."""
+"""Links each span of a trace to its caller, launch, step and module."""
 
 from __future__ import annotations
 
@@ -24,13 +24,13 @@ _BACKWARD = "autograd::engine::evaluate_function"
 @dataclass(frozen=True)
 class Tree:
     parent: Indices
-    """On a GPU, the call that launched the event."""
+    """The index of each span's caller. For a GPU event, this is the call that launched it."""
     self_ns: NDArray[np.int64]
 
 
 def call_tree(spans: Spans) -> Tree:
     times, on_host, is_python = (spans.start_ns, spans.end_ns), spans.kind < KERNEL, spans.kind == PYTHON
-    # Python frames take nothing from an operator's self time, so that it is the same with stacks and without.
+    # Python frames aren't subtracted from an operator's self time, so it doesn't depend on `with_stack`.
     parent = nesting.parents(spans.lane, *times, on_host & ~is_python)
     self_ns = nesting.self_times(parent, *times)
     if is_python.any():
@@ -44,7 +44,8 @@ def call_tree(spans: Spans) -> Tree:
 
 def _link_launches(spans: Spans, parent: Indices) -> None:
     is_runtime, is_caller = spans.kind == RUNTIME, np.isin(spans.kind, (OP, ANNOTATION))
-    # In whole microseconds a launch often lies on the boundary of two operators. Its id says whose it is.
+    # With times in whole microseconds, a launch often lies on the boundary between two operators. Its
+    # external id says which one it belongs to.
     calls = np.flatnonzero(is_runtime & (spans.start_ns == spans.end_ns))
     owner = _lookup(spans.external_id, is_caller, calls)
     holds = (spans.start_ns[owner] <= spans.start_ns[calls]) & (spans.end_ns[calls] <= spans.end_ns[owner])
@@ -53,7 +54,8 @@ def _link_launches(spans: Spans, parent: Indices) -> None:
 
     work = np.flatnonzero(spans.kind >= KERNEL)
     launch = _lookup(spans.correlation, is_runtime, work)
-    # Some releases write the correlation in place of an absent external id, which then names a stranger.
+    # When there is no external id, some torch releases write the correlation id in its place. That can match
+    # an unrelated operator.
     owner = _lookup(spans.external_id, is_caller, work)
     is_real = (spans.external_id[work] != spans.correlation[work]) & (
         spans.start_ns[owner] <= spans.start_ns[work]
@@ -64,7 +66,7 @@ def _link_launches(spans: Spans, parent: Indices) -> None:
 def _lookup(
     ids: NDArray[np.int64], among: NDArray[np.bool_], asking: NDArray[Any], least: int = 1
 ) -> Indices:
-    """For each of `asking`, the first span `among` those chosen that has the same id."""
+    """Finds, for each span in `asking`, the first span that `among` selects and that has the same id."""
     chosen = np.flatnonzero(among & (ids >= least))
     if not len(chosen):
         return np.full(len(asking), -1, np.int32)
@@ -74,7 +76,10 @@ def _lookup(
 
 
 def steps(spans: Spans, parent: Indices) -> NDArray[np.int32]:
-    """The step in which each span started, on any thread. GPU work belongs to the step that launched it."""
+    """Returns the step in which each span started, on any thread.
+
+    GPU work belongs to the step that launched it.
+    """
     numbers = np.array([int(m[1]) if (m := _STEP.fullmatch(name)) else -1 for name in spans.names], np.int32)
     markers = np.flatnonzero((numbers[spans.name] >= 0) & (spans.kind == ANNOTATION))
     if not len(markers):
@@ -85,7 +90,7 @@ def steps(spans: Spans, parent: Indices) -> NDArray[np.int32]:
     number[markers] = _distinct(numbers[spans.name[markers]], spans.start_ns[markers], spans.end_ns[markers])
     step = np.where((latest >= 0) & (time_ns <= spans.end_ns[latest]), number[latest], -1)
     step[markers] = number[markers]
-    # Launches are numbered in order, so this work was queued before the recording began.
+    # Launches are numbered in order, so work with a lower number was queued before the recording began.
     if len(launches := spans.correlation[(spans.kind == RUNTIME) & (spans.correlation > 0)]):
         is_earlier = (spans.correlation > 0) & (spans.correlation < launches.min())
         step[(spans.kind >= KERNEL) & (parent < 0) & is_earlier] = -1
@@ -93,7 +98,10 @@ def steps(spans: Spans, parent: Indices) -> NDArray[np.int32]:
 
 
 def _distinct(numbers: NDArray[Any], start_ns: NDArray[Any], end_ns: NDArray[Any]) -> list[int]:
-    """A marker that repeats the number of one that has ended is another step, and gets the next free one."""
+    """Makes step numbers unique.
+
+    A marker that repeats the number of a finished step starts a new step, which gets the next unused number.
+    """
     latest: dict[int, tuple[int, int]] = {}
     free, found = itertools.count(int(numbers.max()) + 1), []
     for number, start, end in zip(numbers.tolist(), start_ns.tolist(), end_ns.tolist(), strict=True):
@@ -104,17 +112,20 @@ def _distinct(numbers: NDArray[Any], start_ns: NDArray[Any], end_ns: NDArray[Any
 
 
 def backward_roots(spans: Spans, parent: Indices) -> Indices:
-    """For each span, the step of autograd's that it is part of."""
+    """Returns, for each span, the enclosing span in which autograd evaluates a backward node."""
     return nesting.nearest(parent, spans.named(_BACKWARD))
 
 
 def modules(spans: Spans, parent: Indices, backward: Indices) -> tuple[NDArray[Any], list[str]]:
-    """Each span's module, as an index into paths of class names. A trace has them if it has Python stacks."""
+    """Returns each span's module as an index, and the module paths, which are made of class names.
+
+    Only a trace with Python stacks has modules.
+    """
     is_module = spans.named(_MODULE) & (spans.kind == PYTHON)
     if not is_module.any():
         return np.full(len(parent), -1, np.int32), []
     lane, is_op = spans.lane.copy(), spans.kind == OP
-    if ("0", "0") in spans.lanes and is_op.any():  # Some releases write no thread on Python's frames.
+    if ("0", "0") in spans.lanes and is_op.any():  # Some torch releases give Python frames no thread.
         lane[is_module & (lane == spans.lanes.index(("0", "0")))] = np.bincount(lane[is_op]).argmax()
     members = is_module | ((spans.kind != PYTHON) & (spans.kind < KERNEL))
     above = np.where(members, nesting.parents(lane, spans.start_ns, spans.end_ns, members), parent)
@@ -128,7 +139,7 @@ def modules(spans: Spans, parent: Indices, backward: Indices) -> tuple[NDArray[A
         number[span] = paths.setdefault(texts[span], len(paths))
     module = pick(number, holder)
 
-    # A step of autograd's has the sequence number of the last forward operator that bears it.
+    # A backward node gets its module from the last forward operator with the same sequence number.
     later = np.flatnonzero((backward >= 0) & (module < 0))
     last = len(parent) - 1
     flipped = _lookup(spans.sequence[::-1], (is_op & (backward < 0))[::-1], last - backward[later], least=0)

@@ -1,4 +1,4 @@
-"""One trace file as the rows of `events`."""
+"""Parses one trace file into rows of the `events` table."""
 
 from __future__ import annotations
 
@@ -25,21 +25,24 @@ from workbench.importers.chrome_trace.spans import KERNEL, KINDS, OP, Spans, col
 
 
 class NotATraceError(WorkbenchError):
-    """A file that gives no events."""
+    """Raised for a file from which no events can be read."""
 
 
 @dataclass(frozen=True)
 class Trace:
     events: pd.DataFrame
-    """Its texts are categorical, and it lacks `backend` and `rank_id`. An event's number is its position."""
+    """The `events` table, with categorical text columns and without `backend` and `rank_id`.
+
+    An event's number is its position.
+    """
     metadata: dict[str, Any]
     damage: Damage
     first_ns: int
     """The time of the first event on the file's own clock. `start_us` counts from it."""
 
 
-def read_trace(path: Path, keep: Callable[[bytes], object] = lambda piece: None) -> Trace:
-    """`keep` is given the pieces of a valid copy."""
+def read_trace(path: Path, keep: Callable[[bytes], object] = lambda chunk: None) -> Trace:
+    """Reads a trace file, and passes a valid copy of it to `keep` in chunks."""
     damage = Damage()
     try:
         with path.open("rb") as file:
@@ -51,7 +54,7 @@ def read_trace(path: Path, keep: Callable[[bytes], object] = lambda piece: None)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A whole trace as Python objects, repaired if it needs that."""
+    """Returns a whole trace as Python objects, repairing it if necessary."""
     try:
         return msgspec.json.decode(path.read_bytes(), type=dict[str, Any])
     except (msgspec.MsgspecError, UnicodeError):
@@ -61,7 +64,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def parse_trace(
-    chunks: Iterator[bytes], damage: Damage, keep: Callable[[bytes], object] = lambda piece: None
+    chunks: Iterator[bytes], damage: Damage, keep: Callable[[bytes], object] = lambda chunk: None
 ) -> Trace:
     scanner = Scanner(chunks, damage, keep)
     spans = collect(scanner.batches(), damage)
@@ -126,6 +129,6 @@ def _counts(values: NDArray[Any]) -> pd.arrays.IntegerArray:
 
 
 def _texts(indices: NDArray[Any], texts: Sequence[str | None]) -> pd.Categorical:
-    """``texts[index]`` for each index, and missing for -1."""
+    """Returns ``texts[index]`` for each index, and a missing value for -1."""
     codes, distinct = pd.factorize(np.array([*texts, None], dtype=object))
     return pd.Categorical.from_codes(codes.astype(np.int32)[indices], pd.Index(distinct))

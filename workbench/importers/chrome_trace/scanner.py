@@ -1,8 +1,8 @@
-"""Walks a Chrome trace of any size: its metadata, and its events in batches.
+"""Scans a Chrome trace of any size for its metadata and its events, which it yields in batches.
 
-A batch is cut where an event seems to end. If it then parses, the guess was right, for no JSON value ends
-inside a string or an open bracket. If not, its events are read one at a time, and only those that fail are
-repaired. So a valid file is never reinterpreted.
+A batch is cut where an event seems to end. If the batch then parses, the guess was right, because no JSON
+value ends inside a string or an open bracket. Otherwise its events are read one at a time, and only those
+that fail are repaired. So a valid file is never reinterpreted.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ _ERRORS = (msgspec.MsgspecError, UnicodeError, RecursionError)
 
 
 class Scanner:
-    """`keep` is given the pieces of a valid copy of the trace. `metadata` is whole after the last batch."""
+    """Passes a valid copy of the trace to `keep` in chunks. `metadata` is complete after the last batch."""
 
     def __init__(self, chunks: Iterator[bytes], damage: Damage, keep: Callable[[bytes], object]) -> None:
         self.metadata: dict[str, Any] = {}
@@ -105,25 +105,25 @@ class Scanner:
                 return
 
     def _array(self) -> Iterator[list[Event]]:
-        cursor, careful_until, broken = self._cursor, 0, False
+        cursor, singly_until, broken = self._cursor, 0, False
         singles: list[Event] = []
         cursor.take(1)
         while character := cursor.next_character():
             if character == ",":
                 cursor.take(1)
                 continue
-            # After a broken event, a bracket may be a remnant of it.
+            # After a broken event, a bracket may belong to that event and not end the list.
             if character == "]" and not (broken and _PHASE.search(cursor.peek(_TAIL))):
                 cursor.take(1)
                 break
-            if cursor.position >= careful_until:
+            if cursor.position >= singly_until:
                 yield singles
                 singles = []
                 if (batch := self._batch()) is not None:
                     yield batch
                     broken = False
                     continue
-                careful_until = cursor.position + CHUNK_BYTES
+                singly_until = cursor.position + CHUNK_BYTES
             if (broken and character != "{") or (length := cursor.value_length()) is None:
                 broken = True
                 singles += self._broken()
@@ -145,7 +145,7 @@ class Scanner:
                 # msgspec checks the encoding only of what it reads, and the copy must be valid throughout.
                 if (raw.isascii() or raw.decode()) and not may_be_deep(raw):
                     events = decode_events(raw)
-                    self._kept(self._cursor.take(end))
+                    self._copy_event(self._cursor.take(end))
                     return events
         return None
 
@@ -154,10 +154,10 @@ class Scanner:
             raw.decode()
             events = self._valid(raw)
         except _ERRORS:
-            if not (events := self._mended(raw)):
+            if not (events := self._repair(raw)):
                 self._damage.dropped += 1
             return events
-        self._kept(raw)
+        self._copy_event(raw)
         return events
 
     @staticmethod
@@ -180,26 +180,26 @@ class Scanner:
         refuse_deep(window[: ends[-1]] if ends else window)
         tried = ends[: _MOST_TRIES - 1] + ends[_MOST_TRIES - 1 :][-1:]
         for end in sorted(tried, key=lambda end: abs(window.count("{", 0, end) - window.count("}", 0, end))):
-            if events := self._mended(window[:end].encode("latin-1")):
+            if events := self._repair(window[:end].encode("latin-1")):
                 self._cursor.take(end)
                 return events
         self._cursor.take(ends[-1] if ends else len(window))
         self._damage.dropped += bool(ends)
         return []
 
-    def _mended(self, raw: bytes) -> list[Event]:
+    def _repair(self, raw: bytes) -> list[Event]:
         if (fields := repaired(raw)) is None or "ph" not in fields:
             return []
         self._damage.repaired += 1
-        self._kept(msgspec.json.encode(fields))
+        self._copy_event(msgspec.json.encode(fields))
         return [event_from(fields)]
 
-    def _kept(self, raw: bytes) -> None:
+    def _copy_event(self, raw: bytes) -> None:
         self._keep(self._separator)
         self._keep(raw)
         self._separator = b",\n"
 
 
 def _names_events(key: str) -> bool:
-    """The key is as the file spells it, escapes and all."""
+    """Whether the key is "traceEvents". It is given as the file spells it, which may include escapes."""
     return list(repaired(f'{{"{key}": 0}}'.encode("latin-1")) or ()) == ["traceEvents"]

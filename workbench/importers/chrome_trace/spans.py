@@ -1,4 +1,4 @@
-"""The timed events of a trace as columns of numbers, with each text held once."""
+"""Collects the timed events of a trace into columns of numbers, storing each distinct string once."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from workbench.importers.chrome_trace.damage import Damage
 from workbench.importers.chrome_trace.event import Event, Mark
 
 KINDS = ("annotation", "python", "op", "runtime", "kernel", "memcpy", "memset")
-"""Of two equal spans, the one of the earlier kind encloses the other."""
+"""If two spans have the same start and end, the one whose kind comes first here encloses the other."""
 ANNOTATION, PYTHON, OP, RUNTIME, KERNEL, MEMCPY, MEMSET = range(len(KINDS))
 
 _NO_WORK = -1
@@ -29,14 +29,14 @@ _CATEGORIES = {
     "kernel": KERNEL,
     **dict.fromkeys(("memcpy", "gpu_memcpy"), MEMCPY),
     **dict.fromkeys(("memset", "gpu_memset"), MEMSET),
-    # The profiler's own span and costs, waits, and annotations repeated on a GPU's track.
+    # Not work: the profiler's own span and overhead, waits, and annotations repeated on a GPU stream.
     **dict.fromkeys(
         ("trace", "overhead", "cuda_sync", "gpu_user_annotation", "cuda_profiler_range"), _NO_WORK
     ),
 }
 _LEGACY_GPU = "CUDA functions"
 _LONGEST_US = 1e15
-"""With the bounds on a start, it keeps nanoseconds within 64 bits."""
+"""Together with the bounds on start times, this limit keeps nanoseconds within 64 bits."""
 
 
 class _Numbering(dict[Hashable, int]):
@@ -51,7 +51,10 @@ class _Numbering(dict[Hashable, int]):
 
 @dataclass
 class Spans:
-    """In order of time, whatever the file's order. `name`, `lane` and `mark` index the lists."""
+    """The spans in order of time, whatever their order in the file.
+
+    `name`, `lane` and `mark` are indices into `names`, `lanes` and `marks`.
+    """
 
     kind: NDArray[np.int8]
     name: NDArray[np.int32]
@@ -64,7 +67,7 @@ class Spans:
     sequence: NDArray[np.int64]
     names: list[str]
     lanes: list[tuple[str, str]]
-    """Process and thread, or device and stream."""
+    """Each lane is a process and a thread, or a device and a stream."""
     marks: list[Mark | None]
 
     def named(self, *prefixes: str) -> NDArray[np.bool_]:
@@ -72,7 +75,7 @@ class Spans:
 
 
 def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
-    names, tracks, marks = _Numbering(), _Numbering(), _Numbering({None: 0})
+    names, sources, marks = _Numbering(), _Numbering(), _Numbering({None: 0})
     parts: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
     begun: defaultdict[object, list[Event]] = defaultdict(list)
     count = 0
@@ -84,7 +87,7 @@ def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
             raise limits.exceeded(f"it has more than {limits.EVENTS:,} events")
         columns = {
             "name": names.of(events, "name"),
-            "track": tracks.of(events, "cat", "pid", "tid"),
+            "source": sources.of(events, "cat", "pid", "tid"),
             "mark": marks.of(events, "args.mark"),
             **_numbers(events),
         }
@@ -94,7 +97,7 @@ def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
     if not count:
         raise _nothing_timed(damage)
     merged = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
-    return _ordered(merged, list(names), list(tracks), list(marks), damage)
+    return _ordered(merged, list(names), list(sources), list(marks), damage)
 
 
 def _paired(halves: list[Event], begun: defaultdict[object, list[Event]], damage: Damage) -> list[Event]:
@@ -131,21 +134,23 @@ def _numbers(events: Sequence[Event]) -> dict[str, NDArray[Any]]:
 
 
 def _nanoseconds(time_us: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Whole and fraction apart: their product with 1000 is past what a float holds exactly."""
+    """Converts the whole part and the fraction separately, as a float can't hold the product exactly."""
     whole = np.floor(time_us)
     return whole.astype(np.int64) * 1000 + np.rint((time_us - whole) * 1000).astype(np.int64)
 
 
 def _ordered(
-    columns: dict[str, NDArray[Any]], names: list[Any], tracks: list[Any], marks: list[Any], damage: Damage
+    columns: dict[str, NDArray[Any]], names: list[Any], sources: list[Any], marks: list[Any], damage: Damage
 ) -> Spans:
-    # Sorted, so that no number depends on the order of the file. One thread may be both 7 and "7".
-    lanes = sorted({(str(pid), str(tid)) for _, pid, tid in tracks})
+    # Sorting makes the numbering independent of the file's order. One thread may appear as both 7 and "7".
+    lanes = sorted({(str(pid), str(tid)) for _, pid, tid in sources})
     lane_numbers = {lane: number for number, lane in enumerate(lanes)}
     by_name = sorted(range(len(names)), key=names.__getitem__)
-    track = columns.pop("track")
-    columns["lane"] = np.array([lane_numbers[str(pid), str(tid)] for _, pid, tid in tracks], np.int32)[track]
-    kind = columns["kind"] = np.array([_kind(category, pid) for category, pid, _ in tracks], np.int8)[track]
+    source = columns.pop("source")
+    columns["lane"] = np.array([lane_numbers[str(pid), str(tid)] for _, pid, tid in sources], np.int32)[
+        source
+    ]
+    kind = columns["kind"] = np.array([_kind(category, pid) for category, pid, _ in sources], np.int8)[source]
     is_marker = np.array([name.startswith(STEP_MARKER) for name in names])[columns["name"]]
     kind[is_marker & (kind == OP)] = ANNOTATION
     columns["name"] = np.argsort(by_name).astype(np.int32)[columns["name"]]

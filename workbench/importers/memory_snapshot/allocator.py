@@ -1,4 +1,7 @@
-"""Replays the history of CUDA's caching allocator, backwards from its final segments where it is partial."""
+"""Replays the history of CUDA's caching allocator.
+
+If the history is partial, its starting state is worked out from the final segments.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from workbench.units import printable
 
 Entry = Mapping[str, Any]
 _RESERVING = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-_TORCHS = re.compile(r"[/\\]torch[/\\]|[/\\]c[a-z0-9]{51}\.py$")
+_TORCH_FILE = re.compile(r"[/\\]torch[/\\]|[/\\]c[a-z0-9]{51}\.py$")
 _DEEPEST_STACK = 16
 
 
@@ -31,7 +34,7 @@ class Device:
     name: str
     segments: list[dict[str, Any]]
     reserved_bytes: int
-    """At the end."""
+    """The reserved bytes at the end of the history."""
     history: History | None = None
     peak_bytes: int | None = None
     starting_bytes: int = 0
@@ -95,8 +98,10 @@ def _replay(device: Device, segments: Sequence[Entry], entries: Sequence[Entry])
             alive[entry["addr"]] = Block(_size(entry, "size"), tick, _origin(entry))
             history.blocks.append(alive[entry["addr"]])
             added += _size(entry, "size")
-        elif action in ("free_completed", "free"):  # Not "free_requested": another stream may still use it.
-            if entry["addr"] not in alive:  # Its frames are those of the free, so its owner is unknown.
+        # After "free_requested", another stream may still use the block, so that doesn't count as a free.
+        elif action in ("free_completed", "free"):
+            # The block predates the history. Only the stack of its free is recorded, so its owner is unknown.
+            if entry["addr"] not in alive:
                 earlier.append(alive.setdefault(entry["addr"], Block(_size(entry, "size"))))
             alive.pop(entry["addr"]).died = tick
             added -= _size(entry, "size")
@@ -127,12 +132,15 @@ def _replay(device: Device, segments: Sequence[Entry], entries: Sequence[Entry])
 
 
 def _origin(entry: Entry) -> Origin:
-    """Its Python frames, innermost first. Its line is the innermost outside torch and Inductor's code."""
+    """Returns an entry's Python frames, innermost first, and its source line.
+
+    The line is that of the innermost frame outside torch and Inductor's generated code.
+    """
     frames = entry.get("frames") or next((past["frames"] for past in entry.get("history") or ()), ())
     python = [f for f in frames if f["filename"].endswith(".py") or f["filename"].startswith("<")]
     if not python:
         return Origin()
-    own = next((position for position, f in enumerate(python) if not _TORCHS.search(f["filename"])), 0)
+    own = next((position for position, f in enumerate(python) if not _TORCH_FILE.search(f["filename"])), 0)
     shown = python[max(own - _DEEPEST_STACK // 2, 0) :][:_DEEPEST_STACK]
     stack = "\n".join(f"{frame['filename']}:{frame['line']} {frame['name']}" for frame in shown)
     return Origin(

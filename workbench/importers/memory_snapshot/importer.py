@@ -1,4 +1,4 @@
-"""``import_snapshot``: a file of ``torch.cuda.memory._dump_snapshot`` as a stored run."""
+"""``import_snapshot``: stores a file from ``torch.cuda.memory._dump_snapshot`` as a run."""
 
 from __future__ import annotations
 
@@ -25,11 +25,11 @@ from workbench.units import counted, printable, size
 _FRAGMENTED = 0.1
 _MOST_FAILURES = 5
 _PICKLE = b"\x80"
-_EXPANDABLE = "The free memory is in pieces. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+_EXPANDABLE = "The free memory is fragmented. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
 
 class _PlainUnpickler(pickle.Unpickler):
-    """A pickle can run code only through a class or function that it looks up."""
+    """Refuses to look up any class or function, which is the only way in which a pickle can run code."""
 
     def find_class(self, module: str, name: str) -> Any:
         raise pickle.UnpicklingError(
@@ -53,7 +53,7 @@ def _opened(path: Path) -> Any:
 def import_snapshot(
     path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None
 ) -> Path:
-    """Stores a snapshot as a run, and gives the run's folder. Nothing in the pickle is executed."""
+    """Stores a snapshot as a run, and returns the run's folder. Nothing in the pickle is executed."""
     Options(name=name, store=store)
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"import_snapshot needs the path of a file, not {type(path).__name__}.")
@@ -105,7 +105,7 @@ def _read(path: Path) -> list[Device]:
         cause = (
             f"it has no {error}"
             if isinstance(error, KeyError)
-            else f"its contents aren't those of one ({error})"
+            else f"its contents don't have a snapshot's structure ({error})"
         )
         raise WorkbenchError(f"Can't import {path} as a memory snapshot: {cause}.") from None
     if not devices:
@@ -135,24 +135,26 @@ def _findings(device: Device) -> Iterator[Finding]:
         message = (
             f"The snapshot has no history for {device.name}, so its peak is unknown. Its segments are shown."
         )
-        fix = "Call torch.cuda.memory._record_memory_history() before the work."
+        fix = "Call torch.cuda.memory._record_memory_history() before the code that you want to measure."
         yield Finding("no-history", "warning", message, fix)
     elif device.starting_bytes:
         message = (
-            f"The history of {device.name} is partial: it began with {size(device.starting_bytes)} "
-            "allocated, as the final segments show. An earlier peak would be unseen."
+            f"The history of {device.name} is partial: the final segments show that "
+            f"{size(device.starting_bytes)} was already allocated when it began. Any earlier peak is "
+            "missing from it."
         )
         yield Finding("partial-history", "warning", message, "Start recording sooner, or raise max_entries.")
-    if (trapped := _trapped_bytes(device.segments)) and device.reserved_bytes:
+    if (unreleasable := _unreleasable_bytes(device.segments)) and device.reserved_bytes:
         message = (
-            f"On {device.name}, {size(trapped)} ({trapped / device.reserved_bytes:.1%} of what is reserved) "
-            "is free in fragments of segments that are in use, and so can't be given back."
+            f"On {device.name}, {size(unreleasable)} ({unreleasable / device.reserved_bytes:.1%} of the "
+            "reserved memory) is free but can't be released, because it lies in segments that are partly "
+            "in use."
         )
-        is_bad = trapped > _FRAGMENTED * device.reserved_bytes
+        is_bad = unreleasable > _FRAGMENTED * device.reserved_bytes
         yield Finding(
             "fragmentation", "warning" if is_bad else "info", message, _EXPANDABLE if is_bad else None
         )
 
 
-def _trapped_bytes(segments: Sequence[Mapping[str, Any]]) -> int:
+def _unreleasable_bytes(segments: Sequence[Mapping[str, Any]]) -> int:
     return sum(segment["free_bytes"] for segment in segments if segment["allocated_bytes"])

@@ -1,4 +1,4 @@
-"""Breaks, recompiles and failures that an earlier run didn't have."""
+"""Checks for graph breaks, recompiles and failures that an earlier run didn't have."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from workbench.record.schema import records
 
 
 def _unmatched(old: Sequence[Row], new: Sequence[Row], *keys: Callable[[Row], Hashable]) -> Sequence[Row]:
-    """The new rows that are left once each old one has taken one: by the first key, else by the next."""
+    """Pairs each old row with one new row, trying the keys in order, and returns the unpaired new rows."""
     for key in keys:
         old, new = _beyond(old, Counter(map(key, new)), key), _beyond(new, Counter(map(key, old)), key)
     return new
@@ -30,7 +30,7 @@ def _beyond(rows: Sequence[Row], taken: Counter[Hashable], key: Callable[[Row], 
 
 
 def new_breaks(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
-    """A break that an edit moved or reworded, or that is in another checkout, isn't new."""
+    """A break doesn't count as new if an edit only moved or reworded it, or if it is in another checkout."""
     old, now = records(baseline.breaks), records(run.breaks)
     new = _unmatched(
         old,
@@ -48,7 +48,7 @@ def new_breaks(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
 
 
 def new_recompiles(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
-    """Guards hold addresses and sizes that differ between runs, so at last the function decides."""
+    """Guards hold addresses and sizes that vary between runs, so the last resort is to match by function."""
     old, now = records(baseline.recompiles), records(run.recompiles)
     new = _unmatched(
         old,
@@ -71,21 +71,21 @@ def new_recompiles(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
 
 def new_statuses(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
     def bad_rows(each: AnalyzedRun) -> list[Row]:
-        pieces = weighted_timings(each.timings, each.subgraphs).drop_duplicates(
+        subgraphs = weighted_timings(each.timings, each.subgraphs).drop_duplicates(
             ["subgraph", "backend", "status"]
         )
         whole = [
             {**row, "label": "the whole step"} for row in records(each.totals) if row["basis"] != "parts"
         ]
-        return [row for row in (*records(pieces), *whole) if row["status"] in BAD_STATUSES]
+        return [row for row in (*records(subgraphs), *whole) if row["status"] in BAD_STATUSES]
 
-    def trouble(row: Row) -> Hashable:
+    def problem(row: Row) -> Hashable:
         return row["backend"], row["status"]
 
-    new = _unmatched(bad_rows(baseline), bad_rows(run), lambda row: (trouble(row), row["label"]), trouble)
-    for key, count in Counter(map(trouble, new)).items():
-        row = next(row for row in new if trouble(row) == key)
-        where = row["label"] + f" and {count - 1} more" * (count > 1)
+    new = _unmatched(bad_rows(baseline), bad_rows(run), lambda row: (problem(row), row["label"]), problem)
+    for key, count in Counter(map(problem, new)).items():
+        row = next(row for row in new if problem(row) == key)
+        where = f"{row['label']} and {count - 1} more" if count > 1 else row["label"]
         message = f"{row['backend']} has a new status, {row['status']}, in {where}: {row['error']}"
         yield Check("status", "failed", message, row["backend"], file=row.get("file"), line=row.get("line"))
     if not new and run.meta["backends"]:

@@ -1,4 +1,4 @@
-"""The moments of a step at which FSDP's hooks would run, noted for every module, since any may be a unit."""
+"""Records the moments in a step at which FSDP's hooks would run, for every module, as any may be a unit."""
 
 from __future__ import annotations
 
@@ -28,12 +28,12 @@ class Moment(enum.Enum):
     PRE_BACKWARD = enum.auto()
     """A gradient has reached one of the module's outputs."""
     POST_BACKWARD = enum.auto()
-    """The gradients of its inputs are ready. It never comes if they need none."""
+    """The gradients of the module's inputs are ready. This never happens if the inputs need no gradients."""
     GRADIENT = enum.auto()
     END_OF_BACKWARD = enum.auto()
 
 
-class Milestone(NamedTuple):
+class HookEvent(NamedTuple):
     moment: Moment
     tick: int
     subject: int
@@ -42,14 +42,14 @@ class Milestone(NamedTuple):
     gradient: Block | None = None
 
 
-class MilestoneTracker(NodeTracker):
+class HookEventTracker(NodeTracker):
     def __init__(self) -> None:
         super().__init__()
-        self.milestones: list[Milestone] = []
+        self.hook_events: list[HookEvent] = []
         self.function = Module()
-        """Stands for the user's function, whose call `call` notes."""
+        """A placeholder module that represents the user's function in the events that `call` records."""
         self._open: dict[tuple[int, int], int] = {}
-        """The modules whose backward is under way, by the position and the order of their calls' starts."""
+        """The modules whose backward is running, keyed by their call's autograd position and event index."""
         self._starts: dict[int, tuple[int, int]] = {}
         self._hooked: dict[int, Tensor] = {}
         self._handles = contextlib.ExitStack()
@@ -85,7 +85,7 @@ class MilestoneTracker(NodeTracker):
     def _entering(self, module: Module, args: Any) -> None:
         if not torch.compiler.is_compiling():
             self._close_passed()
-            self._starts[id(module)] = autograd.next_position(), len(self.milestones)
+            self._starts[id(module)] = autograd.next_position(), len(self.hook_events)
             self._note(Moment.PRE_FORWARD, id(module))
 
     def _leaving(self, module: Module, args: Any, kwargs: Any, output: Any) -> None:
@@ -103,7 +103,8 @@ class MilestoneTracker(NodeTracker):
                 after_this_backward(self._ended)
 
         for tensor in _needing_gradients(output):
-            # FSDP sees an input that is only handed on, as T5's position bias is, as a tensor of this call's.
+            # FSDP treats an input that is returned unchanged, such as T5's position bias, as a tensor of this
+            # call.
             if autograd.producers(tensor, self._starts[key][0]):
                 self._handles.enter_context(tensor.register_hook(reached))
 
@@ -117,7 +118,7 @@ class MilestoneTracker(NodeTracker):
         self._awaits_end = False
 
     def _close_passed(self) -> None:
-        """Autograd runs its nodes from the newest to the oldest, so an older one ends a module's turn."""
+        """Autograd runs nodes newest first, so a module's backward is over when an older node runs."""
         if self._open and (position := autograd.running_position()) is not None:
             self._close_from(position + 1)
 
@@ -126,7 +127,7 @@ class MilestoneTracker(NodeTracker):
             self._note(Moment.POST_BACKWARD, self._open.pop(start))
 
     def _note(self, moment: Moment, subject: int, gradient: Block | None = None) -> None:
-        self.milestones.append(Milestone(moment, self.tick, subject, autograd.is_in_backward(), gradient))
+        self.hook_events.append(HookEvent(moment, self.tick, subject, autograd.is_in_backward(), gradient))
 
 
 def _needing_gradients(tree: Any) -> list[Tensor]:
