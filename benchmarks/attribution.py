@@ -1,4 +1,4 @@
-"""How much of the traced time of a GPT-2 block has an FX node, and does the node diff add up?
+"""How much of the traced time of a GPT-2 block has an FX node, and does the diff by node add up?
 
 python benchmarks/attribution.py [BACKENDS]
 """

@@ -1,7 +1,8 @@
-"""What does capture alone cost, against the first call of torch.compile(backend="eager")? On 12-layer GPT-2.
+"""Compares the time of capture alone with the first call of torch.compile(backend="eager").
 
-Each time is from a fresh process, and the three ways take turns. Importing torch, transformers and Dynamo
-and building the model aren't timed. Importing the workbench is, and so is storing the run.
+The model is a 12-layer GPT-2. Each time is from a fresh process, and the three modes take turns. The times
+leave out importing torch, transformers and Dynamo, and building the model. They include importing the
+workbench and storing the run.
 
 python benchmarks/capture_overhead.py [--rounds 5] [--inference]
 """
@@ -54,7 +55,7 @@ def first_call(mode: str, inference: bool) -> dict[str, float]:
                     step(model)
                 run = recording.run
         times = {"wall": time.perf_counter() - start_s, "cpu": time.process_time() - start_cpu_s}
-        times["wall, less our imports"] = times["wall"] - import_s
+        times["wall without imports"] = times["wall"] - import_s
         if mode != "compile" and run.graphs.empty:
             sys.exit(f"Nothing was captured:\n{run.findings.to_string()}")
     return times
@@ -71,7 +72,7 @@ def main() -> None:
     if arguments.mode:
         print(json.dumps(first_call(arguments.mode, arguments.inference)))
         return
-    # An installed package has its bytecode, as torch has here. A checkout may not.
+    # Torch is installed with its bytecode. A checkout may have none, which would slow our import.
     compileall.compile_dir(Path(__file__).parent.parent / "workbench", quiet=1)
     times: dict[str, list[dict[str, float]]] = {mode: [] for mode in MODES}
     for turn in range(arguments.rounds):

@@ -1,8 +1,9 @@
-"""``workbench check`` on unchanged code and on a slowed backend, by ratios and by the times themselves.
+"""Counts how often ``workbench check`` fails on unchanged code and on a slowed backend.
 
     python benchmarks/gate.py
 
-Every run is made in a fresh process, on one thread. During every second one, another process is busy too.
+It checks both by ratio and by absolute time. Every run is made in a fresh process, on one thread. During
+every second run, another process is busy too.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from workbench.analysis.gate.check import Limits
 UNCHANGED, SLOWED = 20, 5
 _PROFILE = """
 import sys, time, torch, workbench as wb
-from workbench.demo import Block
+from workbench.commands.demo_model import GPTBlock
 torch.set_num_threads(1)
 store, name, extra = sys.argv[1:]
 
@@ -35,7 +36,7 @@ def compiled(gm, inputs):
 
 with torch.no_grad():
     backends = {"eager": None, "inductor": compiled}
-    model, x = Block(128, 4), torch.randn(8, 128, 128)
+    model, x = GPTBlock(128, 4), torch.randn(8, 128, 128)
     wb.profile(model, x, backends=backends, trace=False, name=name, store=store)
 """
 

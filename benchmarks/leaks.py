@@ -1,8 +1,9 @@
-"""What fifty captures leave in a process, beside fifty plain compiles with a reset after each.
+"""Compares how much a process grows over fifty captures, and over fifty plain compiles with resets.
 
     python benchmarks/leaks.py
 
-Each is of a new model with a graph break, whose weights are 12 MiB. Resident memory is read on Linux.
+Each capture or compile gets a new model with a graph break and 12 MiB of weights. The script needs Linux,
+where it reads the resident memory.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from workbench.commands.demo_model import GPTBlock
 WARM_UP, CAPTURES = 10, 50
 
 
-class Broken(GPTBlock):
+class BlockWithBreak(GPTBlock):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.attention(x)
         print(end="")
@@ -30,7 +31,7 @@ class Broken(GPTBlock):
 
 
 def once(tool: str, store: str) -> None:
-    model, x = Broken(512, 4), torch.randn(1, 8, 512)
+    model, x = BlockWithBreak(512, 4), torch.randn(1, 8, 512)
     if tool == "capture":
         with wb.capture(backends=("eager",), store=store):
             model(x).backward()

@@ -1,4 +1,4 @@
-"""How much memory does profiling take? A training step of GPT-2, plain and profiled, each in a fresh process.
+"""Compares the peak memory of a GPT-2 training step with and without profiling, each in a fresh process.
 
 python benchmarks/memory_overhead.py
 """
@@ -47,9 +47,7 @@ def main() -> None:
             [sys.executable, __file__, mode], stdout=subprocess.PIPE, text=True, check=True
         )
         peaks[mode] = int(child.stdout.split()[-1])
-        print(
-            f"{mode:<8} {peaks[mode] / 2**20:6.0f} MiB resident at most, {peaks[mode] / peaks['plain']:.2f}×"
-        )
+        print(f"{mode:<8} {peaks[mode] / 2**20:6.0f} MiB peak resident, {peaks[mode] / peaks['plain']:.2f}×")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Models of six families with random weights, scaled down, each with the arguments of a training step."""
+"""Builds small models of six families with random weights, and the arguments of a training step for each."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def measured_peak_bytes(model: Any, inputs: dict[str, Any]) -> int:
 
 
 def peak_bytes_of(step: Callable[[], object], held: list[torch.Tensor]) -> int:
-    """From the profiler's allocation events alone, plus the tensors that exist before the step."""
+    """Adds the peak of the profiler's allocation events to the `held` tensors, which exist beforehand."""
     with torch.profiler.profile(profile_memory=True) as profiler:
         step()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]

@@ -1,4 +1,4 @@
-"""The checkpoint planner: the time to solve, and applied plans beside checkpointing every block.
+"""Times the checkpoint planner's solver, and compares its plans with checkpointing every block.
 
 python benchmarks/planner.py
 """
@@ -30,7 +30,7 @@ def solve() -> None:
 
 
 def outcome(model: Any, inputs: dict[str, Any]) -> tuple[list[torch.Tensor], int, int]:
-    """The gradients and buffers after one step, its peak, and the FLOPs of its matrix products."""
+    """Runs a step, and returns its gradients and buffers, its peak, and the FLOPs of its matrix products."""
     start = copy.deepcopy(model.state_dict())
     with FlopCounterMode(display=False) as counter:
         model(**inputs).loss.backward()

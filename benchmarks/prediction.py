@@ -1,4 +1,4 @@
-"""wb.estimate against the measured peak of an eager training step; and its cost for a Llama of 7B weights.
+"""Compares wb.estimate with the measured peak of an eager training step, and times it on Llama-7B.
 
 python benchmarks/prediction.py
 """
@@ -41,7 +41,7 @@ def llama_7b(store: str) -> None:
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig()).to(torch.bfloat16)
     tokens, start_s = torch.randint(32000, (1, 2048)), time.perf_counter()
     run = wb.estimate(model, (tokens,), {"labels": tokens}, optimizer="adamw", store=store)
-    print(f"Llama-7B with AdamW: {time.perf_counter() - start_s:.1f} s, {peak_bytes() / 1e6:.0f} MB at most.")
+    print(f"Llama-7B with AdamW: {time.perf_counter() - start_s:.1f} s, peak {peak_bytes() / 1e6:.0f} MB.")
     print(run.meta["headline"])
 
 

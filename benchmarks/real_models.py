@@ -1,7 +1,8 @@
-"""Profiles public checkpoints as a user would, and holds each run against what plain torch says.
+"""Profiles public checkpoints as a user would, and checks each run against measurements by plain torch.
 
 A case fails on a crash, on any status but `ok`, on a model that is left changed, or if eager's time or peak
-memory is far from that of a plain loop or of the profiler's allocation events. Each has a fresh process.
+memory is far from that of a plain loop or of the profiler's allocation events. Each case runs in a fresh
+process.
 
 python -m benchmarks.real_models [CASE ...] [--backends eager,inductor] [--store FOLDER]
 """
@@ -125,9 +126,9 @@ def faults(run: wb.Run, time_factor: float, memory_error: float) -> Iterator[str
         yield from dict.fromkeys(f"{r.backend}: {r.error}" for r in table.itertuples() if r.status != "ok")
     yield from run.findings.query("severity == 'error'").message
     if not 1 / MOST_TIME_FACTOR <= time_factor <= MOST_TIME_FACTOR:
-        yield "Eager's time isn't that of a plain loop."
+        yield "Eager's time is far from that of a plain loop."
     if not abs(memory_error) <= MOST_MEMORY_ERROR:
-        yield "Eager's peak isn't the profiler's."
+        yield "Eager's peak is far from the peak of the profiler's allocation events."
 
 
 def is_sound(name: str, backends: str, store: str) -> bool:
@@ -146,19 +147,23 @@ def is_sound(name: str, backends: str, store: str) -> bool:
     print(
         f"{name}: {len(run.graphs)} graphs, {len(run.subgraphs)} subgraphs, {run.meta['duration_s']:.0f} s. "
         f"Checks: {', '.join(run.totals.check.fillna('none'))}. "
-        f"Eager's time is {time_factor:.2f}× a plain loop's, and its peak off by {memory_error:+.2%}.\n"
+        f"Eager's time is {time_factor:.2f}× a plain loop's, and its peak is off by {memory_error:+.2%}.\n"
         f"  {run.meta['headline']}"
     )
-    found = [*faults(run, time_factor, memory_error), *["The model is left changed."] * (not is_unchanged)]
+    found = list(faults(run, time_factor, memory_error))
+    if not is_unchanged:
+        found.append("The model is left changed.")
     print("".join(f"  FAULT: {fault}\n" for fault in found), end="", flush=True)
     return not found
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default, all")
-    parser.add_argument("--backends", default="eager,inductor", help="with eager among them")
-    parser.add_argument("--store", help="keeps the runs and their reports")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all"
+    )
+    parser.add_argument("--backends", default="eager,inductor", help="the backends, which must include eager")
+    parser.add_argument("--store", help="a folder in which to keep the runs and their reports")
     arguments = parser.parse_args()
     if unknown := set(arguments.cases) - CASES.keys():
         parser.error(f"there is no case {unknown.pop()}")

@@ -1,4 +1,4 @@
-"""A report of 300,000 events beside a plotly page of one bar: size, load time, and the time to redraw a zoom.
+"""Compares the size and load time of a 300,000-event report with a plotly page of one bar, and times zooms.
 
     python -m benchmarks.report
 
@@ -21,7 +21,7 @@ from tests.browser import driving
 from workbench.commands.demo_model import SmallGPT
 
 EVENTS, LOADS = 300_000, 7
-# By the page's own clock, from the start of navigation until the frame after the element is there.
+# Measures, on the page's own clock, from the start of navigation to the frame after the element appears.
 _WATCH = """window.drawn = new Promise((done) => {
   const tell = () => setTimeout(() => done(performance.now()));
   const look = () => requestAnimationFrame(document.querySelector(%r) ? tell : look);
@@ -33,7 +33,7 @@ _ZOOM = """async (deltaY) => {
   const where = {clientX: box.x + box.width / 2, clientY: box.y + 40};
   canvas.dispatchEvent(new WheelEvent("wheel", {deltaY, ctrlKey: true, ...where}));
   await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
-  canvas.getContext("2d").getImageData(0, 0, 1, 1);  // which waits for the pixels
+  canvas.getContext("2d").getImageData(0, 0, 1, 1);  // This waits until the pixels are drawn.
   if (stage.dataset.window === before) throw new Error("nothing was redrawn");
   return performance.now() - start;
 }"""
@@ -52,7 +52,7 @@ def recorded(folder: Path) -> wb.Run:
         profiler.export_chrome_trace(str(folder / "trace.json"))
         return wb.import_trace(folder / "trace.json", store=folder / "store")
 
-    record(1)  # which also makes the optimizer's state
+    record(1)  # This first step creates the optimizer's state, so its events aren't counted.
     return record(EVENTS // len(record(1).events) + 1)
 
 

@@ -1,4 +1,4 @@
-"""wb.estimate(world_size=2) against two real gloo ranks; and its cost for a Llama of 7B weights on many.
+"""Compares wb.estimate(world_size=2) with two real gloo ranks, and times it on Llama-7B for many ranks.
 
 python benchmarks/sharded_prediction.py [accuracy | cost]
 """
@@ -47,7 +47,7 @@ COLLECTIVES = (
 
 
 class Mlp(nn.Module):
-    """Its head is tied to its embedding, and its odd width divides among no ranks."""
+    """Its head is tied to its embedding, and its odd width doesn't divide evenly among the ranks."""
 
     def __init__(self, width: int, reentrant: bool | None = None) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Mlp(nn.Module):
 
 @dataclass
 class Case:
-    """Named by words: a family; `few` or `many` tokens or pixels; and any of the variants that `of` knows."""
+    """A case's name lists a family, `few` or `many` tokens or pixels, and options: "gpt2 few frozen"."""
 
     model: nn.Module
     block: str
@@ -118,7 +118,7 @@ class Case:
         return dict(zip(run.totals["backend"], run.totals["peak_bytes"], strict=True))
 
     def measured_peak_bytes(self, strategy: str) -> int:
-        """Of the third step, by when DDP has settled on its buckets."""
+        """Measures a step after warming up. Under DDP it is the third, when the buckets are final."""
         model, bucket_bytes = copy.deepcopy(self.model), 0
         if strategy == "ddp":
             with _levels() as levels:
@@ -149,7 +149,7 @@ class Case:
 
 
 def _added_bytes(step: Callable[[], None]) -> int:
-    """The step leaves nothing behind, so its events must add up to nothing, or a free was missed."""
+    """Returns the step's peak. The step frees all it allocates, so it is repeated if a free was missed."""
     for _ in range(10):
         with _levels() as levels:
             step()
@@ -168,17 +168,17 @@ def _levels() -> Iterator[list[int]]:
     levels += itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda event: event.start_ns()))
 
 
-def _outliving(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Keeps the work until gloo's thread has let go of it: what that thread frees, the profiler misses."""
+def _run_and_hold(collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Keeps the work alive until gloo's thread has released it. The profiler misses that thread's frees."""
     work = collective(*args, **{**kwargs, "async_op": True})
     work.wait()
     time.sleep(0.005)
 
 
-def be_a_rank(rank: int, folder: str, names: Sequence[str]) -> None:
+def run_rank(rank: int, folder: str, names: Sequence[str]) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{folder}/group", rank=rank, world_size=2)
-    waiting = {n: functools.partial(_outliving, getattr(dist, n)) for n in COLLECTIVES if hasattr(dist, n)}
+    waiting = {n: functools.partial(_run_and_hold, getattr(dist, n)) for n in COLLECTIVES if hasattr(dist, n)}
     with mock.patch.multiple(dist, **waiting):
         cases = ((name, Case.of(name)) for name in names)
         peaks = {name: {s: case.measured_peak_bytes(s) for s in STRATEGIES} for name, case in cases}
@@ -188,7 +188,7 @@ def be_a_rank(rank: int, folder: str, names: Sequence[str]) -> None:
 
 
 def compare(names: Sequence[str], folder: str, timeout_s: float) -> list[tuple[str, str, int, float]]:
-    """Case, strategy, the greater of the two ranks' peaks, and the estimate's error."""
+    """Returns rows of case, strategy, the greater of the two ranks' peaks, and the estimate's error."""
     with contextlib.ExitStack() as stack:
         log, ranks = stack.enter_context(Path(folder, "log").open("w")), []
         for rank in range(2):
@@ -239,7 +239,7 @@ def cost(folder: str) -> None:
 
 def main() -> None:
     if sys.argv[1:2] == ["rank"]:
-        return be_a_rank(int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+        return run_rank(int(sys.argv[2]), sys.argv[3], sys.argv[4:])
     for part in (accuracy, cost):
         if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
             with tempfile.TemporaryDirectory() as folder:

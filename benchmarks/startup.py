@@ -1,4 +1,6 @@
-"""Importing the workbench and listing a store, beside ``import torch``, in fresh processes that take turns.
+"""Compares the time to import the workbench and to list a store with ``import torch``.
+
+Each time is from a fresh process, and the commands take turns.
 
 python benchmarks/startup.py
 """
@@ -20,7 +22,7 @@ _LIST = "from time import time; import workbench as wb; start = time(); wb.runs(
 
 
 def seconds(*arguments: str) -> float:
-    """What the process prints, if that is a number. Else its whole time."""
+    """Runs Python, and returns the number that it prints, or else the time that the whole process took."""
     start = time.perf_counter()
     printed = subprocess.run([sys.executable, *arguments], check=True, capture_output=True, text=True).stdout
     return float(printed) if printed[:1].isdigit() else time.perf_counter() - start

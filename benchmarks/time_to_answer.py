@@ -1,8 +1,8 @@
-"""How long is the wait for eager against Inductor, forward and backward, beside ThunderFX's own tools?
+"""Times a comparison of eager with Inductor, forward and backward, by the workbench and by ThunderFX's tools.
 
-The model is a GPT-2 of width 256 with 2,000 words, on 2 by 64 tokens. Each time is from a fresh process
-with an empty Inductor cache, and the ways take turns. Importing torch, transformers and Thunder and building
-the model aren't timed. Importing the workbench is, and so is storing the run.
+The model is a GPT-2 of width 256 with a vocabulary of 2,000, on 2 by 64 tokens. Each time is from a fresh
+process with an empty Inductor cache, and the tools take turns. The times leave out importing torch,
+transformers and Thunder, and building the model. They include importing the workbench and storing the run.
 
 python benchmarks/time_to_answer.py peer [--rounds 3]    12 layers, against fx_report and run_benchmark
 python benchmarks/time_to_answer.py depth [--rounds 3]   48 layers against 12
@@ -23,8 +23,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-OPTIONS: dict[str, dict[str, Any]] = {"pieces": {"split": "module", "end_to_end": False}, "defaults": {}}
-MOST_OVER_THUNDERFX = {"pieces": 0.5, "defaults": 1.0}
+OPTIONS: dict[str, dict[str, Any]] = {"subgraphs": {"split": "module", "end_to_end": False}, "defaults": {}}
+MOST_OVER_THUNDERFX = {"subgraphs": 0.5, "defaults": 1.0}
 MOST_OVER_12_LAYERS = 1.5
 
 
@@ -68,7 +68,7 @@ def workbench(model: Any, inputs: dict[str, Any], options: dict[str, Any]) -> di
         wait_s = time.perf_counter() - start_s
         for table in (run.timings, run.totals):
             if table.empty or (table["status"] != "ok").any():
-                sys.exit(f"There is no full answer:\n{table.to_string()}")
+                sys.exit(f"Not everything was measured:\n{table.to_string()}")
         trace_s = run.compiles.query("scope == 'capture'")["compile_s"].sum()
     return {"wait_s": wait_s, "trace_s": trace_s, "beyond_s": wait_s - trace_s}
 
@@ -87,8 +87,8 @@ def in_fresh_process(way: str, layers: int) -> dict[str, float]:
 
 
 def in_turns(cases: list[tuple[str, int]], rounds: int) -> list[list[dict[str, float]]]:
-    """For each case, its times in each round."""
-    # An installed package has its bytecode, as torch has here. A checkout may not.
+    """Runs the cases in rotating order, and returns the times of each case in each round."""
+    # Torch is installed with its bytecode. A checkout may have none, which would slow our import.
     compileall.compile_dir(Path(__file__).parent.parent / "workbench", quiet=1)
     times: dict[tuple[str, int], list[dict[str, float]]] = {case: [] for case in cases}
     for turn in range(rounds):
@@ -104,7 +104,7 @@ def is_met(
     own_s, base_s = (statistics.median(times[key] for times in side) for side in (own, base))
     ratio = statistics.median(ratios)
     print(
-        f"{title}: {own_s:.1f} s over {base_s:.1f} s, {ratio:.2f}× ({min(ratios):.2f}–{max(ratios):.2f}); "
+        f"{title}: {own_s:.1f} s against {base_s:.1f} s, {ratio:.2f}× ({min(ratios):.2f}–{max(ratios):.2f}); "
         f"the target is {most:g}×"
     )
     return ratio <= most
@@ -113,15 +113,17 @@ def is_met(
 def peer(rounds: int) -> bool:
     theirs, *ours = in_turns([(way, 12) for way in ("thunderfx", *OPTIONS)], rounds)
     met = [
-        is_met(f"{way} over ThunderFX", own, theirs, "wait_s", MOST_OVER_THUNDERFX[way])
+        is_met(f"{way} against ThunderFX", own, theirs, "wait_s", MOST_OVER_THUNDERFX[way])
         for way, own in zip(OPTIONS, ours, strict=True)
     ]
     return all(met)
 
 
 def depth(rounds: int) -> bool:
-    shallow, deep = in_turns([("pieces", 12), ("pieces", 48)], rounds)
-    return is_met("Beyond Dynamo's trace, 48 layers over 12", deep, shallow, "beyond_s", MOST_OVER_12_LAYERS)
+    shallow, deep = in_turns([("subgraphs", 12), ("subgraphs", 48)], rounds)
+    return is_met(
+        "Time beyond Dynamo's trace, 48 layers against 12", deep, shallow, "beyond_s", MOST_OVER_12_LAYERS
+    )
 
 
 def main() -> None:
@@ -129,7 +131,7 @@ def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("what", choices=[*questions, "thunderfx", *OPTIONS])
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--layers", type=int, default=12, help="for one way alone, in this process")
+    parser.add_argument("--layers", type=int, default=12, help="the depth, when one tool runs alone")
     arguments = parser.parse_args()
     if arguments.what == "thunderfx":
         print(json.dumps(thunderfx(*build(arguments.layers))))

@@ -1,10 +1,11 @@
-"""From a trace file to an operator summary: time and peak memory beside two peers, each in a fresh process.
+"""Compares the time and peak memory of summarising a trace file's operators with those of two other tools.
 
     pip install HolisticTraceAnalysis
     python benchmarks/trace_import.py [TRACE]
 
 The steps of TRACE, or else of a small GPT's training recorded here, are repeated to 110 MB and to ten times
-that. Times include each tool's imports. The workbench's also include storing the run and a copy of the trace.
+that. Each tool runs in a fresh process, and its time includes its imports. The workbench's time also
+includes storing the run and a copy of the trace.
 """
 
 from __future__ import annotations
@@ -73,7 +74,7 @@ TASKS = {task.__name__: task for task in (workbench, reopen, tb_profiler, holist
 
 
 def repeat(text: str, target: Path, size_bytes: float) -> None:
-    """The same text, layout and all, with later times and new ids in each copy."""
+    """Writes copies of the trace's events in their original layout, each with later times and new ids."""
     start = text.index("[", text.index('"traceEvents"'))
     events, end = json.JSONDecoder().raw_decode(text, start)
     timed = [event for event in events if event["ph"] == "X"]
@@ -101,7 +102,7 @@ def measure(task: str, trace: Path) -> tuple[float, float]:
 
 
 def peak_bytes() -> int:
-    # On Linux, ru_maxrss would start from the parent's.
+    # On Linux, ru_maxrss would start from the parent process's peak.
     if (status := Path("/proc/self/status")).exists():
         return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -124,7 +125,7 @@ def compare(seed: Path, folder: Path) -> None:
         print(
             f"{task:<12} {trace.stat().st_size / 1e6:6.0f} MB: "
             f"{time_s:6.2f} s ({time_s / medians[0][0]:5.2f}×), "
-            f"{peak / 1e6:5.0f} MB at most ({peak / medians[0][1]:.2f}×)"
+            f"peak {peak / 1e6:5.0f} MB ({peak / medians[0][1]:.2f}×)"
         )
 
 

@@ -1,4 +1,4 @@
-"""How often is the verdict right? The workbench beside torch.utils.benchmark, on a machine that is disturbed.
+"""Counts the right verdicts of the workbench and of torch.utils.benchmark, on a noisy machine.
 
 Each trial compares a baseline with an identical backend, and with one that does 5% more work. Meanwhile
 another process keeps a core busy on and off. Both tools get about a second for each comparison.
@@ -52,7 +52,7 @@ def repeated(fn: Callable[..., Any], count: int) -> Callable[..., Any]:
 
 
 def workbench_verdict(inputs: Sequence[torch.Tensor], count: int, store: str) -> tuple[str, float]:
-    """The verdict of a real profile, and the seconds that its rounds took."""
+    """Returns the verdict of a real profile, and the seconds that its rounds took."""
     run_rounds, spent_s = paired.run_rounds, []
 
     def timed_rounds(*args: Any, **kwargs: Any) -> paired.Rounds:
@@ -71,7 +71,7 @@ def workbench_verdict(inputs: Sequence[torch.Tensor], count: int, store: str) ->
 
 
 def peer_verdict(inputs: Sequence[torch.Tensor], count: int, store: str) -> tuple[str, float]:
-    """torch.utils.benchmark gives no verdict, so its medians are held to the same 2%."""
+    """torch.utils.benchmark gives no verdict, so its medians are judged by the same 2% threshold."""
     start_s = time.perf_counter()
     a, b = (
         benchmark.Timer(

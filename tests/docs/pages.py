@@ -1,4 +1,4 @@
-"""The manual's pages, as Markdown parses them."""
+"""Parses the manual's pages as Markdown."""
 
 import functools
 import re
@@ -16,7 +16,7 @@ def tokens(page):
 
 
 def blocks(page):
-    """The fenced blocks. One without a language, or with `text`, is a diagram or an output."""
+    """Returns the code blocks. A block with no language, or with `text`, is a diagram or output: not code."""
     return [token for token in tokens(page) if token.type == "fence" and token.info not in ("", "text")]
 
 
@@ -30,7 +30,7 @@ def links(page):
 
 
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """Returns the anchors that GitHub makes from the page's headings."""
     titles = (
         tokens(page)[n + 1].content for n, token in enumerate(tokens(page)) if token.type == "heading_open"
     )
@@ -38,7 +38,7 @@ def anchors(page):
 
 
 def tables(page, heading):
-    """Each table under a heading, as the cells of the rows of its body."""
+    """Returns the tables under a heading. Each is a list of rows of cells, without the header row."""
     found, title = [], None
     for n, token in enumerate(parsed := tokens(page)):
         if token.type == "heading_open":

@@ -4,7 +4,7 @@
 - Each line of an `sh` block is a command. Only those that start with a key of `NOT_RUN` are left out.
 - A page that links to the guide's setup starts with it.
 
-To be quick, `dynamo-eager` stands in for Inductor and the demo's model is tiny, unless the variable
+To be quick, `dynamo-eager` replaces Inductor and the demo's model is tiny, unless the variable
 WORKBENCH_TEST_INDUCTOR is set. For a `torchrun` line, the ranks are forked on loopback, with the variables
 that torchrun would set.
 """
@@ -22,11 +22,11 @@ import pytest
 import torch
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.utils.capture import capture_output
-from tests.importers.test_snapshots import SNAPSHOT
 
 import workbench as wb
 from tests.docs.pages import PAGES, blocks, links
-from tests.docs.stand_ins import make_cheap
+from tests.docs.shortcuts import make_cheap
+from tests.importers.memory_snapshot.test_importer import SNAPSHOT
 from tests.processes import Python, on_one_worker, run_python
 from tests.ranks import ENVIRONMENT, loopback_store
 from workbench import cli
@@ -36,14 +36,14 @@ NOT_RUN = {
     "nsys ": "It needs Nsight Systems and a GPU.",
     "torchrun --nproc-per-node 2 -m workbench run ": "It is slow, and tests/distributed runs this command.",
 }
-# Only CUDA can record these, so a made-up snapshot stands in.
+# Only CUDA can record these, so the test writes a made-up snapshot under each name.
 READERS_SNAPSHOTS = "oom.pickle", "before.pickle", "after.pickle"
-CHEAPLY = "from tests.docs.stand_ins import make_cheap; make_cheap(setattr); import runpy, sys;"
+CHEAPLY = "from tests.docs.shortcuts import make_cheap; make_cheap(setattr); import runpy, sys;"
 
 
 def workbench(*arguments):
     status = cli.app(list(arguments), standalone_mode=False)
-    # 1 is the gate's verdict on a time, on which no test may depend.
+    # `check` may exit with 1 because of a measured time, and no test may depend on a time.
     assert status in ((0, 1) if arguments[0] == "check" else (0, None))
 
 
@@ -142,7 +142,7 @@ def test_the_examples_run_and_every_backend_in_them_works(page, shell):
         print(f"The block at line {block.map[0] + 1}")
         run_block(shell, block)
 
-    # A backend's failure raises nothing.
+    # A backend's failure raises no exception, so look for it in the stored runs.
     for run in map(wb.load, wb.runs().id):
         assert run.meta["status"] == "complete"
         if "imported" not in run.meta and "sloppy" not in run.meta["backends"]:

@@ -26,7 +26,7 @@ COMMANDS = typer.main.get_command(cli.app).commands
 
 
 def entries(heading, page=REFERENCE):
-    """What is quoted in the first column of the first table, each with the rest of its row."""
+    """Maps each code span in the first column of the heading's first table to the rest of its row."""
     return {entry: row[1:] for row in tables(page, heading)[0] for entry in quoted(row[0])}
 
 
@@ -35,7 +35,7 @@ def public(thing):
 
 
 def columns_in(text):
-    """Of a list such as "Some words: a, b (a remark), c."."""
+    """Returns the column names in a text such as "Some words: a, b (a remark), c."."""
     return set(re.sub(r" \(.*?\)", "", text).split(": ")[-1].rstrip(".").split(", "))
 
 
@@ -105,7 +105,7 @@ def flags_in(usage):
 
 
 def flags_of(options):
-    """Each switch by the spelling that changes its default."""
+    """Returns the options' flags. For a switch, that is only the spelling that changes its default."""
     return {flag for o in options for flag in (o.default and o.secondary_opts) or o.opts if flag[0] == "-"}
 
 
@@ -160,7 +160,7 @@ def test_the_tables_and_their_columns():
 
 
 def codes_made_in(texts):
-    """Those that are written out as a finding's first argument."""
+    """Returns the codes that the source texts pass to `Finding` as a literal first argument."""
     return {code for text in texts for code in re.findall(r'\bFinding\(\s*"([\w-]+)"', text)}
 
 
@@ -181,13 +181,13 @@ def test_the_splits_and_the_causes_of_breaks_and_recompiles():
     def causes(heading):
         return {cause for row in tables("docs/compiles.md", heading)[1] for cause in quoted(row[0])}
 
-    assert {name.strip('"') for name in entries("Choose the pieces", "docs/profiling.md")} == set(SPLITS)
+    assert {name.strip('"') for name in entries("Choose the subgraphs", "docs/profiling.md")} == set(SPLITS)
     assert causes("Graph breaks") == {*break_causes.CAUSES, "other"}
     assert causes("Recompiles") == recompiles._SUMMARIES.keys()
 
 
 def test_the_names_in_running_text_exist(run):
-    """Unlike the blocks, these never run."""
+    """No other test would notice a wrong name in inline code, because only code blocks are run."""
     known = {
         "wb.": wb.__all__,
         "wb.figures.": wb.figures.__all__,
@@ -197,10 +197,10 @@ def test_the_names_in_running_text_exist(run):
     unknown = [
         (page, owner + name)
         for page in PAGES
-        for piece in spans(page)
-        if piece.type == "code_inline"
+        for inline in spans(page)
+        if inline.type == "code_inline"
         for owner, names in known.items()
-        for name in re.findall(rf"(?<![\w./%-]){re.escape(owner)}(\w+)", piece.content)
+        for name in re.findall(rf"(?<![\w./%-]){re.escape(owner)}(\w+)", inline.content)
         if name not in names
     ]
     assert unknown == []
