@@ -6,8 +6,9 @@ NOTEBOOKS ?= $(filter-out %/checkpoint_memory.ipynb,$(wildcard notebooks/*.ipynb
 
 BIN := $(VENV)/bin
 TORCH_REQUIREMENT := $(if $(filter 0% 1% 2% 3%,$(TORCH)),torch==$(TORCH),$(TORCH))
-# Named after TORCH, so that asking for another one installs again.
+# The name of this file depends on TORCH, so asking for another version installs again.
 INSTALLED := $(VENV)/.installed-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
+ESLINT_INSTALLED := node_modules/.installed
 
 .PHONY: demo test lint notebooks screenshot lab install
 
@@ -17,13 +18,14 @@ demo: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
-lint: $(INSTALLED)
+lint: $(INSTALLED) $(ESLINT_INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/eslint --max-warnings 0 workbench/views/app
 
-# In a scratch folder, which takes the runs and reports that they write.
+# The notebooks run in a scratch folder, because they write runs and reports.
 notebooks: $(INSTALLED)
 	scratch=$$(mktemp -d) && cp $(NOTEBOOKS) $$scratch && $(BIN)/jupyter execute $$scratch/*.ipynb && rm -r $$scratch
 
@@ -40,4 +42,8 @@ $(INSTALLED): pyproject.toml
 	$(BIN)/pip install --quiet '$(TORCH_REQUIREMENT)'
 	$(BIN)/pip install --quiet --editable '.[thunder,dev]'
 	rm -f $(VENV)/.installed-*
+	touch $@
+
+$(ESLINT_INSTALLED): package.json package-lock.json
+	npm ci --include=dev --ignore-scripts
 	touch $@

@@ -99,7 +99,8 @@ class Timeline {
   }
 
   redraw() {
-    this.#frame ||= requestAnimationFrame(() => {
+    if (this.#frame) return;
+    this.#frame = requestAnimationFrame(() => {
       this.#frame = 0;
       const { from, to, width, current } = this;
       if (!width) return;
