@@ -1,4 +1,4 @@
-"""Reads a report without a browser, and makes the run that the tests of the views look at."""
+"""Reads a report without a browser, and makes the run that the tests of the views use."""
 
 import base64
 import gzip
@@ -9,20 +9,20 @@ import torch
 
 from tests.models import Tower, broken, profile, raising
 
-HOSTILE = "</script><a href='x'>std::vector<int> \"名\" $x$"
+MARKUP_NAME = "</script><a href='x'>std::vector<int> \"名\" $x$"
 
 
 def varied_run(store):
-    """With a break, equal blocks, a backend that fails, and names that look like markup."""
+    """A run with a graph break, identical blocks, a backend that fails, and names that look like markup."""
     torch.manual_seed(0)
     tower = Tower(width=32)
-    backends = {"eager": None, HOSTILE: "aot_eager", "bad": raising(OSError(f"can't open {__file__}"))}
-    options = {"name": HOSTILE, "store": store, "trace": True, "memory": True, "items_per_step": 64}
+    backends = {"eager": None, MARKUP_NAME: "aot_eager", "bad": raising(OSError(f"can't open {__file__}"))}
+    options = {"name": MARKUP_NAME, "store": store, "trace": True, "memory": True, "items_per_step": 64}
     return profile(lambda x: tower(broken(x)), torch.randn(64, 4), backends=backends, **options)
 
 
 class Report(html.parser.HTMLParser):
-    """`text` is what shows without scripts, and `everything` is the file with its documents unpacked."""
+    """`text` is what is visible without scripts. `everything` is the file plus its decompressed documents."""
 
     def __init__(self, path):
         super().__init__()

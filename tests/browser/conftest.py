@@ -5,7 +5,8 @@ import pytest
 from tests.browser import driving
 
 
-@pytest.fixture(scope="module")  # Playwright holds the thread's event loop, which other tests need.
+# The scope is one module, because Playwright occupies the thread's event loop, which other tests need.
+@pytest.fixture(scope="module")
 def browser():
     try:
         with driving.chromium() as launched:

@@ -1,4 +1,4 @@
-"""Chromium and a real JupyterLab, for the tests, the benchmark and the README's screenshot."""
+"""Drives Chromium and a real JupyterLab, for the tests, the benchmark and the README's screenshot."""
 
 import contextlib
 import json
@@ -36,24 +36,22 @@ def chromium():
 
 
 def watched_page(browser, origin="file://", **options):
-    """A page whose `complaints` are its errors, and its (refused) requests to anywhere but `origin`."""
+    """A page that blocks requests to anywhere but `origin`, and lists them and its errors in `problems`."""
     page = browser.new_page(**{"viewport": {"width": 1280, "height": 900}, **options})
-    page.complaints = []
+    page.problems = []
 
     def refuse(route):
-        page.complaints.append(f"request: {route.request.url}")
+        page.problems.append(f"request: {route.request.url}")
         route.abort()
 
     page.route(lambda url: not url.startswith((origin, "data:", "blob:")), refuse)
-    page.on(
-        "console", lambda m: m.type == "error" and page.complaints.append(f"{m.text} {m.location['url']}")
-    )
-    page.on("pageerror", lambda error: page.complaints.append(error.stack))
+    page.on("console", lambda m: m.type == "error" and page.problems.append(f"{m.text} {m.location['url']}"))
+    page.on("pageerror", lambda error: page.problems.append(error.stack))
     return page
 
 
 def settle(page):
-    """Waits until all that is in sight has been drawn."""
+    """Waits until everything visible has been drawn."""
     page.wait_for_selector(".wb-page:visible")
     for _ in range(2):
         page.evaluate(_TWO_FRAMES)
@@ -61,14 +59,14 @@ def settle(page):
 
 
 def go_to(app, tab):
-    """`app` locates one workbench. Gives the view's visible part."""
+    """Opens a tab of the workbench that `app` locates, and returns the visible part of its view."""
     app.get_by_role("tab", name=tab, exact=True).click()
     settle(app.page)
     return app.locator(".wb-body:visible > :visible")
 
 
 def click_on(shape, x=0.5):
-    """As a person does: plotly has a layer over its bars, and acts on where the mouse has hovered."""
+    """Hovers and then clicks, because plotly covers its bars with a layer that acts on the hovered point."""
     shape.scroll_into_view_if_needed()
     box, page = shape.bounding_box(), shape.page
     spot = box["x"] + x * box["width"], box["y"] + box["height"] / 2
@@ -90,7 +88,7 @@ class Lab:
     folder: Path
 
     def open(self, page, name, cells=None):
-        """With `cells`, it makes the notebook first."""
+        """Opens a notebook. If `cells` is given, it creates the notebook first."""
         if cells is not None:
             kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
             notebook = nbformat.v4.new_notebook(
@@ -110,7 +108,7 @@ class Lab:
         )
 
     def run(self, page, position):
-        """Runs a cell, and gives its output."""
+        """Runs a cell, and returns its output."""
         cell = page.locator(".jp-Notebook .jp-Cell").nth(position)
         page.evaluate("(n) => (jupyterapp.shell.currentWidget.content.activeCellIndex = n)", position)
         self.command(page, "notebook:run-cell")
@@ -119,7 +117,7 @@ class Lab:
 
 @contextlib.contextmanager
 def jupyterlab(folder, **environment):
-    """On the loopback address, with none of the user's settings, and asking nobody for news."""
+    """Starts JupyterLab on the loopback address, without the user's settings or news and update checks."""
     home, token = folder / ".jupyter", secrets.token_hex(16)
     settings = home / "config" / "lab" / "user-settings" / "@jupyterlab" / "apputils-extension"
     settings.mkdir(parents=True)

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 import workbench as wb
 from tests.browser.driving import bars, click_on, go_to, jupyterlab, settle, watched_page
-from tests.reports import HOSTILE, Report
+from tests.reports import MARKUP_NAME, Report
 from tests.traces import imported, span, step
 
 pytestmark = pytest.mark.xdist_group("JupyterLab")
@@ -36,7 +36,7 @@ def page(browser, lab):
     page = watched_page(browser, lab.origin)
     page.set_default_timeout(90_000)
     yield page
-    assert page.complaints == []
+    assert page.problems == []
     page.close()
 
 
@@ -90,13 +90,14 @@ def test_from_the_magic_to_a_source_line_a_diff_a_report_and_a_saved_notebook(br
     lab.command(page, "docmanager:save")
     assert (lab.folder / "first.ipynb").stat().st_size < 100_000
     saved = nbformat.read(lab.folder / "first.ipynb", as_version=4)
-    saved.cells[
-        0
-    ].source = ""  # which makes it a notebook that isn't trusted, with a kernel that knows nothing
+    # The edit makes the notebook untrusted, and the copy gets a new kernel that doesn't have the run.
+    saved.cells[0].source = ""
     nbformat.write(saved, lab.folder / "saved.ipynb")
     lab.open(page, "saved.ipynb")
     expect(page.get_by_text(run.meta["headline"])).to_be_visible()
-    assert page.get_by_alt_text("Each piece against eager").evaluate("(image) => image.naturalWidth") == 900
+    assert (
+        page.get_by_alt_text("Each subgraph against eager").evaluate("(image) => image.naturalWidth") == 900
+    )
 
 
 def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab, page, tmp_path, store):
@@ -125,17 +126,17 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
     app.get_by_label("Tick all").uncheck()
     app.get_by_label("Tick before").check()
     for action, question, text in (
-        ("Rename", "New name", HOSTILE),
-        ("Tag", "Tags, with commas", "old, slow"),
+        ("Rename", "New name", MARKUP_NAME),
+        ("Tag", "Tags, separated by commas", "old, slow"),
     ):
         press(action)
         app.get_by_label(question).fill(text)
         press("Save")
         expect(app.locator("form")).to_have_count(0)
-    assert wb.load(HOSTILE, store).tags == ("old", "slow")
+    assert wb.load(MARKUP_NAME, store).tags == ("old", "slow")
     app.get_by_label("Tick other").check()
-    app.get_by_role("searchbox").fill("SLOW")  # which unticks what it hides
-    expect(app.locator(".wb-runs .wb-link")).to_have_text([HOSTILE])
+    app.get_by_role("searchbox").fill("SLOW")  # The filter unticks the runs that it hides.
+    expect(app.locator(".wb-runs .wb-link")).to_have_text([MARKUP_NAME])
     press("Open")
     go_to(app, "Trace diff").get_by_label("To", exact=True).select_option(index=1)
     expect(app.get_by_text("Step time: 100 µs less")).to_be_visible()
@@ -146,10 +147,10 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
     expect(app.get_by_text("No run matches.")).to_be_visible()
     assert wb.runs(store).name.tolist() == ["other", "after"]
 
-    # Two views of one widget, on different ranks, must not take turns at correcting its selection.
+    # Two views of one widget, on different ranks, must not keep overwriting each other's selection.
     (views := lab.run(page, 1).locator(".wb-app")).last.get_by_role("tab").first.wait_for()
     expect(views.locator("h2")).to_have_count(2)
     views.first.get_by_label("Details of").select_option("rank 1")
     expect(views.first).to_contain_text("Rank 1 of 2")
-    go_to(views.first, "Backends").locator("tr.wb-pickable").first.click()
+    go_to(views.first, "Backends").locator("tr.wb-selectable").first.click()
     expect(views.locator(".wb-chip span")).to_have_count(1)

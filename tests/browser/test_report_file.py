@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 import workbench as wb
 from tests.browser.driving import bars, click_on, go_to, settle, watched_page
 from tests.models import Block, Tower, line_of
-from tests.reports import HOSTILE, varied_run
+from tests.reports import MARKUP_NAME, varied_run
 from tests.traces import imported, kernel, span, step, text_of
 from workbench import units
 from workbench.analysis import memory
@@ -42,7 +42,7 @@ def opened(browser):
 
     yield open_report
     for page in pages:
-        assert page.complaints == []
+        assert page.problems == []
         assert page.locator(".wb-failure").all_inner_texts() == []
         page.close()
 
@@ -58,9 +58,9 @@ def marked(view):
     ]
 
 
-def test_a_click_on_a_bar_shows_its_source_line_and_selects_the_piece_in_every_view(opened, report, run):
+def test_a_click_on_a_bar_shows_its_source_line_and_selects_the_subgraph_in_every_view(opened, report, run):
     app = opened(report)
-    expect(app.locator(".wb-answer")).to_have_text(run.meta["headline"])
+    expect(app.locator(".wb-headline-text")).to_have_text(run.meta["headline"])
     row = next(n for n, text in enumerate(app.locator(".ytick").all_text_contents()) if "blocks.0 ×3" in text)
     click_on(bars(app).nth(row))
     expect(app.locator(".wb-inspector .wb-line.wb-selected")).to_have_text(
@@ -76,10 +76,10 @@ def test_a_click_on_a_bar_shows_its_source_line_and_selects_the_piece_in_every_v
     app.page.go_back()
     expect(app.get_by_role("tab", selected=True)).to_have_text("Backends")
     app.get_by_role("figure").first.press("ArrowDown")
-    expect(app.locator(".wb-chip")).to_contain_text(f"the step under {HOSTILE}")
+    expect(app.locator(".wb-chip")).to_contain_text(f"the step under {MARKUP_NAME}")
 
 
-def test_a_node_of_an_equal_block_is_found_in_the_source_and_in_the_generated_code(opened, report, run):
+def test_a_node_of_an_identical_block_is_found_in_the_source_and_in_the_generated_code(opened, report, run):
     app = opened(report)
     node = run.nodes[run.nodes.module.fillna("").str.endswith("blocks.2.norm")].iloc[0]
     costs = go_to(app, "Memory").locator(".wb-table", has=app.page.get_by_role("button", name="Saved inputs"))
@@ -97,12 +97,12 @@ def test_a_node_of_an_equal_block_is_found_in_the_source_and_in_the_generated_co
     expect(view.get_by_text("The two are equal.")).to_be_visible()
 
 
-def test_names_show_as_typed_in_a_narrow_dark_pane_that_nothing_sticks_out_of(opened, report):
+def test_names_show_literally_and_nothing_overflows_in_a_narrow_dark_pane(opened, report):
     app = opened(report, viewport={"width": 420, "height": 800}, color_scheme="dark")
     expect(app).to_have_attribute("data-theme", "dark")
-    assert app.locator("h2").inner_text() == app.locator(".legendtext").first.text_content() == HOSTILE
+    assert app.locator("h2").inner_text() == app.locator(".legendtext").first.text_content() == MARKUP_NAME
     for tab in TABS:
-        assert HOSTILE in go_to(app, tab).text_content()
+        assert MARKUP_NAME in go_to(app, tab).text_content()
         assert app.page.evaluate("document.documentElement.scrollWidth") <= 420
     assert app.locator("a").count() == 0
     app.get_by_role("button", name="Light / dark").click()
@@ -111,7 +111,7 @@ def test_names_show_as_typed_in_a_narrow_dark_pane_that_nothing_sticks_out_of(op
 
 def test_what_is_alive_at_a_clicked_moment_is_what_python_finds(opened, report, run):
     app, rows = opened(report), memory.timeline(run.memory)
-    moments = go_to(app, "Memory").locator(".wb-moments")
+    moments = go_to(app, "Memory").locator(".wb-memory-timeline")
     expect(moments.locator("h3")).to_contain_text(f"the peak: {units.size(rows.allocated_bytes.max())}")
     click_on(moments.locator(".nsewdrag"), x=0.95)
     expect(moments.locator("h3")).to_contain_text("this moment")
@@ -128,7 +128,9 @@ def test_the_timeline_zooms_searches_and_selects_by_mouse_and_by_keys(opened, tm
         span("aten::add", 500, 9),
         span("aten::mm", 700, 30),
     ]
-    app = opened(imported(tmp_path, [*events, kernel(HOSTILE, 400, 200)]).to_html(tmp_path / "trace.html"))
+    app = opened(
+        imported(tmp_path, [*events, kernel(MARKUP_NAME, 400, 200)]).to_html(tmp_path / "trace.html")
+    )
     app.get_by_role("tab", name="Summary").focus()
     for _ in range(3):
         app.page.keyboard.press("ArrowRight")
@@ -137,7 +139,7 @@ def test_the_timeline_zooms_searches_and_selects_by_mouse_and_by_keys(opened, tm
     expect(stage).to_have_attribute("data-window", "0 1000000")
     middle = {"x": canvas.bounding_box()["width"] / 2, "y": 24}
     canvas.click(position=middle)
-    expect(app.locator(".wb-inspector strong")).to_have_text(HOSTILE)
+    expect(app.locator(".wb-inspector strong")).to_have_text(MARKUP_NAME)
     expect(app.locator(".wb-status")).to_contain_text("kernel of 200 µs, at 400 µs")
     colour = "(canvas, {x, y}) => [...canvas.getContext('2d').getImageData(x + 100, y - 6, 1, 1).data]"
     assert canvas.evaluate(colour, middle) == [0x44, 0xBB, 0x99, 255]
@@ -153,7 +155,7 @@ def test_the_timeline_zooms_searches_and_selects_by_mouse_and_by_keys(opened, tm
     expect(stage).to_have_attribute("data-window", "640000 790000")
 
     table = app.locator(".wb-table:visible")
-    assert column(table, "Name") == ["aten::mm", HOSTILE, "aten::add"]
+    assert column(table, "Name") == ["aten::mm", MARKUP_NAME, "aten::add"]
     assert table.locator(".wb-selected td").nth(1).inner_text() == "aten::mm"
     for _ in range(2):
         table.get_by_role("button", name="Self").click()
@@ -165,14 +167,14 @@ def test_a_diff_has_the_largest_change_first_and_both_timelines(opened, report, 
     view, diff = go_to(app, "Trace diff"), run.diff()
     first = diff.nodes.dropna(subset="nodes").iloc[0]
     assert column(view.locator(".wb-table").first, "Per step")[0] == units.change(first.delta_per_step_us)
-    assert view.locator(".wb-track-title").all_inner_texts() == ["eager", HOSTILE]
+    assert view.locator(".wb-track-title").all_inner_texts() == ["eager", MARKUP_NAME]
     click_on(bars(view).first)
     expect(app.locator(".wb-chip")).to_contain_text(first.nodes.split(",")[0])
     view.get_by_label("From", exact=True).select_option("bad")
     expect(view.get_by_text("bad has no trace").first).to_be_visible()
 
 
-def test_runs_of_every_kind_show_what_they_have_in_a_report_of_several(opened, tmp_path):
+def test_a_comparison_report_fills_every_tab_for_every_kind_of_run(opened, tmp_path):
     stored = Path(__file__).parents[1] / "record"
     runs = [wb.Run(manifest.parent) for manifest in sorted(stored.glob("format_*/*/manifest.json"))]
     runs.append(imported(tmp_path, text_of([span(f"op{n}", 10 * n, 5) for n in range(9)])[:-200]))
@@ -203,7 +205,7 @@ def test_each_rank_has_its_details_and_all_are_in_the_timeline(opened, tmp_path)
 
 def test_the_page_writes_numbers_as_python_does(browser):
     numbers = [0, 0.004, 9.996, 99.96, 999.4, 999.7, 1536, 4224, 45_678, 999_600, 2**20, 3.3 * 2**30, 4e12]
-    script = assets.text_of("units.js").replace("export ", "")
+    script = assets.read_app_file("units.js").replace("export ", "")
     page = browser.new_page()
     written = page.evaluate(
         f"(all) => {{ {script}; return all.map((n) => [duration(n), size(Math.round(n))]); }}", numbers

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import workbench as wb
-from tests.reports import HOSTILE
+from tests.reports import MARKUP_NAME
 from tests.traces import imported, kernel, span, step
 from workbench.record import schema
 
@@ -19,14 +19,14 @@ def test_the_chart_shows_each_ratio_with_its_interval_and_says_what_failed(run):
     assert len(bars.x) == 1 + (distinct.backend == "bad").sum()
     interval = bars.x[0] - bars.error_x.arrayminus[0], bars.x[0] + bars.error_x.array[0]
     assert interval == pytest.approx((total.ratio_low, total.ratio_high))
-    assert "<" not in bars.name and html.unescape(bars.name) == HOSTILE
+    assert "<" not in bars.name and html.unescape(bars.name) == MARKUP_NAME
     assert "can't open" in next(n.hovertext for n in figure.layout.annotations if n.text == "bad: failed")
 
 
 def test_the_chart_can_show_one_phases_compile_times(run):
     bars = wb.figures.backends(run, "compile", phase="backward").data[1]
-    rows = run.timings.query("backend == @HOSTILE and phase == 'backward'").set_index("subgraph")
-    drawn = {pick["subgraph"]: x for pick, x in zip(bars.customdata, bars.x, strict=True)}
+    rows = run.timings.query("backend == @MARKUP_NAME and phase == 'backward'").set_index("subgraph")
+    drawn = {target["subgraph"]: x for target, x in zip(bars.customdata, bars.x, strict=True)}
     assert drawn == rows.compile_s[rows.index.isin(run.subgraphs.measured_as)].to_dict()
     with pytest.raises(wb.WorkbenchError, match="Did you mean 'memory'"):
         wb.figures.backends(run, "memroy")
@@ -39,15 +39,17 @@ def test_a_backend_has_one_colour_in_every_figure(run):
     assert [line.line.color for line in wb.figures.memory_overlay(run).data] == [*colours[0].values()][:2]
 
 
-def test_the_graphs_pieces_lie_end_to_end_and_add_up_to_the_sum_of_parts(run):
+def test_the_subgraphs_of_a_graph_lie_end_to_end_and_add_up_to_the_sum_of_parts(run):
     figure = wb.figures.graphs(run)
-    pieces, breaks = figure.data
+    subgraphs, breaks = figure.data
     scale = {"µs": 1, "ms": 1e3}[figure.layout.xaxis.title.text[:2]]
-    assert sum(pieces.x) * scale == pytest.approx(run.totals.parts_us[0])
-    last = [n for n, y in enumerate(pieces.y) if y == pieces.y[-1]]
-    assert [pieces.base[n] for n in last[1:]] == pytest.approx(np.cumsum([pieces.x[n] for n in last[:-1]]))
+    assert sum(subgraphs.x) * scale == pytest.approx(run.totals.parts_us[0])
+    last = [n for n, y in enumerate(subgraphs.y) if y == subgraphs.y[-1]]
+    assert [subgraphs.base[n] for n in last[1:]] == pytest.approx(
+        np.cumsum([subgraphs.x[n] for n in last[:-1]])
+    )
     assert (breaks.y, breaks.customdata[0]["line"]) == ((1,), run.breaks.line[0])
-    assert pieces.customdata[0]["backend"] == "eager"
+    assert subgraphs.customdata[0]["backend"] == "eager"
     assert "nothing was timed" in wb.figures.graphs(run, "bad").layout.xaxis.title.text
 
 
@@ -89,7 +91,7 @@ def test_a_trace_has_a_timeline_and_its_costliest_operators(tmp_path):
 def test_a_comparison_has_a_row_for_each_run_and_backend(run, tmp_path):
     trace = imported(tmp_path, [step(1, 0, 9000), span("aten::mm", 1000, 3000)])
     compared = wb.compare([run, "trace", trace])
-    assert compared.table.backend.tolist() == ["eager", HOSTILE, "bad", "imported"]
+    assert compared.table.backend.tolist() == ["eager", MARKUP_NAME, "bad", "imported"]
     assert compared.table.time_us.fillna(-1).tolist() == [*run.totals.step_us[:2], -1, 9000]
     assert wb.figures.comparison(compared, "throughput").data[0].x == (run.totals.items_per_s[0],)
     assert "aren&#39;t all of one kind" in compared._repr_html_()

@@ -18,7 +18,7 @@ def coloured(page, number):
     }
 
 
-def test_a_kernel_is_coloured_as_its_own_language_and_offsets_are_javascripts():
+def test_a_kernel_is_coloured_as_its_own_language_and_offsets_count_utf16_units():
     page = listing(INDUCTOR)
     assert "\n".join(page["lines"]) == INDUCTOR
     assert (

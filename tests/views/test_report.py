@@ -8,7 +8,7 @@ import torch
 
 import workbench as wb
 from tests.models import Checkpointed, line_of, profile, raising
-from tests.reports import HOSTILE, Report
+from tests.reports import MARKUP_NAME, Report
 from tests.traces import imported, span, step
 from workbench.views import privacy
 from workbench.views.pages import trace
@@ -16,20 +16,20 @@ from workbench.views.pages import trace
 pytestmark = pytest.mark.xdist_group("views")
 
 
-def test_the_report_is_one_file_that_names_no_other(run, tmp_path):
+def test_the_report_is_one_file_that_refers_to_no_other_file(run, tmp_path):
     report = Report(run.to_html(tmp_path / "report.html"))
     assert list(tmp_path.iterdir()) == [tmp_path / "report.html"]
     assert [address[:5] for address in report.addresses] == ["data:", "data:"]
     assert run.meta["headline"] in report.text
     assert "a" not in report.tags
-    assert f"{HOSTILE} · {run.id}" in report.text
+    assert f"{MARKUP_NAME} · {run.id}" in report.text
     for expected in ("blocks.0 ×3", "torch._dynamo.graph_break()", "aten.addmm", "self.norm(self.linear(x))"):
         assert expected in report.everything
 
 
 def test_without_source_no_report_has_code_or_paths(run, tmp_path):
     for subject in (run, run.diff(), wb.compare([run])):
-        text = Report(subject.to_html(tmp_path / "bare.html", source=False)).everything
+        text = Report(subject.to_html(tmp_path / "redacted.html", source=False)).everything
         for secret in (
             "models.py",
             "reports.py",
@@ -48,8 +48,8 @@ def test_without_source_a_traces_python_frames_are_gone_and_its_operators_stay(t
     run = imported(tmp_path, [step(1, 0, 100), frame, span("aten::mm", 10, 30)])
     for subject in (run, wb.diff(run, run)):
         assert "secret" in Report(subject.to_html(tmp_path / "full.html")).everything
-        bare = Report(subject.to_html(tmp_path / "bare.html", source=False)).everything
-        assert "secret" not in bare and "aten::mm" in bare
+        redacted = Report(subject.to_html(tmp_path / "redacted.html", source=False)).everything
+        assert "secret" not in redacted and "aten::mm" in redacted
 
 
 @pytest.mark.parametrize(
@@ -67,12 +67,12 @@ def test_without_source_paths_of_every_shape_are_masked(error, shown):
     assert "secret" not in masked.lower() and shown in (None, masked)
 
 
-def test_a_checkpointed_region_has_its_source_and_a_failed_rival_leaves_a_chart(tmp_path):
+def test_a_checkpointed_region_has_its_source_and_a_failed_backend_leaves_a_chart(tmp_path):
     backends = {"eager": None, "bad": raising(OSError())}
     run = profile(Checkpointed(layers=1), torch.ones(2, 16), backends=backends, end_to_end=False)
     report = Report(run.to_html(tmp_path / "report.html"))
-    (piece,) = report.documents[f"index/{run.id}/0"]["subgraphs"]
-    assert [place["line"] for place in piece["inner"]] == [line := line_of(Checkpointed.region, "tanh")]
+    (subgraph,) = report.documents[f"index/{run.id}/0"]["subgraphs"]
+    assert [place["line"] for place in subgraph["inner"]] == [line := line_of(Checkpointed.region, "tanh")]
     assert line in run.sources.line.tolist()
     assert "Where the time goes" in report.everything
 
@@ -81,12 +81,12 @@ def test_the_summary_has_its_chart_as_an_image_with_the_names_as_typed(run):
     (encoded,) = re.findall(r'src="data:image/svg\+xml;base64,([^"]*)"', run._repr_html_())
     image = ET.fromstring(base64.b64decode(encoded))
     texts = [element.text for element in image if element.tag.endswith("text")]
-    assert HOSTILE in texts and "bad: failed" in texts
+    assert MARKUP_NAME in texts and "bad: failed" in texts
     assert f"{run.totals.ratio[1]:.2f}" in texts
     assert len(encoded) < 20_000
 
 
-def test_the_source_is_that_of_when_the_run_was_made_and_only_near_its_lines(tmp_path, monkeypatch):
+def test_a_run_keeps_the_source_as_it_was_and_only_the_functions_that_ran(tmp_path, monkeypatch):
     file = tmp_path / "edited_model.py"
     file.write_text(
         "KEY = 'a secret'\n\n\n\ndef model(x):\n    y = x.sin()  # 名\n    return y + 1\n", "utf-8"
@@ -104,7 +104,7 @@ def test_the_source_is_that_of_when_the_run_was_made_and_only_near_its_lines(tmp
     assert "def model(x):" in text and "a secret" not in text and "something else" not in text
 
 
-def test_of_a_huge_trace_the_shortest_events_are_left_out_and_counted(tmp_path, monkeypatch):
+def test_a_huge_trace_leaves_out_and_counts_its_shortest_events(tmp_path, monkeypatch):
     monkeypatch.setattr(trace, "_MOST_EVENTS", 2)
     run = imported(tmp_path, [span(f"op{n}", 10 * n, n) for n in (3, 1, 4, 2, 5)])
     documents = Report(run.to_html(tmp_path / "report.html")).documents

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.xdist_group("views")
 
 
 def ask(widget, kind, *arguments):
-    """As the front end does."""
+    """Sends a request as the front end does, and returns the answer or the error."""
     answers = []
     widget.send = lambda message, buffers=None: answers.append((message, buffers))
     widget._handle_custom_msg({"id": 1, "kind": kind, "arguments": arguments}, [])
@@ -21,7 +21,7 @@ def ask(widget, kind, *arguments):
     return message.get("error") or json.loads(gzip.decompress(buffers[0]))
 
 
-def test_a_run_has_one_widget_whose_state_is_small_and_which_lets_the_run_go(run):
+def test_a_run_has_one_widget_with_a_small_state_that_does_not_keep_the_run_alive(run):
     run = wb.Run(run.path)
     widget, gone = run.show(), weakref.ref(run)
     assert run.show() is widget
@@ -31,7 +31,7 @@ def test_a_run_has_one_widget_whose_state_is_small_and_which_lets_the_run_go(run
     assert gone() is None
 
 
-def test_the_widget_of_a_diff_or_a_comparison_lets_its_runs_go_too(run):
+def test_the_widget_of_a_diff_or_a_comparison_does_not_keep_its_runs_alive(run):
     run = wb.Run(run.path)
     gone, _widgets = weakref.ref(run), [run.diff().show(), wb.compare([run]).show()]
     del run
@@ -39,7 +39,7 @@ def test_the_widget_of_a_diff_or_a_comparison_lets_its_runs_go_too(run):
     assert gone() is None
 
 
-def test_a_selection_from_python_is_completed_and_drops_what_is_left_over(run):
+def test_a_selection_from_python_is_completed_and_drops_stale_fields(run):
     widget, node = wb.Run(run.path).show(), run.nodes.iloc[-1]
     assert set(widget.selection.values()) == {None}
     widget.selection = {"node": node.node}
@@ -61,16 +61,16 @@ def test_a_selection_of_what_the_run_lacks_is_refused(run, wrong):
         run.show().selection = wrong
 
 
-def test_a_damaged_table_costs_only_its_view_and_is_named(run, store):
+def test_a_damaged_table_breaks_only_its_view_and_is_named(run, store):
     shutil.copytree(run.path, store / run.id)
     (store / run.id / "tables" / "memory.parquet").write_bytes(b"junk")
     widget = wb.load(run.id).show()
-    tabs = dict(ask(widget, "document", ask(widget, "hello")["front"])["tabs"])
+    tabs = dict(ask(widget, "document", ask(widget, "hello")["firstPage"])["tabs"])
     assert "memory.parquet" in ask(widget, "document", tabs["Memory"])
     assert ask(widget, "document", tabs["Backends"])[0]["type"] == "choice"
 
 
-def test_a_name_and_tags_last_and_leave_the_stored_run_as_it_was(tmp_path):
+def test_a_new_name_and_tags_persist_and_leave_the_manifest_unchanged(tmp_path):
     a, b = (imported(tmp_path, [span("aten::mm", 0, 5)], name) for name in ("a.json", "b.json"))
     manifest, browser = (a.path / "manifest.json").read_bytes(), wb.browse()
     ask(browser, "rename", a.id, " ../名 ")
@@ -82,7 +82,7 @@ def test_a_name_and_tags_last_and_leave_the_stored_run_as_it_was(tmp_path):
     assert "can't be empty" in ask(browser, "rename", a.id, " ")
 
 
-def test_only_runs_of_the_store_are_deleted_and_of_a_link_only_the_link(run, tmp_path, store):
+def test_delete_removes_only_runs_in_the_store_and_does_not_follow_symlinks(run, tmp_path, store):
     own, browser = imported(tmp_path, [span("aten::mm", 0, 5)]), wb.browse()
     shutil.copytree(run.path, tmp_path / "outside")
     (store / "link").symlink_to(tmp_path / "outside")

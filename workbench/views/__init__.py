@@ -1,1 +1,1 @@
-"""What a person sees: figures, the notebook display, the report and the terminal."""
+"""Everything that the user sees: figures, the notebook widget, the HTML report and terminal output."""

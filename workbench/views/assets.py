@@ -1,4 +1,4 @@
-"""The scripts that draw the views: ours, and plotly's."""
+"""Loads the JavaScript and CSS that draw the views: the files in `app/`, and plotly.js."""
 
 from __future__ import annotations
 
@@ -8,31 +8,34 @@ import re
 from pathlib import Path
 
 _APP = Path(__file__).parent / "app"
-_HOSTS = ("widget.js", "report.js")
+_HOST_SCRIPTS = ("widget.js", "report.js")
 _MODULE_SYNTAX = re.compile(r"^import [^;]*;\n|^export ", re.MULTILINE)
 
 
-def text_of(name: str) -> str:
+def read_app_file(name: str) -> str:
     return (_APP / name).read_text(encoding="utf-8")
 
 
 @functools.cache
 def app_script() -> str:
-    """The body of a function that returns `mount`.
+    """The app's JavaScript, as the body of a function that returns `mount`.
 
-    The files are modules, so that each says what it needs. They are joined without their imports, and so no
-    two may define one name, and none may use another while it loads.
+    The files are ES modules, so that each declares what it needs, but they are concatenated with their
+    imports removed. So two files must not define the same top-level name, and a file must not use another
+    file's names while it loads.
     """
-    modules = (text_of(path.name) for path in sorted(_APP.glob("*.js")) if path.name not in _HOSTS)
+    modules = (
+        read_app_file(path.name) for path in sorted(_APP.glob("*.js")) if path.name not in _HOST_SCRIPTS
+    )
     return '"use strict";\n' + "".join(_MODULE_SYNTAX.sub("", text) for text in modules) + "return mount;\n"
 
 
 @functools.cache
-def packed_plotly() -> bytes:
+def gzipped_plotly() -> bytes:
     from plotly.offline import get_plotlyjs
 
-    return packed(get_plotlyjs().encode())
+    return gzipped(get_plotlyjs().encode())
 
 
-def packed(content: bytes) -> bytes:
+def gzipped(content: bytes) -> bytes:
     return gzip.compress(content, compresslevel=4, mtime=0)

@@ -1,4 +1,4 @@
-"""``browse``: the stored runs, as a widget."""
+"""``browse``: a widget that lists the stored runs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from workbench.record import labels, store
 from workbench.record.store import StorePath
 from workbench.views import assets
 from workbench.views.pages import blocks
-from workbench.views.pages.front import front_page
+from workbench.views.pages.first_page import first_page
 from workbench.views.pages.site import Site, encoded
 from workbench.views.sheets.columns import Sheet, words
 from workbench.views.summary import Summary
@@ -34,10 +34,10 @@ class _Browser(Workbench):
         self._root: Path = store.locate(folder)
         site = Site(is_live=True)
         tabs = {"Runs": site.link(lambda: [{"type": "runs"}])}
-        front = site.link(
+        address = site.link(
             lambda: blocks.page("Stored runs", units.printable(self._root), tabs, (), exports=False)
         )
-        super().__init__(site, front, self._newest)
+        super().__init__(site, address, self._static_listing)
         actions: dict[str, Callable[..., Any]] = {
             "runs": self._listing,
             "open": self._open,
@@ -46,7 +46,7 @@ class _Browser(Workbench):
             "delete": self._delete,
         }
         for kind, act in actions.items():
-            self._requests[kind] = lambda *given, act=act: assets.packed(encoded(act(*given)))
+            self._requests[kind] = lambda *given, act=act: assets.gzipped(encoded(act(*given)))
 
     def _listing(self) -> dict[str, Any]:
         found, errors = store.scan(self._root, AnalyzedRun)
@@ -54,7 +54,7 @@ class _Browser(Workbench):
         return {"rows": rows, "errors": [*map(str, errors)]}
 
     def _runs(self, keys: Sequence[str]) -> list[AnalyzedRun]:
-        """By their folders' names: a copied run has its original's id. Only what is listed can be named."""
+        """Finds runs by folder name, since a copied run keeps its id. Only runs in the store are found."""
         listed = {run.path.name: run for run in store.scan(self._root, AnalyzedRun)[0]}
         if gone := [key for key in keys if key not in listed]:
             raise WorkbenchError(f"The run {gone[0]} is no longer in the store.")
@@ -64,11 +64,11 @@ class _Browser(Workbench):
         runs = self._runs(keys)
         if how == "diff":
             older, newer = sorted(runs, key=lambda run: run.meta["created"])
-            return front_page(self._site, DiffTables(*sides_between(older, newer, ())))
-        return front_page(self._site, ComparisonTable(runs) if how == "compare" else runs[0])
+            return first_page(self._site, DiffTables(*sides_between(older, newer, ())))
+        return first_page(self._site, ComparisonTable(runs) if how == "compare" else runs[0])
 
     def _tag(self, keys: Sequence[str], tags: Sequence[str]) -> None:
-        """One run's tags are replaced. Several runs get them besides their own."""
+        """Replaces the tags of a single run. With several runs, adds the tags to those that each has."""
         for run in self._runs(keys):
             labels.tag(run, tags if len(keys) == 1 else [*run.tags, *tags])
 
@@ -76,7 +76,7 @@ class _Browser(Workbench):
         for run in self._runs(keys):
             labels.delete(run)
 
-    def _newest(self) -> dict[str, str]:
+    def _static_listing(self) -> dict[str, str]:
         found = store.scan(self._root, AnalyzedRun)[0]
         columns = [words(name.capitalize(), name) for name in ("name", "tags", "id", "status", "headline")]
         sheet = Sheet.of(columns, [store.listing(run) for run in found[:_ROWS_WITHOUT_A_KERNEL]])

@@ -1,6 +1,6 @@
-"""The terminal itself, and the list of runs, which must not wait for pandas to load.
+"""Basic terminal output and the list of runs. It doesn't import pandas, so that listing is quick.
 
-All text goes in as `Text`, so that brackets in a name are never markup.
+All text is passed to rich as `Text`, so that brackets in a name are never read as markup.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that shows as typed, control characters included."""
+    """Text that is printed literally, with control characters shown as escapes."""
     return Text(_CONTROL.sub(lambda match: repr(match[0])[1:-1], text), style)
 
 
@@ -50,6 +50,7 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequenc
 
 
 def print_listing(out: Console, runs: Sequence[StoredRun]) -> None:
-    names = ("id", "name", *["tags"] * any(run.tags for run in runs), "status", "device", "headline")
+    tags = ["tags"] if any(run.tags for run in runs) else []
+    names = ("id", "name", *tags, "status", "device", "headline")
     rows = [[str(row[name] or "") for name in names] for row in map(listing, runs)]
     out.print(table([name.capitalize() for name in names], rows))

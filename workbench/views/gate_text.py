@@ -1,4 +1,4 @@
-"""The checks of ``workbench check`` as text, Markdown or JSON."""
+"""Formats the results of ``workbench check`` as text, Markdown or JSON."""
 
 from __future__ import annotations
 
@@ -25,8 +25,8 @@ def _title(baseline: StoredRun, run: StoredRun, checks: Sequence[Check]) -> tupl
 
 
 def _cells(check: Check) -> tuple[str, str, str]:
-    whose = "" if check.rank_id is None else f"Rank {check.rank_id}: "
-    return check.outcome, whose + check.message, f"{check.file}:{check.line}" if check.file else ""
+    rank = "" if check.rank_id is None else f"Rank {check.rank_id}: "
+    return check.outcome, rank + check.message, f"{check.file}:{check.line}" if check.file else ""
 
 
 def as_text(baseline: StoredRun, run: StoredRun, checks: Sequence[Check]) -> str:

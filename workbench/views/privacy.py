@@ -1,4 +1,4 @@
-"""Runs without their source: what a report is made from under ``source=False``."""
+"""Removes source code and paths from a run, for a report that is written with ``source=False``."""
 
 from __future__ import annotations
 
@@ -13,22 +13,24 @@ from workbench.record import schema
 
 HIDDEN = "This report leaves out code and paths."
 _PART = r"""[^\s'"()<>,/\\]"""
-_DEEPER = rf"(?:[/\\]+{_PART}+)"
-# A word with two slashes, or with one and a suffix; then more of it after spaces, as in "My Projects/a.py".
+_SUBPATH = rf"(?:[/\\]+{_PART}+)"
+# A path is a word with two slashes, or with one slash and a file suffix. It may continue after spaces, as in
+# "My Projects/a.py".
 _PATH = re.compile(
-    rf"(?<!{_PART})(?:{_PART}*{_DEEPER}{{2,}}|{_PART}*{_DEEPER}\.[A-Za-z]{_PART}*|{_PART}+\.py(?::\d+|(?=\(\d)))"
-    rf"(?:(?: {_PART}+){{1,3}}{_DEEPER}+)*(?:\(\d+\))?"
+    rf"(?<!{_PART})(?:{_PART}*{_SUBPATH}{{2,}}|{_PART}*{_SUBPATH}\.[A-Za-z]{_PART}*"
+    rf"|{_PART}+\.py(?::\d+|(?=\(\d)))"
+    rf"(?:(?: {_PART}+){{1,3}}{_SUBPATH}+)*(?:\(\d+\))?"
 )
-_PLACES = {"file", "line", "caller_file", "caller_line", "frames"}
-_BLANKED = {*_PLACES, "detail", "guard", "argument", "old", "new"}
-_SEARCHED = {"error", "message", "fix", "reason", "summary", "name", "op", "activity"}
+_LOCATION_COLUMNS = {"file", "line", "caller_file", "caller_line", "frames"}
+_BLANKED_COLUMNS = {*_LOCATION_COLUMNS, "detail", "guard", "argument", "old", "new"}
+_FREE_TEXT_COLUMNS = {"error", "message", "fix", "reason", "summary", "name", "op", "activity"}
 # These findings put the names and values of the user's variables in backticks.
-_QUOTING = ("recompile", "recompile-limit", "recompiled-before")
+_QUOTING_FINDINGS = ("recompile", "recompile-limit", "recompiled-before")
 _QUOTED = re.compile(r"`[^`]*`")
 
 
-class BareRun(AnalyzedRun):
-    """Whatever is derived from it is clean too, so no view has to know what to hide."""
+class RedactedRun(AnalyzedRun):
+    """A run whose tables have no code or paths. Views read those tables, so none has to know what to hide."""
 
     def code(self, subgraph: str, backend: str | None = None) -> str:
         raise WorkbenchError(HIDDEN)
@@ -38,16 +40,18 @@ class BareRun(AnalyzedRun):
             return schema.make_table(name)
         table = super()._read_table(name)
         table = table.assign(
-            **dict.fromkeys((_BLANKED | ({"code"} if name == "breaks" else set())) & set(table))
+            **dict.fromkeys((_BLANKED_COLUMNS | ({"code"} if name == "breaks" else set())) & set(table))
         )
-        if "kind" in table and "name" in table:  # The frames stay, as parents of the operators.
+        if "kind" in table and "name" in table:  # Python frames stay, as the operators' parents.
             table["name"] = table["name"].mask(table["kind"] == "python", "Python")
-        for column in _SEARCHED & set(table):
+        for column in _FREE_TEXT_COLUMNS & set(table):
             table[column] = _replaced(table[column], lambda text: _PATH.sub("[path]", text))
         for column in {"findings": ("message", "fix"), "recompiles": ("summary",)}.get(name, ()):
             unquoted = _replaced(table[column], lambda text: _QUOTED.sub("[hidden]", text))
             table[column] = (
-                table[column].mask(table["code"].isin(_QUOTING), unquoted) if "code" in table else unquoted
+                table[column].mask(table["code"].isin(_QUOTING_FINDINGS), unquoted)
+                if "code" in table
+                else unquoted
             )
         return schema.conform(name, table)
 

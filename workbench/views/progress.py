@@ -18,7 +18,7 @@ _QUIET_S = 2.0
 
 
 def is_first_rank() -> bool:
-    """Whether this process speaks for its job. Imports no torch."""
+    """Whether this process is rank 0 or runs alone, and so prints for the job. It doesn't import torch."""
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
         return bool(distributed.get_rank() == 0)
@@ -58,16 +58,16 @@ class _NotebookProgress:
 
 
 class _TerminalProgress:
-    """Draws only when told of a change: a spinner's thread would run during the timed rounds."""
+    """Redraws only when the activity changes, because a spinner's thread would disturb the timed rounds."""
 
     def __init__(self) -> None:
         self._stream = sys.stderr
         self._start_s = time.perf_counter()
         self._drawn = False
-        self._speaks = is_first_rank()
+        self._is_first_rank = is_first_rank()
 
     def show(self, activity: str, done: int, total: int) -> None:
-        if not self._speaks:
+        if not self._is_first_rank:
             return
         elapsed_s = time.perf_counter() - self._start_s
         line = f"workbench {elapsed_s:3.0f} s  {plain(_line(activity, done, total)).plain}"

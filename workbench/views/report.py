@@ -1,4 +1,4 @@
-"""The report: the workbench in one file, which needs no kernel and asks no host for anything."""
+"""Writes the report: all views in one HTML file, which needs no kernel and makes no network request."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from workbench.errors import WorkbenchError
 if TYPE_CHECKING:
     from workbench.views.subjects import Subject
 
-# Smaller documents stay plain text, so that a person can search the file for what it gives away.
+# Smaller documents aren't compressed, so that the user can search the file to see what it reveals.
 _LARGEST_PLAIN_BYTES = 200_000
 
 
@@ -26,27 +26,27 @@ def report_html(subject: Subject, *, source: bool, plan: object = None) -> bytes
     from markupsafe import Markup
 
     from workbench.views import assets, summary
-    from workbench.views.pages.front import front_page
+    from workbench.views.pages.first_page import first_page
     from workbench.views.pages.site import Site
-    from workbench.views.privacy import BareRun
+    from workbench.views.privacy import RedactedRun
     from workbench.views.subjects import with_runs_reopened
 
     def embedded(content: bytes) -> tuple[str, Markup]:
         if len(content) > _LARGEST_PLAIN_BYTES:
-            return "application/gzip", Markup(base64.b64encode(assets.packed(content)).decode())
+            return "application/gzip", Markup(base64.b64encode(assets.gzipped(content)).decode())
         return "application/json", Markup(content.decode().replace("<", "\\u003c"))
 
-    subject, site = subject if source else with_runs_reopened(subject, BareRun), Site(is_live=False)
+    subject, site = subject if source else with_runs_reopened(subject, RedactedRun), Site(is_live=False)
     page = summary.templates().get_template("report.html")
     return page.render(
         title=summary.title(subject),
         summary=Markup(summary.summary_html(subject)),
-        front=front_page(site, subject, plan),
-        documents=[(address, *embedded(content)) for address, content in site.everything()],
-        plotly=Markup(base64.b64encode(assets.packed_plotly()).decode()),
-        style=Markup(assets.text_of("workbench.css")),
+        first_page=first_page(site, subject, plan),
+        documents=[(address, *embedded(content)) for address, content in site.all_documents()],
+        plotly=Markup(base64.b64encode(assets.gzipped_plotly()).decode()),
+        style=Markup(assets.read_app_file("workbench.css")),
         app=Markup(assets.app_script()),
-        host=Markup(assets.text_of("report.js")),
+        host=Markup(assets.read_app_file("report.js")),
     ).encode(errors="replace")
 
 

@@ -1,4 +1,4 @@
-"""A selection that is made in Python, checked against the run and completed from it."""
+"""Validates a selection that is set from Python, and fills in the rest of it from the run."""
 
 from __future__ import annotations
 
@@ -9,21 +9,27 @@ from workbench.errors import OptionError, unknown_name
 from workbench.record.run import StoredRun, find_subgraph, is_distributed, require_backend
 from workbench.record.schema import records
 
-NOTHING = dict.fromkeys(
+EMPTY_SELECTION = dict.fromkeys(
     ("run", "rank_id", "subgraph", "node", "nodes", "backend", "phase", "op", "file", "line")
 )
-_NARROWING = (("subgraph",), ("node",), ("nodes",), ("file", "line"))
+_COARSE_TO_FINE = (("subgraph",), ("node",), ("nodes",), ("file", "line"))
 
 
-def completed(given: Mapping[str, Any], earlier: Mapping[str, Any], run: StoredRun | None) -> dict[str, Any]:
-    """In `{**earlier, "subgraph": other}`, the earlier node and line are left over, and are dropped."""
-    for key in given.keys() - NOTHING.keys():
-        raise unknown_name("part of a selection", key, NOTHING)
-    found = {**NOTHING, **given}
-    if run is None or found == NOTHING or found["run"] not in (None, run.id):
+def complete_selection(
+    given: Mapping[str, Any], earlier: Mapping[str, Any], run: StoredRun | None
+) -> dict[str, Any]:
+    """Returns `given` with all its keys filled in.
+
+    When a coarser key changes, finer keys that still have their earlier values are dropped. For example,
+    `{**earlier, "subgraph": other}` loses the earlier node and line.
+    """
+    for key in given.keys() - EMPTY_SELECTION.keys():
+        raise unknown_name("part of a selection", key, EMPTY_SELECTION)
+    found = {**EMPTY_SELECTION, **given}
+    if run is None or found == EMPTY_SELECTION or found["run"] not in (None, run.id):
         return found
     is_stale = False
-    for keys in _NARROWING:
+    for keys in _COARSE_TO_FINE:
         if is_stale and all(found[key] == earlier[key] for key in keys):
             found.update(dict.fromkeys(keys))
         is_stale |= any(found[key] not in (None, earlier[key]) for key in keys)
@@ -35,7 +41,7 @@ def completed(given: Mapping[str, Any], earlier: Mapping[str, Any], run: StoredR
         found["subgraph"] = find_subgraph(run, found["subgraph"])["subgraph"]
         nodes = nodes[nodes["subgraph"] == found["subgraph"]]
     if not isinstance(found["nodes"], list | tuple | None):
-        raise OptionError(f"A selection's nodes are a list, not {found['nodes']!r}.")
+        raise OptionError(f"A selection's nodes must be a list, not {found['nodes']!r}.")
     if names := list(dict.fromkeys(filter(None, [found["node"], *(found["nodes"] or ())]))):
         for name in set(names) - set(nodes["node"]):
             raise unknown_name("node", name, nodes["node"])

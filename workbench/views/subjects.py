@@ -1,4 +1,4 @@
-"""What can be shown: a run, a diff or a comparison."""
+"""A `Subject` is anything that the views can show: a run, a diff or a comparison of runs."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ def with_runs_reopened(subject: Subject, kind: type[AnalyzedRun] = AnalyzedRun) 
 
 
 def without_live_state(subject: Subject) -> Subject:
-    """Only a profiled run has any, so a diff of imported traces keeps the tables that it has computed."""
+    """The same subject, without references to live objects such as the user's inputs.
+
+    Only profiled runs hold such objects. A diff of imported traces is therefore returned as it is, and keeps
+    the tables that it has already computed.
+    """
     if isinstance(subject, DiffTables) and all(side.is_imported for side in sides(subject)):
         return subject
     return with_runs_reopened(subject)

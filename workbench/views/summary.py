@@ -1,4 +1,4 @@
-"""The answer without a script: what a saved notebook shows, and a report where scripts don't run."""
+"""The static HTML summary, which a saved notebook shows, and a report too when scripts are disabled."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from workbench.analysis.comparison import ComparisonTable
 from workbench.analysis.diff import DiffTables
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_profiled
-from workbench.views import figures, sheets, still
+from workbench.views import figures, sheets, static_svg
 from workbench.views.sheets.columns import Row, Sheet
 from workbench.views.subjects import Subject
 
@@ -34,14 +34,14 @@ def templates() -> jinja2.Environment:
 
 def about(subject: Subject) -> str:
     if isinstance(subject, DiffTables):
-        return " · ".join(
-            ["diff", "paired" if subject.paired else "unpaired", *["partial"] * subject.partial]
-        )
+        kind = "diff · paired" if subject.paired else "diff · unpaired"
+        return f"{kind} · partial" if subject.partial else kind
     if isinstance(subject, ComparisonTable):
         return "comparison"
-    return " · ".join(
-        [subject.id, *subject.tags, *[subject.meta["status"]] * (subject.meta["status"] != "complete")]
-    )
+    parts = [subject.id, *subject.tags]
+    if subject.meta["status"] != "complete":
+        parts.append(subject.meta["status"])
+    return " · ".join(parts)
 
 
 def title(subject: Subject) -> str:
@@ -60,7 +60,7 @@ def tables(run: AnalyzedRun) -> list[Sheet]:
 
 
 def has_ratios(run: AnalyzedRun) -> bool:
-    """Without a sound baseline and a sound rival, there are times at most."""
+    """A ratio exists only where both the baseline and another backend have the status `ok`."""
     timings = run.rank().timings
     return bool((timings["ratio"].notna() & (timings["verdict"] != "baseline")).any())
 
@@ -73,7 +73,7 @@ def main_figure(run: AnalyzedRun) -> tuple[str, go.Figure]:
     if run.rank().timings.empty:
         return "Graphs and breaks", figures.graphs(run)
     if has_ratios(run):
-        label = f"Each piece against {run.meta['backends'][0]}, the costliest first"
+        label = f"Each subgraph against {run.meta['backends'][0]}, the costliest first"
         return label, figures.backends(run, pieces=_ROWS)
     return "Where the time goes", figures.backends(run, "time", pieces=_ROWS)
 
@@ -84,7 +84,7 @@ def main_measure(compared: ComparisonTable) -> str:
 
 @dataclass(frozen=True)
 class Summary:
-    """What `templates/summary.html` shows, from the top."""
+    """The parts that `templates/summary.html` shows, from top to bottom."""
 
     about: str
     headline: str
@@ -92,12 +92,12 @@ class Summary:
     tables: Sequence[Sheet] = ()
     findings: Sequence[Row] = ()
     chart: tuple[str, go.Figure] | None = None
-    """With its label."""
+    """The chart's label, and the figure."""
     largest: Sheet | None = None
 
     def html(self) -> str:
         label, figure = self.chart or ("", None)
-        image = still.data_uri(figure) if figure is not None and figure.data else None
+        image = static_svg.data_uri(figure) if figure is not None and figure.data else None
         template = templates().get_template("summary.html")
         return units.printable(template.render(vars(self), image=image, label=label, shown=_FINDINGS))
 
@@ -136,6 +136,6 @@ def _of_comparison(compared: ComparisonTable) -> Summary:
         about(compared),
         title(compared),
         context=sheets.comparison.caveats(compared),
-        tables=[sheets.comparison.in_full(compared)],
+        tables=[sheets.comparison.all_columns(compared)],
         chart=("Runs by backend", figures.comparison(compared, main_measure(compared))),
     )

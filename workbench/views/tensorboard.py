@@ -1,4 +1,4 @@
-"""A run's traces as the logs that torch-tb-profiler reads."""
+"""Writes a run's traces as logs that torch-tb-profiler can read."""
 
 from __future__ import annotations
 
@@ -13,21 +13,24 @@ from workbench.record import files
 from workbench.record import folder as layout
 from workbench.record.run import StoredRun
 
-# It knows the runtime's calls by their old category alone, and would count a step twice for its GPU copy.
+# torch-tb-profiler recognises CUDA runtime calls only by their old category name. It would also count each
+# step twice, because the step's annotation is repeated on the GPU.
 _CATEGORIES = {b"cuda_runtime": b"Runtime", b"cuda_driver": b"Runtime", b"gpu_user_annotation": b"gpu_range"}
 _RENAMED = re.compile(rb'("cat"\s*:\s*")(' + b"|".join(_CATEGORIES) + rb')(?=")')
 _BLOCK_BYTES = 2**22
 
 
 def write_logs(run: StoredRun, traces: Sequence[Mapping[str, Any]], logdir: Path) -> Path:
-    """A folder for each backend, which TensorBoard lists as a run, with a worker for each rank."""
-    run.trace_path()  # raises if there is none
+    """Writes one folder for each backend, which TensorBoard lists as a run with one worker for each rank."""
+    run.trace_path()  # This raises if the run has no trace.
     logdir = logdir.expanduser()
     labels = list(run.meta["backends"])
     folders = [_file_name(f"{run.name}-{label}") for label in labels]
     for trace in traces:
         position = labels.index(trace["backend"])
-        folder = folders[position] + f"-{position}" * (folders.count(folders[position]) > 1)
+        folder = folders[position]
+        if folders.count(folder) > 1:
+            folder += f"-{position}"
         target = logdir / f"{folder}-{run.id[-6:]}" / f"rank{trace['rank_id']}.pt.trace.json.gz"
         with files.compressing(target) as copy:
             _copy(layout.trace_path(run.path, trace["file"]), copy.write)

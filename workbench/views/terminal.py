@@ -1,4 +1,4 @@
-"""Runs as terminal output."""
+"""Prints runs, diffs and the results of ``workbench doctor`` in the terminal."""
 
 from __future__ import annotations
 

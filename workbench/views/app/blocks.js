@@ -3,13 +3,13 @@ import { chartBlock } from "./chart.js";
 import { codeBlock } from "./code.js";
 import { h, load, menu, quiet } from "./dom.js";
 import { patchBlock } from "./listing.js";
-import { momentsBlock } from "./moments.js";
+import { memoryTimelineBlock } from "./memory_timeline.js";
 import { runsBlock } from "./runs.js";
 import { tableBlock } from "./table.js";
 import { timelineBlock } from "./timeline.js";
 
 const DRAWERS = {
-  headline: ({ text }) => h("p.wb-answer", {}, text),
+  headline: ({ text }) => h("p.wb-headline-text", {}, text),
   heading: ({ text, about }) => [h("h3", {}, text), quiet(about)],
   note: ({ text }) => quiet(text),
   table: (block, context) => tableBlock(block, context),
@@ -19,29 +19,29 @@ const DRAWERS = {
   findings: findingsBlock,
   fold: foldBlock,
   choice: choiceBlock,
-  code: (block, context) => later(context, () => codeBlock(block, context)),
-  patch: (block, context) => later(context, () => patchBlock(block, context)),
-  timeline: (block, context) => later(context, () => timelineBlock(block, context)),
-  moments: (block, context) => later(context, () => momentsBlock(block, context)),
-  runs: (block, context) => later(context, () => runsBlock(block, context)),
+  code: (block, context) => loadAsync(context, () => codeBlock(block, context)),
+  patch: (block, context) => loadAsync(context, () => patchBlock(block, context)),
+  timeline: (block, context) => loadAsync(context, () => timelineBlock(block, context)),
+  memoryTimeline: (block, context) => loadAsync(context, () => memoryTimelineBlock(block, context)),
+  runs: (block, context) => loadAsync(context, () => runsBlock(block, context)),
 };
 
 const drawn = (blocks, context) => blocks.map((block) => DRAWERS[block.type](block, context));
 
-function later({ selection }, make) {
+function loadAsync({ selection }, make) {
   const element = h("div");
   load(element, make).then(() => selection.refresh());
   return element;
 }
 
-/** Shows one view at a time in `container`. The others keep their zoom and sorting. */
+/** Shows one view at a time in `container`. The others are only hidden, and keep their zoom and sorting. */
 export function viewer(container, context) {
   const views = new Map();
   return (address) => {
     if (address && !views.has(address)) {
       views.set(
         address,
-        later(context, async () => drawn(await context.host.document(address), context)),
+        loadAsync(context, async () => drawn(await context.host.document(address), context)),
       );
       container.append(views.get(address));
     }
@@ -74,9 +74,9 @@ function linksBlock({ links }, { open }) {
   );
 }
 
-function findingsBlock({ rows, picks }, { selection, scope }) {
+function findingsBlock({ rows, clickTargets }, { selection, scope }) {
   return rows.map(({ severity, message, fix, place }, n) => {
-    const onclick = () => selection.set({ ...scope, ...picks[n] }, element);
+    const onclick = () => selection.set({ ...scope, ...clickTargets[n] }, element);
     const link = place && h("button.wb-link", { type: "button", onclick }, place);
     const words = h(
       "p",
@@ -101,14 +101,14 @@ function foldBlock({ title, blocks }, context) {
 }
 
 function choiceBlock({ controls, targets, otherwise }, context) {
-  const [body, lacking] = [h("div"), h("p.wb-quiet", {}, otherwise)];
+  const [body, unavailable] = [h("div"), h("p.wb-quiet", {}, otherwise)];
   const show = viewer(body, context);
   const menus = controls.map(({ label, options, selected }) => menu(label, options, selected, change));
-  const element = h("div", {}, h("div.wb-controls", {}, menus), lacking, body);
+  const element = h("div", {}, h("div.wb-controls", {}, menus), unavailable, body);
 
   function change() {
     const address = targets[menus.map(({ select }) => select.selectedIndex).join(",")];
-    lacking.hidden = Boolean(address);
+    unavailable.hidden = Boolean(address);
     show(address);
   }
 

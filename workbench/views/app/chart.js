@@ -1,4 +1,4 @@
-// A plotly figure that follows the pane's width, the theme and the selection.
+// Draws a plotly figure, and redraws it when the pane's width, the theme or the selection changes.
 import { h } from "./dom.js";
 import { isSelected } from "./selection.js";
 
@@ -9,16 +9,19 @@ const PLOT_CONFIG = {
   typesetMath: false,
   showTips: false,
 };
-const NARROW = 640;
+const NARROW_PX = 640;
 
-/** `onclick` takes the points of a click, in place of selecting. `shapes` gives more to draw. */
+/**
+ * If `onclick` is given, it gets the clicked points and nothing is selected. `shapes` returns extra shapes to
+ * draw.
+ */
 export function chartBlock({ figure, label }, { host, selection, scope }, { onclick, shapes } = {}) {
   const plot = h("div", { style: `min-height: ${figure.layout.height}px` });
-  const picks = figure.data.map(
-    ({ customdata }) => scope && !onclick && customdata?.map((pick) => ({ ...scope, ...pick })),
+  const clickTargets = figure.data.map(
+    ({ customdata }) => scope && !onclick && customdata?.map((clickTarget) => ({ ...scope, ...clickTarget })),
   );
-  const inOrder = picks
-    .flatMap((each, n) => (each || []).map((pick, m) => [figure.data[n].y[m], pick]))
+  const inOrder = clickTargets
+    .flatMap((each, n) => (each || []).map((clickTarget, m) => [figure.data[n].y[m], clickTarget]))
     .sort(([a], [b]) => a - b);
   const attributes = { role: "figure", "aria-label": label, "aria-busy": "true", "data-inspects": true };
   const element = h("div.wb-chart", { ...attributes, tabindex: inOrder.length ? 0 : -1, onkeydown }, plot);
@@ -32,23 +35,23 @@ export function chartBlock({ figure, label }, { host, selection, scope }, { oncl
   }
 
   function choose({ points }) {
-    const pick = picks[points[0].curveNumber]?.[points[0].pointIndex];
+    const clickTarget = clickTargets[points[0].curveNumber]?.[points[0].pointIndex];
     element.focus({ preventScroll: true, focusVisible: false });
-    cursor = inOrder.findIndex(([, each]) => each === pick);
+    cursor = inOrder.findIndex(([, each]) => each === clickTarget);
     if (onclick) onclick(points);
-    else if (pick) selection.set(pick, element);
+    else if (clickTarget) selection.set(clickTarget, element);
   }
 
   element.draw = async () => {
     const Plotly = await host.plotly();
-    const { color: ink } = getComputedStyle(element);
-    const lit = picks.map((each) =>
-      (each || []).flatMap((pick, n) => (isSelected(pick, selection.current) ? n : [])),
+    const { color: textColour } = getComputedStyle(element);
+    const highlighted = clickTargets.map((each) =>
+      (each || []).flatMap((clickTarget, n) => (isSelected(clickTarget, selection.current) ? n : [])),
     );
     const look = {
       width: element.clientWidth,
-      ink,
-      lit: lit.flat().length > 0 && lit,
+      textColour,
+      highlighted: highlighted.flat().length > 0 && highlighted,
       more: shapes?.() ?? [],
     };
     if (!look.width || drawn === JSON.stringify(look)) return;
@@ -57,7 +60,7 @@ export function chartBlock({ figure, label }, { host, selection, scope }, { oncl
     const { data, layout } = adapted(figure, look, element.closest("[data-theme]").dataset.theme === "dark");
     await Plotly.react(plot, data, layout, PLOT_CONFIG);
     if (isFirst) plot.on("plotly_click", choose);
-    element.classList.toggle("wb-clickable", Boolean(onclick || picks.some(Boolean)));
+    element.classList.toggle("wb-clickable", Boolean(onclick || clickTargets.some(Boolean)));
     element.removeAttribute("aria-busy");
   };
   new ResizeObserver(element.draw).observe(element);
@@ -65,26 +68,27 @@ export function chartBlock({ figure, label }, { host, selection, scope }, { oncl
   return element;
 }
 
-function adapted(figure, { width, ink, lit, more }, isDark) {
+function adapted(figure, { width, textColour, highlighted, more }, isDark) {
   const { data, layout } = structuredClone(figure);
-  layout.font.color = ink;
+  layout.font.color = textColour;
   layout.hoverlabel = {
     bgcolor: isDark ? "#26292e" : "#fff",
     bordercolor: "#7f858c",
-    font: { color: ink },
+    font: { color: textColour },
     namelength: -1,
   };
   layout.shapes = [...(layout.shapes ?? []), ...more];
-  Object.assign(layout, { width, uirevision: 1 }); // which keeps the user's zoom
+  Object.assign(layout, { width, uirevision: 1 }); // A constant uirevision keeps the user's zoom.
   data.forEach((trace, n) => {
-    if (lit) Object.assign(trace, { selectedpoints: lit[n], unselected: { marker: { opacity: 0.4 } } });
+    if (highlighted)
+      Object.assign(trace, { selectedpoints: highlighted[n], unselected: { marker: { opacity: 0.4 } } });
   });
-  if (width < NARROW && data[0].type === "bar") titlesAboveBars(data, layout);
-  else if (width < NARROW) layout.height += 20 * data.length; // for the legend
+  if (width < NARROW_PX && data[0].type === "bar") titlesAboveBars(data, layout);
+  else if (width < NARROW_PX) layout.height += 20 * data.length; // The legend needs room.
   return { data, layout };
 }
 
-/** Where there is no room beside them. */
+/** Moves the row titles above the bars, for a pane that is too narrow to have them beside the bars. */
 function titlesAboveBars(data, layout) {
   const { tickvals, ticktext } = layout.yaxis;
   const squeezed = (y) => Math.round(y) + 0.2 + 0.58 * (y - Math.round(y));

@@ -1,6 +1,9 @@
-// Elements are built, never parsed, so a user's text can't become markup.
+// DOM helpers. They build elements and never parse HTML, so the user's text can't become markup.
 
-/** `h("td.wb-number", {title}, "1.2 ms")`. Absent children and attributes are left out. */
+/**
+ * Builds an element, as in `h("td.wb-number", {title}, "1.2 ms")`. Absent children and attributes are left
+ * out.
+ */
 export function h(selector, attributes = {}, ...children) {
   const [tag, ...classes] = selector.split(".");
   const element = document.createElement(tag);
@@ -40,18 +43,18 @@ export function menu(label, options, selected, onchange) {
 export const searchBox = (label, oninput) =>
   h("input.wb-search", { type: "search", placeholder: label, "aria-label": label, oninput });
 
-/** Fills `element` with what `make` resolves to, or with why it failed. Only the latest call counts. */
+/** Fills `element` with what `make` resolves to, or with its error. Only the latest call takes effect. */
 export async function load(element, make) {
-  const turn = (element.turn = {});
+  const latestCall = (element.latestCall = {});
   element.setAttribute("aria-busy", "true");
   const content = await Promise.resolve()
     .then(make)
     .catch((error) => h("p.wb-failure", { role: "alert" }, error.message));
-  if (element.turn !== turn) return;
+  if (element.latestCall !== latestCall) return;
   fill(element, content).removeAttribute("aria-busy");
 }
 
-/** Scrolls `box`, and nothing around it, until `child` is in sight. */
+/** Scrolls `box`, but not the page around it, until `child` is visible. */
 export function reveal(box, child) {
   const top = child.getBoundingClientRect().top - box.getBoundingClientRect().top;
   if (top < 28 || top > box.clientHeight - 28) box.scrollTop += top - box.clientHeight / 3;

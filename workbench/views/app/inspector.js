@@ -1,7 +1,7 @@
-// What is selected, with its source. It opens under the block in which it was picked.
+// The panel that describes the selection and shows its source. It opens under the block that was clicked.
 import { button, fill, h, quiet } from "./dom.js";
 import { coloured, listing } from "./listing.js";
-import { describe, lineCosts, placeOf, stretchOf } from "./selection.js";
+import { describe, lineCosts, locationOf, snippetOf } from "./selection.js";
 import { duration } from "./units.js";
 
 const LINES_AROUND = 3;
@@ -24,62 +24,62 @@ export function inspector(context) {
 }
 
 function contents(selected, { selection, scope, tabs, goTo }) {
-  const { known, piece, file, line } = selected;
+  const { runIndex, subgraphInfo, file, line } = selected;
   const isOwn = selected.index === scope?.index;
   const links = [
     isOwn &&
-      piece?.graph &&
+      subgraphInfo?.graph &&
       tabs.includes("Graphs") &&
       button("Show the code", () => goTo("Graphs", ".wb-code")),
     isOwn &&
-      (piece?.costs.length > 0 || selected.op) &&
+      (subgraphInfo?.costs.length > 0 || selected.op) &&
       tabs.includes("Trace") &&
       button("Show in the trace", () => goTo("Trace")),
     button("✕", () => selection.set(null), { "aria-label": "Clear the selection" }),
   ];
-  const costs = (piece || selected.isWhole) && costliest(selected, selection);
+  const costs = (subgraphInfo || selected.isWhole) && costliest(selected, selection);
   return [
     h("header", {}, h("strong", {}, describe(selected)), h("span.wb-controls", {}, links)),
     quiet(selected.about),
-    piece && quiet(timesOf(piece, selected.phase)),
-    h("div.wb-panes", {}, file && h("div", {}, excerpt(known, file, line)), costs),
+    subgraphInfo && quiet(timesOf(subgraphInfo, selected.phase)),
+    h("div.wb-panes", {}, file && h("div", {}, excerpt(runIndex, file, line)), costs),
   ];
 }
 
 function timesOf({ times, reason }, phase) {
   const phases = [...new Set(times.map((row) => row.phase))].filter((each) => !phase || each === phase);
-  const told = (row) => `${row.backend} ${row.text}${row.error ? ` (${row.error})` : ""}`;
+  const format = (row) => `${row.backend} ${row.text}${row.error ? ` (${row.error})` : ""}`;
   const sentences = phases.map(
     (each) =>
       `One ${each} call: ${times
         .filter((row) => row.phase === each)
-        .map(told)
+        .map(format)
         .join(", ")}.`,
   );
   return sentences.join(" ") || reason;
 }
 
-function excerpt(known, file, line) {
-  const stretch = stretchOf(known, file, line);
-  if (!stretch) return quiet(known.noSource);
-  const rows = stretch.lines
-    .map((text, n) => ({ text, spans: stretch.spans[n], number: stretch.first + n }))
+function excerpt(runIndex, file, line) {
+  const snippet = snippetOf(runIndex, file, line);
+  if (!snippet) return quiet(runIndex.noSource);
+  const rows = snippet.lines
+    .map((text, n) => ({ text, spans: snippet.spans[n], number: snippet.first + n }))
     .filter((row) => Math.abs(row.number - line) <= LINES_AROUND);
   const element = listing(rows, "Source");
   element.mark((row) => row.number === line);
-  return [h("p.wb-quiet", { title: file }, placeOf(known, { file, line })), element];
+  return [h("p.wb-quiet", { title: file }, locationOf(runIndex, { file, line })), element];
 }
 
 function costliest(selected, selection) {
-  const { known, run, rank_id, index, subgraph, phase } = selected;
-  const { backend, lines } = lineCosts(known, selected);
+  const { runIndex, run, rank_id, index, subgraph, phase } = selected;
+  const { backend, lines } = lineCosts(runIndex, selected);
   const rows = lines.slice(0, COSTLIEST_LINES).map(({ file, line, time_us }) => {
-    const stretch = stretchOf(known, file, line);
+    const snippet = snippetOf(runIndex, file, line);
     const code =
-      stretch && coloured(stretch.lines[line - stretch.first], stretch.spans[line - stretch.first]);
+      snippet && coloured(snippet.lines[line - snippet.first], snippet.spans[line - snippet.first]);
     const onclick = () =>
       selection.set({ run, rank_id, index, subgraph, phase, backend: selected.backend, file, line });
-    const place = placeOf(known, { file, line });
+    const place = locationOf(runIndex, { file, line });
     const attributes = {
       type: "button",
       onclick,
@@ -95,6 +95,8 @@ function costliest(selected, selection) {
     );
   });
   if (!rows.length)
-    return selected.isWhole && quiet("No traced time is tied to these lines, so the costliest is unknown.");
+    return (
+      selected.isWhole && quiet("The trace has no time for these lines, so the costliest one is unknown.")
+    );
   return h("div", {}, quiet(`Costliest lines, traced under ${backend}`), rows);
 }

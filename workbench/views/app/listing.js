@@ -1,4 +1,4 @@
-// Lines of code, coloured by the spans of views/pages/listings.py.
+// Draws lines of code, coloured by the spans from views/pages/listings.py.
 import { h, reveal } from "./dom.js";
 
 export function coloured(text, spans = []) {
@@ -14,12 +14,15 @@ export function coloured(text, spans = []) {
   return [...parts, text.slice(done)];
 }
 
-/** A row has `text`, and may have `spans`, a `number`, a `note`, a `kind`, and a `pick` for `onpick`. */
-export function listing(rows, label, onpick = null) {
+/**
+ * A row has `text`. It may also have `spans`, a `number`, a `note`, a `kind`, and a `clickTarget`, which is
+ * passed to `onselect`.
+ */
+export function listing(rows, label, onselect = null) {
   const hasNotes = rows.some((row) => row.note);
   const lines = rows.map((row) =>
     h(
-      `div.wb-line${row.kind ? `.wb-${row.kind}` : ""}${row.pick ? ".wb-pickable" : ""}`,
+      `div.wb-line${row.kind ? `.wb-${row.kind}` : ""}${row.clickTarget ? ".wb-selectable" : ""}`,
       {},
       h("span.wb-gutter", {}, String(row.number ?? "")),
       hasNotes && h("span.wb-gutter.wb-note", {}, row.note),
@@ -29,16 +32,16 @@ export function listing(rows, label, onpick = null) {
   let [cursor, isNew] = [-1, true];
   const choose = (position) => {
     cursor = position;
-    onpick(rows[position].pick);
+    onselect(rows[position].clickTarget);
   };
   const onclick = ({ target }) => {
     const position = lines.indexOf(target.closest(".wb-line"));
-    if (rows[position]?.pick && getSelection().isCollapsed) choose(position);
+    if (rows[position]?.clickTarget && getSelection().isCollapsed) choose(position);
   };
   const onkeydown = (event) => {
     const step = { ArrowDown: 1, ArrowUp: -1 }[event.key];
     let next = cursor + step;
-    while (rows[next] && !rows[next].pick) next += step;
+    while (rows[next] && !rows[next].clickTarget) next += step;
     if (!rows[next]) return;
     event.preventDefault();
     choose(next);
@@ -47,13 +50,14 @@ export function listing(rows, label, onpick = null) {
     tabindex: 0,
     role: "group",
     "aria-label": label,
-    ...(onpick && { onclick, onkeydown }),
+    ...(onselect && { onclick, onkeydown }),
   };
   const element = h("div.wb-listing", attributes, h("div", {}, lines));
   element.mark = (isMarked) => {
     const marked = lines.map((line, n) => line.classList.toggle("wb-selected", Boolean(isMarked(rows[n]))));
     if (!marked[cursor]) cursor = marked.indexOf(true);
-    const first = cursor < 0 && isNew ? rows.findIndex((row) => row.pick) : cursor; // past the imports
+    // A new listing scrolls past the imports, to its first selectable line.
+    const first = cursor < 0 && isNew ? rows.findIndex((row) => row.clickTarget) : cursor;
     if (first >= 0) reveal(element, lines[first]);
     isNew = false;
   };
@@ -82,7 +86,7 @@ function commonLines(a, b) {
   b.forEach(({ text }, j) =>
     (places.get(text.trim()) ?? places.set(text.trim(), []).get(text.trim())).unshift(j),
   );
-  // By Hunt and Szymanski: ends[k] is the chain of k + 1 common lines that ends earliest in b.
+  // In Hunt and Szymanski's algorithm, ends[k] is the chain of k + 1 common lines that ends earliest in b.
   const ends = [];
   a.forEach(({ text }, i) => {
     for (const j of places.get(text.trim()) ?? []) {

@@ -1,4 +1,5 @@
-// The host in a report: documents come from the file itself. `mount` is defined above this script.
+// The host for a report, which reads documents from the HTML file itself.
+// `mount` is defined above this script.
 
 async function embedded(script) {
   if (script.type === "application/json") return script.textContent;
@@ -12,7 +13,7 @@ const scripts = new Map(
   [...document.querySelectorAll("script[data-address]")].map((each) => [each.dataset.address, each]),
 );
 const plotly = embedded(document.getElementById("plotly")).then(async (text) => {
-  await new Promise((resolve) => setTimeout(resolve)); // The answer is on the screen first.
+  await new Promise((resolve) => setTimeout(resolve)); // The summary is painted before plotly.js loads.
   const module = { exports: {} };
   new Function("module", text)(module);
   return module.exports;
@@ -24,10 +25,10 @@ const host = {
   switchTheme() {
     document.documentElement.style.colorScheme = main.firstChild.dataset.theme === "dark" ? "light" : "dark";
   },
-  place: {
+  urlHash: {
     read: () => location.hash.slice(1).replaceAll("-", " ") || null,
     write: (title) => (location.hash = title.toLowerCase().replaceAll(" ", "-")),
   },
 };
-await mount(main, host, main.dataset.front);
-document.getElementById("still").remove();
+await mount(main, host, main.dataset.firstPage);
+document.getElementById("static-summary").remove();

@@ -1,4 +1,4 @@
-// The list of stored runs, with what can be done to the ticked ones.
+// The list of stored runs, with buttons that act on the ticked ones.
 import { button, fill, h, isShown, quiet, searchBox } from "./dom.js";
 import { counted } from "./units.js";
 
@@ -28,10 +28,13 @@ export async function runsBlock(_, { host, open }) {
   const show = (how, which) =>
     attempt(async () => {
       const address = await host.request("open", how, which);
-      if (isShown(body)) await open(address); // A double click asks twice.
+      if (isShown(body)) await open(address); // A double click sends two requests.
     });
 
-  /** Asks first. With a `value`, it asks for a text. */
+  /**
+   * Asks for confirmation before it calls `act`. If `value` is given, it also shows a text field with that
+   * value.
+   */
   function ask(question, verb, act, value = null) {
     const input = value !== null && h("input", { type: "text", value, "aria-label": question });
     const onsubmit = (event) => {
@@ -67,7 +70,9 @@ export async function runsBlock(_, { host, open }) {
       (n) => n > 0,
       () => {
         const [question, tags] =
-          ticked.size > 1 ? ["Tags to add, with commas", []] : ["Tags, with commas", chosen()[0].tags];
+          ticked.size > 1
+            ? ["Tags to add, separated by commas", []]
+            : ["Tags, separated by commas", chosen()[0].tags];
         ask(question, "Save", (text) => host.request("tag", keys(), text.split(",")), tags.join(", "));
       },
     ],
@@ -80,7 +85,7 @@ export async function runsBlock(_, { host, open }) {
             .slice(0, 5)
             .map((row) => row.name)
             .join(", ") + (ticked.size > 5 ? ", …" : "");
-        ask(`Delete ${counted(ticked.size, "run")} for good (${names})?`, "Yes, delete", () =>
+        ask(`Delete ${counted(ticked.size, "run")} permanently (${names})?`, "Yes, delete", () =>
           host.request("delete", keys()),
         );
       },
@@ -94,15 +99,16 @@ export async function runsBlock(_, { host, open }) {
       count,
       ticked.size ? `${ticked.size} ticked` : "Tick one run to open it, two to diff, more to compare.",
     );
-    fill(form); // Its question was about other runs.
+    fill(form); // Any open question was about the runs that were ticked before.
   }
 
   function draw() {
     const found = matching();
+    // Runs that the filter hides are unticked, so that no action applies to them.
     tick(
       chosen().filter((row) => !found.includes(row)),
       false,
-    ); // Nothing is done to a run out of sight.
+    );
     const line = (row) =>
       h(
         "tr",
@@ -184,7 +190,7 @@ export async function runsBlock(_, { host, open }) {
     draw();
   });
   await refresh();
-  const heads = [all, "Name", "Tags", "Made", "Device", "Backends", "Result"].map((title) =>
+  const heads = [all, "Name", "Tags", "Created", "Device", "Backends", "Result"].map((title) =>
     h("th", {}, title),
   );
   return h(

@@ -1,19 +1,20 @@
-// The one selection that all views share. A pick is what a row, bar or event stands for: see views/picks.py.
+// The selection, which all views share. A click target is what a click on a row, bar or event selects: see
+// views/click_targets.py.
 import { isShown } from "./dom.js";
 
 const PUBLISHED = ["run", "rank_id", "subgraph", "node", "nodes", "backend", "phase", "op", "file", "line"];
 
 export class Selection {
-  /** A pick with all that follows from it, and its run's index as `known`. */
+  /** The selected click target with its other fields filled in, and its run's index as `runIndex`. */
   current = null;
   #watchers = new Map();
-  #turn = 0;
+  #latestCall = 0;
 
   constructor(host) {
     this.host = host;
   }
 
-  /** Calls `update` whenever the selection or the theme may have changed, and `element` is in sight. */
+  /** Calls `update` whenever the selection or the theme may have changed, if `element` is visible. */
   watch(element, update) {
     this.#watchers.set(element, update);
   }
@@ -27,53 +28,57 @@ export class Selection {
     for (const [element, update] of [...this.#watchers]) if (isShown(element)) update(this.current);
   }
 
-  /** `origin` is the block in which it was picked. What came from the host must not go back to it. */
-  async set(pick, origin = null, { isFromHost = false } = {}) {
-    const turn = ++this.#turn;
-    const known = pick && (await this.host.document(pick.index));
-    if (turn !== this.#turn) return;
-    this.current = pick && { ...completed(pick, known, this.current), known, origin };
+  /** `origin` is the block that was clicked. A selection that came from the host isn't sent back to it. */
+  async set(target, origin = null, { isFromHost = false } = {}) {
+    const call = ++this.#latestCall;
+    const runIndex = target && (await this.host.document(target.index));
+    if (call !== this.#latestCall) return;
+    this.current = target && { ...completed(target, runIndex, this.current), runIndex, origin };
     if (!isFromHost)
       this.host.publish?.(Object.fromEntries(PUBLISHED.map((key) => [key, this.current?.[key] ?? null])));
     this.refresh();
   }
 }
 
-function completed(given, known, earlier) {
-  const pick = Object.fromEntries(Object.entries(given).filter(([, value]) => value != null));
-  if (pick.node) pick.nodes ??= [pick.node];
-  const isNamed = (node) => pick.nodes?.includes(node.node);
-  const isOnLine = (node) => pick.file && node.file === pick.file && node.line === pick.line;
+function completed(given, runIndex, earlier) {
+  const target = Object.fromEntries(Object.entries(given).filter(([, value]) => value != null));
+  if (target.node) target.nodes ??= [target.node];
+  const isNamed = (node) => target.nodes?.includes(node.node);
+  const isOnLine = (node) => target.file && node.file === target.file && node.line === target.line;
   const isMeant = (node) =>
-    pick.nodes ? isNamed(node) : isOnLine(node) && (node.module ?? "").startsWith(pick.module ?? "");
-  const holders = known.subgraphs.filter((each) =>
-    pick.subgraph ? each.subgraph === pick.subgraph : each.nodes.some(isMeant),
+    target.nodes ? isNamed(node) : isOnLine(node) && (node.module ?? "").startsWith(target.module ?? "");
+  const candidates = runIndex.subgraphs.filter((each) =>
+    target.subgraph ? each.subgraph === target.subgraph : each.nodes.some(isMeant),
   );
-  const piece = holders.find((each) => each.subgraph === earlier?.subgraph) ?? holders[0];
-  const nodes = piece?.nodes.filter(isMeant) ?? [];
-  const node = nodes.find((each) => each.node === pick.node) ?? nodes.find(isOnLine) ?? nodes[0];
-  // A piece, or a whole step, is shown by its costliest line.
-  const isWhole = !pick.nodes && !pick.file && !pick.op;
-  const costliest = isWhole && (lineCosts(known, pick).lines[0] ?? piece?.nodes.find((each) => each.file));
-  const { file, line } = pick.file ? pick : node || costliest || {};
+  const subgraphInfo = candidates.find((each) => each.subgraph === earlier?.subgraph) ?? candidates[0];
+  const nodes = subgraphInfo?.nodes.filter(isMeant) ?? [];
+  const node = nodes.find((each) => each.node === target.node) ?? nodes.find(isOnLine) ?? nodes[0];
+  // For a whole subgraph or step, the source line to show is its costliest one.
+  const isWhole = !target.nodes && !target.file && !target.op;
+  const costliest =
+    isWhole && (lineCosts(runIndex, target).lines[0] ?? subgraphInfo?.nodes.find((each) => each.file));
+  const { file, line } = target.file ? target : node || costliest || {};
   return {
-    ...pick,
-    piece,
+    ...target,
+    subgraphInfo,
     isWhole,
-    subgraph: piece?.subgraph,
+    subgraph: subgraphInfo?.subgraph,
     node: node?.node,
     nodes: node && nodes.map((each) => each.node),
-    module: pick.module ?? node?.module,
+    module: target.module ?? node?.module,
     file,
     line,
   };
 }
 
-/** The traced time of each line, costliest first: under the picked backend if it has lines, else the first's. */
-export function lineCosts(known, { subgraph, backend, phase }) {
-  const rows = known.subgraphs
-    .filter((piece) => !subgraph || piece.subgraph === subgraph)
-    .flatMap((piece) => piece.costs)
+/**
+ * The traced time of each line, costliest first. It uses the selected backend if that has any lines, and
+ * otherwise the first backend that does.
+ */
+export function lineCosts(runIndex, { subgraph, backend, phase }) {
+  const rows = runIndex.subgraphs
+    .filter((subgraphInfo) => !subgraph || subgraphInfo.subgraph === subgraph)
+    .flatMap((subgraphInfo) => subgraphInfo.costs)
     .filter((row) => !phase || row.phase === phase);
   const under = rows.some((row) => row.backend === backend) ? backend : rows[0]?.backend;
   const lines = new Map();
@@ -84,20 +89,27 @@ export function lineCosts(known, { subgraph, backend, phase }) {
   return { backend: under, lines: [...lines.values()].sort((a, b) => b.time_us - a.time_us) };
 }
 
-export function isSelected(pick, selected) {
-  if (!pick || !selected) return false;
-  if (pick.op)
-    return Boolean(selected.op) && (isNamedBy(pick.op, selected.op) || isNamedBy(selected.op, pick.op));
-  if (pick.phase && selected.phase && pick.phase !== selected.phase) return false;
-  // Another run numbers its subgraphs and nodes in its own way.
-  if (pick.index !== selected.index) return Boolean(pick.module) && pick.module === selected.module;
-  if (!pick.subgraph) return Boolean(pick.file) && pick.file === selected.file && pick.line === selected.line;
-  if (pick.subgraph !== (pick.folded ? selected.piece?.measured_as : selected.subgraph)) return false;
-  return !pick.nodes || !selected.nodes || pick.nodes.some((name) => selected.nodes.includes(name));
+export function isSelected(target, selected) {
+  if (!target || !selected) return false;
+  if (target.op)
+    return (
+      Boolean(selected.op) && (matchesName(target.op, selected.op) || matchesName(selected.op, target.op))
+    );
+  if (target.phase && selected.phase && target.phase !== selected.phase) return false;
+  // Another run numbers its subgraphs and nodes differently, so only modules can be matched.
+  if (target.index !== selected.index) return Boolean(target.module) && target.module === selected.module;
+  if (!target.subgraph)
+    return Boolean(target.file) && target.file === selected.file && target.line === selected.line;
+  if (target.subgraph !== (target.folded ? selected.subgraphInfo?.measured_as : selected.subgraph))
+    return false;
+  return !target.nodes || !selected.nodes || target.nodes.some((name) => selected.nodes.includes(name));
 }
 
-/** A diff puts `*` for the generated part of a name. In C++ names, which have brackets, it is a pointer. */
-function isNamedBy(name, pattern) {
+/**
+ * A diff writes `*` for the generated part of a name. In a C++ name, recognised by its brackets, `*` is a
+ * pointer and not a wildcard.
+ */
+function matchesName(name, pattern) {
   if (name === pattern || !/^[^<(]*\*/.test(pattern)) return name === pattern;
   let position = 0;
   return pattern.split("*").every((part) => {
@@ -107,19 +119,28 @@ function isNamedBy(name, pattern) {
   });
 }
 
-export function stretchOf(known, file, line) {
-  return known.sources.find((s) => s.file === file && line >= s.first && line < s.first + s.lines.length);
+export function snippetOf(runIndex, file, line) {
+  return runIndex.sources.find((s) => s.file === file && line >= s.first && line < s.first + s.lines.length);
 }
 
-export function placeOf(known, { file, line }) {
-  return file && `${stretchOf(known, file, line)?.title ?? file.split(/[\\/]/).slice(-2).join("/")}:${line}`;
+export function locationOf(runIndex, { file, line }) {
+  return (
+    file && `${snippetOf(runIndex, file, line)?.title ?? file.split(/[\\/]/).slice(-2).join("/")}:${line}`
+  );
 }
 
 export function describe(selected) {
-  const { piece, nodes, op, phase, known } = selected;
+  const { subgraphInfo, nodes, op, phase, runIndex } = selected;
   const named = nodes && nodes.slice(0, 4).join(", ") + (nodes.length > 4 ? ", …" : "");
-  const whole = !piece && selected.isWhole && selected.backend && `the step under ${selected.backend}`;
-  return [op, whole, piece && `${piece.subgraph} ${piece.label}`, named, phase, placeOf(known, selected)]
+  const whole = !subgraphInfo && selected.isWhole && selected.backend && `the step under ${selected.backend}`;
+  return [
+    op,
+    whole,
+    subgraphInfo && `${subgraphInfo.subgraph} ${subgraphInfo.label}`,
+    named,
+    phase,
+    locationOf(runIndex, selected),
+  ]
     .filter(Boolean)
     .join(" · ");
 }

@@ -1,14 +1,15 @@
 // The frame around the views: title, tabs, theme and export.
 //
-// A host has `document(address)` and `plotly()`, which give promises. A notebook's also has `request` and
-// `publish`; a report's has `switchTheme`, and keeps the view's name in `place`.
+// A host (widget.js or report.js) provides `document(address)` and `plotly()`, which return promises. The
+// notebook's host also has `request` and `publish`. The report's host has `switchTheme`, and `urlHash`, which
+// reads and writes the name of the open tab.
 import { viewer } from "./blocks.js";
 import { button, fill, h, load, menu } from "./dom.js";
 import { inspector } from "./inspector.js";
 import { Selection, describe } from "./selection.js";
 
-export async function mount(parent, host, front) {
-  // The attribute keeps JupyterLab from reading a key as its own: twice D would delete the cell.
+export async function mount(parent, host, firstPage) {
+  // The attribute turns off JupyterLab's shortcuts here. Otherwise, pressing D twice would delete the cell.
   const root = h("div.wb-app.tex2jax_ignore.mathjax_ignore", { "data-lm-suppress-shortcuts": "true" });
   const selection = new Selection(host);
   const pages = [];
@@ -16,7 +17,7 @@ export async function mount(parent, host, front) {
   async function open(address, { replacing = false, tab = null } = {}) {
     const under = pages.at(-1);
     const outline = await host.document(address);
-    if (under !== pages.at(-1)) return; // A double click asks twice.
+    if (under !== pages.at(-1)) return; // A double click calls this twice.
     if (replacing) close(false);
     const page = pageOf(outline, address, {
       host,
@@ -44,18 +45,25 @@ export async function mount(parent, host, front) {
     "keydown",
     ({ key, target }) => key === "Escape" && !target.matches("input") && selection.set(null),
   );
-  await open(front, { tab: host.place?.read() });
-  if (host.place) addEventListener("hashchange", () => pages[0].goTo(host.place.read()));
+  await open(firstPage, { tab: host.urlHash?.read() });
+  if (host.urlHash) addEventListener("hashchange", () => pages[0].goTo(host.urlHash.read()));
   return {
-    /** For a selection that was made in Python, or in another view of the widget. */
-    select(pick) {
+    /** Applies a selection that was made in Python, or in another view of the same widget. */
+    select(clickTarget) {
       const { scope } = pages.at(-1);
-      const isEmpty = Object.values(pick).every((value) => value === null);
+      const isEmpty = Object.values(clickTarget).every((value) => value === null);
       const isOurs =
-        scope && ["run", "rank_id"].every((key) => (pick[key] ?? scope[key]) === (scope[key] ?? pick[key]));
-      selection.set(isOurs && !isEmpty ? { ...pick, run: scope.run, index: scope.index } : null, null, {
-        isFromHost: true,
-      });
+        scope &&
+        ["run", "rank_id"].every(
+          (key) => (clickTarget[key] ?? scope[key]) === (scope[key] ?? clickTarget[key]),
+        );
+      selection.set(
+        isOurs && !isEmpty ? { ...clickTarget, run: scope.run, index: scope.index } : null,
+        null,
+        {
+          isFromHost: true,
+        },
+      );
     },
     stop: stopFollowing,
   };
@@ -87,7 +95,7 @@ function pageOf(outline, address, { host, selection, open, back }) {
     });
     if (body.contains(document.activeElement)) tabs[titles.indexOf(active)].focus();
     body.setAttribute("aria-label", active);
-    if (!back && title) host.place?.write(active);
+    if (!back && title) host.urlHash?.write(active);
     show(addresses.get(active));
     if (target)
       whenDrawn(body, `${target} .wb-listing`, () =>
@@ -151,7 +159,7 @@ function whenDrawn(container, selector, act, tries = 50) {
   else if (tries) setTimeout(() => whenDrawn(container, selector, act, tries - 1), 100);
 }
 
-/** As a download, because the kernel may be on another machine. */
+/** Exports the report as a download, because the kernel may be on another machine. */
 function exporter(host, address, notice) {
   const source = h("input", { type: "checkbox", checked: true });
   const save = () =>
@@ -164,7 +172,7 @@ function exporter(host, address, notice) {
   return [h("label.wb-menu", {}, source, h("span", {}, "with source")), button("Export report", save)];
 }
 
-/** The theme is dark where the text around is light. That holds in any front end. */
+/** The theme is dark if the surrounding text is light. This test works in any front end. */
 function followTheme(root, changed) {
   const update = () => {
     if (!root.isConnected) return;

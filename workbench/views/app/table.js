@@ -1,4 +1,4 @@
-// A table that sorts, filters and selects. Rows are drawn as they are scrolled to.
+// A table whose rows can be sorted, filtered and selected. Rows are drawn as the user scrolls to them.
 import { fill, h, quiet, reveal, searchBox } from "./dom.js";
 import { isSelected } from "./selection.js";
 
@@ -9,12 +9,12 @@ export function swatch(colour) {
   return colour && h("span.wb-swatch", { style: `background: ${colour}` });
 }
 
-/** A long name may wrap between its parts. */
+/** Lets a long name wrap after a dot, underscore or slash. */
 const breakable = (text) => text.split(/(?<=[a-z][._/])(?=[a-z])/).map((part) => [part, h("wbr")]);
 
-export function tableBlock({ columns, rows, values, picks }, context) {
+export function tableBlock({ columns, rows, values, clickTargets }, context) {
   const { selection, scope, colours } = context;
-  const scoped = picks.map((pick) => pick && scope && { ...scope, ...pick });
+  const scoped = clickTargets.map((clickTarget) => clickTarget && scope && { ...scope, ...clickTarget });
   let [order, sorting, words, seen] = [[], null, [], null];
   const body = h("tbody", {
     onclick: ({ target }) => getSelection().isCollapsed && choose(target.closest("tr")),
@@ -57,7 +57,7 @@ export function tableBlock({ columns, rows, values, picks }, context) {
 
   function drawUpTo(count) {
     for (const n of order.slice(body.rows.length, count)) {
-      const row = h(scoped[n] ? "tr.wb-pickable" : "tr", { tabindex: scoped[n] && -1 }, rows[n].map(cell));
+      const row = h(scoped[n] ? "tr.wb-selectable" : "tr", { tabindex: scoped[n] && -1 }, rows[n].map(cell));
       row.classList.toggle("wb-selected", isSelected(scoped[n], selection.current));
       body.append(row);
     }
@@ -65,17 +65,17 @@ export function tableBlock({ columns, rows, values, picks }, context) {
 
   function arrange() {
     const holds = (n, word) =>
-      [...rows[n], picks[n]?.op ?? ""].some((text) => text.toLowerCase().includes(word));
+      [...rows[n], clickTargets[n]?.op ?? ""].some((text) => text.toLowerCase().includes(word));
     order = [...rows.keys()].filter((n) => words.every((word) => holds(n, word)));
     if (sorting) order.sort(comparing(sorting));
     fill(body);
     box.scrollTop = 0;
     drawUpTo(ROWS_AT_A_TIME);
-    body.querySelector(".wb-pickable")?.setAttribute("tabindex", 0);
+    body.querySelector(".wb-selectable")?.setAttribute("tabindex", 0);
     nothing.hidden = order.length > 0;
   }
 
-  /** What is missing comes last, either way. */
+  /** Missing values come last in both sort directions. */
   function comparing({ column, sign }) {
     if (!columns[column].numeric)
       return (a, b) => sign * rows[a][column].localeCompare(rows[b][column], "en", { numeric: true });
@@ -91,13 +91,13 @@ export function tableBlock({ columns, rows, values, picks }, context) {
   }
 
   function choose(row) {
-    const pick = scoped[order[row?.sectionRowIndex]];
-    if (pick) selection.set(pick, element);
+    const clickTarget = scoped[order[row?.sectionRowIndex]];
+    if (clickTarget) selection.set(clickTarget, element);
   }
 
   function onkeydown(event) {
-    const pickable = [...body.querySelectorAll(".wb-pickable")];
-    const next = pickable[pickable.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
+    const selectable = [...body.querySelectorAll(".wb-selectable")];
+    const next = selectable[selectable.indexOf(event.target) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
     if (next) next.focus();
     else if (event.key === "Enter" || event.key === " ") choose(event.target);
     else return;

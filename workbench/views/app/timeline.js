@@ -1,6 +1,6 @@
-// Tracks on one scale of time: zooming, searching and selecting.
+// The trace timeline. It shows tracks on one time axis, and handles zooming, searching and selecting.
 import { button, fill, h, quiet, searchBox } from "./dom.js";
-import { isSelected, placeOf } from "./selection.js";
+import { isSelected, locationOf } from "./selection.js";
 import { swatch } from "./table.js";
 import { Track, cleared, eventAt } from "./track.js";
 import { counted, duration } from "./units.js";
@@ -11,14 +11,14 @@ const TIMELINE_HELP =
 
 export async function timelineBlock(block, context) {
   const documents = await Promise.all(block.tracks.map((track) => context.host.document(track.address)));
-  const tallest = block.tracks.length > 1 ? 256 : 496;
-  const tracks = block.tracks.map((track, n) => new Track(track, documents[n], block.colours, tallest));
+  const maxHeight = block.tracks.length > 1 ? 256 : 496;
+  const tracks = block.tracks.map((track, n) => new Track(track, documents[n], block.colours, maxHeight));
   return new Timeline(block, tracks, context.selection).element;
 }
 
 class Timeline {
   current = null;
-  lit = [];
+  highlighted = [];
   query = "";
   #seen = null;
   #frame = 0;
@@ -68,12 +68,12 @@ class Timeline {
       this.status,
     );
     tracks.forEach((track) => this.listen(track));
-    this.tell(null);
+    this.showStatus(null);
     new ResizeObserver(() => this.redraw()).observe(this.stage);
     selection.watch(this.element, (selected) => this.follow(selected));
   }
 
-  /** The same for all tracks, though only some have a scroll bar. */
+  /** All tracks are drawn at the narrowest width, because only some of them have a scroll bar. */
   get width() {
     return Math.min(...this.tracks.map((track) => track.box.clientWidth));
   }
@@ -104,10 +104,10 @@ class Timeline {
       this.#frame = 0;
       const { from, to, width, current } = this;
       if (!width) return;
-      const { color: ink } = getComputedStyle(this.element);
-      const ticks = drawAxis(this.axis, from, to, width, ink);
+      const { color: textColour } = getComputedStyle(this.element);
+      const ticks = drawAxis(this.axis, from, to, width, textColour);
       for (const track of this.tracks)
-        track.draw({ from, to, width, ink, current, ticks, isDimmed: this.lit.length > 0 });
+        track.draw({ from, to, width, textColour, current, ticks, isDimmed: this.highlighted.length > 0 });
       this.stage.dataset.window = `${from} ${to}`;
     });
   }
@@ -134,11 +134,11 @@ class Timeline {
     };
     canvas.onlostpointercapture = () => (lastX = null);
     canvas.onpointermove = (event) => {
-      if (lastX === null) return this.tell(under(event) ?? this.current);
+      if (lastX === null) return this.showStatus(under(event) ?? this.current);
       this.pan((lastX - event.clientX) / this.width);
       [lastX, dragged] = [event.clientX, dragged + Math.abs(lastX - event.clientX)];
     };
-    canvas.onpointerleave = () => this.tell(this.current);
+    canvas.onpointerleave = () => this.showStatus(this.current);
     canvas.onclick = (event) => {
       const strip = track.stripAt(event.clientY);
       if (dragged > 3) return;
@@ -189,44 +189,47 @@ class Timeline {
 
   choose(event) {
     this.current = event;
-    this.tell(event);
+    this.showStatus(event);
     const { track, label, owner } = event?.row ?? {};
-    const pick = event && {
+    const clickTarget = event && {
       ...track.scope,
-      ...track.owners[owner[event.n]].pick,
+      ...track.owners[owner[event.n]].clickTarget,
       op: track.labels[label[event.n]][0],
     };
-    this.selection.set(pick && { ...pick, about: facts(event) }, this.element);
+    this.selection.set(clickTarget && { ...clickTarget, about: describeEvent(event) }, this.element);
   }
 
-  tell(event) {
+  showStatus(event) {
     const name = event?.row.track.labels[event.row.label[event.n]][0];
     fill(
       this.status,
-      event ? [h("b", {}, name), h("span", {}, facts(event))] : h("span.wb-quiet", {}, TIMELINE_HELP),
+      event ? [h("b", {}, name), h("span", {}, describeEvent(event))] : h("span.wb-quiet", {}, TIMELINE_HELP),
     );
   }
 
   search(text) {
     this.query = text.trim().toLowerCase();
-    this.relight();
+    this.updateHighlights();
   }
 
   nextMatch(direction) {
-    const position = this.lit.findIndex(({ row, n }) => row === this.current?.row && n === this.current.n);
-    const next = position < 0 ? Math.min(direction, 0) : (position + direction) % this.lit.length;
-    if (this.lit.length) this.goTo(this.lit.at(next), { closely: true });
+    const position = this.highlighted.findIndex(
+      ({ row, n }) => row === this.current?.row && n === this.current.n,
+    );
+    const next = position < 0 ? Math.min(direction, 0) : (position + direction) % this.highlighted.length;
+    if (this.highlighted.length) this.goTo(this.highlighted.at(next), { closely: true });
   }
 
-  /** What the search finds, or else what is selected. */
-  relight() {
+  /** Highlights the events that match the search, or the selected events if there is no search. */
+  updateHighlights() {
     const selected = this.selection.current;
     const test = (track) => {
       if (!this.query && !selected) return null;
       if (!this.query && (selected.subgraph || !selected.op)) {
-        const isNarrow = (pick) => pick.nodes || !selected.nodes;
+        const isNarrow = (clickTarget) => clickTarget.nodes || !selected.nodes;
         const owners = track.owners.map(
-          ({ pick }) => isNarrow(pick) && isSelected({ ...track.scope, ...pick }, selected),
+          ({ clickTarget }) =>
+            isNarrow(clickTarget) && isSelected({ ...track.scope, ...clickTarget }, selected),
         );
         return (_, owner) => owners[owner];
       }
@@ -235,15 +238,17 @@ class Timeline {
       );
       return (label) => labels[label];
     };
-    this.lit = this.tracks
-      .flatMap((track) => track.light(test(track)))
+    this.highlighted = this.tracks
+      .flatMap((track) => track.highlight(test(track)))
       .sort((a, b) => a.row.start[a.n] - b.row.start[b.n]);
-    const told = this.lit.length
-      ? `${counted(this.lit.length, "event")}; Enter goes to the next`
+    const message = this.highlighted.length
+      ? `${counted(this.highlighted.length, "event")}; Enter goes to the next`
       : "No event has that in its name";
     fill(
       this.found,
-      this.query ? told : this.lit.length > 0 && `${counted(this.lit.length, "event")} selected`,
+      this.query
+        ? message
+        : this.highlighted.length > 0 && `${counted(this.highlighted.length, "event")} selected`,
     );
     this.redraw();
   }
@@ -252,32 +257,32 @@ class Timeline {
     if (selected === this.#seen) return this.redraw();
     this.#seen = selected;
     if (this.query && selected?.origin === this.element) return this.redraw();
-    this.relight();
+    this.updateHighlights();
     if (selected?.origin === this.element) return;
-    this.tell((this.current = null));
-    if (this.query || !this.lit.length) return;
+    this.showStatus((this.current = null));
+    if (this.query || !this.highlighted.length) return;
     this.fit(
-      this.lit[0].row.start[this.lit[0].n],
-      this.lit.reduce((latest, { row, n }) => Math.max(latest, row.end[n]), 0),
+      this.highlighted[0].row.start[this.highlighted[0].n],
+      this.highlighted.reduce((latest, { row, n }) => Math.max(latest, row.end[n]), 0),
     );
     for (const track of this.tracks) {
-      const first = this.lit.find(({ row }) => row.track === track);
+      const first = this.highlighted.find(({ row }) => row.track === track);
       if (first) track.scrollTo(first.row);
     }
   }
 }
 
-function facts({ row, n }) {
-  const [[, kind], { about, pick }] = [row.track.labels[row.label[n]], row.track.owners[row.owner[n]]];
+function describeEvent({ row, n }) {
+  const [[, kind], { about, clickTarget }] = [row.track.labels[row.label[n]], row.track.owners[row.owner[n]]];
   const times = `${kind} of ${duration((row.end[n] - row.start[n]) / 1000)}, at ${duration(row.start[n] / 1000)}`;
-  return [times, row.track.title, about, pick.file && placeOf({ sources: [] }, pick)]
+  return [times, row.track.title, about, clickTarget.file && locationOf({ sources: [] }, clickTarget)]
     .filter(Boolean)
     .join(" · ");
 }
 
-/** Gives the times of its ticks. */
-function drawAxis(canvas, from, to, width, ink) {
-  const pen = Object.assign(cleared(canvas, width, 20), { fillStyle: ink });
+/** Draws the time axis, and returns the times of its ticks. */
+function drawAxis(canvas, from, to, width, textColour) {
+  const canvasContext = Object.assign(cleared(canvas, width, 20), { fillStyle: textColour });
   const least = ((to - from) * 110) / width;
   const step = [1, 2, 5, 10]
     .map((factor) => factor * 10 ** Math.floor(Math.log10(least)))
@@ -291,8 +296,8 @@ function drawAxis(canvas, from, to, width, ink) {
   const ticks = [];
   for (let tick = Math.ceil(from / step) * step; tick <= to; tick += step) {
     const [x, label] = [((tick - from) / (to - from)) * width, `${(tick / length).toFixed(digits)} ${unit}`];
-    pen.fillRect(Math.round(x), 4, 1, 16);
-    if (x + 4 + pen.measureText(label).width < width) pen.fillText(label, x + 4, 11);
+    canvasContext.fillRect(Math.round(x), 4, 1, 16);
+    if (x + 4 + canvasContext.measureText(label).width < width) canvasContext.fillText(label, x + 4, 11);
     ticks.push(tick);
   }
   return ticks;

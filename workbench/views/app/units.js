@@ -1,4 +1,4 @@
-// As workbench/units.py, for the figures that only the page knows.
+// Mirrors workbench/units.py, for the numbers that are computed in the browser.
 
 const FORMATS = [0, 1, 2].map(
   (digits) =>

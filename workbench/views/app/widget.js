@@ -1,12 +1,13 @@
-// The host in a notebook: everything comes from the kernel, the app and plotly.js once for each browser page.
+// The host for a notebook, which requests everything from the kernel. The app and plotly.js are requested
+// only once for each browser page.
 
-const PATIENCE_MS = 20_000;
+const SHARED_LOAD_TIMEOUT_MS = 20_000;
 const shared = (globalThis[Symbol.for("dynamo-workbench")] ??= new Map());
 
-/** Joins another widget's load of `key`, unless that one's kernel has stopped answering. */
+/** Reuses another widget's load of `key`, unless that widget's kernel has stopped answering. */
 async function once(key, make) {
   if (shared.has(key)) {
-    const waited = new Promise((resolve) => setTimeout(resolve, PATIENCE_MS));
+    const waited = new Promise((resolve) => setTimeout(resolve, SHARED_LOAD_TIMEOUT_MS));
     const found = await Promise.race([shared.get(key).catch(() => null), waited]);
     if (found) return found;
   }
@@ -39,14 +40,14 @@ function channel(model) {
 async function start(model, el) {
   const text = channel(model);
   const request = (...given) => text(...given).then(JSON.parse);
-  const { front, version } = await request("hello");
+  const { firstPage, version } = await request("hello");
   const { mount, style } = await once(version, async () => {
     const app = await request("app");
     return { mount: new Function(app.script)(), style: app.style };
   });
   const documents = new Map();
   const forgetting = (address) => (error) => Promise.reject(documents.delete(address) && error);
-  let [plotly, known] = [null, null];
+  let [plotly, lastSynced] = [null, null];
   const host = {
     request,
     document: (address) =>
@@ -59,20 +60,20 @@ async function start(model, el) {
         return module.exports;
       })),
     publish(selection) {
-      known = JSON.stringify(selection);
+      lastSynced = JSON.stringify(selection);
       model.set("selection", selection);
       model.save_changes();
     },
   };
-  // The summary above stands in for the widget until now, and again in the saved notebook.
-  const still = `.wb-still-${model.get("_token")}`;
-  const textContent = `${style}\n${still}, .jp-OutputArea-child:has(${still}) { display: none; }`;
+  // The static summary above is hidden now that the widget is live. A saved notebook shows it again.
+  const summary = `.wb-static-${model.get("_token")}`;
+  const textContent = `${style}\n${summary}, .jp-OutputArea-child:has(${summary}) { display: none; }`;
   el.replaceChildren(Object.assign(document.createElement("style"), { textContent }));
-  const app = await mount(el, host, front);
+  const app = await mount(el, host, firstPage);
   const follow = () => {
     const selection = model.get("selection");
-    if (JSON.stringify(selection) !== known) app.select(selection);
-    known = JSON.stringify(selection);
+    if (JSON.stringify(selection) !== lastSynced) app.select(selection);
+    lastSynced = JSON.stringify(selection);
   };
   model.on("change:selection", follow);
   follow();

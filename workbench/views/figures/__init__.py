@@ -1,6 +1,6 @@
-"""Each figure alone: a function from a run, a diff, a comparison or a plan to a plotly figure.
+"""The charts. Each is a function that takes a run, diff, comparison or plan and returns a plotly figure.
 
-A point's `customdata` says what it stands for, which is how the workbench links its views.
+A point's `customdata` holds its click target, which the workbench uses to link its views.
 """
 
 from workbench.views.figures.allocation import frontier, memory, memory_overlay, prediction

@@ -1,4 +1,4 @@
-"""Memory over a step, and what checkpoints would make of it."""
+"""Charts of memory over a step, and of the trade-off between time and memory in a checkpoint plan."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.record.memory_history import CATEGORIES
 from workbench.views.figures import style
 
-_MOST_STRETCHES = 800
-# Paul Tol's light scheme, so that no category has a backend's colour.
+_MOST_BUCKETS = 800
+# These are from Paul Tol's light scheme, so that no category has a backend's colour.
 _CATEGORY_COLOURS = dict(
     zip(
         (*CATEGORIES, "allocated"),
@@ -27,12 +27,12 @@ _CATEGORY_COLOURS = dict(
 def memory(
     run: AnalyzedRun, backend: str | None = None, *, source: str | None = None, device: str | None = None
 ) -> go.Figure:
-    """One timeline, stacked by category, with what is reserved and the peaks of the run's other timelines."""
+    """One memory timeline, stacked by category, with reserved memory and the other timelines' peaks."""
     run = run.rank()
     rows = timeline(run.memory, backend, source, device)
     rows = rows.assign(category=rows["category"].fillna("allocated")).reset_index(drop=True)
     has_times = rows["time_us"].notna().all()
-    kept = notable_moments(rows, _MOST_STRETCHES)
+    kept = notable_moments(rows, _MOST_BUCKETS)
     x = (rows["time_us"][kept] / 1000).tolist() if has_times else kept
     unit, scale = ("GiB", 2**30) if rows["allocated_bytes"].max() >= 2**31 else ("MiB", 2**20)
     traces = []
@@ -52,39 +52,39 @@ def memory(
         line = {"color": colours[str(label)], "width": 1.5, "dash": "dash" if kind == "measured" else "dot"}
         name, y = style.escape(f"{label}'s {kind} peak"), [events["allocated_bytes"].max() / scale] * 2
         traces.append(go.Scatter(x=[x[0], x[-1]], y=y, name=name, mode="lines", line=line, hoverinfo="skip"))
-    whose = rows["device"][0] if "imported" in run.meta else f"{rows['backend'][0]}, {rows['source'][0]}"
+    which = rows["device"][0] if "imported" in run.meta else f"{rows['backend'][0]}, {rows['source'][0]}"
     return _over_a_step(
-        traces, style.escape(f"{'ms' if has_times else 'allocations and frees'} ({whose})"), unit
+        traces, style.escape(f"{'ms' if has_times else 'allocations and frees'} ({which})"), unit
     )
 
 
 def memory_overlay(run: AnalyzedRun, *, device: str | None = None) -> go.Figure:
-    """Every backend's timeline in one chart."""
+    """Every backend's memory timeline in one chart."""
     run = run.rank()
     labels = run.memory["backend"].unique().tolist()
     return _overlaid(run, [timeline(run.memory, label, None, device) for label in labels or [None]])
 
 
 def prediction(run: AnalyzedRun) -> go.Figure:
-    """The predicted timeline over the measured one."""
+    """The predicted memory timeline, drawn over the measured one."""
     run = run.rank()
     sources = run.memory.groupby("backend", sort=False)["source"].nunique()
     if not (sources > 1).any():
-        return style.empty("A prediction is made beside the timeline of an eager backend's whole step.")
+        return style.empty("A prediction needs the memory timeline of an eager backend's whole step.")
     label = str(sources.idxmax())
     return _overlaid(run, [timeline(run.memory, label, source) for source in ("measured", "predicted")])
 
 
 def _overlaid(run: AnalyzedRun, timelines: list[pd.DataFrame]) -> go.Figure:
-    """Each is stretched to the same length: recording slows a step, so the times don't compare.
+    """Scales all timelines to the same width, since recording slows a step and the times aren't comparable.
 
-    A prediction has no times. Then all are laid out by the bytes allocated so far.
+    A prediction has no times. If one is included, the x axis is the bytes allocated so far.
     """
     has_times = all(rows["time_us"].notna().all() for rows in timelines)
     unit, scale = style.size_scale(max(rows["allocated_bytes"].max() for rows in timelines))
     colours, traces, drawn = style.colours(run.meta["backends"]), [], set()
     for rows in (rows.reset_index(drop=True) for rows in timelines):
-        kept, label, source = notable_moments(rows, _MOST_STRETCHES), rows["backend"][0], rows["source"][0]
+        kept, label, source = notable_moments(rows, _MOST_BUCKETS), rows["backend"][0], rows["source"][0]
         so_far = rows["size_bytes"].clip(lower=0).cumsum()
         so_far -= so_far[kept[0]]
         progress = rows["time_us"] if has_times else so_far
@@ -120,7 +120,7 @@ def _over_a_step(traces: list[go.Scatter], title: str, unit: str) -> go.Figure:
 
 
 def frontier(plan: Any) -> go.Figure:
-    """A checkpoint plan's frontier: time against peak memory, predicted and, after `measure`, measured."""
+    """A checkpoint plan's frontier of time against peak memory: predicted, and measured after `measure`."""
     traces = []
     strategies = plan.frontier.groupby("strategy", sort=False)
     for (strategy, rows), colour in zip(strategies, style.SPARE_COLOURS, strict=False):
@@ -139,7 +139,7 @@ def frontier(plan: Any) -> go.Figure:
         height=380,
         legend=style.LEGEND_ABOVE,
         xaxis=style.value_axis("peak memory in MiB (the line is the limit)"),
-        yaxis=style.value_axis("ms a step"),
+        yaxis=style.value_axis("ms per step"),
     )
     return figure.add_vline(
         x=plan.memory_limit / 2**20, line={"color": style.INK, "dash": "dash", "width": 1.2}

@@ -1,4 +1,4 @@
-"""Backends side by side: in the pieces of a run, and over several runs."""
+"""Bar charts that compare backends, across the subgraphs of one run or across several runs."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from workbench.analysis.totals import time_column
 from workbench.errors import unknown_name
 from workbench.record.schema import records
 from workbench.views import sheets
+from workbench.views.click_targets import click_target
 from workbench.views.figures import style
-from workbench.views.picks import pick
 from workbench.views.sheets.columns import Row, result_of
 
 if TYPE_CHECKING:
     from workbench.analysis.comparison import ComparisonTable
 
 Rows = Sequence[tuple[str, Mapping[str, Row]]]
-"""Titles, each with its measurements by backend."""
+"""The rows of a chart. Each has a title, and its measurements by backend."""
 _LONGEST_LABEL = 44
 _PHASES = ("forward", "backward")
 _WHOLE_TITLES = {"step": "whole step", "graphs": "unsplit graphs", "parts": "sum of parts (estimate)"}
@@ -37,26 +37,28 @@ class _Measure:
 
 
 _MEASURES = {
-    "ratio": _Measure("ratio", "time over {baseline}, with 95% interval", "{:.2f}".format, lambda _: ("", 1)),
-    "time": _Measure("time_us", "{unit} in a step", units.duration, style.time_scale),
-    "throughput": _Measure("items_per_s", "items a second", units.rate, lambda _: ("", 1)),
+    "ratio": _Measure(
+        "ratio", "time relative to {baseline}, with 95% interval", "{:.2f}".format, lambda _: ("", 1)
+    ),
+    "time": _Measure("time_us", "{unit} per step", units.duration, style.time_scale),
+    "throughput": _Measure("items_per_s", "items per second", units.rate, lambda _: ("", 1)),
     "memory": _Measure("peak_bytes", "peak memory in {unit}", units.size, style.size_scale),
-    "compile": _Measure("compile_s", "seconds of compiling", units.seconds, lambda _: ("", 1)),
+    "compile": _Measure("compile_s", "compile time in seconds", units.seconds, lambda _: ("", 1)),
 }
 
 
 def backends(
     run: AnalyzedRun, measure: str = "ratio", *, phase: str | None = None, pieces: int = 24
 ) -> go.Figure:
-    """The whole step, then the costliest `pieces`, under each backend.
+    """The whole step and the costliest subgraphs under each backend. `pieces` limits the subgraph rows.
 
-    `measure` is `ratio` (time over the baseline's, with 95% intervals), `time`, `memory` or `compile`.
+    `measure` is `ratio` (time relative to the baseline, with 95% intervals), `time`, `memory` or `compile`.
     """
     run = run.rank()
     _require("measure", measure, [name for name in _MEASURES if name != "throughput"])
     _require("phase", phase or "forward", _PHASES)
     labels: list[str] = run.meta["backends"]
-    rows, left_out = _pieces(run, phase, pieces)
+    rows, left_out = _subgraph_rows(run, phase, pieces)
     shown = labels[1:] if measure == "ratio" else labels
     if not (shown and rows):
         needs = "two backends" if measure == "ratio" else "a backend"
@@ -68,7 +70,7 @@ def backends(
         ticks = [f"{tick} · {time}" for tick, time in zip(ticks, times, strict=True)]
     if phase is None:
         ticks[0] = f"<b>{ticks[0]}</b>"
-    figure = _grouped_bars(rows, ticks, shown, style.colours(labels), _MEASURES[measure], f"{baseline}'s")
+    figure = _grouped_bars(rows, ticks, shown, style.colours(labels), _MEASURES[measure], baseline)
     if left_out:
         figure.layout.xaxis.title.text += f"<br>{left_out} cheaper rows are left out"
     if measure == "ratio":
@@ -78,18 +80,18 @@ def backends(
 
 
 def comparison(compared: ComparisonTable, measure: str = "time") -> go.Figure:
-    """Runs by backends. `measure` is `time`, `throughput`, `memory`, `compile` or `ratio`."""
+    """Compares runs, by backend. `measure` is `time`, `throughput`, `memory`, `compile` or `ratio`."""
     _require("measure", measure, list(_MEASURES))
     rows: dict[str, dict[str, Row]] = {label: {} for label in compared.labels}
     for row in records(compared.table):
         rows[row["run"]][row["backend"]] = row
     if compared.table[_MEASURES[measure].column].isna().all():
-        hint = " Profile with items_per_step." * (measure == "throughput")
-        return style.empty(f"None of these runs has this figure.{hint}")
+        hint = " Profile with items_per_step." if measure == "throughput" else ""
+        return style.empty(f"None of these runs has this measurement.{hint}")
     labels = compared.table["backend"].unique().tolist()
     ticks = [style.escape(label, 60) for label in rows]
     colours = style.colours(labels)
-    return _grouped_bars(list(rows.items()), ticks, labels, colours, _MEASURES[measure], "the baseline's")
+    return _grouped_bars(list(rows.items()), ticks, labels, colours, _MEASURES[measure], "the baseline")
 
 
 def _require(kind: str, name: str, known: Sequence[str]) -> None:
@@ -97,30 +99,36 @@ def _require(kind: str, name: str, known: Sequence[str]) -> None:
         raise unknown_name(kind, name, known)
 
 
-def _pieces(run: AnalyzedRun, phase: str | None, most: int) -> tuple[Rows, int]:
-    """Also the number of cheaper rows that don't fit."""
+def _subgraph_rows(run: AnalyzedRun, phase: str | None, most: int) -> tuple[Rows, int]:
+    """Returns the chart's rows, and the number of cheaper rows that were left out."""
     totals = records(run.totals)
     if not totals or run.graphs.empty:
         return [], 0
     whole = {row["backend"]: {**row, "time_us": row[time_column(row)]} for row in totals}
-    pieces: dict[tuple[str, str], dict[str, Row]] = {}
+    subgraphs: dict[tuple[str, str], dict[str, Row]] = {}
     for row in sheets.run.distinct_timings(run):
         if phase in (None, row["phase"]):
             time_us = row["median_us"] and row["median_us"] * row["calls"]
-            pieces.setdefault((row["title"], row["phase"]), {})[row["backend"]] = {**row, "time_us": time_us}
-    # By the baseline's time, or where it has none, by the next backend's.
+            subgraphs.setdefault((row["title"], row["phase"]), {})[row["backend"]] = {
+                **row,
+                "time_us": time_us,
+            }
+    # Rows are sorted by the baseline's time, or by the next backend's if the baseline has none.
     ranked = sorted(
-        pieces, key=lambda key: -next(filter(None, (r["time_us"] for r in pieces[key].values())), 0)
+        subgraphs, key=lambda key: -next(filter(None, (r["time_us"] for r in subgraphs[key].values())), 0)
     )
     rows: Rows = [
-        (f"{units.shortened(title, _LONGEST_LABEL)}, {name}", pieces[title, name])
+        (f"{units.shortened(title, _LONGEST_LABEL)}, {name}", subgraphs[title, name])
         for title, name in ranked[:most]
     ]
-    return [*[(_WHOLE_TITLES[totals[0]["basis"]], whole)] * (phase is None), *rows], len(ranked) - len(rows)
+    left_out = len(ranked) - len(rows)
+    if phase is None:
+        rows = [(_WHOLE_TITLES[totals[0]["basis"]], whole), *rows]
+    return rows, left_out
 
 
 def _span(row: Row, measure: _Measure) -> tuple[float, float, float] | None:
-    """A value with its interval. That of a time is its ratio's, to scale."""
+    """Returns (value, low, high). The interval of a time is the interval of its ratio, scaled to the time."""
     value = row[measure.column]
     if value is None or (measure.column == "time_us" and row["status"] != "ok"):
         return None
@@ -150,7 +158,7 @@ def _grouped_bars(
     traces = []
     for label in labels:
         drawn = [(y, row, span) for y, row, span in placed if span and row["backend"] == label]
-        whiskers = {
+        error_bars = {
             "array": [(high - value) / scale for *_, (value, _, high) in drawn],
             "arrayminus": [(value - low) / scale for *_, (value, low, _) in drawn],
             "visible": any(low != high for *_, (_, low, high) in drawn),
@@ -162,15 +170,15 @@ def _grouped_bars(
             y=[y for y, *_ in drawn],
             width=0.72 / most,
             marker_color=colours[label],
-            error_x={**whiskers, "color": "#a9aeb5", "thickness": 1.6, "width": 2},
-            customdata=[pick(row, folded=True) for _, row, _ in drawn],
+            error_x={**error_bars, "color": "#a9aeb5", "thickness": 1.6, "width": 2},
+            customdata=[click_target(row, folded=True) for _, row, _ in drawn],
             hovertext=[_hover(row) for _, row, _ in drawn],
             hoverinfo="text",
         )
         traces.append(bars)
     line = {"color": style.INK, "dash": "dash", "width": 1.2}
     at_one = {"type": "line", "x0": 1, "x1": 1, "y0": 0, "y1": 1, "yref": "paper", "line": line}
-    end = 1.14 * max(longest / scale, is_ratio)
+    end = 1.14 * max(longest / scale, 1 if is_ratio else 0)
     title = measure.title.format(unit=unit, baseline=baseline)
     return style.figure_of(
         traces,
@@ -181,18 +189,19 @@ def _grouped_bars(
         showlegend=True,
         legend=style.LEGEND_ABOVE,
         annotations=[_label(y, row, span, measure, scale) for y, row, span in placed],
-        shapes=[at_one] * is_ratio,
+        shapes=[at_one] if is_ratio else [],
         xaxis=style.value_axis(title, range=[0, end], fixedrange=True),
         yaxis=style.row_axis(ticks),
     )
 
 
 def _label(y: float, row: Row, span: Any, measure: _Measure, scale: float) -> dict[str, Any]:
-    """Beside a bar, its value. In place of one, why there is none."""
+    """The text beside a bar, which is its value. If there is no bar, the text says why."""
     label = {"y": y, "xanchor": "left", "showarrow": False, "font": {"size": 11}}
     if span is not None:
-        wrong = f" ({row['status']})" * (row["status"] != "ok")
-        end = 1 if measure.column == "ratio" and 0.88 < span[2] < 1 else span[2] / scale  # past the line at 1
+        wrong = f" ({row['status']})" if row["status"] != "ok" else ""
+        # A label that would cross the dashed line at 1 is moved past it.
+        end = 1 if measure.column == "ratio" and 0.88 < span[2] < 1 else span[2] / scale
         return {**label, "x": end, "xshift": 2, "text": measure.show(span[0]) + wrong}
     why = "not measured" if row["status"] == "ok" and measure.column != "ratio" else result_of(row)
     reason = {"hovertext": style.escape(row["error"], 160)} if row["error"] else {}
@@ -202,7 +211,7 @@ def _label(y: float, row: Row, span: Any, measure: _Measure, scale: float) -> di
 def _hover(row: Row) -> str:
     lines = [f"{style.escape(row['backend'])}: {row['verdict'] or row['status']}"]
     if row["time_us"] is not None:
-        lines.append(f"{units.duration(row['time_us'])} in a step")
+        lines.append(f"{units.duration(row['time_us'])} per step")
     if row["ratio"] is not None:
         lines.append(f"ratio {units.ratio(row['ratio'], row['ratio_low'], row['ratio_high'])}")
     return "<br>".join(lines)

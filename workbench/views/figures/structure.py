@@ -1,4 +1,4 @@
-"""What a model is made of: its graphs, breaks and pieces, and its nodes against the machine's limits."""
+"""Charts of a model's graphs, subgraphs and graph breaks, and the roofline chart of its nodes."""
 
 from __future__ import annotations
 
@@ -15,18 +15,19 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
 from workbench.record.run import require_backend
 from workbench.record.schema import records
+from workbench.views.click_targets import click_target
 from workbench.views.figures import style
-from workbench.views.picks import pick
 from workbench.views.sheets.columns import Row, place
 
 _MOST_ROWS, _MOST_NODES = 40, 2000
-_CUT = {"color": "rgba(255, 255, 255, 0.85)", "width": 1.5}
+_DIVIDER = {"color": "rgba(255, 255, 255, 0.85)", "width": 1.5}
 
 
 def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
-    """A row for each graph, cut into its pieces, and one for each break. All are sized by time in a step.
+    """One row for each graph, divided into its subgraphs, and one for each graph break.
 
-    The time is the baseline's, or `backend`'s. If nothing was timed, pieces are sized by their nodes.
+    Bars are sized by time per step, under `backend` or else the baseline. If nothing was timed, subgraphs are
+    sized by their number of nodes.
     """
     run = run.rank()
     require_backend(run, backend)
@@ -34,18 +35,18 @@ def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
         return style.empty("No graph was captured.")
     backend = backend or next(iter(run.meta["backends"]), "eager")
     times_us = _times_us(run, backend)
-    pieces: dict[str, list[Row]] = {}
+    subgraphs: dict[str, list[Row]] = {}
     for row in records(run.subgraphs):
         time_us = times_us.get(row["subgraph"])
         size = (time_us or 0) if times_us else row["nodes"]
-        pieces.setdefault(row["graph"], []).append({**row, "time_us": time_us, "size": size})
-    for row in records(run.graphs):  # A run that ended early has cut none.
+        subgraphs.setdefault(row["graph"], []).append({**row, "time_us": time_us, "size": size})
+    for row in records(run.graphs):  # A run that ended early may not have split its graphs.
         whole = {"subgraph": None, "label": row["function"], "reason": None, "time_us": None}
-        pieces.setdefault(row["graph"], [{**row, **whole, "size": 0 if times_us else row["nodes"]}])
+        subgraphs.setdefault(row["graph"], [{**row, **whole, "size": 0 if times_us else row["nodes"]}])
     every = [
-        {**row, "size": sum(piece["size"] for piece in pieces.get(row["graph"], ()))}
+        {**row, "size": sum(subgraph["size"] for subgraph in subgraphs.get(row["graph"], ()))}
         if "graph" in row
-        else {**row, "size": (row["cost_us"] or 0) * bool(times_us)}
+        else {**row, "size": (row["cost_us"] or 0) if times_us else 0}
         for row in _in_order(records(run.graphs), records(run.breaks))
     ]
     kept = sorted(sorted(range(len(every)), key=lambda n: -every[n]["size"])[:_MOST_ROWS])
@@ -53,27 +54,32 @@ def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
     longest = max(row["size"] for row in rows) or 1
     unit, scale = style.time_scale(longest) if times_us else ("", 1)
     segments = [
-        (y, start, piece)
+        (y, start, subgraph)
         for y, row in enumerate(rows)
-        for own in [pieces.get(row.get("graph", ""), [])]
-        for piece, start in zip(own, itertools.accumulate((p["size"] for p in own), initial=0), strict=False)
+        for own in [subgraphs.get(row.get("graph", ""), [])]
+        for subgraph, start in zip(
+            own, itertools.accumulate((p["size"] for p in own), initial=0), strict=False
+        )
     ]
     breaks = [(y, row) for y, row in enumerate(rows) if "graph" not in row]
     traces = [
         go.Bar(
             name=f"subgraphs under {style.escape(backend)}" if times_us else "subgraphs",
             orientation="h",
-            x=[piece["size"] / scale for *_, piece in segments],
+            x=[subgraph["size"] / scale for *_, subgraph in segments],
             base=[start / scale for _, start, _ in segments],
             y=[y for y, *_ in segments],
             width=0.8,
-            marker={"color": style.colours(run.meta["backends"] or [backend])[backend], "line": _CUT},
-            text=[style.escape(_last_parts(piece["label"]), 30) for *_, piece in segments],
+            marker={"color": style.colours(run.meta["backends"] or [backend])[backend], "line": _DIVIDER},
+            text=[style.escape(_short_label(subgraph["label"]), 30) for *_, subgraph in segments],
             textposition="inside",
             insidetextanchor="middle",
             textangle=0,
-            customdata=[pick({**piece, "backend": backend if times_us else None}) for *_, piece in segments],
-            hovertext=[_about_piece(piece) for *_, piece in segments],
+            customdata=[
+                click_target({**subgraph, "backend": backend if times_us else None})
+                for *_, subgraph in segments
+            ],
+            hovertext=[_hover_text(subgraph) for *_, subgraph in segments],
             hoverinfo="text",
         ),
         go.Bar(
@@ -83,17 +89,17 @@ def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
             y=[y for y, _ in breaks],
             width=0.5,
             marker={"color": style.BAD, "line": {"color": style.BAD, "width": 2}},
-            customdata=[pick(row) for _, row in breaks],
+            customdata=[click_target(row) for _, row in breaks],
             hovertext=[style.escape(row["summary"] or row["reason"] or "") for _, row in breaks],
             hoverinfo="text",
             showlegend=bool(breaks),
         ),
     ]
-    phases = ", forward and backward" * bool((run.timings["phase"] == "backward").any())
-    title = f"{unit} in a step{phases}" if times_us else "FX nodes (nothing was timed)"
+    phases = ", forward and backward" if (run.timings["phase"] == "backward").any() else ""
+    title = f"{unit} per step{phases}" if times_us else "FX nodes (nothing was timed)"
     if len(every) > len(rows):
         title += f"<br>{len(every) - len(rows)} cheaper rows are left out"
-    # A break's reason stands beside its bar, and needs room.
+    # The axis is extended to leave room for each break's reason, which is written beside its bar.
     end = max([1.14 * longest, *(2.5 * row["size"] for _, row in breaks)])
     beside = {"xanchor": "left", "xshift": 4, "showarrow": False, "font": {"size": 11}}
     return style.figure_of(
@@ -105,7 +111,7 @@ def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
         showlegend=True,
         legend=style.LEGEND_ABOVE,
         annotations=[
-            {**beside, "x": row["size"] / scale, "y": y, "text": _beside(row, pieces, bool(times_us))}
+            {**beside, "x": row["size"] / scale, "y": y, "text": _bar_label(row, subgraphs, bool(times_us))}
             for y, row in enumerate(rows)
         ],
         xaxis=style.value_axis(title, range=[0, end / scale]),
@@ -114,7 +120,7 @@ def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
 
 
 def _times_us(run: AnalyzedRun, backend: str) -> dict[str, float]:
-    """Of the subgraphs whose every phase was timed."""
+    """The time per step of each subgraph whose phases were all timed."""
     rows = weighted_timings(run.timings[run.timings["backend"] == backend], run.subgraphs)
     times_us = (rows["median_us"] * rows["calls"].astype(float)).where(rows["status"] == "ok")
     is_whole = times_us.notna().groupby(rows["subgraph"]).all()
@@ -124,7 +130,7 @@ def _times_us(run: AnalyzedRun, backend: str) -> dict[str, float]:
 
 
 def _in_order(graphs: list[dict[str, Any]], breaks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A break follows the graph that starts nearest above it, or above its caller."""
+    """Puts each break after the graph that starts nearest above it in the source, or above its caller."""
 
     def follows(row: Row) -> int:
         for file, line in ((row["file"], row["line"]), (row["caller_file"], row["caller_line"])):
@@ -141,8 +147,8 @@ def _in_order(graphs: list[dict[str, Any]], breaks: list[dict[str, Any]]) -> lis
     return [row for _, row in sorted(ranked, key=lambda entry: entry[0])]
 
 
-def _last_parts(label: str) -> str:
-    """`model.layers.3 to model.norm` is `layers.3 to norm`."""
+def _short_label(label: str) -> str:
+    """For example, `model.layers.3 to model.norm` becomes `layers.3 to norm`."""
     return re.sub(r"(?:\w+\.)+(?=[A-Za-z_])", "", label)
 
 
@@ -151,26 +157,32 @@ def _title(row: Row) -> str:
     return style.escape(" · ".join(filter(None, [name, place(row)])), 56)
 
 
-def _beside(row: Row, pieces: Mapping[str, list[Row]], is_timed: bool) -> str:
+def _bar_label(row: Row, subgraphs: Mapping[str, list[Row]], is_timed: bool) -> str:
     if "graph" not in row:
-        cost = f"{units.duration(row['cost_us'])} · " * (row["cost_us"] is not None)
+        cost = f"{units.duration(row['cost_us'])} · " if row["cost_us"] is not None else ""
         return cost + style.escape(row["summary"] or row["reason"] or "", 60)
     if not is_timed:
         return f"{row['size']:,}"
-    untimed = sum(piece["time_us"] is None for piece in pieces.get(row["graph"], ()))
-    parts = [units.duration(row["size"])] * bool(row["size"]) + [f"{untimed} not timed"] * bool(untimed)
+    untimed = sum(subgraph["time_us"] is None for subgraph in subgraphs.get(row["graph"], ()))
+    parts = [units.duration(row["size"])] if row["size"] else []
+    if untimed:
+        parts.append(f"{untimed} not timed")
     return "<br>".join(parts)
 
 
-def _about_piece(piece: Row) -> str:
-    counts = f"{units.counted(piece['nodes'], 'node')}, {units.counted(piece['calls'], 'call')}"
-    time = f", {units.duration(piece['time_us'])}" * (piece["time_us"] is not None)
-    lines = f"{piece['subgraph'] or piece['graph']} {piece['label']}", piece["reason"] or "", counts + time
+def _hover_text(subgraph: Row) -> str:
+    counts = f"{units.counted(subgraph['nodes'], 'node')}, {units.counted(subgraph['calls'], 'call')}"
+    time = f", {units.duration(subgraph['time_us'])}" if subgraph["time_us"] is not None else ""
+    lines = (
+        f"{subgraph['subgraph'] or subgraph['graph']} {subgraph['label']}",
+        subgraph["reason"] or "",
+        counts + time,
+    )
     return "<br>".join(map(style.escape, lines))
 
 
 def roofline(run: AnalyzedRun) -> go.Figure:
-    """Each node that has FLOPs, run eagerly, under the best that this machine did. Area is time."""
+    """Each node with FLOPs, run eagerly, against this machine's limits. A point's area shows its time."""
     run = run.rank()
     table = with_places(run.rollup("node"), run.nodes)
     table = table.assign(time_us=table[["fwd_us", "bwd_us"]].sum(axis=1))
@@ -190,7 +202,7 @@ def roofline(run: AnalyzedRun) -> go.Figure:
             y=(group["flops_per_s"] / 1e9).tolist(),
             mode="markers",
             marker={"size": sizes.tolist(), "color": colour, "opacity": 0.75},
-            customdata=[pick(row) for row in rows],
+            customdata=[click_target(row) for row in rows],
             hovertext=[
                 f"{style.escape(row['module'] or row['subgraph'])}: {style.escape(row['node'])}<br>"
                 f"{units.duration(row['time_us'])}, {units.flops(row['flops_per_s'])}/s"
@@ -215,6 +227,6 @@ def roofline(run: AnalyzedRun) -> go.Figure:
         height=360,
         showlegend=True,
         legend=style.LEGEND_ABOVE,
-        xaxis=style.value_axis("FLOP for each byte moved", **log),
+        xaxis=style.value_axis("FLOP per byte moved", **log),
         yaxis=style.value_axis("GFLOP/s", **log),
     )

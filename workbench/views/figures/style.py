@@ -1,4 +1,4 @@
-"""What all figures share: colours, escaping, and a look that reads on light and dark."""
+"""The style that all figures share: colours, escaping, and a layout for both light and dark themes."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from workbench import units
 
 INK, GRID = "#7f858c", "rgba(127, 133, 140, 0.25)"
-# From the palettes of Okabe and Ito and of Paul Tol, which colour-blind readers can tell apart.
+# The colours come from the palettes of Okabe and Ito and of Paul Tol, which suit colour-blind readers.
 GOOD, BAD = "#009e73", "#d55e00"
 SPARE_COLOURS = ("#44aa99", "#aa4499", "#b5a800", "#cc6677", "#228833", "#33bbee")
 _COLOURS = {
@@ -43,7 +43,7 @@ LEGEND_ABOVE = {
 
 
 def colours(labels: Iterable[str]) -> dict[str, str]:
-    """A backend has the same colour in every run, unless another in this run has taken it."""
+    """Gives each backend the same colour in every run, unless another backend in this run already has it."""
     labels = list(labels)
     chosen = {label: _COLOURS[label] for label in labels if label in _COLOURS}
     for label in (label for label in dict.fromkeys(labels) if label not in _COLOURS):
@@ -54,7 +54,7 @@ def colours(labels: Iterable[str]) -> dict[str, str]:
 
 
 def escape(text: str, longest: int = 120) -> str:
-    """Plotly reads some HTML tags in labels."""
+    """Shortens and escapes a label, because plotly interprets some HTML tags."""
     return html.escape(units.shortened(units.printable(text), longest), quote=False)
 
 
@@ -70,7 +70,7 @@ def size_scale(largest_bytes: float) -> tuple[str, float]:
 
 
 def row_axis(titles: Sequence[str]) -> dict[str, Any]:
-    """Rows from the top down. They are numbered, so that titles may repeat or look like dates."""
+    """A y axis with rows from top to bottom. It is numeric, so titles may repeat or look like dates."""
     return {
         "tickvals": list(range(len(titles))),
         "ticktext": list(titles),

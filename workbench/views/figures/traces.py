@@ -1,4 +1,4 @@
-"""Traces, and what changed between two."""
+"""Charts of a trace, and of the differences between two traces."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from workbench.analysis.operators import costliest
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import require_backend
 from workbench.record.schema import records
+from workbench.views.click_targets import click_target
 from workbench.views.figures import style
-from workbench.views.picks import pick
 from workbench.views.sheets.columns import Row
 
 if TYPE_CHECKING:
@@ -43,17 +43,17 @@ def changes(diff: DiffTables) -> go.Figure:
     bars = go.Bar(
         x=[delta_us / 1000 for delta_us in deltas_us],
         marker_color=[
-            style.INK if not pick(row) else style.BAD if delta_us > 0 else style.GOOD
+            style.INK if not click_target(row) else style.BAD if delta_us > 0 else style.GOOD
             for row, delta_us in zip(rows, deltas_us, strict=True)
         ],
     )
     sides = f"from {style.escape(diff.a, 50)} to {style.escape(diff.b, 50)}"
-    title = f"ms{' a step' * per_step}, {sides} (left is faster)"
+    title = f"{'ms per step' if per_step else 'ms'}, {sides} (left is faster)"
     return _ranking(bars, rows, names, [units.change(delta_us) for delta_us in deltas_us], title)
 
 
 def operators(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
-    """The operators and kernels with the most self time, over all steps. By default the first backend's."""
+    """The operators and kernels with the most self time over all steps. `backend` defaults to the first."""
     require_backend(run, backend)
     rows = records(costliest(run.rank().ops, _MOST_BARS, backend))
     if not rows:
@@ -75,7 +75,7 @@ def _ranking(
     bars.update(
         orientation="h",
         y=list(range(len(rows))),
-        customdata=[pick(row) for row in rows],
+        customdata=[click_target(row) for row in rows],
         hovertext=[f"{style.escape(name)}<br>{amount}" for name, amount in zip(names, amounts, strict=True)],
         hoverinfo="text",
     )
@@ -97,7 +97,7 @@ def _ranking(
 
 
 def timeline(run: AnalyzedRun, backend: str | None = None, *, rank_id: int | None = None) -> go.Figure:
-    """A trace's 3,000 longest events, which is what plotly can zoom. The workbench's own timeline has all."""
+    """A trace's 3,000 longest events, which is the most that plotly can zoom. The Trace tab has them all."""
     require_backend(run, backend)
     events = (run.rank(rank_id) if "imported" not in run.meta else run).events
     for column, wanted in (("backend", backend), ("rank_id", rank_id)):
@@ -125,12 +125,12 @@ def timeline(run: AnalyzedRun, backend: str | None = None, *, rank_id: int | Non
         )
         for kind, rows in pd.concat(parts).groupby("kind", sort=False)
     ]
-    left_out = f" (the {_MOST_EVENTS:,} longest of {len(events):,} events)" * (len(events) > _MOST_EVENTS)
+    left_out = f" (the {_MOST_EVENTS:,} longest of {len(events):,} events)"
     return style.figure_of(
         traces,
         height=110 + 14 * tops[-1],
         barmode="overlay",
         legend=style.LEGEND_ABOVE,
-        xaxis=style.value_axis(f"ms{left_out}"),
+        xaxis=style.value_axis(f"ms{left_out}" if len(events) > _MOST_EVENTS else "ms"),
         yaxis={**style.row_axis(titles), "tickvals": tops[:-1], "range": [tops[-1] - 1, -1]},
     )

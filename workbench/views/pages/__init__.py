@@ -1,1 +1,1 @@
-"""The workbench's views as plain data. The script in `app/` draws them, in the widget and in the report."""
+"""Builds the views as plain data. The JavaScript in `app/` draws them, in the widget and in the report."""

@@ -1,4 +1,4 @@
-"""The view of what each piece costs under each backend."""
+"""The Backends tab: what each subgraph costs under each backend."""
 
 from __future__ import annotations
 
@@ -15,35 +15,33 @@ from workbench.views.pages.site import Site
 from workbench.views.sheets.columns import Row, Sheet, words
 
 _MEASURES = {
-    "ratio": "Time over the baseline's",
+    "ratio": "Time relative to the baseline",
     "time": "Time",
     "memory": "Memory",
     "compile": "Compile time",
 }
 _EXPLAINED = {
-    "ratio": "Beside each piece is its time in a step under the baseline. Whiskers are 95% intervals.",
-    "time": "Each piece's time by its calls in a step. Whiskers are its ratio's 95% interval, to scale.",
-    "memory": "The whole step's peak counts parameters and inputs. A piece's is what that phase adds.",
-    "compile": "Equal pieces are compiled once.",
+    "ratio": "Each subgraph is labelled with its baseline time per step. Error bars are 95% intervals.",
+    "time": "A bar totals a subgraph's calls in one step. Error bars are its ratio's 95% interval, scaled.",
+    "memory": "The whole step's peak includes parameters and inputs. A subgraph's is what its phase adds.",
+    "compile": "Identical subgraphs are compiled once.",
 }
 
 
 def backends_view(site: Site, run: AnalyzedRun) -> View:
     if not is_profiled(run):
         return [
-            blocks.note(
-                "The workbench timed no backends in this run. For that, use wb.profile or %workbench."
-            )
+            blocks.note("No backend was timed in this run. To time backends, use wb.profile or %workbench.")
         ]
     if run.timings.empty:
         why = "No graph was measured" if run.meta["backends"] else "This run has no backends"
         return [
             blocks.note(
-                f"{why}, so there is nothing to compare. The summary and the graphs say what was seen."
+                f"{why}, so there is nothing to compare. The Summary and Graphs tabs show what was captured."
             )
         ]
-    measures = list(_MEASURES)[not summary.has_ratios(run) :]
-    phases = [None, *["forward", "backward"] * bool((run.timings["phase"] == "backward").any())]
+    measures = [name for name in _MEASURES if name != "ratio" or summary.has_ratios(run)]
+    phases = [None, "forward", "backward"] if (run.timings["phase"] == "backward").any() else [None]
 
     def drawn(measure: int, phase: int = 0) -> View:
         name = measures[measure]
@@ -54,7 +52,8 @@ def backends_view(site: Site, run: AnalyzedRun) -> View:
         ]
 
     controls = [blocks.control("Show", map(_MEASURES.__getitem__, measures))]
-    controls += [blocks.control("Phase", [name or "both" for name in phases])] * (len(phases) > 1)
+    if len(phases) > 1:
+        controls.append(blocks.control("Phase", [name or "both" for name in phases]))
     offered = itertools.product(*(range(len(control["options"])) for control in controls))
     return [
         blocks.choice(site, controls, offered, drawn),
@@ -63,17 +62,17 @@ def backends_view(site: Site, run: AnalyzedRun) -> View:
         *blocks.section(
             "Subgraphs by backend",
             sheets.run.timings(run, in_full=True),
-            "×4 marks four equal pieces, measured once.",
+            "×4 marks four identical subgraphs, which were measured once.",
             folded=True,
         ),
-        *blocks.section("Cuts, checkpoints and the best mix", sheets.run.contrasts(run)),
+        *blocks.section("Splitting, checkpointing and the best mix of backends", sheets.run.contrasts(run)),
         *blocks.section("Compile time by phase", sheets.compiles.phases(run)),
     ]
 
 
 def _failures(run: AnalyzedRun) -> Sheet:
     """One row for each backend and reason."""
-    whole = [{**row, "title": "the whole"} for row in records(run.totals) if row["basis"] == "step"]
+    whole = [{**row, "title": "the whole step"} for row in records(run.totals) if row["basis"] == "step"]
     groups: dict[tuple[str, ...], list[Row]] = {}
     for row in [*sheets.run.distinct_timings(run), *whole]:
         if row["status"] != "ok":
@@ -92,5 +91,5 @@ def _startup(run: AnalyzedRun) -> str:
         for name, s in run.meta.get("backend_startup_s", {}).items()
         if s > 0.1
     ]
-    besides = f" Not counted is what a backend needs once to start: {', '.join(times)}." * bool(times)
-    return f"Compile time over the saving in a step, with the 95% interval.{besides}"
+    besides = f" It leaves out each backend's one-time start-up: {', '.join(times)}." if times else ""
+    return f"The step count is compile time divided by the saving per step, with its 95% interval.{besides}"

@@ -10,9 +10,9 @@ from typing import Any
 import plotly.graph_objects as go
 
 from workbench import units
+from workbench.views.click_targets import click_target
 from workbench.views.figures import style
 from workbench.views.pages.site import Site
-from workbench.views.picks import pick
 from workbench.views.sheets.columns import Row, Sheet
 
 Block = dict[str, Any]
@@ -28,7 +28,7 @@ def heading(text: str, about: str = "") -> Block:
 
 
 def chart(figure: go.Figure, label: str) -> Block:
-    """A figure with nothing to draw says why."""
+    """A figure without data becomes a note that says why it is empty."""
     if not figure.data:
         return note(figure.layout.annotations[0].text)
     return {"type": "chart", "label": label, "figure": json.loads(figure.to_json())}
@@ -43,18 +43,18 @@ def table(sheet: Sheet, *, folded: bool = False) -> Block:
         {"title": c.title, "numeric": c.numeric, "sorts": not c.numeric or c.value is not None}
         for c in sheet.columns
     ]
-    picks = [pick(row, folded=folded) for row in sheet.records]
+    targets = [click_target(row, folded=folded) for row in sheet.records]
     return {
         "type": "table",
         "columns": columns,
         "rows": sheet.rows,
         "values": [[value(column, row) for column in sheet.columns] for row in sheet.records],
-        "picks": [found if found.keys() & {"subgraph", "file", "op"} else None for found in picks],
+        "clickTargets": [found if found.keys() & {"subgraph", "file", "op"} else None for found in targets],
     }
 
 
 def section(title: str, sheet: Sheet, about: str = "", *, otherwise: str = "", folded: bool = False) -> View:
-    """Without rows, it is the line `otherwise`, or nothing."""
+    """A heading and a table. Without rows, the note `otherwise` replaces the table, or nothing is shown."""
     if sheet.rows:
         return [heading(title, about), table(sheet, folded=folded)]
     return [heading(title), note(otherwise)] if otherwise else []
@@ -74,12 +74,14 @@ def findings(rows: Sequence[Row], shown: int) -> View:
         return {
             "type": "findings",
             "rows": texts,
-            "picks": [pick(row) if row["file"] else None for row in part],
+            "clickTargets": [click_target(row) if row["file"] else None for row in part],
         }
 
     rest = rows[shown:]
-    more = units.counted(len(rest), "more finding")
-    return [block(rows[:shown])] * bool(rows) + [fold(more, [block(rest)])] * bool(rest)
+    view = [block(rows[:shown])] if rows else []
+    if rest:
+        view.append(fold(units.counted(len(rest), "more finding"), [block(rest)]))
+    return view
 
 
 def control(label: str, options: Iterable[str], selected: int = 0) -> dict[str, Any]:
@@ -93,7 +95,7 @@ def choice(
     make: Callable[..., View],
     otherwise: str = "",
 ) -> Block:
-    """Menus over a view. `make` gets the position chosen in each, if that combination is `offered`."""
+    """Menus that switch a view. `make` gets the index chosen in each menu, for combinations in `offered`."""
     targets = {",".join(map(str, at)): site.link(lambda at=at: make(*at)) for at in offered}  # type: ignore[misc]
     return {"type": "choice", "controls": controls, "targets": targets, "otherwise": otherwise}
 
@@ -105,6 +107,6 @@ def one_of(site: Site, label: str, options: Sequence[str], make: Callable[[int],
 
 
 def page(title: str, about: str, tabs: Mapping[str, str], backends: Iterable[str], **more: Any) -> Block:
-    """`tabs` gives the address of each view, by its title."""
+    """`tabs` maps each tab's title to the address of its view."""
     colours = list(style.colours(backends).items())
     return {"title": title, "about": about, "tabs": list(tabs.items()), "colours": colours, **more}

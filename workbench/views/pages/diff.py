@@ -1,4 +1,4 @@
-"""The view of what changed between two backends, ranks or runs."""
+"""The Trace diff tab: what changed between two backends, ranks or runs."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.record import store
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
-from workbench.views.pages import blocks, index, trace
+from workbench.views.pages import blocks, run_index, trace
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.site import Exportable, Site
 
@@ -39,14 +39,14 @@ def diff_page(site: Site, diff: DiffTables) -> str:
 
 
 def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
-    """Any two of the run's backends or ranks; with a kernel, also one of them and another stored run."""
+    """Offers a diff of any two backends or ranks. With a kernel, it also offers other stored runs."""
     backends = [_Option(name, run, name) for name in run.meta["backends"]] or [_Option(run.name, run, None)]
     ranks = [n for n in whole.meta.get("ranks", ()) if n not in whole.meta.get("missing_ranks", ())]
     ranks = ranks[: _MOST_RANKS if site.is_live else _MOST_RANKS_IN_A_REPORT] if len(ranks) > 1 else []
     groups = [
         backends,
         [_Option(f"rank {n}", whole, n) for n in ranks],
-        list(_others(whole) if site.is_live else ()),
+        list(_other_runs(whole) if site.is_live else ()),
     ]
     options = list(itertools.chain(*groups))
     edges = itertools.pairwise(itertools.accumulate(map(len, groups), initial=0))
@@ -66,18 +66,18 @@ def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
     hint = (
         "Pick two backends or two ranks, or this run and another."
         if site.is_live
-        else "This report lacks that pair."
+        else "This report doesn't include that pair."
     )
     return [blocks.choice(site, controls, offered, make, hint)]
 
 
 def _pairs(site: Site, positions: range) -> list[tuple[int, ...]]:
-    """A report of many has only the changes from the first."""
+    """The pairs to offer. With many options, a report compares only the first with each of the others."""
     has_all = site.is_live or len(positions) <= _MOST_FOR_ALL_PAIRS
     return [pair for pair in itertools.permutations(positions, 2) if has_all or pair[0] == positions[0]]
 
 
-def _others(run: AnalyzedRun) -> Iterator[_Option]:
+def _other_runs(run: AnalyzedRun) -> Iterator[_Option]:
     found = [] if "rank_id" in run.meta else store.scan(run.path.parent, AnalyzedRun)[0]
     for other in [other for other in found if other.id != run.id][:_MOST_OTHER_RUNS]:
         for backend in other.meta.get("backends") or [None]:
@@ -105,14 +105,14 @@ def diff_view(site: Site, diff: DiffTables) -> View:
     ]
     view = [
         *_findings(diff),
-        *changes * (not diff.ops.empty),
+        *([] if diff.ops.empty else changes),
         *blocks.section(
-            "What became what",
+            "Operators and kernels, before and after",
             sheets.diff.nodes(diff.nodes.dropna(subset="nodes").head(_MOST_ROWS)),
-            "Nodes that share a kernel on either side are one row.",
+            "Nodes that share a kernel on either side are shown in one row.",
         ),
-        *blocks.section("By operator and kernel", by_op) * diff.nodes.empty,
-        *[blocks.heading("Both timelines, on one scale"), trace.timeline(tracks)] * bool(tracks),
+        *(blocks.section("By operator and kernel", by_op) if diff.nodes.empty else []),
+        *([blocks.heading("Both timelines, on one scale"), trace.timeline(tracks)] if tracks else []),
         *blocks.section("Totals", sheets.diff.summary(diff)),
         *blocks.folds({"By operator and kernel": by_op} if len(diff.nodes) else {}),
         *blocks.folds(
@@ -126,9 +126,9 @@ def diff_view(site: Site, diff: DiffTables) -> View:
                 "Environment": sheets.diff.environment(diff),
             }
         ),
-        *[blocks.fold("Changes in the code", code)] * bool(code),
+        *([blocks.fold("Changes in the code", code)] if code else []),
     ]
-    _say_whose(view, site, diff)
+    _assign_sides(view, site, diff)
     return view
 
 
@@ -137,7 +137,7 @@ def _patch(site: Site, text: str) -> Block:
 
 
 def _findings(diff: DiffTables) -> View:
-    """What limits the diff's worth is never folded away."""
+    """Findings that limit how far the diff can be trusted are always shown, never collapsed."""
     found = sheets.run.findings(diff.findings)
     limits = [row for row in found if row["severity"] != "info" or row["code"] in ("traced-once", "unpaired")]
     rest = [row for row in found if row not in limits]
@@ -145,26 +145,26 @@ def _findings(diff: DiffTables) -> View:
 
 
 def _scopes(site: Site, diff: DiffTables) -> list[dict[str, Any]]:
-    return [index.scope(site, side.run) for side in sides(diff)]
+    return [run_index.scope(site, side.run) for side in sides(diff)]
 
 
-def _say_whose(view: View, site: Site, diff: DiffTables) -> None:
-    """A row has the second run's names and lines, unless only the first has them."""
+def _assign_sides(view: View, site: Site, diff: DiffTables) -> None:
+    """Points each click target at the second run, or at the first if only that has its nodes or line."""
     first, second = (
         {**scope, "backend": side.backend}
         for scope, side in zip(_scopes(site, diff), sides(diff), strict=True)
     )
     nodes = sides(diff)[1].run.nodes[["subgraph", "node", "file", "line"]]
     known = {tuple(row.values()) for row in records(nodes)}
-    for found in _picks(view):
+    for found in _click_targets(view):
         places = {
             (found.get("subgraph"), n, found.get("file"), found.get("line")) for n in found.get("nodes", ())
         }
         found.update(first if found.pop("gone", False) or (places and not places & known) else second)
 
 
-def _picks(view: View) -> Iterator[dict[str, Any]]:
+def _click_targets(view: View) -> Iterator[dict[str, Any]]:
     for block in view:
-        yield from filter(None, block.get("picks", ()))
+        yield from filter(None, block.get("clickTargets", ()))
         yield from (found for bars in block.get("figure", {}).get("data", ()) for found in bars["customdata"])
-        yield from _picks(block.get("blocks", []))
+        yield from _click_targets(block.get("blocks", []))

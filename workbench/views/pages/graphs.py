@@ -1,4 +1,4 @@
-"""The view of what the compiler made of the code: graphs, breaks, pieces and recompiles."""
+"""The Graphs tab: the graphs, subgraphs, graph breaks and recompiles of the user's code."""
 
 from __future__ import annotations
 
@@ -14,21 +14,20 @@ def graphs_view(site: Site, run: AnalyzedRun) -> View:
     if not is_profiled(run):
         return [
             blocks.note(
-                "Dynamo wasn't watched in this run. For graphs and code, use wb.profile or %workbench."
+                "This run didn't record Dynamo's graphs. For graphs and code, use wb.profile or %workbench."
             )
         ]
     timed = run.timings.loc[run.timings["status"] == "ok", "backend"].unique().tolist()
 
     def picture(position: int) -> View:
-        return [
-            blocks.chart(figures.graphs(run, timed[position] if timed else None), "Graphs, pieces and breaks")
-        ]
+        figure = figures.graphs(run, timed[position] if timed else None)
+        return [blocks.chart(figure, "Graphs, subgraphs and breaks")]
 
     code = [blocks.heading("Code", "Click a line to find its nodes in the other panes."), {"type": "code"}]
     breaks = sheets.compiles.breaks(run)
     return [
         *(blocks.one_of(site, "Backend", timed, picture) if timed else picture(0)),
-        *code * (not run.subgraphs.empty),
+        *([] if run.subgraphs.empty else code),
         *blocks.section("Graph breaks", breaks, otherwise="None was seen."),
         *blocks.section("Recompiles", sheets.compiles.recompiles(run), otherwise="None was seen."),
         *blocks.folds(

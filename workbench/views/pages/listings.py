@@ -1,4 +1,4 @@
-"""Code as highlighted lines, each tied to the FX nodes that it stands for."""
+"""Highlights the syntax of code, and maps each line to the FX nodes that it computes."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _CLASSES = {
     Token.Name.Decorator: "name",
 }
 _MOST_HIGHLIGHTED = 400_000
-# Inductor's kernels are strings in its Python.
+# Inductor embeds its kernels as strings in the Python code that it generates.
 _KERNEL = re.compile(r"(async_compile\.(cpp|triton)\w*\([^\n]*'''\n)(.*?)(?=^''')", re.DOTALL | re.MULTILINE)
 _FX_NODE = re.compile(r"\s+(\w+)(?::| =)")
 _INDUCTOR_NODES = re.compile(r"\s*# FX nodes: (.*)")
@@ -30,15 +30,16 @@ _THUNDER_NODE = re.compile(r"\s*# <eval_with_key>[^:]*:\d+:\s+(\w+) = ")
 
 
 def listing(text: str) -> dict[str, Any]:
-    """`spans` has, for each line, the start, end and class of each coloured stretch."""
+    """Splits `text` into `lines`. Each line's `spans` give the start, end and class of its coloured parts."""
     lines = text.split("\n")
     spans: list[list[Any]] = [[] for _ in lines]
     line = column = 0
-    for kind, piece in _tokens(text) if len(text) <= _MOST_HIGHLIGHTED else ():
-        for position, part in enumerate(piece.split("\n")):
+    for kind, token in _tokens(text) if len(text) <= _MOST_HIGHLIGHTED else ():
+        for position, part in enumerate(token.split("\n")):
             if position:
                 line, column = line + 1, 0
-            end = column + len(part.encode("utf-16-le", "surrogatepass")) // 2  # as JavaScript counts
+            # JavaScript counts offsets in UTF-16 code units.
+            end = column + len(part.encode("utf-16-le", "surrogatepass")) // 2
             if kind and part.strip():
                 joins = spans[line][-2:] == [column, kind]
                 spans[line][-2 if joins else len(spans[line]) :] = (
@@ -51,7 +52,7 @@ def listing(text: str) -> dict[str, Any]:
 def _tokens(text: str) -> Iterator[tuple[str | None, str]]:
     def lexed(part: str, name: str) -> Iterator[tuple[str | None, str]]:
         tokens = get_lexer_by_name(name).get_tokens_unprocessed(part)
-        return ((_class_of(kind), piece) for _, kind, piece in tokens)
+        return ((_class_of(kind), token) for _, kind, token in tokens)
 
     done = 0
     for kernel in _KERNEL.finditer(text):
@@ -68,13 +69,17 @@ def _class_of(kind: Any) -> str | None:
 
 
 def node_marks(lines: Sequence[str], nodes: Sequence[str], *, is_fx: bool) -> dict[int, list[int]]:
-    """By line, the positions of its nodes. Equal subgraphs name their nodes differently, but in one order."""
+    """Maps each line number to the positions of that line's nodes in `nodes`.
+
+    It uses positions because identical subgraphs name their nodes differently, but keep them in the same
+    order.
+    """
     positions = {name: position for position, name in enumerate(nodes)}
     marks = {}
     for number, line in enumerate(lines):
         if is_fx:
             found, covered = _FX_NODE.match(line), 1
-        else:  # A comment above the call.
+        else:  # In generated code, a comment names the nodes of the call on the next line.
             found, covered = _INDUCTOR_NODES.match(line) or _THUNDER_NODE.match(line), 2
         if found and (own := [positions[name] for name in re.findall(r"\w+", found[1]) if name in positions]):
             marks.update(dict.fromkeys(range(number, number + covered), own))

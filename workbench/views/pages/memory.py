@@ -1,4 +1,4 @@
-"""The view of where the memory goes, and of what each node costs."""
+"""The Memory tab: where the memory goes, and what each node costs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def memory_view(site: Site, run: AnalyzedRun, plan: Any) -> View:
     view = [
         *blocks.findings(found, len(found)),
         *_timelines(site, run),
-        *blocks.section("Peaks by category", sheets.memory.peaks(run)) * ("imported" not in run.meta),
+        *([] if "imported" in run.meta else blocks.section("Peaks by category", sheets.memory.peaks(run))),
         *blocks.section("Segments at the end", sheets.memory.segments(run)),
         *blocks.section("Optimizer state", sheets.memory.optimizers(run)),
     ]
@@ -59,7 +59,7 @@ def _timelines(site: Site, run: AnalyzedRun) -> View:
         backend, source, device = keys[position]
         chart = blocks.chart(figures.memory(run, backend, source=source, device=device), "Memory over a step")
         address = site.link(lambda: _history(timeline(run.memory, backend, source, device)))
-        return [{**chart, "type": "moments", "address": address}]
+        return [{**chart, "type": "memoryTimeline", "address": address}]
 
     view = blocks.one_of(site, "Timeline", titles, stacked)
     if run.memory["backend"].nunique() > 1:
@@ -90,14 +90,17 @@ def _costs(run: AnalyzedRun) -> View:
     if not nodes.rows:
         return [
             blocks.heading("Costs of nodes"),
-            blocks.note("They need a graph, a backend and memory=True."),
+            blocks.note("Node costs need a graph, a backend and memory=True."),
         ]
-    about = "Nodes with FLOPs, run eagerly; area is time. A point far under the line leaves the machine idle."
+    about = (
+        "Each point is a node with FLOPs, run eagerly, and its area is its time. "
+        "A node far below the line leaves the machine idle."
+    )
     roofline = [blocks.heading("Roofline", about), blocks.chart(figures.roofline(run), "Roofline")]
     return [
         *blocks.section(
-            "Costs of nodes", nodes, "In eager, over a step. Saved is what backward keeps alive."
+            "Costs of nodes", nodes, "Costs are for one eager step. Saved memory is kept alive for backward."
         ),
         *blocks.folds({"By module": sheets.memory.modules(run, _MOST_ROWS)}),
-        *roofline * is_profiled(run),
+        *(roofline if is_profiled(run) else []),
     ]

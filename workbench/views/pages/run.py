@@ -1,4 +1,4 @@
-"""A run's page, whose first view gives the answer."""
+"""A run's page with its tabs, and the Summary tab that opens first."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from workbench.analysis.totals import time_column
 from workbench.record.run import is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import records
 from workbench.views import sheets, summary
-from workbench.views.pages import blocks, index
+from workbench.views.pages import blocks, run_index
 from workbench.views.pages.backends import backends_view
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.diff import picker_view
@@ -22,7 +22,7 @@ from workbench.views.pages.site import Exportable, Site
 from workbench.views.pages.trace import trace_view
 
 _MOST_RANKS_IN_A_REPORT = 4
-_TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, estimated from its pieces"}
+_TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, estimated from subgraphs"}
 
 
 def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
@@ -42,7 +42,7 @@ def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
         ranks = [
             (f"rank {part.meta.get('rank_id')}", address) for part, address in zip(parts, pages, strict=True)
         ]
-        more = {"scope": index.scope(site, run), "ranks": ranks * (len(ranks) > 1)}
+        more = {"scope": run_index.scope(site, run), "ranks": ranks if len(ranks) > 1 else []}
         return blocks.page(whole.name, summary.about(whole), tabs, run.meta["backends"], **more)
 
     pages = [site.page(lambda run=run: make(run), Exportable(whole, plan)) for run in parts]  # type: ignore[misc]
@@ -50,7 +50,7 @@ def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
 
 
 def _ranks(site: Site, whole: AnalyzedRun) -> list[AnalyzedRun]:
-    """A report has the first few, and those that findings single out."""
+    """The ranks that get a page. A report has only a few, and prefers those that a finding names."""
     parts = stored_ranks(whole)
     if site.is_live:
         return list(parts.values())
@@ -60,15 +60,15 @@ def _ranks(site: Site, whole: AnalyzedRun) -> list[AnalyzedRun]:
 
 
 def _summary_view(whole: AnalyzedRun, run: AnalyzedRun) -> View:
-    """The cards and the chart are of `run`, which is one rank of `whole`."""
+    """The cards and the chart describe `run`, which is one rank of `whole`."""
     found = sheets.run.findings_of(whole)
+    no_findings = blocks.note("No findings: no graph break, recompile, failure or mismatch.")
     title, figure = summary.main_figure(run)
     return [
         {"type": "headline", "text": summary.headline(whole)},
         *[{"type": "cards", "cards": cards} for cards in [_cards(run)] if cards],
         *blocks.findings(found, 3),
-        *[blocks.note("No findings: no graph break, recompile, failure or mismatch.")]
-        * (is_profiled(run) and not found),
+        *([no_findings] if is_profiled(run) and not found else []),
         *([blocks.heading(title, _hint(run)), blocks.chart(figure, title)] if figure.data else []),
         *(blocks.table(sheet) for sheet in summary.tables(whole) if sheet.rows),
         *map(blocks.note, sheets.run.context(run)),
@@ -84,15 +84,15 @@ def _hint(run: AnalyzedRun) -> str:
 def _cards(run: AnalyzedRun) -> list[dict[str, str]]:
     if not is_profiled(run):
         return []
-    troubles = f"{units.counted(len(run.breaks), 'break')}, {units.counted(len(run.recompiles), 'recompile')}"
-    cards = [("Graphs", f"{len(run.graphs):,}", troubles, "Graphs")]
+    counts = f"{units.counted(len(run.breaks), 'break')}, {units.counted(len(run.recompiles), 'recompile')}"
+    cards = [("Graphs", f"{len(run.graphs):,}", counts, "Graphs")]
     if rows := [row for row in records(run.totals) if row["status"] == "ok"]:
         cards = [*_measured_cards(rows), *cards]
     return [dict(zip(("title", "value", "about", "tab"), card, strict=True)) for card in cards]
 
 
 def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str]]:
-    """Of the winner: the fastest backend that is clearly faster, else the first that is sound."""
+    """Cards for the fastest backend that is clearly faster, or else for the first whose status is `ok`."""
     baseline = rows[0]
     rival = best_rival(rows[1:])
     winner, other = (rival, baseline) if rival and rival["verdict"] == "faster" else (baseline, rival)
@@ -111,8 +111,7 @@ def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str
         when = (
             f"repaid after {units.counted(found.calls, 'step')}" if found and found.calls is not None else ""
         )
-        about = ", ".join(
-            filter(None, [rival["backend"], "warm cache" * bool(rival["compile_cached"]), when])
-        )
+        cache = "warm cache" if rival["compile_cached"] else ""
+        about = ", ".join(filter(None, [rival["backend"], cache, when]))
         cards.append(("Compile", units.seconds(rival["compile_s"]), about, "Backends"))
     return cards

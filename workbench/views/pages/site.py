@@ -1,7 +1,7 @@
-"""Documents by address, each made when it is first asked for.
+"""A `Site` holds the JSON documents of the views by address, and builds each when it is requested.
 
-A document names others by their address. The widget asks the kernel for each as the user gets to it, and
-the report holds them all. So the two have the same views, and a notebook stores none of them.
+Documents refer to each other by address. The widget requests each one from the kernel when the user opens it,
+while the report embeds them all. So both have the same views, and a notebook stores none of them.
 """
 
 from __future__ import annotations
@@ -27,13 +27,13 @@ class Exportable:
 class Site:
     def __init__(self, *, is_live: bool) -> None:
         self.is_live = is_live
-        """Whether documents cost nothing until they are asked for, so that more can be offered."""
+        """True in the widget, where a document costs nothing until it is opened, so more are offered."""
         self.exportables: dict[str, Exportable] = {}
-        """By the address of a page, what a report of it would be made from."""
+        """Maps the address of a page to what a report of that page is made from."""
         self._makers: dict[str, Callable[[], Any]] = {}
 
     def link(self, make: Callable[[], Any], *name: object) -> str:
-        """The address of what `make` returns. Links of one `name` share a document."""
+        """Registers `make`, and returns its document's address. Links with the same `name` share it."""
         address = "/".join(map(str, name)) if name else str(len(self._makers))
         self._makers.setdefault(address, make)
         return address
@@ -46,7 +46,7 @@ class Site:
     def document(self, address: str) -> bytes:
         return encoded(self._makers[address]())
 
-    def everything(self) -> Iterator[tuple[str, bytes]]:
+    def all_documents(self) -> Iterator[tuple[str, bytes]]:
         done = 0
         while pending := list(self._makers)[done:]:
             done += len(pending)
@@ -55,10 +55,13 @@ class Site:
 
 def encoded(document: Any) -> bytes:
     text = json.dumps(document, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
-    return text.encode(errors="backslashreplace")  # which is JSON's own escape for half a character
+    return text.encode(errors="backslashreplace")  # This gives JSON's own escape for a lone surrogate.
 
 
 def distinct(table: pd.DataFrame, columns: list[str]) -> tuple[Any, list[dict[str, Any]]]:
-    """For a document that holds each combination of these columns once: every row's number, and the list."""
+    """Returns each row's index into the distinct combinations of `columns`, and those combinations.
+
+    A document can then store each combination once.
+    """
     numbers = table.groupby(columns, dropna=False, sort=False).ngroup().to_numpy()
     return numbers, records(table[columns].iloc[np.unique(numbers, return_index=True)[1]])

@@ -1,4 +1,4 @@
-"""The view of a trace: a timeline of its events, and a table of its operators."""
+"""The Trace tab: a timeline of a trace's events, and a table of its operators."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ from workbench.analysis.lanes import lanes, longest
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_distributed, is_profiled
 from workbench.views import sheets
+from workbench.views.click_targets import click_target
 from workbench.views.figures import style
-from workbench.views.pages import blocks, index
+from workbench.views.pages import blocks, run_index
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.site import Site, distinct
-from workbench.views.picks import pick
-from workbench.views.privacy import BareRun
+from workbench.views.privacy import RedactedRun
 
 _MOST_EVENTS, _MOST_RANKS, _MOST_OPS = 1_000_000, 16, 2000
 _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
 
 
 def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
-    """`run` is the rank of `whole` that the table is about."""
+    """The table describes `run`, which is one rank of `whole`."""
     backends = run.ops["backend"].unique().tolist()
     if not backends:
         how = (
@@ -38,12 +38,19 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         backend = backends[position]
         every = traced_ranks(whole, backend)
         shown = every[:_MOST_RANKS]
-        tracks = [track(site, whole, backend, n, f"rank {n}" * (len(every) > 1)) for n in shown]
-        notes = ["Each piece ran once under the profiler, and they are put end to end."] * is_profiled(run)
-        notes += ["Each rank's time counts from its own first event."] * (len(every) > 1)
-        notes += [f"The first {len(shown)} of {len(every)} ranks are drawn."] * (shown != every)
-        over = "a step" if is_profiled(run) else "the whole trace" + ", and all ranks" * (len(every) > 1)
-        about = f"Over {over}. Click one to find it in the timeline."
+        has_ranks = len(every) > 1
+        tracks = [track(site, whole, backend, n, f"rank {n}" if has_ranks else "") for n in shown]
+        notes = []
+        if is_profiled(run):
+            notes.append("Each subgraph ran once under the profiler, and the traces are placed end to end.")
+        if has_ranks:
+            notes.append("Each rank's time counts from its own first event.")
+        if shown != every:
+            notes.append(f"The first {len(shown)} of {len(every)} ranks are drawn.")
+        over = "the whole trace and all ranks" if has_ranks else "the whole trace"
+        if is_profiled(run):
+            over = "one step"
+        about = f"Times cover {over}. Click a row to find it in the timeline."
         table = blocks.section("Operators and kernels", sheets.traces.ops(run, _MOST_OPS, backend), about)
         return [timeline(tracks, " ".join(notes)), *table]
 
@@ -59,23 +66,25 @@ def timeline(tracks: list[dict[str, Any]], about: str = "") -> Block:
 
 
 def track(site: Site, whole: AnalyzedRun, backend: str | None, rank_id: int, title: str) -> dict[str, Any]:
-    """One backend's events on one rank."""
+    """One track of the timeline, which has one backend's events on one rank."""
     run = whole.rank(rank_id) if is_distributed(whole) else whole
     most = _MOST_EVENTS // min(len(traced_ranks(whole, backend)), _MOST_RANKS)
 
     def make() -> dict[str, Any]:
         events = run.events[(run.events["backend"] == backend) & (run.events["rank_id"] == rank_id)]
-        return _drawn(events[events["kind"] != "python"] if isinstance(run, BareRun) else events, most)
+        return _track_document(
+            events[events["kind"] != "python"] if isinstance(run, RedactedRun) else events, most
+        )
 
     return {
         "title": title,
         "address": site.link(make, "events", run.id, rank_id, backend),
-        "scope": {**index.scope(site, run), "rank_id": rank_id, "backend": backend},
+        "scope": {**run_index.scope(site, run), "rank_id": rank_id, "backend": backend},
     }
 
 
-def _drawn(events: pd.DataFrame, most: int) -> dict[str, Any]:
-    """Whole nanoseconds, with each start counted from the one before it, compress to a few bytes an event."""
+def _track_document(events: pd.DataFrame, most: int) -> dict[str, Any]:
+    """Times are whole nanoseconds and starts are deltas, so an event compresses to a few bytes."""
     left_out, events = max(len(events) - most, 0), longest(events, most)
     (label, labels), (owner, owners) = distinct(events, ["name", "kind"]), distinct(events, _OWNER)
     drawn = [
@@ -97,8 +106,8 @@ def _drawn(events: pd.DataFrame, most: int) -> dict[str, Any]:
     return {
         "lanes": drawn,
         "labels": [[row["name"] or "", row["kind"]] for row in labels],
-        "owners": [{"pick": pick(row), "about": _about(row)} for row in owners],
-        "note": f"The {units.counted(left_out, 'shortest event')} aren't drawn." * bool(left_out),
+        "owners": [{"clickTarget": click_target(row), "about": _about(row)} for row in owners],
+        "note": f"The {units.counted(left_out, 'shortest event')} aren't drawn." if left_out else "",
     }
 
 

@@ -1,4 +1,4 @@
-"""Tables as text, ready to read. The notebook, the report and the terminal all show these."""
+"""A sheet is a table formatted as text. The notebook, the report and the terminal all show sheets."""
 
 from workbench.views.sheets import comparison, compiles, diff, memory, ranks, run, traces
 

@@ -1,4 +1,4 @@
-"""What a sheet is made of: columns, each of which turns a row into text."""
+"""`Sheet`, and its columns, each of which formats a row of data as one cell of text."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Column:
     text: Callable[[Row], str]
     numeric: bool = True
     value: Callable[[Row], float | None] | None = None
-    """What a column of numbers is sorted by."""
+    """Returns the number that the column is sorted by."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Sheet:
 
     @classmethod
     def of(cls, columns: list[Column], rows: list[dict[str, Any]]) -> Sheet:
-        """Leaves out the columns that would hold nothing."""
+        """Formats `rows`, and leaves out the columns that would be empty."""
         kept = [
             column for column in columns if any(column.text(row) not in ("", units.MISSING) for row in rows)
         ]
@@ -64,7 +64,7 @@ def result_of(row: Row) -> str:
 
 
 def place(row: Row) -> str:
-    """A source line, short enough for a table: the last two parts of the file's path."""
+    """A row's `file:line`, with only the last two parts of the path so that it fits in a table."""
     return f"{short_path(row['file'])}:{row['line']}" if row["file"] else ""
 
 

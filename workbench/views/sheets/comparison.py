@@ -1,4 +1,4 @@
-"""Several runs side by side."""
+"""Tables that compare several runs."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def by_backend(compared: ComparisonTable, measure: str) -> Sheet:
     return Sheet.of(columns, [{"run": label} for label in compared.labels])
 
 
-def in_full(compared: ComparisonTable) -> Sheet:
+def all_columns(compared: ComparisonTable) -> Sheet:
     verdict = Column("Verdict", lambda row: row["verdict"] or row["status"], numeric=False)
     leading = [words("Run", "run"), words("Device", "device"), words("Backend", "backend"), verdict]
     return Sheet.of([*leading, *_COLUMNS.values(), words("Why", "error")], records(compared.table))
@@ -53,7 +53,7 @@ def in_full(compared: ComparisonTable) -> Sheet:
 def caveats(compared: ComparisonTable) -> list[str]:
     timed = compared.table.dropna(subset="time_us")
     found = [
-        "Only one run's backends are timed in paired rounds. Between runs, a small difference may be noise."
+        "Backends are timed in paired rounds only within a run. A small difference between runs may be noise."
     ]
     if timed["basis"].nunique() > 1:
         kinds = (

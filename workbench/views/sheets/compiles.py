@@ -1,4 +1,4 @@
-"""Graph breaks, recompiles and compile times."""
+"""Tables of graph breaks, recompiles and compile times."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ def breaks(run: AnalyzedRun) -> Sheet:
         count("Hits", "hits"),
         time("Outside graphs", "cost_us"),
         words("Runs eagerly", "skipped"),
-        Column("Dynamo's words", lambda row: row["detail"] or row["reason"], numeric=False),
+        Column("Dynamo's message", lambda row: row["detail"] or row["reason"], numeric=False),
     ]
     return Sheet.of(columns, sorted(records(run.breaks), key=lambda row: -(row["cost_us"] or 0)))
 
 
 def recompiles(run: AnalyzedRun) -> Sheet:
-    """By cause, the most frequent first. Of very many, the limit hits and the earliest are shown."""
+    """Groups by cause, most frequent first. A long list keeps the earliest recompiles and every limit hit."""
     rows = records(run.recompiles)
     times = Counter(row["cause"] for row in rows)
     rows = [row for position, row in enumerate(rows) if row["limit_hit"] or position < _MOST_RECOMPILES]

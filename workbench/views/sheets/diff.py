@@ -66,8 +66,8 @@ def _changes(table: pd.DataFrame, leading: list[Column], measure: str) -> Sheet:
 
 def ops(table: pd.DataFrame, most: int) -> Sheet:
     table = table[table["kind"] != "python"].head(most)
-    fate = Column("Is", lambda row: "" if row["change"] == "changed" else row["change"], numeric=False)
-    return _changes(table, [words("Kind", "kind"), NAME, fate], "total_us")
+    status = Column("Status", lambda row: "" if row["change"] == "changed" else row["change"], numeric=False)
+    return _changes(table, [words("Kind", "kind"), NAME, status], "total_us")
 
 
 def nodes(table: pd.DataFrame) -> Sheet:
@@ -88,18 +88,18 @@ def nodes(table: pd.DataFrame) -> Sheet:
 
 
 def largest(diff: DiffTables, most: int) -> Sheet:
-    """By node where both sides were profiled, else by operator and kernel."""
+    """The largest changes: by FX node if both sides were profiled, else by operator and kernel."""
     return nodes(diff.nodes.head(most)) if len(diff.nodes) else ops(diff.ops, most)
 
 
 def modules(table: pd.DataFrame) -> Sheet:
     return _changes(
-        table, [Column("Module", lambda row: row["module"] or "(no one module)", False)], "time_us"
+        table, [Column("Module", lambda row: row["module"] or "(no single module)", False)], "time_us"
     )
 
 
 def calls(table: pd.DataFrame, most: int) -> Sheet:
-    """The places that changed most, with their callers."""
+    """The calls that changed most, with their callers."""
     chosen, needed_depth = set(magnitudes_us(table).nlargest(most).index), 0
     for position, depth in zip(table.index[::-1], table["depth"][::-1], strict=True):
         if position in chosen or depth < needed_depth:

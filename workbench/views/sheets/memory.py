@@ -1,4 +1,4 @@
-"""Memory and the costs of nodes."""
+"""Tables of memory use and of the costs of nodes."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def peaks(run: AnalyzedRun) -> Sheet:
 
 
 def optimizers(run: AnalyzedRun) -> Sheet:
-    """Each optimizer's state beside AdamW's for the same parameters."""
+    """The size of each optimizer's state, compared with AdamW's for the same parameters."""
 
     def share(row: Row) -> str:
         return (
@@ -44,14 +44,14 @@ def optimizers(run: AnalyzedRun) -> Sheet:
 
     rows = records(run.optimizers)
     columns = [
-        *[count("Rank", "rank_id")] * any(row["rank_id"] for row in rows),
+        *([count("Rank", "rank_id")] if any(row["rank_id"] for row in rows) else []),
         words("Optimizer", "optimizer"),
         count("Tensors", "parameters"),
         count("Elements", "elements"),
         size("Parameters", "parameter_bytes"),
         size("State", "state_bytes"),
         size("AdamW's state", "adamw_state_bytes"),
-        Column("Of AdamW's", share),
+        Column("Relative to AdamW", share),
     ]
     return Sheet.of(columns, rows)
 
@@ -63,7 +63,7 @@ def owner_columns() -> list[Column]:
             " ← ".join(frame for frame in frames if not frame.startswith("module.py:")), 200
         )
 
-    # A snapshot has stacks and no categories. Elsewhere, `frames` names what DDP or FSDP allocates.
+    # A snapshot has stacks but no categories. In other runs, `frames` identifies what DDP or FSDP allocated.
     source = Column(
         "Source", lambda row: place(row) or (callers(row) if row["category"] else "not recorded"), False
     )
@@ -97,13 +97,13 @@ def segments(run: AnalyzedRun) -> Sheet:
 
 
 def modules(run: AnalyzedRun, most: int) -> Sheet:
-    """The costliest, in the order of the model."""
+    """The costliest modules, in the model's order."""
     name = Column("Module", lambda row: row["module"] or "(all)", numeric=False)
     return _costs([name], _costliest(run, run.rollup(), most).sort_index())
 
 
 def nodes(run: AnalyzedRun, most: int) -> Sheet:
-    """The costliest first."""
+    """The costliest nodes, from the highest cost down."""
     columns = [words("Node", "node"), words("Module", "module"), PLACE]
     return _costs(columns, _costliest(run, with_places(run.rollup("node"), run.nodes), most))
 

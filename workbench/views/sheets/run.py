@@ -1,4 +1,4 @@
-"""A run's totals, timings, graphs and findings."""
+"""Tables of a run's totals, timings, graphs and findings."""
 
 from __future__ import annotations
 
@@ -57,10 +57,10 @@ def context(run: AnalyzedRun) -> list[str]:
         f"{units.counted(len(subgraphs), 'subgraph')} ({subgraphs['fingerprint'].nunique()} distinct)",
     ]
     machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
-    whose = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
+    rank = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
     return [
         f"Step: {meta['step']}.",
-        f"{whose}{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}.",
+        f"{rank}{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}.",
     ]
 
 
@@ -75,7 +75,7 @@ def totals(run: AnalyzedRun) -> Sheet:
     run = run if len(run.meta.get("ranks", ())) <= _MOST_RANKS_IN_FULL else run.rank()
     rows = records(run.totals) if is_profiled(run) else []
     columns = [
-        *[count("Rank", "rank_id")] * is_distributed(run),
+        *([count("Rank", "rank_id")] if is_distributed(run) else []),
         words("Backend", "backend"),
         time(_STEP_TITLES[rows[0]["basis"]] if rows else "Step", "step_us"),
         RATIO,
@@ -90,23 +90,23 @@ def totals(run: AnalyzedRun) -> Sheet:
 
 
 def distinct_timings(run: AnalyzedRun) -> list[dict[str, Any]]:
-    """The timings with equal subgraphs folded into one row, whose `calls` are those of them all."""
+    """The timings, with identical subgraphs merged into one row whose `calls` is their total."""
     rows = records(weighted_timings(run.timings, run.subgraphs))
     calls: Counter[tuple[str, str, str]] = Counter()
     for row in rows:
         calls[row["measured_as"], row["backend"], row["phase"]] += row["calls"]
     copies = Counter(run.subgraphs["measured_as"])
-    standing = [row for row in rows if row["subgraph"] == row["measured_as"]]
-    for row in standing:
+    measured = [row for row in rows if row["subgraph"] == row["measured_as"]]
+    for row in measured:
         row["calls"] = calls[row["subgraph"], row["backend"], row["phase"]]
         row["title"] = f"{row['subgraph']} {row['label']}" + (
             f" ×{n}" if (n := copies[row["subgraph"]]) > 1 else ""
         )
-    return standing
+    return measured
 
 
 def timings(run: AnalyzedRun, *, in_full: bool = False) -> Sheet:
-    """`in_full` is for a wide table that can be sorted."""
+    """`in_full` makes the wide, sortable table: every row names its subgraph, and shows the payback."""
     order = {subgraph: position for position, subgraph in enumerate(run.subgraphs["subgraph"])}
     rows = sorted(distinct_timings(run), key=lambda row: (order[row["subgraph"]], row["phase"] != "forward"))
     baselines = {(row["subgraph"], row["phase"]): row for row in reversed(rows)}
@@ -122,7 +122,7 @@ def timings(run: AnalyzedRun, *, in_full: bool = False) -> Sheet:
         RESULT,
         size("Memory added", "peak_bytes"),
         COMPILE,
-        *[_repaid("call")] * in_full,
+        *([_repaid("call")] if in_full else []),
         words("Why", "error"),
     ]
     return Sheet.of(columns, rows)
@@ -133,7 +133,7 @@ def _repaid_after(found: Payback | None, unit: str) -> str:
         return units.MISSING
     if found.calls is None:
         return found.instead
-    interval = f" ({found.fewest:,}–{found.most:,})" * (found.fewest != found.most)
+    interval = f" ({found.fewest:,}–{found.most:,})" if found.fewest != found.most else ""
     return units.counted(found.calls, unit) + interval
 
 
@@ -151,18 +151,18 @@ def paybacks(run: AnalyzedRun) -> Sheet:
     columns = [
         words("Backend", "backend"),
         COMPILE,
-        Column("From", lambda row: "a warm cache" * bool(row["compile_cached"]), numeric=False),
-        Column("Saves in a step", lambda row: units.duration(row["payback"] and row["payback"].saved_us)),
+        Column("Cache", lambda row: "warm" if row["compile_cached"] else "", numeric=False),
+        Column("Saving per step", lambda row: units.duration(row["payback"] and row["payback"].saved_us)),
         _repaid("step"),
     ]
     return Sheet.of(columns, [row for row in rows if row["payback"]])
 
 
 def contrasts(run: AnalyzedRun) -> Sheet:
-    questions = {"split": "pieces in turn", "checkpoint": "with checkpoints", "mix": "the best mix"}
+    questions = {"split": "subgraphs in sequence", "checkpoint": "with checkpoints", "mix": "the best mix"}
     columns = [
         Column("What", lambda row: questions[row["kind"]], numeric=False),
-        words("Against", "against"),
+        words("Reference", "against"),
         words("Graph", "graph"),
         words("Backend", "backend"),
         words("Phase", "phase"),
@@ -172,7 +172,7 @@ def contrasts(run: AnalyzedRun) -> Sheet:
             "Verdict", lambda row: row["verdict"] or ("" if row["status"] == "ok" else row["status"]), False
         ),
         size("Memory", "peak_bytes"),
-        size("Memory against", "against_peak_bytes"),
+        size("Reference memory", "against_peak_bytes"),
         words("Why", "error"),
     ]
     return Sheet.of(columns, records(run.contrasts))
@@ -187,7 +187,7 @@ def subgraphs(run: AnalyzedRun) -> Sheet:
     columns = [
         words("Subgraph", "subgraph"),
         words("Label", "label"),
-        words("Why it is a piece", "reason"),
+        words("Reason for the split", "reason"),
         words("Inputs", "shapes"),
         words("State", "ambient"),
         count("Calls", "calls"),

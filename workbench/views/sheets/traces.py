@@ -1,4 +1,4 @@
-"""A trace's steps and operators."""
+"""Tables of a trace's steps and operators."""
 
 from __future__ import annotations
 
@@ -12,11 +12,11 @@ from workbench.views.sheets.columns import NAME, Column, Sheet, count, time, wor
 
 
 def _rank(table: pd.DataFrame) -> list[Column]:
-    return [count("Rank", "rank_id")] * (table["rank_id"].nunique() > 1)
+    return [count("Rank", "rank_id")] if table["rank_id"].nunique() > 1 else []
 
 
 def steps(run: AnalyzedRun) -> Sheet:
-    """Of an imported trace: the means for each rank and GPU."""
+    """The mean step times for each rank and GPU. The table is empty unless the trace was imported."""
     table = whole_steps(run.steps) if "imported" in run.meta else run.steps[:0]
     times = {
         "Step" if table["step"].notna().any() else "Trace": "duration_us",
@@ -37,7 +37,7 @@ def steps(run: AnalyzedRun) -> Sheet:
 
 
 def ops(run: AnalyzedRun, most: int, backend: str | None = None) -> Sheet:
-    """A backend's costliest operators and kernels, over all steps and ranks. By default the first's."""
+    """The costliest operators and kernels over all steps and ranks. `backend` defaults to the first."""
     columns = [
         words("Kind", "kind"),
         NAME,

@@ -1,10 +1,10 @@
-// A memory timeline, with what is alive at the chosen moment.
+// Draws a memory timeline, and a table of the blocks that are alive at the chosen moment.
 import { chartBlock } from "./chart.js";
 import { button, fill, h } from "./dom.js";
 import { tableBlock } from "./table.js";
 import { counted, size } from "./units.js";
 
-export async function momentsBlock(block, context) {
+export async function memoryTimelineBlock(block, context) {
   const history = await context.host.document(block.address);
   const [{ x, customdata: positions }] = block.figure.data;
   const atPeak = Math.max(positions.indexOf(history.peak), 0);
@@ -40,7 +40,7 @@ export async function momentsBlock(block, context) {
   show(atPeak);
   const hint = h("span.wb-quiet", {}, "Click a moment in the chart, or slide to it.");
   return h(
-    "div.wb-moments",
+    "div.wb-memory-timeline",
     {},
     chart,
     title,
@@ -55,7 +55,7 @@ export async function momentsBlock(block, context) {
   );
 }
 
-/** As analysis.memory.alive: a block is alive if its last event so far allocated it. */
+/** Mirrors analysis.memory.alive: a block is alive if its latest event so far is an allocation. */
 function aliveAt({ allocation, size: sizes, owner }, position) {
   const last = new Map();
   for (let n = 0; n <= position; n++) last.set(allocation[n], n);
@@ -80,6 +80,6 @@ function aliveTable(alive, owners) {
       ...owners.rows[row.owner],
     ]),
     values: alive.map((row) => [row.bytes, row.blocks]),
-    picks: alive.map((row) => owners.picks[row.owner]),
+    clickTargets: alive.map((row) => owners.clickTargets[row.owner]),
   };
 }

@@ -1,4 +1,4 @@
-"""What ties the views together: a run's subgraphs, their nodes, their costliest lines, and the source."""
+"""A run's index, which links the views: its subgraphs, their nodes, the time of each line, and the source."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from workbench.record.schema import records
 from workbench.record.sources import quoted_lines
 from workbench.views.pages.listings import listing, node_marks
 from workbench.views.pages.site import Site
-from workbench.views.privacy import HIDDEN, BareRun
+from workbench.views.privacy import HIDDEN, RedactedRun
 from workbench.views.sheets.columns import short_path
 
 
 def scope(site: Site, run: AnalyzedRun) -> dict[str, Any]:
-    """Says whose subgraphs and lines are meant. `run` is one process's."""
+    """Identifies the run and rank that a click target belongs to. `run` must be a single process's run."""
     ranks = [run.meta["rank_id"]] if "rank_id" in run.meta else run.meta.get("ranks", [0])
     address = site.link(lambda: _index(site, run), "index", run.id, ranks[0])
     return {"run": run.id, "rank_id": ranks[0] if len(ranks) == 1 else None, "index": address}
@@ -49,16 +49,18 @@ def _index(site: Site, run: AnalyzedRun) -> dict[str, Any]:
         return site.link(make)
 
     @functools.cache
-    def generated(stand_in: str) -> list[tuple[str, str]] | None:
-        """None if there is no code at all."""
-        if (graph := _code(run, stand_in, None)) is None:
+    def generated(measured_as: str) -> list[tuple[str, str]] | None:
+        """Each backend with the address of its generated code, or None if even the FX graph is missing."""
+        if (graph := _code(run, measured_as, None)) is None:
             return None
-        made = (name for name in run.meta["backends"] if _code(run, stand_in, name) not in (None, graph))
-        return [(backend, link(stand_in, backend)) for backend in made]
+        made = (name for name in run.meta["backends"] if _code(run, measured_as, name) not in (None, graph))
+        return [(backend, link(measured_as, backend)) for backend in made]
 
     @functools.cache
-    def quoted(stand_in: str) -> list[dict[str, Any]]:
-        return [{"file": file, "line": line} for file, line in quoted_lines(_code(run, stand_in, None) or "")]
+    def quoted(measured_as: str) -> list[dict[str, Any]]:
+        return [
+            {"file": file, "line": line} for file, line in quoted_lines(_code(run, measured_as, None) or "")
+        ]
 
     def inside_regions(row: dict[str, Any]) -> list[dict[str, Any]]:
         own = {(node["file"], node["line"]) for node in nodes[row["measured_as"]]}
@@ -81,7 +83,7 @@ def _index(site: Site, run: AnalyzedRun) -> dict[str, Any]:
     return {
         "subgraphs": subgraphs,
         "sources": _sources(run),
-        "noSource": HIDDEN if isinstance(run, BareRun) else why_not,
+        "noSource": HIDDEN if isinstance(run, RedactedRun) else why_not,
     }
 
 
@@ -92,7 +94,7 @@ def _code(run: AnalyzedRun, subgraph: str, backend: str | None) -> str | None:
 
 
 def _line_costs(run: AnalyzedRun) -> dict[str, list[dict[str, Any]]]:
-    """By subgraph, each line's traced time in a step: the GPU's, if there is one."""
+    """For each subgraph, the traced time per step of each source line. GPU time is used if there is any."""
     costs = defaultdict(list)
     if is_profiled(run):
         work = run.events[run.events["kind"].isin(["op", "kernel", "memcpy", "memset"])]
@@ -105,19 +107,22 @@ def _line_costs(run: AnalyzedRun) -> dict[str, list[dict[str, Any]]]:
 
 
 def _sources(run: AnalyzedRun) -> list[dict[str, Any]]:
-    """Stretches of consecutive lines. The disk is never read: the file may have changed, or be another's."""
+    """The stored source, as snippets of consecutive lines.
+
+    Files are never read from disk, because they may have changed or the run may come from someone else.
+    """
     texts = {(row["file"], row["line"]): row["text"] for row in records(run.sources)}
-    if not texts:  # A run stored without them has the single lines that its graphs and breaks quote.
+    if not texts:  # If the run stored no source, use the single lines that its graphs and breaks quote.
         graphs = (_code(run, name, None) or "" for name in run.subgraphs["measured_as"].unique())
         texts = {place: code for text in graphs for place, code in quoted_lines(text).items()}
         texts |= {
             (r["file"], r["line"]): r["code"] for r in records(run.breaks.dropna(subset=["line", "code"]))
         }
-    stretches = []
+    snippets = []
     for (file, _), run_of_lines in itertools.groupby(
         enumerate(sorted(texts)), lambda e: (e[1][0], e[1][1] - e[0])
     ):
         places = [place for _, place in run_of_lines]
         text = textwrap.dedent("\n".join(texts[place] or "" for place in places))
-        stretches.append({"file": file, "title": short_path(file), "first": places[0][1], **listing(text)})
-    return stretches
+        snippets.append({"file": file, "title": short_path(file), "first": places[0][1], **listing(text)})
+    return snippets

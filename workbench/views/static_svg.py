@@ -1,6 +1,7 @@
-"""A figure as an image. Plotly's own export needs a browser, and an untrusted notebook runs no script.
+"""Draws a plotly figure as a static SVG image.
 
-It draws what the main figures use: horizontal bars with whiskers and labels, and stepped lines and stacks.
+Plotly's own export needs a browser, and an untrusted notebook runs no scripts. This module supports only what
+the main figures use: horizontal bars with error bars and labels, step lines and stacked areas.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ import plotly.graph_objects as go
 
 from workbench.views.figures.style import GRID, INK
 
-_WIDTH, _LETTER, _BELOW = 900, 6.3, 56
+_WIDTH, _CHARACTER_WIDTH, _BOTTOM_MARGIN = 900, 6.3, 56
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
@@ -28,18 +29,19 @@ def data_uri(figure: go.Figure) -> str:
 
 
 def _text(x: float, y: float, label: str, anchor: str = "start") -> str:
-    """`label` is plotly's: the user's part of it is escaped, and the tags are ours."""
+    """`label` comes from plotly, so the user's text in it is already escaped and any tags are our own."""
     words = _NOT_XML.sub("\ufffd", re.sub(r"</?b>", "", label).replace("<br>", "; "))
     return f'<text x="{x:.0f}" y="{y + 4:.0f}" text-anchor="{anchor}">{words}</text>'
 
 
 def _width(label: str) -> float:
-    return _LETTER * len(html.unescape(re.sub(r"</?b>", "", label)))
+    return _CHARACTER_WIDTH * len(html.unescape(re.sub(r"</?b>", "", label)))
 
 
 def _line(points: Sequence[tuple[float, float]], stroke: str, fill: str = "none", dash: bool = False) -> str:
     path = " ".join(pixel for pixel, _ in itertools.groupby(f"{x:.0f},{y:.0f}" for x, y in points))
-    return f'<polyline points="{path}" stroke="{stroke}" fill="{fill}" stroke-dasharray="{5 * dash}"/>'
+    dash_length = 5 if dash else 0
+    return f'<polyline points="{path}" stroke="{stroke}" fill="{fill}" stroke-dasharray="{dash_length}"/>'
 
 
 def _ticks(low: float, high: float) -> list[float]:
@@ -83,13 +85,13 @@ class _Drawing:
             x += 30 + _width(trace["name"])
 
     def elements(self) -> Iterator[str]:
-        size = f'width="{_WIDTH}" height="{self._bottom + _BELOW:.0f}"'
+        size = f'width="{_WIDTH}" height="{self._bottom + _BOTTOM_MARGIN:.0f}"'
         font = f'font-family="Arial, sans-serif" font-size="11.5" fill="{INK}"'
         yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
         yield from self._axes()
         for trace in self._traces:
             yield from self._bars(trace) if trace["type"] == "bar" else ()
-        # A stack is drawn from its top, so that each level covers the foot of the one above.
+        # Each area is filled down to the axis, so the top one is drawn first and the lower ones over it.
         yield from (self._steps(trace) for trace in reversed(self._traces) if "stackgroup" in trace)
         yield from (self._steps(trace) for trace in self._traces if trace.get("mode") == "lines")
         for shape in self._layout.get("shapes", ()):
@@ -117,7 +119,7 @@ class _Drawing:
             yield _text(self._left - 8, self._y(value), label, "end")
 
     def _bars(self, trace: dict[str, Any]) -> Iterator[str]:
-        colours, whiskers = trace["marker"]["color"], trace.get("error_x", {})
+        colours, error_bars = trace["marker"]["color"], trace.get("error_x", {})
         height = abs(self._y(trace.get("width", 0.8)) - self._y(0))
         for n, (length, row) in enumerate(zip(trace["x"], trace["y"], strict=True)):
             start = trace["base"][n] if "base" in trace else 0
@@ -125,9 +127,9 @@ class _Drawing:
             box = f'x="{left:.1f}" y="{self._y(row) - height / 2:.1f}" width="{max(right - left - 1, 1):.1f}"'
             colour = colours if isinstance(colours, str) else colours[n]
             yield f'<rect {box} height="{height:.1f}" fill="{colour}"/>'
-            if whiskers.get("visible"):
-                ends = length - whiskers["arrayminus"][n], length + whiskers["array"][n]
-                yield _line([(self._x(end), self._y(row)) for end in ends], whiskers["color"])
+            if error_bars.get("visible"):
+                ends = length - error_bars["arrayminus"][n], length + error_bars["array"][n]
+                yield _line([(self._x(end), self._y(row)) for end in ends], error_bars["color"])
 
     def _steps(self, trace: dict[str, Any]) -> str:
         xs, ys = [*map(self._x, trace["x"])], [*map(self._y, trace["y"])]

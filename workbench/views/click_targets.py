@@ -1,4 +1,7 @@
-"""What a row, a bar or an event stands for. To select it is to select that in every view."""
+"""A click target is the subgraph, nodes, operator or source line behind a table row, bar or event.
+
+Clicking the row, bar or event selects its target in every view.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 
-def pick(row: Mapping[str, Any], *, folded: bool = False) -> dict[str, Any]:
-    """`folded` says that the row also stands for the subgraphs that are equal to its own."""
+def click_target(row: Mapping[str, Any], *, folded: bool = False) -> dict[str, Any]:
+    """`folded` means that the row also covers every subgraph that is identical to its own."""
     nodes = row.get("node") or row.get("nodes")
-    # Of a diff's row: its line is the first side's.
+    # In a diff, a row that only the first side has refers to that side's source line.
     is_gone = "removed" in (row.get("change"), str(row.get("code")).removeprefix("break-"))
     is_gone |= row.get("size_bytes_b") == 0
     found = {
@@ -19,6 +22,7 @@ def pick(row: Mapping[str, Any], *, folded: bool = False) -> dict[str, Any]:
         "folded": (folded and "subgraph" in row) or None,
         "gone": is_gone or None,
     }
-    if found["subgraph"] and not found["nodes"]:  # A piece's first line says little. Its costliest is shown.
+    # A subgraph's first line says little, so it is left out and the page shows the costliest line instead.
+    if found["subgraph"] and not found["nodes"]:
         found.update(file=None, line=None)
     return {key: value for key, value in found.items() if value is not None}

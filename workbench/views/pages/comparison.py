@@ -1,4 +1,4 @@
-"""The page that compares several runs, and leads to each."""
+"""The page that compares several runs and links to each of them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MEASURES = {
     "time": "Time of a step",
     "throughput": "Throughput",
     "memory": "Peak memory",
-    "ratio": "Time over each run's baseline",
+    "ratio": "Time relative to each run's baseline",
     "compile": "Compile time",
 }
 
@@ -38,10 +38,9 @@ def _runs_view(site: Site, compared: ComparisonTable) -> View:
     def drawn(position: int) -> View:
         name = measures[position]
         chart = blocks.chart(figures.comparison(compared, name), _MEASURES[name])
-        return [
-            chart,
-            *[blocks.table(sheets.comparison.by_backend(compared, name))] * (chart["type"] == "chart"),
-        ]
+        if chart["type"] != "chart":
+            return [chart]
+        return [chart, blocks.table(sheets.comparison.by_backend(compared, name))]
 
     links: list[dict[str, Any]] = [
         {"title": label, "about": summary.headline(run), "address": run_page(site, run)}
@@ -49,11 +48,11 @@ def _runs_view(site: Site, compared: ComparisonTable) -> View:
     ]
     return [
         *blocks.one_of(site, "Show", [_MEASURES[name] for name in measures], drawn),
-        blocks.note("Whiskers are 95% intervals against each run's own baseline."),
+        blocks.note("Error bars are 95% intervals against each run's own baseline."),
         *map(blocks.note, sheets.comparison.caveats(compared)),
         blocks.heading("Open a run"),
         {"type": "links", "links": links},
-        *blocks.folds({"All figures": sheets.comparison.in_full(compared)}),
+        *blocks.folds({"All measurements": sheets.comparison.all_columns(compared)}),
     ]
 
 
@@ -61,7 +60,7 @@ def _diffs_view(site: Site, compared: ComparisonTable) -> View:
     runs, count = compared.runs, range(len(compared.runs))
     offered = [(a, b) for a in count for b in count if a != b and (site.is_live or a == 0)]
     controls = [blocks.control("From", compared.labels), blocks.control("To", compared.labels, 1)]
-    hint = "Pick two different runs." if site.is_live else "This report has the changes from the first run."
+    hint = "Pick two different runs." if site.is_live else "This report has only diffs from the first run."
     return [
         blocks.choice(
             site,
