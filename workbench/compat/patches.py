@@ -91,30 +91,32 @@ INIT_PROCESS_GROUP = Target("torch.distributed", "init_process_group", _AFTER_DE
 DESTROY_PROCESS_GROUP = Target("torch.distributed", "destroy_process_group", _AFTER_DESTROY)
 
 
+@dataclass(frozen=True)
+class _Value:
+    stored: Any
+    """The entry in the owner's ``__dict__``. For a class method, that is the descriptor."""
+    value: Any
+    """What reading the attribute gives."""
+
+
 @dataclass(eq=False)
 class _Patch:
     target: Target
     wrap: Callable[[Any], Any]
     thread: int
-
-
-@dataclass(frozen=True)
-class _Original:
-    stored: Any
-    """As the owner held it, which for a class method is the descriptor."""
-    value: Any
+    covered: _Value
+    """What the target holds without this patch and the newer ones."""
 
 
 _patches: list[_Patch] = []
-"""Oldest first."""
-_originals: dict[Target, _Original] = {}
+"""The patches that are in force, oldest first."""
 _lock = threading.RLock()
 
 
 @contextlib.contextmanager
 def wrapped(target: Target, wrap: Callable[[Any], Any]) -> Iterator[None]:
-    """Puts ``wrap(value)`` in place of the target's value. `wrap` is called again when other patches end."""
-    patch = _Patch(target, wrap, threading.get_ident())
+    """Replaces the target's value with ``wrap(value)``. If an older patch ends, `wrap` is called again."""
+    patch = _Patch(target, wrap, threading.get_ident(), _Value(None, None))
     try:
         _apply(patch)
         yield
@@ -142,7 +144,10 @@ def observed(target: Target, observe: Callable[..., None]) -> contextlib.Abstrac
 def original(target: Target) -> Any:
     """The value that the target has without our patches."""
     with _lock:
-        return _originals[target].value if target in _originals else getattr(target.owner, target.name)
+        for patch in _patches:
+            if patch.target is target:
+                return patch.covered.value
+        return getattr(target.owner, target.name)
 
 
 def active() -> list[Target]:
@@ -157,9 +162,11 @@ def scope() -> Iterator[None]:
     try:
         yield
     finally:
-        for patch in _patches[::-1]:
-            if patch.thread == thread and patch not in earlier:
-                _undo(patch)
+        # The stack undoes the newest first, and goes on with the others if one is interrupted.
+        with contextlib.ExitStack() as stack:
+            for patch in list(_patches):
+                if patch.thread == thread and patch not in earlier:
+                    stack.callback(_undo, patch)
 
 
 def _apply(patch: _Patch) -> None:
@@ -167,22 +174,32 @@ def _apply(patch: _Patch) -> None:
     if target.is_optional and not hasattr(target.owner, target.name):
         return
     with _lock:
-        current = getattr(target.owner, target.name)
-        if target not in _originals:
-            _originals[target] = _Original(vars(target.owner)[target.name], current)
+        value = getattr(target.owner, target.name)
+        patch.covered = _Value(vars(target.owner)[target.name], value)
         _patches.append(patch)
-        setattr(target.owner, target.name, patch.wrap(current))
+        setattr(target.owner, target.name, _wrap(patch).stored)
+
+
+def _wrap(patch: _Patch) -> _Value:
+    value = patch.wrap(patch.covered.value)
+    # Stored as a plain function, the wrapper of a class method would get an instance as its first argument.
+    takes_no_instance = isinstance(patch.covered.stored, classmethod | staticmethod)
+    return _Value(staticmethod(value) if takes_no_instance else value, value)
 
 
 def _undo(patch: _Patch) -> None:
+    """Puts back what the patch covered, and applies the newer patches of its target again.
+
+    Older patches are left alone, because torch may have assigned to the target while they were in force.
+    """
     target = patch.target
     with _lock:
         if patch not in _patches:
             return
-        before = _originals[target]
-        others = [other for other in _patches if other.target is target and other is not patch]
-        value = functools.reduce(lambda inner, other: other.wrap(inner), others, before.value)
-        setattr(target.owner, target.name, value if others else before.stored)
+        current = patch.covered
+        for newer in _patches[_patches.index(patch) + 1 :]:
+            if newer.target is target:
+                newer.covered = current
+                current = _wrap(newer)
+        setattr(target.owner, target.name, current.stored)
         _patches.remove(patch)
-        if not others:
-            del _originals[target]
