@@ -1,4 +1,4 @@
-"""Which backends work on this machine, found by running each on a small function."""
+"""Finds out which backends work on this machine, by running each on a small function."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ def _trial(x: Tensor) -> Tensor:
 
 
 def _usual_names() -> list[str]:
-    """Without those that Dynamo registers for its own debugging."""
+    """Returns the backends' names, except those that Dynamo registers for its own debugging."""
     hidden = set(compilers.registered_names()) - {"eager", "aot_eager", *torch.compiler.list_backends()}
     return [*(name for name in registry.names() if name not in hidden), f"eager{cuda_graphs.SUFFIX}"]
 
 
 def try_backends(backends: str | None) -> tuple[Mapping[str, Any], list[dict[str, Any]]]:
-    """The machine, and each backend's status with what it lacks."""
+    """Returns a description of the machine, and a row for each backend with its status and what it lacks."""
     names = list(registry.resolve(backends)) if backends else _usual_names()
     x = torch.ones(64, device="cuda" if torch.cuda.is_available() else "cpu", requires_grad=True)
     with tempfile.TemporaryDirectory() as store:
@@ -40,6 +40,7 @@ def try_backends(backends: str | None) -> tuple[Mapping[str, Any], list[dict[str
     rows = []
     for name in names:
         row = min((row for row in timings if row["backend"] == name), key=lambda row: row["status"] == "ok")
-        is_ungraphed = any(message.startswith(f"{name} ") for message in without_graphs)
-        rows.append({**row, "error": row["error"] or "It runs without CUDA graphs." * is_ungraphed})
+        lacks_cuda_graphs = any(message.startswith(f"{name} ") for message in without_graphs)
+        note = "It runs without CUDA graphs." if lacks_cuda_graphs else ""
+        rows.append({**row, "error": row["error"] or note})
     return run.meta, rows

@@ -1,1 +1,1 @@
-"""The only place that touches private torch API or branches on a version."""
+"""All use of private torch API, and every branch on torch's version, belongs in this package."""

@@ -1,12 +1,12 @@
-"""The list of all that the workbench patches in torch, and the one way in which it does so.
+"""Lists everything that the workbench patches in torch, and applies and undoes those patches.
 
 >>> with patches.wrapped(patches.RUN_BACKWARD, lambda run: log_calls_of(run)):
 ...     loss.backward()
 
-Patches of one target stack up. They may end in any order, as those of two threads do, and torch's own value
-is back when the last one has ended. `scope` undoes any that an interrupt kept from ending.
+Several patches of one target wrap each other. They may end in any order, for example on two threads. When the
+last one ends, the target has torch's own value again. `scope` undoes patches that an interrupt left in force.
 
-Only `thunder/loader.py` patches torch by itself, because repro scripts carry its text.
+Only `thunder/loader.py` patches torch by itself, because its source is copied into repro scripts.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ TARGETS: list[Target] = []
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """An attribute of torch's. `path` leads from the module to it, as in ``Class.method``."""
+    """An attribute in torch that is patched. `path` is its name within the module, as in ``Class.method``."""
 
     module: str
     path: str
@@ -142,7 +142,7 @@ def observed(target: Target, observe: Callable[..., None]) -> contextlib.Abstrac
 
 
 def original(target: Target) -> Any:
-    """The value that the target has without our patches."""
+    """Returns the value that the target has without the workbench's patches."""
     with _lock:
         for patch in _patches:
             if patch.target is target:
@@ -151,7 +151,7 @@ def original(target: Target) -> Any:
 
 
 def active() -> list[Target]:
-    """The targets that are patched now, oldest patch first."""
+    """Returns the target of each patch that is in force, oldest first."""
     return [patch.target for patch in _patches]
 
 

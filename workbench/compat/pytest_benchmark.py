@@ -1,4 +1,4 @@
-"""pytest-benchmark takes one result from a test, and times it itself. This gives it many, timed already."""
+"""Adds measured results to pytest-benchmark, which normally times one function for each test itself."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 
 def add_result(benchmark: Any, names: Mapping[str, str], group: str, times_s: Sequence[float]) -> None:
-    benchmark._mode = "workbench_benchmark"  # or it warns that the fixture wasn't used
+    benchmark._mode = "workbench_benchmark"  # Otherwise it warns that the fixture wasn't used.
     if benchmark.disabled:
         return
     result = copy.copy(benchmark)

@@ -1,7 +1,7 @@
-"""The process group: finding it, seeing each collective as it is issued, and issuing one again.
+"""Finds the process group, intercepts each collective as it is issued, and can issue one again.
 
 Every collective, whether from Python, DDP's reducer or generated code, goes through one of c10d's operators.
-A kernel at a dispatch key that they otherwise skip sees them all, at no cost to any other operator.
+A kernel registered for those operators at an unused dispatch key sees them all, and slows down nothing else.
 """
 
 from __future__ import annotations
@@ -29,8 +29,8 @@ from workbench.compat.runtime.dispatch import (
 )
 
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
-# The others may be given tensors of different sizes on different ranks.
-_OF_ONE_SIZE = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")
+# These need tensors of the same size on all ranks. The other collectives don't.
+_SAME_SIZE_ON_ALL_RANKS = ("allreduce_", "broadcast_", "reduce_", "_allgather_base_", "_reduce_scatter_base_")
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class World:
     _connect: Callable[[], Any]
 
     def connect(self, prefix: str) -> Any:
-        """A new connection to the job's key-value store."""
+        """Opens a new connection to the job's key-value store."""
         return dist.PrefixStore(prefix, self._connect())
 
 
 def world() -> World | None:
-    """The job that this process is a rank of, if there are other ranks."""
+    """Returns this process's rank in its distributed job, or None if there are no other ranks."""
     if not dist.is_available():
         return None
     if dist.is_initialized():
@@ -67,9 +67,9 @@ def world() -> World | None:
 
 @contextlib.contextmanager
 def outliving_the_block() -> Iterator[contextlib.AbstractContextManager[None]]:
-    """Gives a context in which ``destroy_process_group()`` is put off until this one ends.
+    """Yields an inner context. A ``destroy_process_group()`` inside it is deferred until the outer one ends.
 
-    A script destroys its group as its last act, and its graphs are replayed after that.
+    A script usually ends by destroying its group, but its graphs are replayed after that.
     """
     if not dist.is_available():
         yield contextlib.nullcontext()
@@ -78,17 +78,17 @@ def outliving_the_block() -> Iterator[contextlib.AbstractContextManager[None]]:
     pending: list[Any] = []
     is_deferring = False
 
-    def catch_up() -> None:
+    def destroy_pending() -> None:
         groups, pending[:] = list(pending), []
         for group in groups:
             if dist.is_initialized():
                 destroy(group)
 
-    def later(group: Any = None) -> None:
+    def destroy_later(group: Any = None) -> None:
         (pending.append if is_deferring and dist.is_initialized() else destroy)(group)
 
-    def anew(*args: Any, **kwargs: Any) -> None:
-        catch_up()
+    def create_after_pending(*args: Any, **kwargs: Any) -> None:
+        destroy_pending()
         create(*args, **kwargs)
 
     @contextlib.contextmanager
@@ -97,8 +97,8 @@ def outliving_the_block() -> Iterator[contextlib.AbstractContextManager[None]]:
         is_deferring = True
         try:
             with (
-                patches.replaced(patches.DESTROY_PROCESS_GROUP, later),
-                patches.replaced(patches.INIT_PROCESS_GROUP, anew),
+                patches.replaced(patches.DESTROY_PROCESS_GROUP, destroy_later),
+                patches.replaced(patches.INIT_PROCESS_GROUP, create_after_pending),
             ):
                 yield
         finally:
@@ -107,18 +107,18 @@ def outliving_the_block() -> Iterator[contextlib.AbstractContextManager[None]]:
     try:
         yield block()
     finally:
-        catch_up()
+        destroy_pending()
 
 
 @dataclass(frozen=True)
-class _Blank:
+class _TensorSpec:
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
 
 
 class Collective:
-    """One call, without its tensors."""
+    """One call of a collective. It keeps the shapes of its tensors, but not the tensors."""
 
     def __init__(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.name: str = operator._schema.name.partition("::")[2]
@@ -127,46 +127,50 @@ class Collective:
         self.group: Any = dist.ProcessGroup.unbox(args[position])
         self.members: list[int] = dist.get_process_group_ranks(self.group)
         first = tensors_in(args)[0]
-        size = f" of {first.numel():,} {first.dtype}".replace("torch.", "") * (self.name in _OF_ONE_SIZE)
-        self.summary = self.name.strip("_") + size
-        """Equal on all members, if their calls belong together."""
+        self.summary = self.name.strip("_")
+        """The summary is equal on all members of the group if their calls match."""
+        if self.name in _SAME_SIZE_ON_ALL_RANKS:
+            self.summary += f" of {first.numel():,} {first.dtype}".replace("torch.", "")
         self._operator, self._device = operator, first.device
-        self._arguments = map_leaves(_blank, (args, kwargs))
+        self._arguments = map_leaves(_to_spec, (args, kwargs))
 
     def issued_so_far(self) -> int:
-        """How many collectives this rank has ever issued in the group."""
+        """Returns how many collectives this rank has ever issued in the group."""
         return int(self.group._get_backend(self._device)._get_sequence_number_for_group())
 
     def issue_with_zeros(self) -> None:
-        args, kwargs = map_leaves(_zeros, self._arguments)
+        args, kwargs = map_leaves(_to_zeros, self._arguments)
         with torch.no_grad():
             wait(self._operator(*args, **kwargs))
 
 
-def _blank(value: Any) -> Any:
-    return _Blank(tuple(value.shape), value.dtype, value.device) if isinstance(value, Tensor) else value
+def _to_spec(value: Any) -> Any:
+    return _TensorSpec(tuple(value.shape), value.dtype, value.device) if isinstance(value, Tensor) else value
 
 
-def _zeros(value: Any) -> Any:
-    is_tensor = isinstance(value, _Blank)
+def _to_zeros(value: Any) -> Any:
+    is_tensor = isinstance(value, _TensorSpec)
     return torch.zeros(value.shape, dtype=value.dtype, device=value.device) if is_tensor else value
 
 
 def wait(result: Any) -> None:
-    """For the collective whose operator returned `result`."""
+    """Waits for the collective whose operator returned `result`."""
     work = result[-1] if isinstance(result, tuple) else result
     if work is not None and (unboxed := dist.Work.unbox(work)) is not None:
         unboxed.wait()
 
 
 class GlooCopies:
-    """gloo clones a reduce-scatter's input unseen, and splits the clone as the work is waited for."""
+    """Recognises gloo's private copy of a reduce-scatter's input.
+
+    No dispatch mode sees gloo make the copy, but one does see it being split while the work is waited for.
+    """
 
     def __init__(self) -> None:
         self._scattered_bytes: set[int] = set()
 
     def is_split_by(self, func: Any, read: list[Tensor]) -> bool:
-        """Whether the operator may be splitting such a clone. It must be asked of every operator."""
+        """Whether the operator may be splitting such a copy. Call this for every operator."""
         if "reduce_scatter" in (name := operator_name(func)):
             self._scattered_bytes.update(t.nbytes for t in read if t.device.type == "cpu")
         if name not in ("split", "chunk") or type(read[0]) is not Tensor or read[0].requires_grad:
@@ -182,7 +186,7 @@ Interceptor = Callable[[Collective, Callable[[], Any]], Any]
 def intercepting(
     intercept: Interceptor, around: Callable[[], contextlib.AbstractContextManager[object]]
 ) -> Iterator[None]:
-    """`around` encloses all that intercepting adds to a call."""
+    """Passes each collective to `intercept`. The context from `around` encloses all the added work."""
     below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
     def kernel(operator: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,6 +1,6 @@
-"""DistributedDataParallel cuts each graph at its gradient buckets before a backend sees it.
+"""DistributedDataParallel splits each graph at its gradient buckets before a backend sees it.
 
-A recorder wants the whole graph and the places of the cuts, so the cutting is put off until it has a copy.
+The recorder needs the whole graph and the places of the splits, so splitting is deferred until it has a copy.
 """
 
 from __future__ import annotations
@@ -16,21 +16,21 @@ from workbench.compat import patches
 from workbench.compat.dynamo.tracing import Compiler
 
 _BUCKET = "workbench_bucket"
-_waiting: list[DDPOptimizer] = []
+_deferred: list[DDPOptimizer] = []
 
 
 @contextlib.contextmanager
 def cutting_later() -> Iterator[None]:
-    """A route's backend gets whole graphs, and must pass each to `compile_by_bucket`."""
+    """Gives whole graphs to an observed route's backend, which must pass each to `compile_by_bucket`."""
 
-    def compile_fn(cutter: DDPOptimizer, graph: GraphModule, examples: Any, **settings: Any) -> Any:
-        if not getattr(getattr(cutter.backend_compile_fn, "route", None), "is_observed", False):
-            return patches.original(patches.DDP_COMPILE)(cutter, graph, examples, **settings)
-        _waiting.append(cutter)
+    def compile_fn(optimizer: DDPOptimizer, graph: GraphModule, examples: Any, **settings: Any) -> Any:
+        if not getattr(getattr(optimizer.backend_compile_fn, "route", None), "is_observed", False):
+            return patches.original(patches.DDP_COMPILE)(optimizer, graph, examples, **settings)
+        _deferred.append(optimizer)
         try:
-            return cutter.backend_compile_fn(graph, examples)
+            return optimizer.backend_compile_fn(graph, examples)
         finally:
-            _waiting.clear()
+            _deferred.clear()
 
     with patches.replaced(patches.DDP_COMPILE, compile_fn):
         yield
@@ -39,21 +39,21 @@ def cutting_later() -> Iterator[None]:
 def compile_by_bucket(
     backend: Compiler, graph: GraphModule, examples: Sequence[Any], copy: GraphModule
 ) -> Callable[..., Any]:
-    """``backend(graph, examples)``, cut as DDP would if it is running. The buckets are marked on `copy`."""
-    if not _waiting:
+    """Compiles `graph` with `backend`. Under DDP, it splits as DDP would and marks the buckets on `copy`."""
+    if not _deferred:
         return backend(graph, examples)
-    cutter, copies = _waiting.pop(), dict(zip(graph.graph.nodes, copy.graph.nodes, strict=True))
-    routed, cutter.backend_compile_fn = cutter.backend_compile_fn, backend
+    optimizer, copies = _deferred.pop(), dict(zip(graph.graph.nodes, copy.graph.nodes, strict=True))
+    routed, optimizer.backend_compile_fn = optimizer.backend_compile_fn, backend
     try:
-        compiled: Callable[..., Any] = patches.original(patches.DDP_COMPILE)(cutter, graph, list(examples))
+        compiled: Callable[..., Any] = patches.original(patches.DDP_COMPILE)(optimizer, graph, list(examples))
     finally:
-        cutter.backend_compile_fn = routed
-    for number, bucket in enumerate(cutter.buckets if len(cutter.buckets) > 1 else ()):
+        optimizer.backend_compile_fn = routed
+    for number, bucket in enumerate(optimizer.buckets if len(optimizer.buckets) > 1 else ()):
         for node in bucket.nodes:
-            copies[node].meta[_BUCKET] = number + 1, len(cutter.buckets), bucket.size
+            copies[node].meta[_BUCKET] = number + 1, len(optimizer.buckets), bucket.size
     return compiled
 
 
 def bucket_of(node: Node) -> tuple[int, int, int] | None:
-    """Its number from 1, how many there are, and the bytes of its parameters."""
+    """Returns the number of the node's bucket (from 1), the number of buckets, and the bucket's bytes."""
     return node.meta.get(_BUCKET)

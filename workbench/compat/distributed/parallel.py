@@ -1,4 +1,4 @@
-"""DDP, FSDP1 and FSDP2: the memory that they manage, and their way back to the state between two steps."""
+"""Finds the memory that DDP, FSDP1 and FSDP2 manage, and resets them to their state between two steps."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _fsdp1_seen: weakref.WeakSet[Module] = weakref.WeakSet()
 
 
 def _fsdp(name: str) -> Any:
-    """One of FSDP's modules, which a build without torch.distributed lacks."""
+    """Imports one of FSDP's modules on demand, because a build without torch.distributed lacks them."""
     return importlib.import_module(f"torch.distributed.fsdp.{name}")
 
 
@@ -44,7 +44,7 @@ def is_wrapper(module: Module) -> bool:
 
 
 def is_machinery(value: object) -> bool:
-    """Whether the object's attributes are torch.distributed's own records, which only it may change."""
+    """Whether the object's attributes are internal to torch.distributed, so nothing else may change them."""
     kind = type(value)
     if issubclass(kind, Module):
         return issubclass(kind, DistributedDataParallel) or _is_fsdp1(value)
@@ -54,7 +54,7 @@ def is_machinery(value: object) -> bool:
 
 @contextlib.contextmanager
 def announcing_fsdp1(announce: Callable[[Module], None]) -> Iterator[None]:
-    """Tells of each FSDP1 wrapper as its forward begins, before anything inside it is compiled."""
+    """Calls `announce` as each FSDP1 wrapper's forward begins, before anything inside it is compiled."""
     if not torch.distributed.is_available():
         yield
         return
@@ -81,19 +81,19 @@ def _flat_parameter(module: Any) -> Any:
 
 
 def shards(module: Module) -> list[Tensor]:
-    """The parameters that FSDP gives this module's gradients to. No operator of a step reads them."""
+    """Returns the sharded parameters that get this module's gradients. No operator of a step reads them."""
     if (flat := _flat_parameter(module)) is not None:
         return [*(flat._params or ()), flat]
     return [p.sharded_param for group in _groups(_fsdp2_state(module)) for p in group.fsdp_params]
 
 
 def gathered(module: Module) -> list[UntypedStorage]:
-    """The storages that FSDP fills with whole parameters for a while, and then shrinks to nothing."""
+    """Returns the storages that FSDP gathers whole parameters into, and then resizes to zero bytes."""
     return _gathered(_flat_parameter(module), _fsdp2_state(module))
 
 
 def all_gathered() -> set[int]:
-    """The ids of those of every module."""
+    """Returns the ids of the `gathered` storages of all FSDP modules."""
     if not torch.distributed.is_available() or not torch.distributed.is_initialized():
         return set()
     held = importlib.import_module("torch.distributed._composable_state")._module_state_mapping
@@ -112,15 +112,15 @@ def _gathered(flat: Any, state: Any) -> list[UntypedStorage]:
 
 
 def settle(module: Module) -> None:
-    """Shards the module's parameters again, and ends the iteration, wherever it had got to."""
+    """Shards the module's parameters again, and ends FSDP's iteration, however far it had got."""
     if _is_fsdp1(module):
-        _settle_fsdp1(module)
+        _reset_fsdp1(module)
     elif (state := _fsdp2_state(module)) is not None and state._is_root:
         if hasattr(state, "_reset_iter_state"):
             with _keeping_gradients(state):
                 state._reset_iter_state()
         else:
-            _settle_early_fsdp2(state)
+            _reset_early_fsdp2(state)
 
 
 @contextlib.contextmanager
@@ -132,7 +132,7 @@ def _keeping_gradients(root: Any) -> Iterator[None]:
     held = [(leaf, leaf.grad) for leaf in leaves if leaf is not None and leaf.grad is not None]
     yield
     for leaf, grad in held:
-        # One of another dtype is what a failed backward pass left.
+        # A gradient of another dtype was left by a failed backward pass, so it isn't restored.
         if leaf.grad is None and getattr(leaf, "grad_dtype", None) in (None, grad.dtype):
             leaf.grad = grad
 
@@ -151,13 +151,13 @@ def will_rebuild_buckets(module: Any) -> bool:
 
 
 class UsageMaps:
-    """Recognises where DDP notes the parameters in use. With a static graph, it does so only once."""
+    """Recognises the tensor in which DDP marks used parameters. With a static graph, it marks only once."""
 
     def __init__(self) -> None:
         self._shapes: set[torch.Size] = set()
 
     def include(self, module: Any) -> None:
-        # The reducer shows only its copy of the map, and not while it runs.
+        # The reducer exposes only a copy of the map, and not while it runs, so the map is matched by shape.
         if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
             known = module.reducer._get_local_used_map()
             self._shapes.update([] if known is None else [known.shape])
@@ -167,14 +167,14 @@ class UsageMaps:
 
 
 def recover(module: Any) -> None:
-    """After a step that failed, on all ranks: DDP then agrees on its buckets anew."""
+    """Resets DDP or FSDP1 after a failed step. All ranks must call it, as DDP then rebuilds its buckets."""
     if isinstance(module, DistributedDataParallel) and hasattr(module, "reducer"):
         module.reducer._reset_state()
     elif _is_fsdp1(module) and module._is_root:
         module._exec_order_data.next_iter()
 
 
-def _settle_fsdp1(state: Any) -> None:
+def _reset_fsdp1(state: Any) -> None:
     if state._is_root is None:
         return
     common, handle = _fsdp("_common_utils"), state._handle
@@ -195,8 +195,8 @@ def _settle_fsdp1(state: Any) -> None:
     state._exec_order_data.handles_post_forward_order.clear()
 
 
-def _settle_early_fsdp2(root: Any) -> None:
-    """For a torch that has no ``reset_iter_state``."""
+def _reset_early_fsdp2(root: Any) -> None:
+    """Resets FSDP2 on a torch that has no ``_reset_iter_state``."""
     idle = type(root._training_state).IDLE
     communication, iteration = root._comm_ctx, root._state_ctx
     communication.all_gather_state = communication.reduce_scatter_state = None

@@ -1,4 +1,4 @@
-"""The entries in Dynamo's cache for a code object: which are the user's, and which a route's."""
+"""Tells the user's entries in Dynamo's cache from those of a route, and removes a route's entries."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _entries_of: Callable[[CodeType], list[Any]] = frame_cache._debug_get_cache_entr
 
 
 class RoutedBackend:
-    """What Dynamo files a route's entries under. Equal where the user's backends are equal."""
+    """The backend in a route's cache entries. Two are equal if their routes and the user's backends are."""
 
     __name__ = "workbench"
 
@@ -62,7 +62,10 @@ def count_users(code: CodeType, backend: object) -> int:
 
 @contextlib.contextmanager
 def counting_only(code: CodeType, route: Route, *, is_users: bool) -> Iterator[int]:
-    """Only the route's entries of one kind count toward the recompile limit. Gives the number of others."""
+    """Makes only the route's entries with this `is_users` count toward the recompile limit.
+
+    Yields the number of other entries.
+    """
     others = [
         entry.guard_manager
         for entry in _entries_of(code)
@@ -79,13 +82,13 @@ def counting_only(code: CodeType, route: Route, *, is_users: bool) -> Iterator[i
 
 
 def remove(code: CodeType, route: Route) -> None:
-    """The entries of a route that has closed."""
+    """Removes the entries that a closed route has for this code."""
     if not any(map(_is_in_use, _entries_of(code))):
         frame_cache.reset_code(code)
         return
     for entry in _entries_of(code):
         if _route_of(entry) is route:
-            _retire(entry)
+            _invalidate(entry)
 
 
 def _route_of(entry: Any) -> Route | None:
@@ -93,19 +96,19 @@ def _route_of(entry: Any) -> Route | None:
 
 
 def _is_users(entry: Any) -> bool:
-    retired = _UNCOUNTED in entry.guard_manager.id_matched_objs
-    return not retired and _route_of(entry) is None
+    is_invalidated = _UNCOUNTED in entry.guard_manager.id_matched_objs
+    return not is_invalidated and _route_of(entry) is None
 
 
 def _is_in_use(entry: Any) -> bool:
     return _is_users(entry) if (route := _route_of(entry)) is None else route.is_open
 
 
-def _retire(entry: Any) -> None:
+def _invalidate(entry: Any) -> None:
     """Dynamo can't delete a single entry. An invalidated one holds nothing and never matches."""
-    tombstone = DeletedGuardManagerWrapper("the entry of a finished workbench run")
-    tombstone.id_matched_objs[_UNCOUNTED] = _ALWAYS_ALIVE
+    deleted = DeletedGuardManagerWrapper("the entry of a finished workbench run")
+    deleted.id_matched_objs[_UNCOUNTED] = _ALWAYS_ALIVE
     if invalidate := getattr(frame_cache, "_invalidate_cache_entry", None):  # as in torch 2.16
-        invalidate(entry.guard_manager, tombstone)
+        invalidate(entry.guard_manager, deleted)
     else:
-        entry.guard_manager.extra_state.invalidate(entry, tombstone)
+        entry.guard_manager.extra_state.invalidate(entry, deleted)

@@ -21,7 +21,7 @@ _nesting = _Nesting()
 
 
 def users_callback(callback: Any) -> Any:
-    """The frame callback that a compiled callable would get without the workbench."""
+    """Returns the frame callback that a compiled callable would get without the workbench."""
     return patches.original(patches.FRAME_CALLBACK)(callback)
 
 
@@ -49,7 +49,7 @@ def needs_dynamo() -> bool:
 
 
 def as_backend(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, with routes switched off inside it: a backend may call ``torch.compile`` itself."""
+    """Wraps `fn` so that routes are off inside it, because a backend may call ``torch.compile`` itself."""
 
     def call(*args: Any) -> Any:
         outer, _nesting.inside_backend = _nesting.inside_backend, True

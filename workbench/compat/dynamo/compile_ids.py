@@ -1,4 +1,4 @@
-"""Learning that Dynamo starts on a frame, and which graph came of it."""
+"""Reports the id of each compile that Dynamo starts, and finds the id of the compile that made a graph."""
 
 from __future__ import annotations
 

@@ -19,33 +19,34 @@ _AOT_GRAPHS = {
 }
 
 
-class _Listener(logging.Handler):
-    def __init__(self, hear: Callable[[str, str], None]) -> None:
+class _PayloadHandler(logging.Handler):
+    def __init__(self, on_record: Callable[[str, str], None]) -> None:
         super().__init__()
-        self._hear = hear
+        self._on_record = on_record
 
     def emit(self, record: logging.LogRecord) -> None:
         metadata, payload = getattr(record, "metadata", None), getattr(record, "payload", None)
         if metadata and payload:
             kind = next(iter(metadata))
-            self._hear(metadata[kind]["name"] if kind == "artifact" else kind, payload)
+            self._on_record(metadata[kind]["name"] if kind == "artifact" else kind, payload)
 
 
 @contextlib.contextmanager
-def _listening(hear: Callable[[str, str], None]) -> Iterator[None]:
-    logger, listener = logging.getLogger("torch.__trace"), _Listener(hear)
-    # First in line: torch's own handler removes itself at its first record, and the next one misses it.
-    logger.handlers.insert(0, listener)
+def _handling_records(on_record: Callable[[str, str], None]) -> Iterator[None]:
+    logger, handler = logging.getLogger("torch.__trace"), _PayloadHandler(on_record)
+    # Ours goes first. Torch's handler removes itself at its first record, so the next handler would miss it.
+    logger.handlers.insert(0, handler)
     try:
         yield
     finally:
-        logger.removeHandler(listener)
+        logger.removeHandler(handler)
 
 
 class DynamoLog:
-    """The text of each graph break and of each guard that failed, and the error that ended the tracing.
+    """Collects the text of each graph break and failed guard, and the error that ended the tracing.
 
-    Heard before they are logged: with any handler on the log, Dynamo prints all its graphs and guards.
+    It patches the logging function instead of adding a handler. With any handler on the log, Dynamo would
+    format all its graphs and guards as text.
     """
 
     def __init__(self) -> None:
@@ -54,9 +55,9 @@ class DynamoLog:
         self.error: BaseException | None = None
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
-        return patches.observed(patches.STRUCTURED_LOG, self._hear)
+        return patches.observed(patches.STRUCTURED_LOG, self._on_record)
 
-    def _hear(
+    def _on_record(
         self, name: str, metadata_fn: Any = dict, *others: Any, payload_fn: Any = None, **settings: Any
     ) -> None:
         artifact = metadata_fn().get("name") if name == "artifact" else None
@@ -69,7 +70,7 @@ class DynamoLog:
 
 
 class GeneratedCode:
-    """The last form that a compiler gave its graphs: Inductor's output, AOTAutograd's graphs, or FX."""
+    """Collects the final form of a compiler's graphs: Inductor's output, AOTAutograd's graphs, or FX."""
 
     def __init__(self) -> None:
         self.rewritten_graph: str | None = None
@@ -79,7 +80,7 @@ class GeneratedCode:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        with _listening(self._hear), provenance.commenting(self.modules):
+        with _handling_records(self._on_record), provenance.commenting(self.modules):
             yield
 
     def text(self, *, rewritten: bool = True) -> str | None:
@@ -87,7 +88,7 @@ class GeneratedCode:
             self.rewritten_graph if rewritten else None
         )
 
-    def _hear(self, kind: str, payload: str) -> None:
+    def _on_record(self, kind: str, payload: str) -> None:
         if kind == "inductor_output_code":
             self._inductor.append(payload)
         elif kind in _AOT_GRAPHS:

@@ -1,4 +1,4 @@
-"""Compile time by phase, from the stopwatches that Dynamo, AOTAutograd and Inductor run themselves."""
+"""Collects compile time by phase, from the events that Dynamo, AOTAutograd and Inductor time themselves."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from torch._guards import CompileContext
 from workbench.compat import patches
 from workbench.diagnostics.compile_times import Span, exclusive_seconds, phase_of
 
-_is_heard = contextvars.ContextVar("is_heard", default=True)
+_is_recorded = contextvars.ContextVar("is_recorded", default=True)
 
 
 def listening(spans: list[Span]) -> contextlib.AbstractContextManager[None]:
     """Appends the span of each phase as it ends."""
 
-    def hear(
+    def record(
         logger: object,
         event_name: str,
         time_ns: int,
@@ -26,29 +26,29 @@ def listening(spans: list[Span]) -> contextlib.AbstractContextManager[None]:
         start_time_ns: int,
         log_pt2_compile_event: bool = False,
         compile_id: object = None,
-        *later_additions: Any,
-        **later_keywords: Any,
+        *other_args: Any,
+        **other_kwargs: Any,
     ) -> None:
-        if _is_heard.get() and (phase := phase_of(event_name)):
+        if _is_recorded.get() and (phase := phase_of(event_name)):
             compile_id = compile_id or CompileContext.current_compile_id()
             spans.append(Span(phase, start_time_ns, time_ns, str(compile_id) if compile_id else None))
 
-    return patches.observed(patches.COMPILE_EVENT_END, hear)
+    return patches.observed(patches.COMPILE_EVENT_END, record)
 
 
 @contextlib.contextmanager
 def unheard() -> Iterator[None]:
-    """What this thread compiles inside is no part of any graph's compile time."""
-    token = _is_heard.set(False)
+    """Leaves whatever this thread compiles inside the context out of every graph's compile time."""
+    token = _is_recorded.set(False)
     try:
         yield
     finally:
-        _is_heard.reset(token)
+        _is_recorded.reset(token)
 
 
 @contextlib.contextmanager
 def timing() -> Iterator[dict[str, float]]:
-    """Gives a dict that is filled on exit, with the seconds of each phase of the compiling done inside."""
+    """Yields a dict. On exit, it is filled with the seconds that each compile phase took inside."""
     seconds: dict[str, float] = {}
     spans: list[Span] = []
     try:

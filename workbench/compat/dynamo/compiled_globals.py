@@ -1,7 +1,7 @@
-"""Takes back what Dynamo put among the user's globals for code that will never run again.
+"""Removes what Dynamo added to the user's globals for compiled code that will never run again.
 
-Dynamo does so when the compiled code is freed. The code of a frame with a graph break never is, so its
-graphs, and all that they refer to, would stay for the life of the process.
+Dynamo removes it when the compiled code is freed. But the code of a frame with a graph break is never freed,
+so its graphs, and all that they refer to, would stay for the life of the process.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch._dynamo.utils import CleanupManager
 
 
 def remove(codes: Iterable[CodeType]) -> None:
-    """For compiled code that is in no cache any more. What another thread is still running is left."""
+    """Removes the globals of compiled code that is in no cache, unless a thread is still running it."""
     running = {id(frame.f_code) for top in _top_frames() for frame, _ in traceback.walk_stack(top)}
     for code in codes:
         hooks = [] if id(code) in running else CleanupManager.instance.get(code, [])
@@ -26,7 +26,7 @@ def remove(codes: Iterable[CodeType]) -> None:
 
 
 def _top_frames() -> list[FrameType]:
-    """Before Python 3.12, a garbage collection inside this call can deadlock the interpreter."""
+    """Returns each thread's current frame. Before Python 3.12, a garbage collection here can deadlock."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

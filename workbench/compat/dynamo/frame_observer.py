@@ -39,7 +39,7 @@ def observing(trace: FrameTrace, frame: Any) -> Iterator[None]:
             yield
     finally:
         trace.break_reports = log.breaks
-        trace.failed_guards = [guard_text.read(account) for account in log.guards]
+        trace.failed_guards = [guard_text.read(text) for text in log.guards]
         if log.error is not None:
             _note_suppressed(trace, log.error)
             log.error = None
@@ -54,7 +54,7 @@ def observing(trace: FrameTrace, frame: Any) -> Iterator[None]:
 def note_eager_call(trace: FrameTrace, frame: Any) -> None:
     """Counts how many different compiles a frame that is past the recompile limit would have needed."""
     values = _values_of(trace, frame)
-    # Objects that only their identity tells apart can't be compared with those of other calls.
+    # A guard on an object's identity or type can't be compared across calls, so each such call counts.
     is_known = all(g.subject in values and g.cause not in ("identity", "type") for g in trace.failed_guards)
     trace.eager_variants.add(frozenset(values.items()) if is_known and trace.failed_guards else trace.runs)
 

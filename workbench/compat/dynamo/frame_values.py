@@ -1,6 +1,6 @@
-"""What a frame holds when Dynamo meets it, as plain descriptions that keep nothing of the user's alive.
+"""Describes the values in a frame that Dynamo compiles. The descriptions keep no object of the user's alive.
 
-Values go by the names that Dynamo's guards give them, such as ``kwargs['mask']`` or ``G['scale']``.
+Values have the names that Dynamo's guards give them, such as ``kwargs['mask']`` or ``G['scale']``.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ from workbench.diagnostics.source_lines import function_name
 from workbench.diagnostics.values import AUTOCAST, GRAD_MODE, Naming, PythonValue, TensorValue, Value
 from workbench.units import shortened
 
-_MOST_ITEMS, _DEEPEST = 32, 2
+_MAX_ITEMS, _MAX_DEPTH = 32, 2
 _LOCAL = re.compile(r"L\['(\w+)'\]")
-_PASSES_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_ARGS_AND_KWARGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def describe(value: Any) -> Value:
-    """Runs none of the user's code, such as a ``__repr__``."""
+    """Describes a value without running any of the user's code, such as a ``__repr__``."""
     kind = type(value)
     if issubclass(kind, Tensor):
         with contextlib.suppress(RuntimeError, TypeError), torch._C.DisableTorchFunction():
@@ -54,24 +54,24 @@ def _describe_tensor(tensor: Any) -> TensorValue:
     shards = shards_of(tensor)
     return TensorValue(
         "Parameter" if getattr(tensor, "_is_param", False) and not shards else type(tensor).__name__,
-        _whole_numbers(tensor.shape),
-        _whole_numbers(tensor.stride()) if tensor.layout == torch.strided else None,
+        _concrete_sizes(tensor.shape),
+        _concrete_sizes(tensor.stride()) if tensor.layout == torch.strided else None,
         str(tensor.dtype).removeprefix("torch."),
         str(tensor.device),
         tensor.requires_grad,
-        _whole_numbers(shards.local_shape) if shards else None,
+        _concrete_sizes(shards.local_shape) if shards else None,
         shards.placement if shards else None,
     )
 
 
-def _whole_numbers(sizes: Any) -> tuple[int, ...]:
+def _concrete_sizes(sizes: Any) -> tuple[int, ...]:
     if not all(type(size) is int for size in sizes):
         raise TypeError("a symbolic size")
     return tuple(sizes)
 
 
 def of_frame(frame: Any) -> dict[str, Value]:
-    """Its variables, the first items of its containers, and the modes that it runs in."""
+    """Describes the frame's variables, the first items of its containers, and its grad mode and autocast."""
     casting = (kind for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind))
     grad = "inference_mode" if torch.is_inference_mode_enabled() else "no_grad"
     values: dict[str, Value] = {
@@ -81,21 +81,21 @@ def of_frame(frame: Any) -> dict[str, Value]:
         ),
     }
     for name, value in frame.f_locals.items():
-        values.update(_within(name, value, _DEEPEST))
+        values.update(_describe_nested(name, value, _MAX_DEPTH))
     return values
 
 
-def _within(name: str, value: Any, depth: int) -> Iterator[tuple[str, Value]]:
+def _describe_nested(name: str, value: Any, depth: int) -> Iterator[tuple[str, Value]]:
     yield name, describe(value)
     if depth and type(value) in (list, tuple, dict):
         items = value.items() if type(value) is dict else enumerate(value)
-        for key, item in itertools.islice(items, _MOST_ITEMS):
+        for key, item in itertools.islice(items, _MAX_ITEMS):
             if type(key) in (int, str):
-                yield from _within(f"{name}[{key!r}]", item, depth - 1)
+                yield from _describe_nested(f"{name}[{key!r}]", item, depth - 1)
 
 
 def of_graph(graph: GraphModule) -> Iterator[tuple[str, Value]]:
-    """Its input tensors, which include those that the frame reaches through attributes."""
+    """Describes the graph's input tensors, including those that the frame reaches through attributes."""
     for node in graph.graph.find_nodes(op="placeholder"):
         argument = node.meta.get("grapharg")
         is_own = argument is not None and argument.source is not None and not argument.pass_arg_as_tensor
@@ -110,7 +110,7 @@ def accelerator_of(graph: GraphModule) -> torch.device | None:
 
 
 def look_up(name: str, frame: Any) -> Value | None:
-    """None unless `name` is a chain of attributes and constant subscripts that leads somewhere."""
+    """Describes the value at a chain of attributes and constant subscripts, or returns None if it can't."""
 
     def follow(node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
@@ -123,15 +123,16 @@ def look_up(name: str, frame: Any) -> Value | None:
 
     try:
         return describe(follow(ast.parse(name, mode="eval").body))
-    except Exception:  # whatever a property raises
+    except Exception:  # A property can raise anything.
         return None
 
 
 def naming(frame: Any) -> Naming:
+    """Finds the names that the user knows the function and its arguments by, also inside a decorator."""
     code, held = frame.f_code, frame.f_locals
     name, owner, aliases = function_name(code.co_name), held.get("self"), {}
     callables = (free for free in code.co_freevars if _is_wrappable(held.get(free)))
-    free = next(callables, None) if code.co_flags & _PASSES_ON == _PASSES_ON else None
+    free = next(callables, None) if code.co_flags & _ARGS_AND_KWARGS == _ARGS_AND_KWARGS else None
     if free is not None:
         wrapped, skipped = held[free], code.co_argcount
         if isinstance(wrapped, torch.nn.Module):
@@ -145,7 +146,9 @@ def naming(frame: Any) -> Naming:
         with contextlib.suppress(TypeError, ValueError, LookupError):
             parameters = inspect.signature(wrapped).parameters.values()
             named = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD][skipped:]
-            aliases.update({f"{positional}[{position}]": meant for position, meant in enumerate(named)})
+            aliases.update(
+                {f"{positional}[{position}]": parameter for position, parameter in enumerate(named)}
+            )
             owner = held[positional][0] if named[0] == "self" else owner
         aliases.update({f"{keywords}[{key!r}]": key for key in held.get(keywords, ())})
     return Naming(name if owner is None else f"{type(owner).__name__}.{name}", aliases, free is not None)

@@ -1,4 +1,4 @@
-"""Diverts calls of outermost plain modules, through the slot that ``Module.compile()`` uses.
+"""Diverts calls of outermost uncompiled modules through ``_compiled_call_impl``, like ``Module.compile()``.
 
 A forward hook can't replace a call, and Dynamo would trace a patched ``Module.__call__``.
 """
@@ -22,15 +22,15 @@ Diverter = Callable[[Module], Callable[..., Any]]
 
 
 def undiverted() -> contextlib.AbstractContextManager[None]:
-    """Needed around compiled code too, whose guards look at the slot."""
-    slot = vars(Module)[patches.MODULE_CALL.name]
-    is_ours = isinstance(slot, _Slot) and slot._thread == threading.get_ident()
+    """Suspends this thread's diversion. Compiled code needs that too, as its guards read the attribute."""
+    descriptor = vars(Module)[patches.MODULE_CALL.name]
+    is_ours = isinstance(descriptor, _DivertingDescriptor) and descriptor._thread == threading.get_ident()
     return patches.replaced(patches.MODULE_CALL, None) if is_ours else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
 def without_global_hooks() -> Iterator[None]:
-    """Those are profilers' and counters', and Dynamo can seldom trace them."""
+    """Suspends global forward hooks. They come from profilers and counters, which Dynamo seldom can trace."""
     with (
         patches.replaced(patches.GLOBAL_FORWARD_PRE_HOOKS, OrderedDict()),
         patches.replaced(patches.GLOBAL_FORWARD_HOOKS, OrderedDict()),
@@ -40,27 +40,30 @@ def without_global_hooks() -> Iterator[None]:
 
 @contextlib.contextmanager
 def after_every_module(hook: Callable[..., None]) -> Iterator[None]:
-    """A global forward hook with keywords. torch's handle leaves a mark behind, of which compiling warns."""
-    home = torch.nn.modules.module
-    with home.register_module_forward_hook(hook, with_kwargs=True) as handle:
+    """Registers a global forward hook with ``with_kwargs=True``.
+
+    Torch's handle leaves an entry behind that makes ``torch.compile`` warn, so this removes the entry too.
+    """
+    hooks_module = torch.nn.modules.module
+    with hooks_module.register_module_forward_hook(hook, with_kwargs=True) as handle:
         try:
             yield
         finally:
-            home._global_forward_hooks_with_kwargs.pop(handle.id, None)
+            hooks_module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
 def diverted(divert: Diverter) -> contextlib.AbstractContextManager[None]:
-    """Calls ``divert(module)`` in place of each plain module that this thread calls."""
-    return patches.replaced(patches.MODULE_CALL, _Slot(divert))
+    """Calls ``divert(module)`` in place of each uncompiled module that this thread calls."""
+    return patches.replaced(patches.MODULE_CALL, _DivertingDescriptor(divert))
 
 
-class _Slot:
+class _DivertingDescriptor:
     def __init__(self, divert: Diverter) -> None:
         self._divert = divert
         self._thread = threading.get_ident()
 
     def __get__(self, module: Module | None, owner: type) -> Callable[..., Any] | None:
-        # This may run while Dynamo watches frames, so it calls no Python function until that is ruled out.
+        # Dynamo's frame callback may be set, so this calls no Python function until it has ruled that out.
         if torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None:
             return None
         if module is None or isinstance(module, OptimizedModule) or threading.get_ident() != self._thread:
@@ -76,4 +79,4 @@ class _Slot:
             return self._divert(module)(*args, **kwargs)
 
 
-skip_code(_Slot.__get__.__code__)
+skip_code(_DivertingDescriptor.__get__.__code__)

@@ -1,9 +1,9 @@
-"""A private Dynamo inside the user's process.
+"""Compiles the user's code again for the workbench, apart from what Dynamo has compiled for the user.
 
-Capture has to see code that is compiled already, warm or not, with its own ``fullgraph`` and ``dynamic``
-settings, and must leave the user's caches, limits and shape history as they were. ``set_stance`` does
-neither. A `Route` gives each compiled callable a copy of its frame callback, which compiles into cache
-entries of the route's own.
+Capture has to see code that is already wrapped in ``torch.compile``, whether or not it has run, with its own
+``fullgraph`` and ``dynamic`` settings. It must also leave the user's caches, recompile limits and shape
+history as they were. ``set_stance`` does neither. A `Route` gives each compiled callable a copy of its frame
+callback. The copy sends graphs to the route's handler, and keeps its results in separate cache entries.
 """
 
 from __future__ import annotations
@@ -40,22 +40,22 @@ class Observer(Protocol):
     """Follows the compiled code of a route as it runs."""
 
     def forgives(self, backend: object) -> bool:
-        """Whether a frame of this backend's runs eagerly if Dynamo fails on it."""
+        """Whether a frame with this backend should run eagerly, and not raise, if Dynamo fails on it."""
 
     def calling(self) -> contextlib.AbstractContextManager[object]:
-        """Around each call of a compiled callable."""
+        """Returns a context that encloses each call of a compiled callable."""
 
     def aside(self) -> contextlib.AbstractContextManager[object]:
-        """Around all that the route does about a frame."""
+        """Returns a context that encloses all of the route's own work on a frame."""
 
     def tracing(self, trace: FrameTrace, forgiving: bool) -> contextlib.AbstractContextManager[object]:
-        """Around Dynamo's work on a frame."""
+        """Returns a context that encloses Dynamo's work on a frame."""
 
     def enter(self, trace: FrameTrace, caller: CodeType) -> None:
-        """The frame is about to run."""
+        """Called just before the frame runs."""
 
     def leave(self, trace: FrameTrace) -> None:
-        """The frame has ended. Told only of those that run eagerly."""
+        """Called when the frame has ended, but only for frames that run eagerly."""
 
 
 class Route:
@@ -75,10 +75,10 @@ class Route:
         self._callbacks: dict[object, _Callback] = {}
         self._regions: dict[int, int] = {}
         self._shape_history: Any = None
-        # Equal code objects compare equal, so these go by id, and `_codes` keeps the ids in use.
+        # Different code objects can compare equal, so the keys are ids. `_codes` keeps the objects alive.
         self._codes: dict[int, CodeType] = {}
         self._frame_states: dict[int, dict[str, Any]] = {}
-        self._given_up: dict[object, tuple[ConvertFrameReturn, FrameTrace]] = {}
+        self._skipped: dict[object, tuple[ConvertFrameReturn, FrameTrace]] = {}
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -92,13 +92,13 @@ class Route:
                 self._shape_history = pgo._CODE_STATE  # Dynamo creates it at the first compile.
 
     def close(self) -> None:
-        """Takes the route's entries and marks out of Dynamo's caches."""
+        """Removes the route's entries from Dynamo's caches, and its compiled functions from the globals."""
         self.is_open = False
         for code in self._codes.values():
             cache_entries.remove(code, self)
         compiled = (trace.compiled_code() for trace in self.traces if trace.compiled_code)
         compiled_globals.remove(filter(None, compiled))
-        for held in (self._codes, self._callbacks, self._frame_states, self._given_up):
+        for held in (self._codes, self._callbacks, self._frame_states, self._skipped):
             held.clear()
 
     def _callback_for(self, original: Any) -> Any:
@@ -106,13 +106,13 @@ class Route:
         if not isinstance(callback, convert_frame.CatchErrorsWrapper):
             return callback
         if self._observer is not None:
-            _until_return(sys._getframe(1), self._observer.calling())
-        # What is first met in the backward pass of a measured step is a backend's own: Thunder's, for one.
-        is_backends = not self.is_observed and original not in self._callbacks and is_in_backward()
-        if is_backends or callbacks.needs_dynamo():
+            _enter_until_return(sys._getframe(1), self._observer.calling())
+        # A callable that first appears in a measured backward pass belongs to a backend, such as Thunder.
+        belongs_to_backend = not self.is_observed and original not in self._callbacks and is_in_backward()
+        if belongs_to_backend or callbacks.needs_dynamo():
             return callback
         if _HAS_REGIONS:
-            # The calling wrapper puts the region back as it returns.
+            # Dynamo's wrapper, which called this, restores the previous region when it returns.
             region = frame_cache.get_eval_frame_isolate_recompiles_id()
             if region not in self._regions:
                 self._regions[region] = next(eval_frame._next_isolate_recompiles_id)
@@ -129,22 +129,23 @@ class Route:
             if trace.limit_hit:
                 frame_observer.note_eager_call(trace, frame)
             if result.guarded_code is not None:
-                self._report_matches(result.guarded_code.guard_manager, trace)
-            elif result.apply_to_code or not (_is_eventful(trace) or trace.is_resumed):
+                self._count_guard_matches(result.guarded_code.guard_manager, trace)
+            elif result.apply_to_code or not (_has_break_or_failure(trace) or trace.is_resumed):
                 return result
             else:
-                result = _UntilExit(result, functools.partial(observer.leave, trace))  # type: ignore[assignment]
+                result = _ResultWithExitHook(result, functools.partial(observer.leave, trace))  # type: ignore[assignment]
         observer.enter(trace, caller)
         return result
 
     def _decide(self, callback: _Callback, frame: Any, entry: Any) -> tuple[ConvertFrameReturn, FrameTrace]:
         code = frame.f_code
-        wrapped_id = id(frame.f_locals.get("fn")) if _is_torchs_wrapper(code) else None
-        # What we compile only to see its graphs shares no fate with the user's code, or with other layers.
+        wrapped_id = id(frame.f_locals.get("fn")) if _is_torch_wrapper(code) else None
+        # Code that only the workbench compiles has its own key for each layer. Skipping it then affects
+        # neither the user's compiled code nor other layers.
         key = (id(code), None) if callback.is_users else (id(code), "ours", wrapped_id)
-        if key in self._given_up:
-            self._given_up[key][1].runs += 1
-            return self._given_up[key]
+        if key in self._skipped:
+            self._skipped[key][1].runs += 1
+            return self._skipped[key]
         self._codes[id(code)] = code
         trace = FrameTrace(code, is_users=callback.is_users, backend=callback.name, wrapped_id=wrapped_id)
         if self.is_observed and callback.is_users and wrapped_id is None:
@@ -153,17 +154,19 @@ class Route:
             )
         result = self._trace(callback, frame, entry, trace)
         trace.limit_hit |= result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
-        if _is_eventful(trace) or result.guarded_code is not None:
+        if _has_break_or_failure(trace) or result.guarded_code is not None:
             self.traces.append(trace)
         if (guarded := result.guarded_code) is not None:
             trace.compiled_code, trace.compile_id = weakref.ref(guarded.code), str(guarded.compile_id)
             trace.matched_by_id = list(guarded.guard_manager.id_matched_objs)  # type: ignore[attr-defined]
         elif result.apply_to_code and (
-            _is_eventful(trace) or (self.is_observed and trace.is_resumed) or cache_entries.has_users(code)
+            _has_break_or_failure(trace)
+            or (self.is_observed and trace.is_resumed)
+            or cache_entries.has_users(code)
         ):
-            # A mark on the code would stop the user's own compiles, and hide later runs from us.
+            # Marking the code as skipped would stop the user's own compiles, and hide later runs from us.
             result = dataclasses.replace(result, apply_to_code=False)
-            self._given_up[key] = result, trace
+            self._skipped[key] = result, trace
         return result, trace
 
     def _trace(self, callback: _Callback, frame: Any, entry: Any, trace: FrameTrace) -> ConvertFrameReturn:
@@ -191,8 +194,8 @@ class Route:
             finally:
                 trace.end_ns = time.time_ns()
 
-    def _report_matches(self, guards: Any, trace: FrameTrace) -> None:
-        # Weakly: guards outlive their entries, and would keep the user's model alive through the route.
+    def _count_guard_matches(self, guards: Any, trace: FrameTrace) -> None:
+        # Guards outlive their entries. A strong reference to the route would keep the user's model alive.
         held = weakref.ref(self)
 
         def report(frame_locals: object) -> bool:
@@ -210,7 +213,7 @@ class Route:
         config = torch._dynamo.config
         with cache_entries.counting_only(trace.code, self, is_users=trace.is_users) as others:
             limits = {"accumulated_recompile_limit": config.accumulated_recompile_limit + others}
-            if _is_torchs_wrapper(trace.code) and not trace.is_users:
+            if _is_torch_wrapper(trace.code) and not trace.is_users:
                 # All of torch's own layers enter Dynamo through one wrapper, and so would share one limit.
                 limits["recompile_limit"] = config.accumulated_recompile_limit
             with config.patch(limits):
@@ -238,11 +241,11 @@ class _Callback:
         return self._route._convert(self, frame, cache_entry, sys._getframe(1).f_code)
 
 
-class _UntilExit:
-    """A callback's answer. Dynamo holds it while the frame runs, so its end is the end of the frame."""
+class _ResultWithExitHook:
+    """A callback's result that calls `on_exit` when it is freed. Dynamo holds it until the frame ends."""
 
-    def __init__(self, answer: ConvertFrameReturn, on_exit: Callable[[], None]) -> None:
-        vars(self).update(vars(answer))
+    def __init__(self, result: ConvertFrameReturn, on_exit: Callable[[], None]) -> None:
+        vars(self).update(vars(result))
         self._on_exit = on_exit
 
     @never_traced
@@ -250,22 +253,22 @@ class _UntilExit:
         self._on_exit()
 
 
-def _is_eventful(trace: FrameTrace) -> bool:
+def _has_break_or_failure(trace: FrameTrace) -> bool:
     return bool(trace.break_reports or trace.failure or trace.limit_hit)
 
 
 def _may_be_traced(trace: FrameTrace) -> bool:
-    """Of the code in the files that Dynamo skips, it does trace the ``forward`` of torch's layers."""
-    is_layers = trace.source.function == "forward" or _is_torchs_wrapper(trace.code)
-    return is_layers or not torch._dynamo.trace_rules.check(trace.code)
+    """Dynamo skips most of torch's own files, but it does trace the ``forward`` of torch's layers."""
+    is_layer_code = trace.source.function == "forward" or _is_torch_wrapper(trace.code)
+    return is_layer_code or not torch._dynamo.trace_rules.check(trace.code)
 
 
-def _is_torchs_wrapper(code: CodeType) -> bool:
+def _is_torch_wrapper(code: CodeType) -> bool:
     return code.co_filename == torch._dynamo.external_utils.__file__
 
 
-def _until_return(wrapper: FrameType, context: contextlib.AbstractContextManager[object]) -> None:
-    """Enters `context`, and has the compiled callable whose frame this is leave it as it returns."""
+def _enter_until_return(wrapper: FrameType, context: contextlib.AbstractContextManager[object]) -> None:
+    """Enters `context` until the compiled callable returns. `wrapper` is that callable's frame."""
     if is_compile_wrapper(wrapper.f_code):
         context.__enter__()
         wrapper.f_locals["cleanups"].append(lambda: context.__exit__(None, None, None))

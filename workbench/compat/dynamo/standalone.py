@@ -1,8 +1,8 @@
 """Hands a graph to a backend the way Dynamo would, but without tracing it again.
 
-A backend expects more than a graph and inputs: a tracing context whose fake tensors say which sizes are
-open, and marks that say which inputs stay at one address. Both are made anew here, so that no guard of a
-backend's reaches the shape environment of the capture.
+A backend expects more than a graph and inputs. It needs a tracing context whose fake tensors say which sizes
+are dynamic, and marks that say which inputs stay at one address. Both are made anew here, so that a backend's
+guards never reach the shape environment of the capture.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Standalone:
     _symbolic_inputs: list[Any]
 
     def accepts(self, inputs: Sequence[Any]) -> bool:
-        """Whether the compiled code also holds for these sizes, by the guards that the backend made."""
+        """Whether the compiled code is also valid for these sizes, according to the backend's guards."""
         if any(isinstance(value, Tensor) and is_wrapper(value) for value in inputs):
             return False  # Their guards can't be written without Dynamo's sources.
         sized = [
@@ -51,7 +51,7 @@ class Standalone:
 
 
 def compile_standalone(module: GraphModule, inputs: Sequence[Any], compiler: Compiler) -> Standalone:
-    """Compiles a copy of `module`. Sizes that Dynamo left open stay open, with `inputs` as their hints."""
+    """Compiles a copy of `module`. Dynamic sizes stay dynamic, with the sizes of `inputs` as their hints."""
     module = graph_meta.copy_graph(module)
     original_text = module.code
     shapes = ShapeEnv()
@@ -82,7 +82,7 @@ def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
     source = node._dynamo_source = LocalSource(node.name)
     mode, traced = context.fake_mode, graph_meta.example_value(node)
     assert mode is not None and mode.shape_env is not None
-    # Duck sizing gives equal open sizes one symbol, which keeps the equalities that the graph relies on.
+    # Duck sizing gives equal dynamic sizes one symbol, which keeps the equalities that the graph relies on.
     if isinstance(value, int) and not isinstance(value, bool):
         symbol = mode.shape_env.create_unspecified_symbol(value, source, DimDynamic.DUCK)
         return mode.shape_env.create_symintnode(symbol, hint=value, source=source)
@@ -94,18 +94,18 @@ def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
     if not has_strided_data(value) and not (is_wrapper(value) and graph_meta.is_symbolic(node)):
         return mode.from_tensor(value, static_shapes=True, source=source)
     if value not in context.tensor_to_context:
-        context.tensor_to_context[value] = _open_sizes(value, traced, source)
+        context.tensor_to_context[value] = _symbolic_context(value, traced, source)
     known = context.tensor_to_context[value]
     return mode.from_tensor(value, source=known.tensor_source, symbolic_context=known)
 
 
-def _open_sizes(value: Any, traced: Any, source: Any) -> StatefulSymbolicContext:
+def _symbolic_context(value: Any, traced: Any, source: Any) -> StatefulSymbolicContext:
     sizes = traced.shape if isinstance(traced, Tensor) and traced.dim() == value.dim() else value.shape
     kinds = [DimDynamic.DUCK if graph_meta.is_open_size(size) else DimDynamic.STATIC for size in sizes]
     if not is_wrapper(value):
         return StatefulSymbolicContext(dynamic_sizes=kinds, tensor_source=source)
     inner: dict[str, Any] = {
-        name: _open_sizes(part, getattr(traced, name, None), AttrSource(source, name))
+        name: _symbolic_context(part, getattr(traced, name, None), AttrSource(source, name))
         for name in value.__tensor_flatten__()[0]
         if isinstance(part := getattr(value, name), Tensor)
     }

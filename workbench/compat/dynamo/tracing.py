@@ -41,19 +41,19 @@ def is_compile_wrapper(code: CodeType | None) -> bool:
 
 
 def caller_of_compiled() -> str | None:
-    """The file that called the innermost compiled callable that is running."""
+    """Returns the file from which the innermost running compiled callable was called."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     wrapper = next((frame for frame in frames if is_compile_wrapper(frame.f_code)), None)
     return wrapper.f_back.f_code.co_filename if wrapper and wrapper.f_back else None
 
 
 def uncompiled(fn: Any) -> Any:
-    """What `fn` was before ``torch.compile``."""
+    """Returns the module inside a ``torch.compile`` wrapper. Anything else is returned unchanged."""
     return fn._orig_mod if isinstance(fn, eval_frame.OptimizedModule) else fn
 
 
 def compile_as_traced(fn: Any, dynamic: bool | None) -> Callable[..., Any]:
-    """`fn` under Dynamo, for a route to take the graphs of."""
+    """Compiles `fn` with the `as_traced` backend, so that a route can capture its graphs."""
     if isinstance(fn, torch.nn.Module) and vars(fn).get("_compiled_call_impl") is not None:
         fn = fn._call_impl
     compiled: Callable[..., Any] = torch.compile(uncompiled(fn), backend=as_traced, dynamic=dynamic)
@@ -72,7 +72,10 @@ def is_dynamos(error: BaseException) -> bool:
 
 
 def for_one_graph() -> contextlib.AbstractContextManager[object]:
-    """Settings under which a logger is no graph break, many shapes reach no limit, and a new hook is seen."""
+    """Returns settings that help Dynamo to keep a model in one graph.
+
+    Logging causes no graph break, the recompile limit is raised for many shapes, and new hooks are noticed.
+    """
     config = torch._dynamo.config
     methods = {value for name, value in vars(logging.Logger).items() if name.startswith(_LOGGING)}
     ignored = config.ignore_logger_methods | methods
@@ -84,18 +87,18 @@ def for_one_graph() -> contextlib.AbstractContextManager[object]:
 
 
 def without_lazy_graphs() -> contextlib.AbstractContextManager[None]:
-    """Thunder fails on the graph modules that put off generating their code."""
+    """Turns off lazy graph modules, which generate their code late. Thunder fails on them."""
     return _lazy_graph_module._force_skip_lazy_graph_module()
 
 
 def untraced(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """`fn`, and all that it calls, hidden from a Dynamo that is watching frames."""
+    """Wraps `fn` so that Dynamo traces neither it nor anything that it calls."""
     hidden: Callable[..., Any] = torch._dynamo.disable(fn)
     return hidden
 
 
 def never_traced(fn: _Function) -> _Function:
-    """As `untraced`, but with no wrapper, for a function that the interpreter itself calls."""
+    """Works like `untraced` but adds no wrapper, for a function that Python calls, such as ``__del__``."""
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     frame_cache.set_code_exec_strategy(fn.__code__, strategy)
     return fn
@@ -106,7 +109,7 @@ def recompile_limit() -> int:
 
 
 def why_dynamo_is_off() -> str | None:
-    """The setting that stops ``torch.compile`` from tracing anything, if there is one."""
+    """Returns the setting that stops ``torch.compile`` from tracing anything, if there is one."""
     if os.environ.get("TORCHDYNAMO_DISABLE") == "1":
         return "TORCHDYNAMO_DISABLE=1 is set"
     if torch._dynamo.config.disable:

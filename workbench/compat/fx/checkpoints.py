@@ -1,4 +1,4 @@
-"""A ``torch.utils.checkpoint`` region as Dynamo gives it: one node that calls a nested graph."""
+"""Handles ``torch.utils.checkpoint`` regions. In Dynamo's graph, each is a node that calls a nested graph."""
 
 from __future__ import annotations
 
@@ -27,16 +27,16 @@ def body_of(region: Node) -> GraphModule:
 
 
 def policy_of(body: Any) -> Callable[..., Any] | None:
-    """The user's ``context_fn``, which selective checkpointing needs."""
+    """Returns the user's ``context_fn``, which selective checkpointing needs."""
     policy: Callable[..., Any] | None = body.meta.get("_checkpoint_context_fn")
     return policy
 
 
 def as_eager(module: GraphModule) -> GraphModule:
-    """`module`, or a copy of it whose regions call ``checkpoint`` as the user's code did.
+    """Returns `module`, or a copy of it whose regions call ``checkpoint`` as the user's code did.
 
-    Dynamo's node is made to be compiled. Run as it is, it interprets the nested graph under a dispatch mode,
-    which is slow, and recomputes with other random numbers, which gives wrong gradients.
+    Dynamo's node is meant to be compiled. If it runs uncompiled, it interprets the nested graph under a
+    dispatch mode, which is slow. It also recomputes with other random numbers, which gives wrong gradients.
     """
     if not any(regions_of(inner) for inner in module.modules() if isinstance(inner, GraphModule)):
         return module
@@ -50,6 +50,6 @@ def as_eager(module: GraphModule) -> GraphModule:
 
 
 def checkpointed(body: Any, *inputs: Any, **options: Any) -> Any:
-    # Always the non-reentrant kind, as under every compiler: the other can't serve autograd.grad.
+    # As under every compiler, this is never reentrant. A reentrant checkpoint doesn't support autograd.grad.
     options.update(use_reentrant=False, context_fn=policy_of(body) or noop_context_fn)
     return checkpoint(body.forward, *inputs, **options)

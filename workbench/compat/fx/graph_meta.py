@@ -1,4 +1,4 @@
-"""What Dynamo leaves on the nodes of its graphs, and how to copy a graph with it."""
+"""Reads the metadata that Dynamo puts on the nodes of its graphs, and copies a graph with that metadata."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ def source_stack(node: Node) -> list[SourceLine]:
 
 
 def module_stack(node: Node) -> list[ModuleCall]:
-    """The modules that the node ran in, outermost first, with paths as ``named_modules`` gives them.
+    """Returns the modules that the node ran in, outermost first, with paths as in ``named_modules``.
 
-    A module in a global variable has no such path. It goes under its caller, whose cost it is part of.
-    One that was about to be called when the graph broke has lost its name, and goes by its class.
+    A module in a global variable has no such path. It is placed under its caller, whose cost it is part of.
+    A module that was about to be called at a graph break has lost its name, so its class name is used.
     """
     stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     calls: list[ModuleCall] = []
@@ -53,19 +53,19 @@ def module_stack(node: Node) -> list[ModuleCall]:
 
 
 def module_path(node: Node) -> str | None:
-    """The innermost module that the node ran in."""
+    """Returns the path of the innermost module that the node ran in."""
     return next((call.path for call in reversed(module_stack(node))), None)
 
 
 def _module_path(source: str) -> str:
-    """``L['self']._modules['h'][0].attn`` is ``h.0.attn``."""
+    """Turns a source such as ``L['self']._modules['h'][0].attn`` into ``h.0.attn``."""
     source = re.sub(r"^L\['(self|fn)'\]|^L\['args'\]\[0\](?=\.)", "", source).replace("._orig_mod", "")
     source = re.sub(r"^[LG]\[|\._modules\b|\.__dict__\b|getattr\(", ".", source)
     return ".".join(re.findall(r"[^.\[\]'(), ]+", source))
 
 
 def attribute_of(node: Node) -> Any:
-    """The constant or nested graph that a node refers to by name."""
+    """Returns the constant or nested graph that a node refers to by name."""
     return functools.reduce(getattr, str(node.target).split("."), node.graph.owning_module)
 
 
@@ -82,7 +82,7 @@ def is_weight(node: Node) -> bool:
 
 
 def is_symbolic(node: Node) -> bool:
-    """Whether the value is, or has, a size that Dynamo left open. Asking adds no guard."""
+    """Whether the node's value is a dynamic size, or a tensor that has one. This adds no guard."""
     value = example_value(node)
     sizes = value.shape if isinstance(value, torch.Tensor) else (value,)
     return any(is_open_size(size) for size in sizes)
@@ -100,12 +100,12 @@ def is_wrapped_float(node: Node) -> bool:
 
 
 def input_name(node: Node) -> str:
-    """The input as the user wrote it: ``x``, or ``h.0.attn.weight``."""
+    """Returns the input's name in the user's code, such as ``x`` or ``h.0.attn.weight``."""
     return str(node.meta.get("workbench_input_name") or node.name)
 
 
 def copy_graph(module: GraphModule) -> GraphModule:
-    """A copy that shares no graph with `module`, nested ones included, and holds none of its inputs."""
+    """Copies `module` and its nested graphs. The copy holds no reference to the real inputs."""
     graph = Graph()
     copies: dict[Node, Node] = {}
     for node in module.graph.nodes:

@@ -1,4 +1,4 @@
-"""The nodes with which a Dynamo graph changes global state, such as ``with torch.autocast(...)``."""
+"""Finds the nodes with which a Dynamo graph changes global state, as for ``with torch.autocast(...)``."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-# A piece can enter these again for itself: the entry takes constants, and the exit takes the entry's result.
+# A subgraph can enter these contexts again, since the entry takes constants and the exit takes its result.
 _REOPENABLE: dict[Any, Callable[..., Any]] = {
     torch.amp.autocast_mode._enter_autocast: torch.amp.autocast_mode._exit_autocast,
     torch.autograd.grad_mode._enter_inference_mode: torch.autograd.grad_mode._exit_inference_mode,
 }
-# No cut falls inside any of the rest. They go by name, because they move between modules.
+# A graph is never split inside the contexts below. They are matched by name, as torch moves them around.
 _OPENERS = (
     "_increment_nesting",
     "_enter_dual_level",
@@ -46,14 +46,14 @@ class OpenRegions:
     allows_cut: bool
 
     def reopen(self, graph: Graph, copies: dict[Node, Node], outer_grad_enabled: bool) -> None:
-        """Starts a piece in this state."""
+        """Adds the nodes that put a new subgraph into this state."""
         for entry in self.entries:
             copies[entry] = graph.node_copy(entry)
         if self.grad_enabled != outer_grad_enabled:
             graph.call_function(torch._C._set_grad_enabled, (self.grad_enabled,))
 
     def close(self, graph: Graph, copies: dict[Node, Node], outer_grad_enabled: bool) -> None:
-        """Ends a piece that is in this state, so that it leaves none behind."""
+        """Adds the nodes that leave this state, so that a subgraph restores what it changed."""
         for entry in reversed(self.entries):
             graph.call_function(_REOPENABLE[entry.target], (copies[entry],))
         if self.grad_enabled != outer_grad_enabled:
@@ -69,7 +69,7 @@ def is_exit(node: Node) -> bool:
 
 
 def as_statement(node: Node) -> str | None:
-    """A change of state as a user would write it. An entry is the first line of a ``with`` block."""
+    """Returns a change of state as a user would write it. Entering a context becomes a ``with`` line."""
     arguments = ", ".join(map(repr, node.args)) if changes_state(node) else ""
     if node.target is torch._C._set_grad_enabled:
         return f"torch.set_grad_enabled({arguments})"
@@ -85,15 +85,15 @@ def changes_state(node: Node) -> bool:
 
 
 def regions_before_each(nodes: Sequence[Node], grad_enabled: bool) -> list[OpenRegions]:
-    """The state before each of `nodes`, given the grad mode that the graph is called in."""
-    # A `with` block ends by setting the value that it found, so a setter's last value is its first one too.
-    resting = {_name(node): _setting(node) for node in nodes if _name(node) in _SETTERS}
-    settings = dict(resting)
+    """Returns the state before each of `nodes`, given the grad mode that the graph is called in."""
+    # A `with` block ends by restoring the value that it found, so a setter's last value is the initial one.
+    initial = {_name(node): _setting(node) for node in nodes if _name(node) in _SETTERS}
+    settings = dict(initial)
     entries: list[Node] = []
     depth = 0
     states = []
     for node in nodes:
-        states.append(OpenRegions(tuple(entries), grad_enabled, depth == 0 and settings == resting))
+        states.append(OpenRegions(tuple(entries), grad_enabled, depth == 0 and settings == initial))
         if node.target is torch._C._set_grad_enabled:
             grad_enabled = bool(node.args[0])
         elif is_reopenable(node):

@@ -25,13 +25,13 @@ def registered(name: str) -> Callable[..., Any]:
 
 
 def inductor_modes() -> dict[str, bool]:
-    """Each mode other than the default, and whether it replays CUDA graphs."""
+    """Maps each mode other than the default to whether it uses CUDA graphs."""
     modes = torch._inductor.list_mode_options()
     return {mode: bool(flags.get("triton.cudagraphs")) for mode, flags in modes.items() if mode != "default"}
 
 
 def inductor(mode: str) -> Callable[..., Any]:
-    """The very backend that ``torch.compile(mode=mode)`` uses."""
+    """Returns the same backend that ``torch.compile(mode=mode)`` uses."""
     return torch._TorchCompileInductorWrapper(mode, None, None)
 
 
@@ -54,7 +54,7 @@ def what_inductor_lacks(device: torch.device) -> str | None:
 
 
 def inductor_warmup() -> Callable[[], None]:
-    """Gives a function that probes the processor and precompiles Inductor's headers, and imports nothing."""
+    """Returns a function that probes the CPU and precompiles Inductor's headers. It imports nothing."""
     import torch.utils._filelock
     import torch.utils.cpp_extension  # noqa: F401
     from torch._inductor.codecache import CppPythonBindingsCodeCache
@@ -73,9 +73,9 @@ def require_cuda(device: torch.device) -> None:
 
 
 def call_outside_dynamo(function: Callable[[GraphModule], Any], module: GraphModule) -> Any:
-    """``function(module)``, which may be ``torch.compile``.
+    """Calls ``function(module)`` in such a way that `function` can be ``torch.compile``.
 
-    Dynamo marks all FX code that is made while it traces as never to be traced, so it would run eagerly.
+    While Dynamo traces, it marks all new FX code as skipped. Without this, the module would run eagerly.
     """
     with patches.replaced(patches.FX_FORWARD_FROM_SOURCE, convert_frame.original_forward_from_src):
         module.recompile()
@@ -93,7 +93,7 @@ def taking_a_list(fn: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
 
 
 def cache_hits() -> int:
-    """How many graphs Inductor has taken from its cache on disk, in this process."""
+    """Returns how many graphs Inductor has loaded from its cache on disk in this process."""
     return counters["inductor"]["fxgraph_cache_hit"]
 
 
@@ -102,7 +102,7 @@ def cuda_graph_refusals() -> int:
 
 
 def underlying_error(error: BaseException) -> BaseException:
-    """The backend's own exception, out of the wrappers that Dynamo and Inductor put around it."""
+    """Returns the backend's own exception, without the wrappers that Dynamo and Inductor put around it."""
     while isinstance(inner := getattr(error, "inner_exception", None), BaseException):
         error = inner
     return error

@@ -1,4 +1,4 @@
-"""Which FX nodes each of Inductor's kernels came from, forward and backward, with a cold or a warm cache.
+"""Finds the FX nodes that each Inductor kernel came from, forward and backward, with a cold or warm cache.
 
 Inductor's own provenance has nothing for the backward pass, and after a cache hit it names the nodes of
 whichever graph was compiled first. So each node gets its name as an annotation, which AOTAutograd passes on
@@ -26,19 +26,19 @@ from workbench.compat.fx import graph_meta
 from workbench.compat.runtime.dispatch import is_view
 
 Push = Callable[[str, Sequence[str], bool], None]
-"""Takes what is called, its FX nodes, and whether it is a kernel that runs on the processor."""
+"""Opens a range. It takes the callee's name, its FX nodes, and whether it is a generated CPU kernel."""
 
 _KEY = "workbench_node"
 _VERSION = 1
-"""In the cache's key. Raise it when the comments change."""
+"""This is part of the cache's key. Raise it when the comments change."""
 _COMMENT = "# FX nodes: "
-_NOT_WORK = re.compile(
+_SETUP_CALLS = re.compile(
     r"get_\w*stream|empty_strided|reinterpret_tensor|alloc_from_pool|assert_|copy_\w*misaligned"
 )
 
 
 def annotate(module: GraphModule) -> GraphModule:
-    """Gives each operation its own name, in place. Those of a nested graph get its caller's."""
+    """Annotates each operation with its name, in place. A nested graph's nodes get the caller's name."""
     for node in module.graph.nodes:
         if node.op.startswith("call"):
             for member in (node, *_nested_nodes(node)):
@@ -57,12 +57,15 @@ def _nested_nodes(caller: Node) -> Iterator[Node]:
 
 
 def name_of(node: Node) -> str | None:
-    """The annotation that the node, or the one that it came from, was given."""
+    """Returns the name that `annotate` gave this node, or the node that it was derived from."""
     return (node.meta.get("custom") or {}).get(_KEY)
 
 
 def origin_of(node: Node) -> str | None:
-    """As `name_of`. A sum of gradients has none, and as in eager counts for the node of its last term."""
+    """Works like `name_of`, but a node without an annotation takes that of its latest input.
+
+    For example, a sum of gradients has none. As in eager mode, it belongs to the node of its last term.
+    """
     for _ in range(16):
         if name_of(node) is not None or not node.all_input_nodes:
             break
@@ -77,7 +80,7 @@ def names_in(module: GraphModule) -> list[str | None]:
 
 @contextlib.contextmanager
 def commenting(modules: list[ModuleType]) -> Iterator[None]:
-    """Inductor comments its code for annotated graphs. The modules that it loads are added to `modules`."""
+    """Makes Inductor comment the code of annotated graphs, and adds the modules it loads to `modules`."""
 
     def noting_modules(load: Callable[..., ModuleType]) -> Callable[..., ModuleType]:
         def load_and_note(*args: Any, **kwargs: Any) -> ModuleType:
@@ -87,7 +90,7 @@ def commenting(modules: list[ModuleType]) -> Iterator[None]:
         return load_and_note
 
     with contextlib.ExitStack() as stack:
-        load_inductor()  # before any patch, or a module would import the patched hook and keep it
+        load_inductor()  # This comes first, or a module would import the patched hook and keep it.
         stack.enter_context(patches.wrapped(patches.LOAD_GENERATED_CODE, noting_modules))
         stack.enter_context(patches.wrapped(patches.GRAPH_CACHE_KEY, _with_names_in_key))
         for target in patches.KERNEL_PROVENANCE:
@@ -120,8 +123,8 @@ def _comment(hook: Callable[..., Any], scheduled: Any, kernel_name: str, is_exte
     else:
         leaves = (leaf for node in scheduled if not isinstance(node, type) for leaf in node.get_nodes())
         origins = [origin for leaf in leaves if leaf.node is not None for origin in leaf.node.origins]
-    # Naming any more would tie most kernels together. A view costs nothing, and what is computed again, in a
-    # later kernel or in the backward pass, is a cost of the nodes that need it.
+    # A kernel names only the nodes that it is the first to compute, or most kernels would share nodes. A view
+    # costs nothing. What a later kernel or the backward pass recomputes counts for the nodes that use it.
     named: set[Node] = vars(V.graph.wrapper_code).setdefault("workbench_named", set())
     computing = [node for node in origins if not _is_view(node)]
     first = [
@@ -148,7 +151,7 @@ def _names(nodes: Iterable[Node], find: Callable[[Node], str | None]) -> list[st
 
 @contextlib.contextmanager
 def with_call_ranges(modules: Iterable[ModuleType], push: Push, pop: Callable[[], None]) -> Iterator[None]:
-    """For a while, the generated modules run the same kernels with a range around each commented call."""
+    """Makes the generated modules put a range around each commented call. The kernels stay the same."""
     with contextlib.ExitStack() as stack:
         for module in dict.fromkeys(modules):
             vars(module).update(_workbench_push=push, _workbench_pop=pop)
@@ -171,7 +174,7 @@ def _functions(module: ModuleType) -> set[FunctionType]:
 
 
 def commented_calls(file: str) -> dict[int, tuple[str, ...]]:
-    """By the line of each call in generated code, its FX nodes."""
+    """Maps the line of each commented call in the generated code to its FX nodes."""
     return _with_ranges(file)[1]
 
 
@@ -194,14 +197,14 @@ def _ranged_code(file: str) -> dict[tuple[str, int], CodeType]:
 
 
 class _AddRanges(ast.NodeTransformer):
-    """Puts the first working call after each comment between a push and a pop."""
+    """Puts a push and a pop around the first call after each comment, passing over allocations and checks."""
 
     def __init__(self, comments: dict[int, str]) -> None:
         self._comments = sorted(comments.items(), reverse=True)
         self.calls: dict[int, tuple[str, ...]] = {}
 
     def visit_Assign(self, statement: ast.Assign | ast.Expr) -> Any:
-        if not isinstance(statement.value, ast.Call) or _NOT_WORK.match(
+        if not isinstance(statement.value, ast.Call) or _SETUP_CALLS.match(
             callee := ast.unparse(statement.value.func)
         ):
             return statement

@@ -1,4 +1,4 @@
-"""The allocators' events, which on the CPU only the profiler reports, and what was running at the time."""
+"""Logs allocations and what was running at the time. It uses the profiler, the only source on the CPU."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from torch._C._profiler import _EventType
 from workbench.compat.runtime.profiling import profiling
 
 OWN = "workbench "
-"""How the names of the ranges start that the log keeps."""
+"""The prefix of the workbench's own ranges, which the log keeps in `own`."""
 
 
 class Allocation(NamedTuple):
     time_ns: int
     address: int
     size_bytes: int
-    """Negative for a free."""
+    """The size is negative when memory is freed."""
     reserved_bytes: int
 
 
@@ -29,7 +29,7 @@ class ProfilerSpan(NamedTuple):
     end_ns: int
     name: str
     sequence: int
-    """The number of the autograd node that it made or runs; -1 for none."""
+    """The sequence number of the autograd node that the span created or runs, or -1 if there is none."""
 
 
 @dataclass
@@ -41,13 +41,13 @@ class AllocationLog:
     forward: list[ProfilerSpan] = field(default_factory=list)
     """The operators that have a sequence number."""
     backward: list[ProfilerSpan] = field(default_factory=list)
-    """The outermost steps of autograd."""
+    """The runs of autograd nodes, except those nested in another."""
     optimizer: list[ProfilerSpan] = field(default_factory=list)
 
 
 @contextlib.contextmanager
 def logging_allocations(device: torch.device) -> Iterator[AllocationLog]:
-    """The log is filled as the context ends."""
+    """Yields a log that is filled when the context ends."""
     log = AllocationLog()
     with profiling(profile_memory=True) as profiler:
         yield log
@@ -86,7 +86,7 @@ def _note(event: Any, in_backward: bool, log: AllocationLog) -> bool:
 
 @contextlib.contextmanager
 def recording_snapshot(device: torch.device) -> Iterator[dict[str, Any]]:
-    """Gives what ``_dump_snapshot`` would write for the context. It is filled as the context ends."""
+    """Yields a dict. When the context ends, it is filled with what ``_dump_snapshot`` would write."""
     snapshot: dict[str, Any] = {}
     was_recording = torch._C._cuda_isHistoryEnabled()
     if not was_recording:

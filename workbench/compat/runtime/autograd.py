@@ -1,4 +1,7 @@
-"""What autograd knows and doesn't publish: the order of its nodes, its entry point, version counters."""
+"""Private API of autograd: the order of its nodes, its entry point and version counters.
+
+A node's position is its sequence number, which says in which order a thread created its nodes.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +23,7 @@ _ROOT_POSITION = 2**64
 
 
 def next_position() -> int:
-    """The position that this thread's next autograd node will have. Positions only grow."""
+    """Returns the position that this thread's next autograd node will have. Positions only grow."""
     return int(torch._C._autograd._get_sequence_nr())
 
 
@@ -29,13 +32,13 @@ def is_in_backward() -> bool:
 
 
 def running_position() -> int | None:
-    """The position of the node whose backward is running."""
+    """Returns the position of the node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:
-    """What the node holds for its backward. Nothing that a checkpoint dropped is computed again."""
+    """Yields the tensors that the node saved for backward, without recomputing what a checkpoint dropped."""
     for name in _saved_names(type(node)):
         held = getattr(node, name)
         for saved in held if isinstance(held, tuple) else (held,):
@@ -49,7 +52,7 @@ def _saved_names(kind: type) -> list[str]:
 
 
 def custom_function_around(frame: FrameType | None) -> tuple[str, FrameType | None] | None:
-    """The name and the caller of the outermost custom autograd function whose forward is running.
+    """Returns the name and the caller of the outermost custom autograd function whose forward is running.
 
     From torch 2.14 on, ``apply`` is written in C++ and has no frame.
     """
@@ -70,21 +73,22 @@ def _forwards(base: type) -> Iterator[tuple[CodeType, str]]:
 
 
 def notes_of(node: Node) -> dict[str, Any]:
-    """A dict that lives as long as the node."""
+    """Returns a dict for the caller's own data, which lives as long as the node."""
     return node.metadata  # type: ignore[return-value]
 
 
 def producers(tensor: Tensor, since_position: int) -> list[tuple[Node, int]]:
-    """The recent nodes through which a gradient reaches `tensor`, each with the number of its output.
+    """Returns the nodes since `since_position` that receive the tensor's gradient, with the output's index.
 
-    A view's base counts too: a later write to either of them sends the gradient there instead.
+    For a view, the node of its base is included. After a write to the view or the base, the gradient goes
+    to that node instead.
     """
     edges = [(t.grad_fn, t.output_nr) for t in (tensor, tensor._base) if t is not None]
     return [(node, output) for node, output in edges if node and node._sequence_nr() >= since_position]
 
 
 def nodes_since(tensors: Iterable[Tensor], position: int) -> set[Node]:
-    """The nodes in the history of `tensors` that were made since `position`."""
+    """Returns the nodes in the history of `tensors` that were made since `position`."""
     end, found = next_position(), set()
     pending = [node for tensor in tensors for node, _ in producers(tensor, position)]
     while pending:
@@ -95,7 +99,7 @@ def nodes_since(tensors: Iterable[Tensor], position: int) -> set[Node]:
 
 
 def gradient_paths(roots: Iterable[Any]) -> Iterator[tuple[Node, int, int]]:
-    """Each edge that a backward pass from `roots` follows: node, its output, and the consumer's position."""
+    """Yields (node, output index, consumer's position) for each edge of a backward pass from `roots`."""
     pending: list[Node] = []
     for root in roots:
         node, output = (root.grad_fn, root.output_nr) if isinstance(root, Tensor) else root[:2]
@@ -117,7 +121,7 @@ def gradient_paths(roots: Iterable[Any]) -> Iterator[tuple[Node, int, int]]:
 def around_backward(
     before: Callable[[Iterable[Any], bool], None], after: Callable[[], None] = lambda: None
 ) -> contextlib.AbstractContextManager[None]:
-    """Calls two functions around each ``backward`` and ``autograd.grad``, unseen by Dynamo.
+    """Calls two functions around each ``backward`` and ``autograd.grad``. Dynamo traces neither.
 
     `before` gets the roots of the pass, and whether the pass keeps the graph.
     """
@@ -138,16 +142,16 @@ def around_backward(
 
 
 def version_of(tensor: Tensor) -> int | None:
-    """How often the tensor has been written to; None for an inference tensor, which doesn't count."""
+    """Returns how often the tensor was written to, or None for an inference tensor, which has no counter."""
     return None if tensor.is_inference() else tensor._version
 
 
 def rewind_version(tensor: Tensor, version: int | None) -> None:
-    """Undoes the count of writes, so that a backward pass that the user has pending still runs."""
+    """Resets the version counter, so that a backward pass which the user has yet to run still works."""
     if version is not None and tensor._version != version:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
-    """As FSDP learns that a backward pass has ended."""
+    """Calls `callback` when the running backward pass ends. FSDP uses the same mechanism."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

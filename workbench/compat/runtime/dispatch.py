@@ -1,4 +1,4 @@
-"""Seeing each operator as it runs, and which of its arguments it writes to."""
+"""Observes each operator as it runs, and finds the arguments that it writes to."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class OperatorObserver(TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        # Without this, compiled code that is called inside the mode runs eagerly, and stays so for good.
+        # Without this, compiled code that is called inside the mode runs eagerly, and does so from then on.
         return True
 
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
@@ -44,11 +44,11 @@ class OperatorObserver(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.prim.device.default:  # A fake tensor's way to say where it is.
+        if func is torch.ops.prim.device.default:  # A fake tensor reports its device through this.
             return func(*args, **kwargs)
         read = tensors_in((args, kwargs))
         if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
-            read = []  # torch.tensor(...) announces its new tensor as an argument
+            read = []  # The argument is the new tensor of torch.tensor(...), so nothing is read.
         self.before(read, written_by(func, args, kwargs), kwargs.get("generator"))
         result = func(*args, **kwargs)
         self.ran(func, args, kwargs, result, read, tensors_in(result))
@@ -57,7 +57,10 @@ class OperatorObserver(TorchDispatchMode):
 
 @contextlib.contextmanager
 def modes_set_aside() -> Iterator[list[TorchDispatchMode]]:
-    """Gives the dispatch modes that were in force, for `under_modes`. Dynamo runs nothing under most."""
+    """Suspends the active dispatch modes, and yields them for `under_modes`.
+
+    Under most modes, Dynamo neither compiles nor runs compiled code.
+    """
     with unobserved() as modes, patches.replaced(patches.IS_IN_DISPATCH_MODE, False):
         _python_dispatch.set_is_in_mode_without_ignore_compile_internals(False)
         try:
@@ -69,7 +72,7 @@ def modes_set_aside() -> Iterator[list[TorchDispatchMode]]:
 
 @contextlib.contextmanager
 def under_modes(modes: Sequence[TorchDispatchMode]) -> Iterator[None]:
-    """Without entering them anew, which would reset a counter."""
+    """Activates the modes without calling ``__enter__``, which would reset a mode such as a FLOP counter."""
     with contextlib.ExitStack() as stack:
         for mode in modes:
             _python_dispatch._push_mode(mode)
@@ -98,7 +101,7 @@ def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> lis
 
 
 def plain_parts(tensor: Tensor, *, fakes: bool = False) -> list[Tensor]:
-    """The strided tensors that hold `tensor`'s data: itself, or those inside a subclass or sparse tensor."""
+    """Returns the strided tensors that hold the data: `tensor`, or those in a subclass or sparse tensor."""
     if is_traceable_wrapper_subclass(tensor):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [
@@ -114,7 +117,7 @@ def storages_in(tree: Any) -> list[UntypedStorage]:
 
 
 def has_strided_data(tensor: Tensor) -> bool:
-    """Whether a storage, sizes, strides and an offset say all there is about the tensor's values."""
+    """Whether a storage, sizes, strides and an offset fully describe the tensor's values."""
     special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor._is_zerotensor()
     wrapper = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
     return tensor.layout == torch.strided and not special and not wrapper and torch._C._has_storage(tensor)
@@ -133,10 +136,10 @@ def is_view(func: Any) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether the tensor is no view, and fills its memory without gaps."""
+    """Whether the tensor is not a view, and fills its memory without gaps."""
     return not tensor._is_view() and is_non_overlapping_and_dense_or_false(tensor)
 
 
 def convolution_backend(source: Tensor, weight: Tensor, settings: Sequence[Any]) -> str:
-    """`settings` are the arguments of ``aten.convolution`` from the stride on."""
+    """Names the backend that torch picks. `settings` are ``aten.convolution``'s arguments from the stride."""
     return str(torch._C._select_conv_backend(source, weight, None, *settings).name)

@@ -1,7 +1,7 @@
-"""Runs the user's code on stand-ins for their tensors, which have shapes and take no memory.
+"""Runs the user's code on fake tensors, which have shapes but take no memory.
 
-Small tensors that no weight or floating-point input has touched stay real: token ids, masks, positions,
-counters. Libraries branch on those, and some take another path altogether when they meet a fake one.
+Small tensors stay real if they depend on no weight or floating-point input. Examples are token ids, masks,
+positions and counters. Libraries branch on their values, and some take another path if they are fake.
 """
 
 from __future__ import annotations
@@ -36,9 +36,10 @@ NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, fake_tensor.Unsupport
 
 
 class Fakes(TorchDispatchMode):
-    """What is on the meta device is taken to be on `device`.
+    """A dispatch mode that substitutes fake tensors for the user's. Meta tensors count as being on `device`.
 
-    `guessed` is told when the code reads a number that is made up (NaN), or that was drawn at random.
+    ``guessed(False)`` is called when the code reads a number from a fake tensor, and gets NaN instead.
+    ``guessed(True)`` is called when it reads a number that was drawn at random.
     """
 
     supports_higher_order_operators = True
@@ -52,39 +53,39 @@ class Fakes(TorchDispatchMode):
         self._device, self._guessed = device, guessed
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._largest_real_bytes = _LARGEST_REAL_BYTES
-        self._twins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._substitutes: dict[int, tuple[Tensor, Tensor]] = {}
         self._storages: dict[int, UntypedStorage] = {}
         self._real: weakref.WeakKeyDictionary[UntypedStorage, bool] = weakref.WeakKeyDictionary()
-        """Ours, each with whether it still holds the right values."""
-        self._drawn: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
+        """The real storages that this mode made, each with whether it still holds the right values."""
+        self._random: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
     def originals(self) -> list[Tensor]:
-        return [original for original, _ in self._twins.values()]
+        return [original for original, _ in self._substitutes.values()]
 
     def twin(self, value: Any) -> Any:
-        """The stand-in for a tensor of the user's. Anything else is itself."""
+        """Returns the fake tensor or small real copy for a user's tensor. Other values are unchanged."""
         if not isinstance(value, Tensor) or isinstance(value, FakeTensor):
             return value
         if torch._C._functorch.is_functorch_wrapped_tensor(value):
             return value
-        if id(value) not in self._twins:
+        if id(value) not in self._substitutes:
             with torch._C.DisableTorchFunction(), unobserved():
                 parts = plain_parts(value, fakes=True)
                 if any(isinstance(p, FakeTensor) or p.untyped_storage() in self._real for p in parts):
                     return value
                 with torch.inference_mode(False), torch.no_grad():
-                    self._twins[id(value)] = value, self._stand_in(value)
-        return self._twins[id(value)][1]
+                    self._substitutes[id(value)] = value, self._make_substitute(value)
+        return self._substitutes[id(value)][1]
 
-    def _stand_in(self, tensor: Tensor) -> Tensor:
+    def _make_substitute(self, tensor: Tensor) -> Tensor:
         is_plain = has_strided_data(tensor) or (
             tensor.is_meta and type(tensor) in (Tensor, torch.nn.Parameter)
         )
         if not is_plain:
             return self._mode.from_tensor(tensor, static_shapes=True)
-        is_countable = not (tensor.is_floating_point() or tensor.is_complex()) or tensor.dim() == 0
+        is_integer_or_scalar = not (tensor.is_floating_point() or tensor.is_complex()) or tensor.dim() == 0
         if (
-            is_countable
+            is_integer_or_scalar
             and not (tensor.is_meta or tensor.requires_grad)
             and tensor.nbytes <= _LARGEST_REAL_BYTES
         ):
@@ -109,7 +110,7 @@ class Fakes(TorchDispatchMode):
 
     @contextlib.contextmanager
     def only_tables_real(self) -> Iterator[None]:
-        """For an optimizer, whose state would add up if it were made of many small real tensors."""
+        """Lowers the size limit for real tensors. An optimizer's many small states would otherwise add up."""
         self._largest_real_bytes = _LARGEST_TABLE_BYTES
         try:
             yield
@@ -139,7 +140,7 @@ class Fakes(TorchDispatchMode):
                 result = func(*args, **kwargs)
         except NEEDS_VALUES:
             if are_known:
-                return self._really(func, args, kwargs)
+                return self._run_on_real_tensors(func, args, kwargs)
             if func is not torch.ops.aten._local_scalar_dense.default or not args[0].is_floating_point():
                 raise
             self._guessed(False)
@@ -148,23 +149,23 @@ class Fakes(TorchDispatchMode):
             are_known
             and sum(t.numel() * t.element_size() for t in tensors_in(result)) <= self._largest_real_bytes
         ):
-            return self._really(func, args, kwargs)
+            return self._run_on_real_tensors(func, args, kwargs)
         for tensor in written_by(func, args, kwargs):
             if not (isinstance(tensor, FakeTensor) or is_wrapper(tensor)):
                 self._real[tensor.untyped_storage()] = False
                 result = tensor if isinstance(result, Tensor) else result
         return result
 
-    def _really(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _run_on_real_tensors(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)
         read = (t.untyped_storage() for t in tensors_in((args, kwargs)) if has_strided_data(t))
-        is_drawn = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) or any(
-            storage in self._drawn for storage in read
+        is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) or any(
+            storage in self._random for storage in read
         )
         for tensor in filter(has_strided_data, tensors_in(result)):
             self._real[tensor.untyped_storage()] = True
-            if is_drawn:
-                self._drawn.add(tensor.untyped_storage())
-        if is_drawn and func is torch.ops.aten._local_scalar_dense.default:
+            if is_random:
+                self._random.add(tensor.untyped_storage())
+        if is_random and func is torch.ops.aten._local_scalar_dense.default:
             self._guessed(True)
         return result

@@ -1,4 +1,4 @@
-"""From a Python frame to the module and the line of the user's that it works for."""
+"""Finds the module, and the line of the user's code, that a running Python frame belongs to."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ _ByLine = Callable[[int], Place]
 
 class _Code(NamedTuple):
     code: CodeType
-    """Held, so that its id stays its own."""
+    """The code is kept alive, so that no other object gets its id."""
     has_lines: bool
     generated: _ByLine | None
 
@@ -42,22 +42,26 @@ def place_of(node: Node) -> Place:
 
 
 def caller_of(frame: FrameType) -> FrameType | None:
-    """Of a module's ``forward``, the frame outside the module's call."""
+    """Returns the calling frame. For a module's ``forward``, that is the caller of ``_call_impl``."""
     caller = frame.f_back
     is_forward = caller is not None and caller.f_code is _MODULE_CALL and frame.f_code.co_name == "forward"
     return caller.f_back if caller and is_forward else caller
 
 
 class Locator:
-    """Generated code stands for the nodes that it came from. Inductor's is looked up in `graphs`."""
+    """Finds the `Place` of a frame.
+
+    A line of generated code gets the place of the node that it came from. For Inductor's code, that node is
+    looked up in `graphs`.
+    """
 
     def __init__(self, graphs: Sequence[GraphModule] = ()) -> None:
         self._graphs = graphs
         self._codes: dict[int, _Code] = {}
-        """By id: the code of two graphs is equal if their operations are, wherever they came from."""
+        """The keys are ids, because the code of two different graphs is equal if their operations are."""
         self._paths: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
         self.roots: list[torch.nn.Module] = []
-        """The outermost modules that were met."""
+        """The outermost modules that have been seen so far."""
 
     def place(self, frame: FrameType | None) -> Place:
         file, line, modules = None, None, []
@@ -77,7 +81,7 @@ class Locator:
         if modules:
             self._name(modules[-1], None if module is None else self._paths[module])
         path = next((self._paths[m] for m in (*modules, module) if m is not None and m in self._paths), None)
-        # One of torch's own layers has no line of the user's inside it.
+        # A layer from torch contains no user code, so the line comes from a caller further out.
         while file is None and frame is not None:
             if self.has_lines(frame) and self._codes[id(frame.f_code)].generated is None:
                 file, line = frame.f_code.co_filename, frame.f_lineno
@@ -116,7 +120,7 @@ class Locator:
         )
 
     def _lines_of_inductor(self, calls: dict[int, tuple[str, ...]]) -> _ByLine:
-        """A buffer is allocated just before the call that fills it."""
+        """A line gets the place of the next call, as a buffer is allocated just before it is filled."""
         named = {name for names in calls.values() for name in names}
         fitting = [graph for graph in self._graphs if named <= {node.name for node in graph.graph.nodes}]
         lines, places = sorted(calls), []

@@ -1,4 +1,4 @@
-"""What a module keeps in attributes of torch's own, and the names that ``torch.compile`` gives its parts."""
+"""Uses the private attributes of ``nn.Module``, and undoes how ``torch.compile`` renames submodules."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ Module = TypeVar("Module", bound=torch.nn.Module)
 
 
 def shallow_copy(module: Module) -> Module:
-    """It holds the very same parameters, buffers and submodules, and ``Module.compile()`` is undone in it."""
+    """Returns a copy that shares the parameters, buffers and submodules, with ``Module.compile()`` undone."""
     copy = object.__new__(type(module))
     vars(copy).update(vars(module))
     vars(copy).pop("_compiled_call_impl", None)
@@ -19,11 +19,11 @@ def shallow_copy(module: Module) -> Module:
 
 
 def replace_weights(module: torch.nn.Module, replace: Callable[[Any], Any]) -> None:
-    """Its own parameters and buffers, without the checks and hooks of an assignment."""
+    """Replaces the module's direct parameters and buffers, without the checks and hooks of an assignment."""
     for held in (module._parameters, module._buffers):
         held.update({name: replace(tensor) for name, tensor in held.items()})
 
 
 def plain_path(name: str) -> str:
-    """A name from ``named_modules``, as it would be if nothing were compiled."""
+    """Returns a name from ``named_modules`` as it would be if nothing were compiled."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

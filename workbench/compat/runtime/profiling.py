@@ -1,4 +1,4 @@
-"""Starting and stopping torch's profiler quietly, and a clock that waits for the GPU."""
+"""Starts and stops torch's profiler quietly, and provides a clock that waits for the GPU."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ def profiler_is_busy() -> bool:
 
 
 def settled_time_s() -> float:
-    """The host's clock, once the GPU has done what it was given."""
+    """Waits for the GPU to finish its queued work, and then returns the host's time."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter()
 
 
 def cheap_range(name: str) -> Any:
-    """As ``record_function``, at a twentieth of its cost. The profiler files it as an operator."""
+    """Works like ``record_function`` at a twentieth of its cost. The profiler records it as an operator."""
     return torch._C._profiler._RecordFunctionFast(name)
 
 
@@ -41,7 +41,7 @@ def profiling(**options: Any) -> Iterator[torch.autograd.profiler.profile]:
 
 @contextlib.contextmanager
 def native_stderr_closed() -> Iterator[None]:
-    """Kineto announces each start and stop on file descriptor 2, past Python's streams."""
+    """Silences file descriptor 2, where Kineto prints each start and stop, bypassing ``sys.stderr``."""
     saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
     os.dup2(null, 2)
     try:

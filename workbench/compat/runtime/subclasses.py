@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
-    """Imports nothing: there is no instance of a class whose module isn't loaded."""
+    """This needs no import, because a class whose module isn't loaded has no instances."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -22,12 +22,12 @@ def is_promise(value: object) -> bool:
 
 
 def without_promise(value: Any) -> Any:
-    """The plain tensor, without autograd history, that an asynchronous collective has filled."""
+    """Waits for an ``AsyncCollectiveTensor`` and returns its plain tensor, which has no autograd history."""
     return arrived(value).elem if is_promise(value) else value
 
 
 def arrived(value: Any) -> Any:
-    """The result of an asynchronous collective, once it is there. Anything else is itself."""
+    """Waits for the asynchronous collective that fills `value`, if there is one, and returns `value`."""
     if is_promise(value):
         value.trigger_wait()
     elif is_distributed(value):
@@ -40,7 +40,10 @@ def is_wrapper(tensor: Tensor) -> bool:
 
 
 def unwrap(tensor: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Tensor]]:
-    """The tensors inside, and a function that wraps others like them. It holds none of the originals."""
+    """Returns the inner tensors, and a function that wraps similar tensors in the same way.
+
+    The function holds no reference to the original tensors.
+    """
     names, context = arrived(tensor).__tensor_flatten__()
     inner = {name: getattr(tensor, name) for name in names}
     held = [name for name in names if isinstance(inner[name], Tensor)]
@@ -58,7 +61,7 @@ def unwrap(tensor: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Tens
 
 
 def settings_of(tensor: Any) -> object:
-    """What tells two wrappers of one type apart, besides their sizes."""
+    """Returns what distinguishes two wrappers of the same type and size, such as a DTensor's placements."""
     if (shards := shards_of(tensor)) is not None:
         return shards.placement, tensor.device_mesh.mesh.tolist(), tensor.device_mesh.mesh_dim_names
     return repr(tensor.__tensor_flatten__()) if is_wrapper(tensor) else None
@@ -90,7 +93,7 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def empty_gradient(output: Any) -> Tensor:
-    """Room for a gradient of `output`. That of a partial sum is the same on every rank."""
+    """Allocates a gradient for `output`. If a DTensor is a partial sum, its gradient is replicated."""
     if not is_distributed(output):
         return torch.empty_like(output, requires_grad=False)
     from torch.distributed.tensor import DTensor, Replicate

@@ -15,7 +15,7 @@ from workbench.compat.fx.graph_meta import copy_graph, example_value
 from workbench.compat.thunder import loader as thunder_import
 from workbench.errors import UnavailableError, describe
 
-_EMPTY = "torch.Size([0])"  # As text, because comparing an open size would add a guard.
+_EMPTY = "torch.Size([0])"  # This is text, because comparing a dynamic size would add a guard.
 
 
 def load() -> ModuleType:
@@ -58,12 +58,12 @@ def cuda_graph_transform() -> Any:
 
 
 def convert_checkpoints(module: GraphModule) -> None:
-    """Rewrites the torch calls in each region as Thunder's, in place: Thunder doesn't look inside itself."""
+    """Rewrites the torch calls in checkpointed regions as Thunder's, in place. ``thunder.jit`` doesn't."""
     load().dynamo.utils.checkpoint_converter(module, module)
 
 
 def for_jit(module: GraphModule) -> GraphModule:
-    """A copy without what ``thunder.jit`` trips over."""
+    """Returns a copy of the graph without the constructs that ``thunder.jit`` fails on."""
     module = copy_graph(module)
     for node in module.graph.find_nodes(op="call_function", target=torch.cat):
         # Torch skips an operand of shape [0], with which Hugging Face's caches start. Thunder refuses it.
@@ -79,7 +79,10 @@ def for_jit(module: GraphModule) -> GraphModule:
 
 
 def unsupported_nodes(module: GraphModule) -> dict[Node, tuple[Node, str]]:
-    """The nodes that Thunder can't take, each with the culprit (inside it, for a region) and the reason."""
+    """Maps each node that Thunder can't compile to the node at fault and the reason.
+
+    For a checkpointed region, the node at fault may be inside the region.
+    """
     support = load().dynamo.utils
     nodes = list(module.graph.nodes)
     depths = regions.regions_before_each(nodes, grad_enabled=True)
@@ -88,7 +91,7 @@ def unsupported_nodes(module: GraphModule) -> dict[Node, tuple[Node, str]]:
         if not node.op.startswith("call"):
             continue
         if not state.allows_cut:
-            found[node] = node, "it is inside vmap, sdpa_kernel or a like region"
+            found[node] = node, "it is inside vmap, sdpa_kernel or a similar context"
         elif checkpoints.is_region(node):
             if obstacle := region_obstacle(node):
                 found[node] = obstacle
@@ -98,12 +101,12 @@ def unsupported_nodes(module: GraphModule) -> dict[Node, tuple[Node, str]]:
 
 
 def region_obstacle(region: Node) -> tuple[Node, str] | None:
-    """The node that keeps Thunder from taking a checkpointed region whole, and the reason."""
+    """Returns the node that keeps Thunder from compiling a whole checkpointed region, and the reason."""
     body = checkpoints.body_of(region)
     if checkpoints.policy_of(body) is not None:
         return region, "Thunder has no selective checkpointing"
     if nested := checkpoints.regions_of(body):
-        return nested[0], "Thunder takes no checkpoint inside another"
+        return nested[0], "Thunder doesn't support a checkpoint inside another"
     if inside := unsupported_nodes(body):
         return next(iter(inside.values()))
     try:
@@ -114,7 +117,7 @@ def region_obstacle(region: Node) -> tuple[Node, str] | None:
 
 
 def is_unreadable_function(node: Node) -> bool:
-    """Whether this is a custom autograd function in a form too new for Thunder, whose test misses that."""
+    """Whether this is a custom autograd function in a form too new for Thunder. Its own check misses that."""
     return (
         node.target is torch.ops.higher_order.autograd_function_apply
         and "args_tensor_mask" not in node.kwargs
@@ -127,7 +130,7 @@ def _why_unsupported(support: Any, node: Node) -> str | None:
     try:
         is_supported, why = support.is_node_supported_by_thunder(node, {})
     except Exception as error:
-        return f"Thunder's own test of it raised {describe(error, limit=160)}"
+        return f"Thunder's check of whether it is supported raised {describe(error, limit=160)}"
     if is_supported:
         return None
     if why.exception:
@@ -138,7 +141,7 @@ def _why_unsupported(support: Any, node: Node) -> str | None:
 
 
 def traces_text(jitted: Any) -> str:
-    """The first and last trace, forward and backward, of a function that has run."""
+    """Returns the first and last trace, forward and backward, of a function that has run."""
     thunder = load()
     sections = []
     for phase, traces in (

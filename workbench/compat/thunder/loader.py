@@ -1,4 +1,4 @@
-"""Importing lightning-thunder on a torch newer than it. Repro scripts carry `load_thunder` as text."""
+"""Imports lightning-thunder on a newer torch. The source of `load_thunder` is copied into repro scripts."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import torch
 
 
 def load_thunder() -> ModuleType:
-    """Imports Thunder. What it expects of an older torch is there during the import, and no longer."""
+    """Imports Thunder. The attributes that it expects from an older torch exist only during the import."""
 
-    def stand_in(name: str) -> Callable[..., None]:
+    def stub(name: str) -> Callable[..., None]:
         def removed(*args: object, **kwargs: object) -> None:
             raise NotImplementedError(f"This torch has no {name}.")
 
@@ -19,19 +19,19 @@ def load_thunder() -> ModuleType:
         return removed
 
     names = ("align_as", "align_to", "has_names", "refine_names", "rename")
-    stand_ins: list[tuple[type, str, object]] = [
-        (torch.Tensor, name, stand_in(name)) for name in names if not hasattr(torch.Tensor, name)
+    stubs: list[tuple[type, str, object]] = [
+        (torch.Tensor, name, stub(name)) for name in names if not hasattr(torch.Tensor, name)
     ]
     if not hasattr(torch.autograd.Function.apply, "__func__"):
-        stand_ins.append((torch.autograd.Function, "apply", classmethod(stand_in("apply"))))
-    originals = {(owner, name): vars(owner)[name] for owner, name, _ in stand_ins if name in vars(owner)}
-    for owner, name, value in stand_ins:
+        stubs.append((torch.autograd.Function, "apply", classmethod(stub("apply"))))
+    originals = {(owner, name): vars(owner)[name] for owner, name, _ in stubs if name in vars(owner)}
+    for owner, name, value in stubs:
         setattr(owner, name, value)
     try:
         import thunder
         import thunder.dynamo
     finally:
-        for owner, name, _ in stand_ins:
+        for owner, name, _ in stubs:
             delattr(owner, name)
         for (owner, name), value in originals.items():
             setattr(owner, name, value)

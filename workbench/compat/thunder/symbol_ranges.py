@@ -1,4 +1,4 @@
-"""A range around each symbol of Thunder's final traces, with the FX nodes that the symbol came from.
+"""Puts a range around each symbol of Thunder's final traces, with the FX nodes that the symbol came from.
 
 A symbol of the first trace knows its line in the graph's code. It gets that line's node as a tag, which
 Thunder passes on to the symbols of its backward and to those that execute it.
@@ -26,16 +26,16 @@ class _NodeTag:
 
 
 def with_symbol_ranges(jitted: Any, push: Callable[..., None], pop: Callable[[], None]) -> Any:
-    """The same function, with the ranges. They are added last, so fusion doesn't see them."""
+    """Returns the jitted function with ranges. They are added last, so they don't affect fusion."""
     from thunder.core.transforms import add_transform
 
     return add_transform(jitted, transform=_range_transform(push, pop)(jitted._lc_cd.fn))
 
 
-def _family(bound: Any) -> Iterator[Any]:
+def _with_subsymbols(bound: Any) -> Iterator[Any]:
     yield bound
     for inner in bound.subsymbols:
-        yield from _family(inner)
+        yield from _with_subsymbols(inner)
 
 
 def _tag_with_nodes(trace: Any, module: object) -> None:
@@ -47,15 +47,18 @@ def _tag_with_nodes(trace: Any, module: object) -> None:
         if bound.source_filename == file and bound.source_positions is not None:
             assigned = _ASSIGNED.search(linecache.getline(file, bound.source_positions.lineno))
             if assigned and (origin := origins.get(assigned[1])):
-                for member in _family(bound):
+                for member in _with_subsymbols(bound):
                     member.tags.add(_NodeTag(origin))
 
 
 def _with_nodes(symbols: list[Any]) -> Iterator[tuple[Any, tuple[str, ...]]]:
-    """A symbol with no tag, such as a sum of gradients, counts for the nodes of its latest input."""
+    """Yields each symbol with its nodes.
+
+    A symbol with no tag, such as a sum of gradients, gets the nodes of its latest input.
+    """
     made: dict[str, tuple[int, tuple[str, ...]]] = {}
     for position, bound in enumerate(symbols):
-        members = _family(bound) if bound.sym.is_fusion else [bound]
+        members = _with_subsymbols(bound) if bound.sym.is_fusion else [bound]
         nodes = tuple(sorted({tag.name for m in members for tag in m.tags if isinstance(tag, _NodeTag)}))
         inputs = (made[proxy.name] for proxy in bound.flat_proxy_args if proxy.name in made)
         if nodes := nodes or max(inputs, default=(0, ()))[1]:
