@@ -19,7 +19,7 @@ from workbench.analysis.gate.check import Limits
 UNCHANGED, SLOWED = 20, 5
 _PROFILE = """
 import sys, time, torch, workbench as wb
-from workbench.commands.demo_model import GPTBlock
+from workbench.demo import Block
 torch.set_num_threads(1)
 store, name, extra = sys.argv[1:]
 
@@ -36,7 +36,7 @@ def compiled(gm, inputs):
 
 with torch.no_grad():
     backends = {"eager": None, "inductor": compiled}
-    model, x = GPTBlock(128, 4), torch.randn(8, 128, 128)
+    model, x = Block(128, 4), torch.randn(8, 128, 128)
     wb.profile(model, x, backends=backends, trace=False, name=name, store=store)
 """
 

@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 
 import workbench as wb
-from workbench.commands.demo_model import GPTBlock
+from workbench.demo import Block
 
 WARM_UP, CAPTURES = 10, 50
 
 
-class BlockWithBreak(GPTBlock):
+class BlockWithBreak(Block):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         x = self.attention(x)
         print(end="")

@@ -18,7 +18,7 @@ import torch
 
 import workbench as wb
 from tests.browser import driving
-from workbench.commands.demo_model import SmallGPT
+from workbench.demo import SmallGPT
 
 EVENTS, LOADS = 300_000, 7
 # Measures, on the page's own clock, from the start of navigation to the frame after the element appears.

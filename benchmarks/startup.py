@@ -15,7 +15,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from workbench.commands.demo_model import profile_demo
+from workbench.demo import profile_demo
 
 ROUNDS, FEW, MANY = 7, 20, 1000
 _LIST = "from time import time; import workbench as wb; start = time(); wb.runs(%r); print(time() - start)"

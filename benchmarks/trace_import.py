@@ -56,7 +56,7 @@ def holistic(trace: Path) -> int:
 def record(path: Path) -> int:
     import torch
 
-    from workbench.commands.demo_model import SmallGPT
+    from workbench.demo import SmallGPT
 
     model, (tokens, targets) = SmallGPT(), torch.randint(512, (2, 1, 16))
     optimizer = torch.optim.AdamW(model.parameters())

@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.browser import driving
 
 CELLS = [
-    "%load_ext workbench\nimport torch\nfrom workbench.commands.demo_model import SmallGPT\n\n"
+    "%load_ext workbench\nimport torch\nfrom workbench.demo import SmallGPT\n\n"
     "model, (tokens, targets) = SmallGPT(), torch.randint(512, (2, 8, 128))",
     "%workbench --backends eager,inductor model(tokens, targets)",
 ]

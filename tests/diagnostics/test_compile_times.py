@@ -9,7 +9,7 @@ import workbench as wb
 from tests.dynamo.helpers import captured
 from tests.models import Tower, profile
 from workbench.compat.dynamo import compile_phases
-from workbench.diagnostics.compile_times import Span
+from workbench.diagnostics.compile_times import Span, exclusive_seconds
 
 
 def test_each_instant_counts_once_for_the_span_that_began_last():
@@ -21,7 +21,7 @@ def test_each_instant_counts_once_for_the_span_that_began_last():
         ("kernel_build", 4, 8),
         ("guards", 20, 21),
     ]
-    times = compile_phases.exclusive_seconds(Span(name, a * second, b * second) for name, a, b in spans)
+    times = exclusive_seconds(Span(name, a * second, b * second) for name, a, b in spans)
     assert times == {"tracing": 3, "guards": 1, "backend": 2, "kernel_build": 5}
 
 

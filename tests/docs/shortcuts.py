@@ -5,8 +5,8 @@ import os
 
 import torch
 
+from workbench import demo
 from workbench.backends import torch_backends
-from workbench.commands import demo_model
 from workbench.measure import machine_limits, paired
 
 
@@ -18,6 +18,6 @@ def make_cheap(patch):
     create = torch_backends.create
     patch(torch_backends, "create", lambda name: create("dynamo-eager" if name == "inductor" else name))
     patch(torch._TorchCompileInductorWrapper, "__call__", lambda _, gm, inputs: gm.forward)
-    patch(demo_model, "SmallGPT", functools.partial(demo_model.SmallGPT, layers=1, width=8))
-    patch(demo_model, "BATCH", 1)
+    patch(demo, "SmallGPT", functools.partial(demo.SmallGPT, layers=1, width=8))
+    patch(demo, "BATCH", 1)
     patch(machine_limits, "_ENOUGH_S", 0.0)

@@ -31,13 +31,13 @@ def headline(totals: pd.DataFrame, graph_count: int) -> str:
         )
     if not others:
         return f"Only {baseline['backend']} was measured."
-    if (best := best_rival(others)) is None:
+    if (best := best_alternative(others)) is None:
         reasons = ", ".join(f"{row['backend']} has status {row['status']}" for row in others)
         return f"No verdict for the step: {reasons}."
     return f"{_comparison(best, baseline['backend'])}, {_SCOPES[best['basis']]}."
 
 
-def best_rival(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
+def best_alternative(rows: list[dict[str, Any]]) -> dict[str, Any] | None:
     """Returns the row of `totals` with the lowest ratio, preferring one whose verdict is "faster"."""
     judged = (row for row in rows if row["ratio"] is not None)
     return min(judged, key=lambda row: (row["verdict"] != "faster", row["ratio"]), default=None)

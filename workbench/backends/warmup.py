@@ -44,7 +44,7 @@ class BackgroundWarmup:
         for label, job in jobs.items():
             start_s = time.perf_counter()
             # The backend's `start` will hit the same error and report it.
-            with compile_phases.unheard(), contextlib.suppress(Exception):
+            with compile_phases.unreported(), contextlib.suppress(Exception):
                 job()
             self.seconds[label] = time.perf_counter() - start_s
 

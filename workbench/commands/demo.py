@@ -17,6 +17,6 @@ def demo(
     html: Annotated[Path, typer.Option(help="Where to write the report.")] = Path("workbench-demo.html"),
 ) -> None:
     """Profile a training step of a small GPT, print the comparison and write a report."""
-    from workbench.commands.demo_model import profile_demo
+    from workbench.demo import profile_demo
 
     present_once(profile_demo(**options), html)

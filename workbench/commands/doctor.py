@@ -61,5 +61,5 @@ def _report_backends(backends: str | None) -> bool:
     except Exception as error:
         say(f"The backends couldn't be tried: {describe(error)}")
         return False
-    terminal.print_examination(console(), meta, rows)
+    terminal.print_doctor_report(console(), meta, rows)
     return all(row["status"] == "ok" for row in rows)

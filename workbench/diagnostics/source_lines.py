@@ -12,7 +12,7 @@ from pathlib import Path
 
 _PACKAGE = str(Path(__file__).parents[1]) + "/"
 _COMPAT = _PACKAGE + "compat/"
-_DEMO_MODEL = _PACKAGE + "commands/demo_model.py"
+_DEMO_MODEL = _PACKAGE + "demo.py"
 ROUTING_FILE = _COMPAT + "dynamo/routing.py"
 """The file whose frames lie between the callers of a compiled function and Dynamo."""
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)

@@ -42,7 +42,7 @@ class Coordinator:
         return self._rendezvous is not None
 
     @contextlib.contextmanager
-    def kept(self, on_stuck: Callable[[RankLostError], None]) -> Iterator[None]:
+    def running(self, on_stuck: Callable[[RankLostError], None]) -> Iterator[None]:
         """Encloses the whole run. `on_stuck` is called before a rank that hangs in a collective exits."""
         self._on_stuck = on_stuck
         with self._stack:
@@ -50,7 +50,7 @@ class Coordinator:
             yield
 
     @contextlib.contextmanager
-    def explaining_losses(self) -> Iterator[None]:
+    def naming_lost_ranks(self) -> Iterator[None]:
         """Turns the error of a broken connection into one that names the rank."""
         try:
             yield
@@ -73,7 +73,7 @@ class Coordinator:
             raise
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def as_team(self) -> Iterator[None]:
         self._arrive()  # Without torchrun, the captured block may have just created the process group.
         if self._rendezvous is None:
             world = collectives.world()
@@ -102,7 +102,7 @@ class Coordinator:
         team, world = rendezvous.settle(_FAILED_START_WAIT_S), rendezvous.world
         own = {"rank_id": world.rank, "world_size": world.size, "host": socket.gethostname()}
         writer = RunWriter(store, name, {**meta, **own}, (rendezvous.run_id, world.rank))
-        parts.write_cover(store / writer.id, name, team.ranks, {"created": writer.meta["created"]})
+        parts.write_manifest(store / writer.id, name, team.ranks, {"created": writer.meta["created"]})
         return writer
 
     def join_parts(self, store: Path, writer: RunWriter) -> None:
@@ -119,7 +119,7 @@ class Coordinator:
                 "headline": joint_headline(run.totals, len(run.graphs)),
             }
             meta = lockstep.gather("the headline", {**own, "status": "complete", "name": run.rank().name})[0]
-            parts.write_cover(folder, meta.pop("name"), team.ranks, meta)
+            parts.write_manifest(folder, meta.pop("name"), team.ranks, meta)
 
     def _arrive(self) -> None:
         if self._rendezvous is None and self._all_ranks and (world := collectives.world()):
@@ -128,7 +128,7 @@ class Coordinator:
             self._rendezvous = Rendezvous(world, new_id(), (self.purpose, line))
             self._stack.enter_context(self._rendezvous.joined())
 
-    def require_equal_terms(self) -> None:
+    def require_equal_options(self) -> None:
         first, *others = lockstep.gather("the options", self._terms)
         for terms in others:
             for name in (name for name in first if terms[name] != first[name]):

@@ -63,7 +63,7 @@ class GraphRecorder:
             contextlib.closing(self._route),
             self._route.active(),
             announce,
-            ddp.cutting_later(),
+            ddp.deferring_split(),
             self.observer.following(self._route.traces),
         ):
             yield

@@ -126,7 +126,7 @@ class Step:
         return [*dispatch.tensors_in((self._args, self._kwargs)), *own]
 
     @contextlib.contextmanager
-    def on_stand_ins(
+    def with_substitutes(
         self, substitute: Callable[[Any], Any], originals: Callable[[], list[Tensor]]
     ) -> Iterator[None]:
         """Runs once with each argument replaced by ``substitute(argument)``, and then undoes all effects."""
@@ -186,7 +186,7 @@ class Step:
     def _call(self, fn: Callable[..., Any]) -> Any:
         output = fn(*self._args, **self._kwargs)
         for tensor in dispatch.tensors_in(output) if lockstep.team() else ():
-            subclasses.arrived(tensor)
+            subclasses.awaited(tensor)
         return output
 
     def _plan(self, output: Any, ran_its_own: bool) -> tuple[bool, str]:

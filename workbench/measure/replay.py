@@ -180,7 +180,7 @@ class _Execution:
         self._outputs = self._call(*self._inputs)
         if self._workload.may_wait:
             for output in self._outputs:
-                subclasses.arrived(output)
+                subclasses.awaited(output)
 
     def outputs(self) -> Results:
         return leaves(self._outputs, "output", into_objects=False)

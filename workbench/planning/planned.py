@@ -77,7 +77,7 @@ class RoutedForward:
         try:
             # A dispatch mode, such as a FLOP counter, sees the graph's operators but is hidden from Dynamo.
             with (
-                dispatch.modes_set_aside() as self._modes[:],
+                dispatch.without_modes() as self._modes[:],
                 module_calls.undiverted(),
                 module_calls.without_global_hooks(),
                 tracing.for_one_graph(),

@@ -54,7 +54,7 @@ class Calls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():  # torch.cond and the like trace their branches.
             return func(*args, **(kwargs or {}))
-        args, kwargs = map_leaves(self._fakes.twin, (args, kwargs or {}))
+        args, kwargs = map_leaves(self._fakes.substitute_for, (args, kwargs or {}))
         if func in _BACKWARD_CALLS:
             return func(*args, **kwargs)
         self._note_custom_function()

@@ -95,7 +95,9 @@ class Rank:
 
         A teacher and its student, in contrast, are separate models.
         """
-        uses = Counter(id(self._fakes.twin(weight)) for root in roots for weight in root.parameters())
+        uses = Counter(
+            id(self._fakes.substitute_for(weight)) for root in roots for weight in root.parameters()
+        )
         return max(uses.values()) > 1 or any(
             not fsdp_units.repeated_blocks(root, self._can_be_unit, listed_only=True)
             for root in fsdp_units.alike(roots)
@@ -105,11 +107,13 @@ class Rank:
         """A module can be an FSDP unit if the step calls it, or doesn't use its parameters at all."""
         if id(module) in self._called:
             return True
-        is_read = self._tracker.blocks_of([self._fakes.twin(weight) for weight in module.parameters()])
+        is_read = self._tracker.blocks_of(
+            [self._fakes.substitute_for(weight) for weight in module.parameters()]
+        )
         return not is_read and type(module).forward is not Module.forward
 
     def _make_weight(self, tensor: Tensor, module: str | None) -> Weight:
-        return Weight(self._fakes.twin(tensor), module, self._world.size)
+        return Weight(self._fakes.substitute_for(tensor), module, self._world.size)
 
     def histories(self) -> dict[str, History]:
         return {DDP: self._under_ddp(), **self._under_both_fsdp_modes(has_scratch=self._uses_gloo)}

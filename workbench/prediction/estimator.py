@@ -71,7 +71,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
     def entering(module: torch.nn.Module, _: Any) -> None:
         _require_plain(module, world)
         # `Calls` doesn't see the tensors that go to a custom autograd function or a recomputed checkpoint.
-        replace_weights(module, fakes.twin)
+        replace_weights(module, fakes.substitute_for)
         if parallel.is_wrapper(module):
             findings.append(_WRAPPED)
         if _may_be_fused(module):
@@ -84,7 +84,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
         _require_plain(module, world)
     with (
         callbacks.all_eager(),
-        step.on_stand_ins(fakes.twin, fakes.originals),
+        step.with_substitutes(fakes.substitute_for, fakes.originals),
     ):
         with register_module_forward_pre_hook(entering), fakes.active(), tracker.tracking():
             with calls, _explaining_nan_failures(unknown_reads):
@@ -123,7 +123,7 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
 
 
 def _trained(step: Step, fakes: Fakes) -> list[Any]:
-    weights = (w for w in map(fakes.twin, fakes.originals()) if isinstance(w, torch.nn.Parameter))
+    weights = (w for w in map(fakes.substitute_for, fakes.originals()) if isinstance(w, torch.nn.Parameter))
     if not (trained := [weight for weight in weights if weight.grad is not None]):
         raise OptionError(f"optimizer= needs parameters with gradients, and the step is {step.description}.")
     return trained

@@ -40,7 +40,7 @@ def take_step(choice: Optimizer | Callable[..., Optimizer], weights: list[Any], 
         made = choice if isinstance(choice, Optimizer) else choice(weights)
         if not isinstance(made, Optimizer):
             raise OptionError(f"optimizer= must return an optimizer, but it returned {type(made).__name__}.")
-        copy = _like(made, fakes.twin)
+        copy = _like(made, fakes.substitute_for)
         if set(weights).isdisjoint(weight for group in copy.param_groups for weight in group["params"]):
             raise OptionError(
                 "The optimizer holds none of the parameters that this step trains. Pass its class or name."
@@ -79,7 +79,7 @@ def step_on_shards(
     modules: dict[Any, str | None] = {}
 
     def shard_of(tensor: Any) -> Any:
-        weight = known.get(id(whole := fakes.twin(tensor)))
+        weight = known.get(id(whole := fakes.substitute_for(tensor)))
         shape = weight.shard_shape if weight else whole.shape
         shard = torch.nn.Parameter(whole.detach().new_empty(shape), whole.requires_grad)
         shard.grad = torch.empty_like(shard) if id(whole) in trained else None
@@ -107,9 +107,9 @@ def step_on_shards(
 
 def as_it_ran(optimizer: Optimizer, fakes: Fakes) -> Optimizer:
     """Copies the optimizer, with fake tensors in place of its weights and of any state that it had before."""
-    copy = _like(optimizer, fakes.twin)
+    copy = _like(optimizer, fakes.substitute_for)
     for key, state in optimizer.state.items():
-        copy.state[fakes.twin(key)] = map_leaves(fakes.twin, state)
+        copy.state[fakes.substitute_for(key)] = map_leaves(fakes.substitute_for, state)
     return copy
 
 

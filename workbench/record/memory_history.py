@@ -113,7 +113,7 @@ class History:
         )
 
 
-def in_turn(parts: Sequence[History], *, frees: bool) -> History:
+def concatenate(parts: Sequence[History], *, frees: bool) -> History:
     """Joins histories one after another. With `frees`, each part's remaining blocks are freed at its end."""
     blocks: list[Block] = []
     clocks: dict[str, list[float]] = {"times_us": [], "reserved_bytes": []}

@@ -15,7 +15,7 @@ from workbench.record import folder as layout
 from workbench.units import ranks_named
 
 
-def write_cover(folder: Path, name: str, ranks: Sequence[int], meta: Mapping[str, Any]) -> None:
+def write_manifest(folder: Path, name: str, ranks: Sequence[int], meta: Mapping[str, Any]) -> None:
     """Writes the manifest of the whole run. Every rank writes it, so that it exists whichever rank dies."""
     manifest = {
         "format": layout.FORMAT_VERSION,

@@ -50,8 +50,8 @@ class Pipeline:
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._session.start_budget()
         self._coordinator.purpose = self._options.name or name_of(fn)
-        with _outside_any_capture(), self._recording(), self._coordinator.together():
-            self._coordinator.require_equal_terms()
+        with _outside_any_capture(), self._recording(), self._coordinator.as_team():
+            self._coordinator.require_equal_options()
             try:
                 self._session.capture_call(fn, args, kwargs)
             finally:
@@ -71,17 +71,17 @@ class Pipeline:
             )
         self._coordinator.purpose = self._options.name
         session = self._session
-        with collectives.outliving_the_block() as keeping_the_group, self._recording():
+        with collectives.deferring_destroy() as keeping_the_group, self._recording():
             try:
                 with keeping_the_group, session.capturing_block():
                     yield
             except BaseException:
                 self._store_captured()
                 raise
-            with _outside_any_capture(), self._coordinator.together(), session.output_capture.diverted():
+            with _outside_any_capture(), self._coordinator.as_team(), session.output_capture.diverted():
                 session.start_budget()
                 self._store_captured()
-                self._coordinator.require_equal_terms()
+                self._coordinator.require_equal_options()
                 if self._coordinator.is_distributed and session.wants_memory:
                     self.recorder.add_findings([_GRAPHS_ALONE])
                 self._measure()

@@ -94,9 +94,9 @@ class RunRecorder:
         """Marks the run `complete` if the work inside ends well, and otherwise says what stopped it."""
         last_line = None
         try:
-            with self._coordinator.kept(self._note_stop):
+            with self._coordinator.running(self._note_stop):
                 try:
-                    with self._coordinator.explaining_losses():
+                    with self._coordinator.naming_lost_ranks():
                         yield
                 except BaseException as error:
                     with contextlib.suppress(WorkbenchError):

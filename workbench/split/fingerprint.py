@@ -40,7 +40,7 @@ def kinds_of(values: Sequence[Any]) -> list[Any]:
         if not isinstance(value, Tensor):
             kinds.append(type(value).__name__)
             continue
-        requires_grad, value = value.requires_grad, subclasses.without_promise(value)
+        requires_grad, value = value.requires_grad, subclasses.unwrap_async_result(value)
         memory = value.untyped_storage() if has_strided_data(value) else value
         sharing = first_use.setdefault(id(value), index), first_use.setdefault(id(memory), index)
         kind = type(value).__name__, value.dtype, value.device, value.layout, requires_grad, sharing
@@ -49,7 +49,7 @@ def kinds_of(values: Sequence[Any]) -> list[Any]:
 
 
 def sizes_of(values: Sequence[Any]) -> list[Any]:
-    return [_size(subclasses.without_promise(value)) for value in values]
+    return [_size(subclasses.unwrap_async_result(value)) for value in values]
 
 
 def _size(value: Any) -> Any:

@@ -216,7 +216,7 @@ class SplitGraph:
 
 
 def _finished(fx: FxSubgraph, inputs: Sequence[Any]) -> list[Any]:
-    return list(map(subclasses.arrived, fx(inputs)))
+    return list(map(subclasses.awaited, fx(inputs)))
 
 
 def _shape_text(value: Any) -> str:

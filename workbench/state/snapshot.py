@@ -76,7 +76,7 @@ class Snapshot:
         """`outer` is the graph's input: either `tensor` itself, or a subclass that wraps it."""
         requires_grad = tensor is outer and tensor.requires_grad
         is_leaf = tensor.is_leaf or tensor is not outer
-        tensor = subclasses.without_promise(tensor)
+        tensor = subclasses.unwrap_async_result(tensor)
         if subclasses.is_wrapper(tensor):
             parts, wrap = subclasses.unwrap(tensor)
             inner = [self._slot(part, outer, tensor_store, borrow, positions) for part in parts]

@@ -22,4 +22,4 @@ def _waits_for_an_input(node: Node) -> bool:
     if node.op != "call_method" or node.target not in ("wait", "trigger_wait"):
         return False
     source = node.all_input_nodes[0]
-    return source.op == "placeholder" and subclasses.is_promise(graph_meta.example_value(source))
+    return source.op == "placeholder" and subclasses.is_async_result(graph_meta.example_value(source))

@@ -69,7 +69,7 @@ def summary_text(run: AnalyzedRun) -> str:
     return text.getvalue().rstrip()
 
 
-def print_examination(out: Console, meta: Row, rows: Sequence[Row]) -> None:
+def print_doctor_report(out: Console, meta: Row, rows: Sequence[Row]) -> None:
     versions = ", ".join(f"{name} {version}" for name, version in meta["versions"].items() if version)
     out.print(plain(f"{versions}; {meta['platform']}; {meta['device']} ({meta['device_name']})"))
     columns = [

@@ -66,7 +66,7 @@ def world() -> World | None:
 
 
 @contextlib.contextmanager
-def outliving_the_block() -> Iterator[contextlib.AbstractContextManager[None]]:
+def deferring_destroy() -> Iterator[contextlib.AbstractContextManager[None]]:
     """Yields an inner context. A ``destroy_process_group()`` inside it is deferred until the outer one ends.
 
     A script usually ends by destroying its group, but its graphs are replayed after that.

@@ -20,7 +20,7 @@ _deferred: list[DDPOptimizer] = []
 
 
 @contextlib.contextmanager
-def cutting_later() -> Iterator[None]:
+def deferring_split() -> Iterator[None]:
     """Gives whole graphs to an observed route's backend, which must pass each to `compile_by_bucket`."""
 
     def compile_fn(optimizer: DDPOptimizer, graph: GraphModule, examples: Any, **settings: Any) -> Any:

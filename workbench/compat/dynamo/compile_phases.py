@@ -37,7 +37,7 @@ def listening(spans: list[Span]) -> contextlib.AbstractContextManager[None]:
 
 
 @contextlib.contextmanager
-def unheard() -> Iterator[None]:
+def unreported() -> Iterator[None]:
     """Leaves whatever this thread compiles inside the context out of every graph's compile time."""
     token = _is_recorded.set(False)
     try:

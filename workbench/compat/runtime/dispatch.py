@@ -56,7 +56,7 @@ class OperatorObserver(TorchDispatchMode):
 
 
 @contextlib.contextmanager
-def modes_set_aside() -> Iterator[list[TorchDispatchMode]]:
+def without_modes() -> Iterator[list[TorchDispatchMode]]:
     """Suspends the active dispatch modes, and yields them for `under_modes`.
 
     Under most modes, Dynamo neither compiles nor runs compiled code.

@@ -62,7 +62,7 @@ class Fakes(TorchDispatchMode):
     def originals(self) -> list[Tensor]:
         return [original for original, _ in self._substitutes.values()]
 
-    def twin(self, value: Any) -> Any:
+    def substitute_for(self, value: Any) -> Any:
         """Returns the fake tensor or small real copy for a user's tensor. Other values are unchanged."""
         if not isinstance(value, Tensor) or isinstance(value, FakeTensor):
             return value
@@ -122,7 +122,7 @@ class Fakes(TorchDispatchMode):
             return args[0].fake_device
         if func is torch.ops.aten.lift_fresh.default and has_strided_data(args[0]):
             self._real[args[0].untyped_storage()] = True
-        args, kwargs = map_leaves(self.twin, (args, kwargs or {}))
+        args, kwargs = map_leaves(self.substitute_for, (args, kwargs or {}))
         if kwargs.get("device") is not None and kwargs["device"].type == "meta":
             kwargs["device"] = self._device
         inputs = tensors_in((args, kwargs))

@@ -17,21 +17,21 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def is_promise(value: object) -> bool:
+def is_async_result(value: object) -> bool:
     return _is_instance(value, "torch.distributed._functional_collectives", "AsyncCollectiveTensor")
 
 
-def without_promise(value: Any) -> Any:
+def unwrap_async_result(value: Any) -> Any:
     """Waits for an ``AsyncCollectiveTensor`` and returns its plain tensor, which has no autograd history."""
-    return arrived(value).elem if is_promise(value) else value
+    return awaited(value).elem if is_async_result(value) else value
 
 
-def arrived(value: Any) -> Any:
+def awaited(value: Any) -> Any:
     """Waits for the asynchronous collective that fills `value`, if there is one, and returns `value`."""
-    if is_promise(value):
+    if is_async_result(value):
         value.trigger_wait()
     elif is_distributed(value):
-        arrived(value._local_tensor)
+        awaited(value._local_tensor)
     return value
 
 
@@ -44,7 +44,7 @@ def unwrap(tensor: Any) -> tuple[list[Tensor], Callable[[Sequence[Tensor]], Tens
 
     The function holds no reference to the original tensors.
     """
-    names, context = arrived(tensor).__tensor_flatten__()
+    names, context = awaited(tensor).__tensor_flatten__()
     inner = {name: getattr(tensor, name) for name in names}
     held = [name for name in names if isinstance(inner[name], Tensor)]
     others = {name: value for name, value in inner.items() if name not in held}
@@ -99,7 +99,7 @@ def empty_gradient(output: Any) -> Tensor:
     from torch.distributed.tensor import DTensor, Replicate
 
     placements = [Replicate() if place.is_partial() else place for place in output.placements]
-    local = torch.empty_like(arrived(output)._local_tensor, requires_grad=False)
+    local = torch.empty_like(awaited(output)._local_tensor, requires_grad=False)
     return DTensor.from_local(
         local, output.device_mesh, placements, shape=output.shape, stride=output.stride()
     )

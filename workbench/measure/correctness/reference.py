@@ -68,7 +68,7 @@ def each_result(run: Runner, visit: Callable[[Key, Tensor], None], **options: An
 def _comparable(value: Any) -> Iterator[Tensor]:
     if not isinstance(value, Tensor):
         value = torch.tensor(complex(value) if isinstance(value, complex) else float(value), device="cpu")
-    value = subclasses.arrived(value).detach()
+    value = subclasses.awaited(value).detach()
     if value.layout not in (torch.strided, torch.jagged):
         value = value.to_dense()
     for part in [value] if has_strided_data(value) else plain_parts(value):

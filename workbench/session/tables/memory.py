@@ -10,7 +10,7 @@ import pandas as pd
 
 from workbench.measure.optimizers import OptimizerMemory
 from workbench.record import schema
-from workbench.record.memory_history import BEFORE, TEMPORARIES, History, in_turn
+from workbench.record.memory_history import BEFORE, TEMPORARIES, History, concatenate
 from workbench.session.memory_profile import Timelines
 from workbench.session.results import Results
 
@@ -37,10 +37,10 @@ def joined_histories(timelines: Sequence[Timelines], optimizers: OptimizerMemory
 
 def _joined(parts: Sequence[History], steps: Sequence[History], optimizers: OptimizerMemory) -> History:
     if len(parts) == 1:
-        history = in_turn([*parts, *steps], frees=False)
+        history = concatenate([*parts, *steps], frees=False)
     else:
-        last = in_turn([History(optimizers.inputs, times_us=[0.0]), *steps], frees=False)
-        history = in_turn([*parts, last] if steps else parts, frees=True)
+        last = concatenate([History(optimizers.inputs, times_us=[0.0]), *steps], frees=False)
+        history = concatenate([*parts, last] if steps else parts, frees=True)
     history.blocks[:0] = [dataclasses.replace(block, born=BEFORE) for block in optimizers.state]
     return history
 
@@ -50,7 +50,7 @@ def _added_by(graph: History) -> History:
     blocks = [
         dataclasses.replace(block, category=TEMPORARIES) for block in graph.blocks if block.born != BEFORE
     ]
-    return in_turn([dataclasses.replace(graph, blocks=blocks)], frees=True)
+    return concatenate([dataclasses.replace(graph, blocks=blocks)], frees=True)
 
 
 def with_peaks(totals: pd.DataFrame, histories: Histories, optimizers: OptimizerMemory) -> pd.DataFrame:

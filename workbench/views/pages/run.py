@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from workbench import units
-from workbench.analysis.headline import best_rival
+from workbench.analysis.headline import best_alternative
 from workbench.analysis.payback import payback
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column
@@ -94,7 +94,7 @@ def _cards(run: AnalyzedRun) -> list[dict[str, str]]:
 def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str]]:
     """Cards for the fastest backend that is clearly faster, or else for the first whose status is `ok`."""
     baseline = rows[0]
-    rival = best_rival(rows[1:])
+    rival = best_alternative(rows[1:])
     winner, other = (rival, baseline) if rival and rival["verdict"] == "faster" else (baseline, rival)
 
     def card(title: str, column: str, show: Any, tab: str) -> tuple[str, str, str, str]:
