@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import nbformat
+from playwright.sync_api import TimeoutError as BrowserTimeout
 from playwright.sync_api import sync_playwright
 
 NO_BROWSER = "no Chromium: install it, run `playwright install chromium`, or set WORKBENCH_TEST_BROWSER"
@@ -72,8 +73,11 @@ def click_on(shape, x=0.5):
     spot = box["x"] + x * box["width"], box["y"] + box["height"] / 2
     page.mouse.move(0, 0)
     page.wait_for_selector(".hoverlayer > g", state="detached")
-    page.mouse.move(*spot)
-    page.wait_for_selector(".hoverlayer > g")
+    for attempt in range(10):  # A chart that is drawn again, as after a resize, forgets the hover.
+        page.mouse.move(spot[0], spot[1] + attempt % 2)
+        with contextlib.suppress(BrowserTimeout):
+            page.wait_for_selector(".hoverlayer > g", timeout=3000)
+            break
     page.mouse.click(*spot)
 
 

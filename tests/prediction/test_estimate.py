@@ -244,7 +244,7 @@ def test_a_branch_on_a_random_number_is_pointed_out():
     ("optimizer", "cause"),
     [
         (torch.optim.Adam(Tower().parameters()), "none of the parameters"),
-        (lambda parameters: None, "gave NoneType"),
+        (lambda parameters: None, "returned NoneType"),
         ("lbfgs", "closure"),
         ("sparseadam", "dense gradients"),
     ],

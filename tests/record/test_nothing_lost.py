@@ -98,7 +98,7 @@ def test_a_killed_process_leaves_an_incomplete_run(finished, store, tmp_path, re
     assert wb.runs().status.tolist() == ["incomplete", "complete"]
 
 
-@pytest.mark.parametrize("room", [0, 3, 12, 24, 36])
+@pytest.mark.parametrize("room", [0, 3, 12, 20, 28])
 def test_a_full_disk_is_named_and_leaves_what_was_written(finished, store, tmp_path, monkeypatch, room):
     count, open_ = itertools.count(), Path.open
 

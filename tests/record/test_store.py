@@ -33,7 +33,7 @@ def stored(store, name="run"):
     writer = RunWriter(store, name, {"backends": ["eager"]})
     writer.write_table("graphs", schema.make_table("graphs", [{"graph": "g0", "calls": 2}]))
     writer.update(status="complete")
-    return writer.open()
+    return wb.Run(writer.folder)
 
 
 @pytest.mark.parametrize("name", PROMISED_COLUMNS)

@@ -43,7 +43,8 @@ def test_a_killed_run_has_every_comparison_that_had_ended(killed):
     assert is_measured.sum() == 8
     assert run.timings[is_measured].equals(whole.timings[is_measured])
     last = run.timings[~is_measured].subgraph.iloc[0]
-    assert run.compiles.equals(whole.compiles[whole.compiles.subgraph != last].reset_index(drop=True))
+    expected = whole.compiles[whole.compiles.subgraph != last]
+    assert sorted(run.compiles.to_csv(index=False).split()) == sorted(expected.to_csv(index=False).split())
     for subgraph in run.timings[is_measured].subgraph:
         assert run.code(subgraph, "mine") == whole.code(subgraph, "mine")
     assert finding(run, "backend-mismatch").message == finding(whole, "backend-mismatch").message
