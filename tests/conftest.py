@@ -22,6 +22,7 @@ def quick_and_repeatable(monkeypatch, request):
     if request.module.__name__ != "tests.measure.test_paired":
         monkeypatch.setattr(paired, "_ENOUGH_ROUNDS", paired.FEWEST_ROUNDS)
     torch.manual_seed(0)
+    torch.compiler.reset()  # What one test's job has compiled or skipped must not reach the next.
 
 
 def pytest_collection_modifyitems(items):

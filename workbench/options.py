@@ -35,6 +35,34 @@ class Flag:
         return "--no-" + self.spelling[2:]
 
 
+@dataclass(frozen=True)
+class Window:
+    """The steps that are recorded. They count from 0, and `stop` is left out, as in a slice."""
+
+    start: int = 0
+    stop: int | None = None
+
+    @classmethod
+    def of(cls, steps: object) -> Window:
+        if steps is None:
+            return cls()
+        if not (isinstance(steps, str) and (ends := re.fullmatch(r" *(\d{0,18}) *: *(\d{0,18}) *", steps))):
+            raise OptionError(
+                f"steps must be written as FIRST:END, not {steps!r}. For example, '10:13' records steps 10, "
+                "11 and 12, counted from 0. Either number may be left out."
+            )
+        window = cls(int(ends[1] or 0), int(ends[2]) if ends[2] else None)
+        if window.start not in window:
+            raise OptionError(
+                f"steps={steps!r} holds 0 steps, because the end is left out. For step {window.start} alone, "
+                f"write '{window.start}:{window.start + 1}'."
+            )
+        return window
+
+    def __contains__(self, step: int) -> bool:
+        return self.start <= step and (self.stop is None or step < self.stop)
+
+
 def _option(default: Any, kind: type, help: str) -> Any:
     return dataclasses.field(default=default, metadata={"type": kind, "help": help})
 
@@ -58,6 +86,8 @@ class Options:
     memory: bool = _option(True, bool, "Store memory timelines and the costs of nodes. Default: on.")
     snapshot: bool = _option(False, bool, "On CUDA, store the allocator's snapshot for each backend.")
     only: str | None = _option(None, str, "Measure only subgraphs whose label matches this pattern.")
+    steps: str | None = _option(None, str, "Under capture, record only these steps, as in 10:13.")
+    shapes: int | None = _option(None, int, "Under capture, measure only this many shapes of each graph.")
     budget_s: float | None = _option(None, float, "Start no new measurement after this many seconds.")
     rtol: float | None = _option(None, float, "Relative tolerance of the check against eager.")
     atol: float | None = _option(None, float, "Absolute tolerance of the check against eager.")
@@ -84,6 +114,10 @@ class Options:
         for name in ("budget_s", "rtol", "atol"):
             self._require(name, "a number, zero or more", lambda v: _is_number(v) and v >= 0)
         self._require("items_per_step", "a number above zero", lambda v: _is_number(v) and v > 0)
+        self._require(
+            "shapes", "a whole number above zero", lambda v: _is_number(v) and v >= 1 and v % 1 == 0
+        )
+        Window.of(self.steps)
         self._require("loss", "a function from the output to the loss", callable)
         self._require("store", "the path of a folder", lambda v: isinstance(v, str | os.PathLike))
 

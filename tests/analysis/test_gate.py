@@ -16,6 +16,7 @@ def failures(baseline, run, limits=NO_TIME):
 
 
 def captured(fn, *lengths):
+    torch.compiler.reset()
     compiled = torch.compile(fn, backend="eager", dynamic=False)
     with wb.capture(backends=()) as recording:
         for length in lengths:
@@ -51,7 +52,7 @@ def test_more_recompiles_fail_and_other_sizes_dont():
     assert failures(baseline, captured(double, 5, 7)) == failures(baseline, captured(double, 2)) == []
     (failure,) = failures(baseline, captured(double, 2, 3, 4, 5))
     assert "double has 2 new recompiles: the shape of `x` changed" in failure.message
-    assert [check.code for check in failures(baseline, captured(double))] == ["graphs"]
+    assert [check.code for check in failures(baseline, captured(double))] == ["graphs", "missing"]
 
 
 @pytest.fixture(scope="module")

@@ -61,12 +61,13 @@ def test_the_headline_names_the_fastest_correct_backend():
         {"backend": "wrong", "status": "mismatch"}, judged("a", 0.8, "faster"), judged("b", 0.5, "faster")
     )
     assert (
-        headline(table, 1) == "b is 2.00× as fast as eager (95% interval 2.00 to 2.50), over the whole step."
+        headline(table, 1, None, {})
+        == "b is 2.00× as fast as eager (95% interval 2.00 to 2.50), over the whole step."
     )
 
 
 def test_a_headline_from_parts_is_called_an_estimate():
-    text = headline(totals(judged("a", 1.5, "slower"), basis="parts"), 1)
+    text = headline(totals(judged("a", 1.5, "slower"), basis="parts"), 1, None, {})
     assert text.startswith("eager is fastest")
     assert "estimate" in text
 

@@ -73,6 +73,11 @@ def test_a_script_that_fails_passes_on_its_exit_code(workbench):
         (["run", "my code/train.py", "--backends", "eagre"], "Did you mean 'eager'"),
         (["demo", "--backend", "eager"], "--backends"),
         (["run", "absent.py"], "absent.py"),
+        (["run", "-m", "absent.job"], "absent"),
+        (["run", "my code"], "is a folder"),
+        (["run", "my code/train.py", "--steps", "3:1"], "3:1"),
+        (["check", "a", "b", "--require", "memroy"], "Did you mean 'memory'"),
+        (["check", "a", "--max-peak", "a lot"], "a lot"),
         (["show", "nothing"], "holds no runs"),
     ],
 )

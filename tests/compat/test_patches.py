@@ -178,3 +178,16 @@ def test_nothing_stays_patched_after_a_run(entry_point, error):
     after = stored()
     # Dynamo creates its shape history at the first compile.
     assert {name for name in before if after[name] is not before[name]} <= {str(patches.SHAPE_HISTORY)}
+
+
+def test_a_patch_that_is_switched_off_stays_off_under_a_newer_one():
+    target, plain = patches.SCALER_STEP, torch.amp.GradScaler.step
+    with patches.switchable(target, lambda step: ["old", step]) as switch:
+        with patches.wrapped(target, lambda step: ["new", step]):
+            switch(False)
+            assert torch.amp.GradScaler.step == ["new", plain]
+        assert torch.amp.GradScaler.step is plain
+        switch(True)
+        assert torch.amp.GradScaler.step == ["old", plain]
+    switch(True)
+    assert torch.amp.GradScaler.step is plain

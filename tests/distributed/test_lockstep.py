@@ -125,8 +125,8 @@ def test_a_collective_that_only_one_rank_compiled_is_skipped(on_two_ranks):
     run = wb.load(on_two_ranks(_capture_unmatched)[0])
     assert_all_ok(run.rank(0))
     timings = run.rank(1).timings
-    assert timings.status.tolist() == ["skipped", "skipped", "ok", "ok"]
-    assert "rank 0 wouldn't join" in timings.error[0]
+    assert timings.status.tolist() == ["ok", "ok", "skipped", "skipped"]
+    assert "rank 0 wouldn't join" in timings.error[2]
 
 
 def _profile_random(rank):

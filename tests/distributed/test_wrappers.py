@@ -123,7 +123,9 @@ def _capture_training(rank, kind):
 
 @pytest.mark.parametrize("kind", ["fsdp1", "fsdp2"])
 def test_capture_replays_weights_that_fsdp_has_freed(on_two_ranks, kind):
-    assert_all_ok(one_run(on_two_ranks(_capture_training, kind)))
+    run = one_run(on_two_ranks(_capture_training, kind))
+    assert "replay-failed" not in set(run.findings.code), (run.rank().path / "log.txt").read_text()
+    assert_all_ok(run)
 
 
 def _wrong_on_rank_one(rank):

@@ -136,6 +136,7 @@ def case(page):
 @pytest.mark.parametrize("page", [case(page) for page in PAGES if blocks(page)])
 def test_the_examples_run_and_every_backend_in_them_works(page, shell):
     setup = blocks("docs/guide.md")[:1] if "guide.md#setup" in links(page) else []
+    Path("train.py").write_text(blocks("docs/guide.md")[0].content)  # The README runs the reader's own.
     for block in (*setup, *blocks(page)):
         if "thunder" in block.content and block.info == "python" and not find_spec("thunder"):
             pytest.skip("Thunder is missing")

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from workbench.dynamo.graph_capture import Watcher
 from workbench.dynamo.step import Step
 from workbench.options import Options
 from workbench.record.schema import findings_table
+from workbench.session.session import Session
 from workbench.session.tables.graphs import capture_tables
 from workbench.state.output_capture import OutputCapture
 from workbench.state.tensor_store import TensorStore
@@ -18,11 +18,17 @@ from workbench.state.tensor_store import TensorStore
 
 @contextlib.contextmanager
 def watched():
-    """Gives the tables of ``wb.capture``, without the splitting and storing that take most of its time."""
-    tables, watcher = SimpleNamespace(), Watcher(TensorStore(), OutputCapture(), None)
-    with watcher.watching():
-        yield tables
-    capture = watcher.result()
+    """Gives the tables of ``wb.capture``, from a cold Dynamo, without the slow splitting and storing."""
+    tables = SimpleNamespace()
+    torch.compiler.reset()
+    with contextlib.closing(Session(Options(backends=(), trace=False, memory=False))) as session:
+        with session.watching():
+            yield tables
+        with session.output_capture.diverted():
+            capture = session.trace_samples().capture
+    assert "replay-failed" not in [finding.code for finding in capture.findings], (
+        session.output_capture.text()
+    )
     vars(tables).update(capture_tables(capture), findings=findings_table(capture.findings))
 
 

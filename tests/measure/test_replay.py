@@ -123,7 +123,7 @@ def test_a_backend_that_specialises_on_a_size_is_compiled_again_for_another():
         compiled(torch.ones(7))
 
     assert_all_ok(recording.run)
-    assert sizes == [3, 7]
+    assert sizes == [7, 3]  # the costlier first
 
 
 def test_python_floats_replay_under_dynamic_shapes():

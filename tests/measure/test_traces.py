@@ -44,8 +44,8 @@ def test_a_subgraph_that_is_called_often_is_traced_once_and_counted_each_time():
     with wb.capture(backends=("eager",)) as recording:
         for _ in range(4):
             compiled(torch.ones(3))
-    (event,) = recording.run.events.query("name == 'aten::cos'").itertuples()
-    (op,) = recording.run.ops.query("name == 'aten::cos'").itertuples()
+    (event,) = recording.run.events.query("name == 'aten::cos' and backend == 'eager'").itertuples()
+    (op,) = recording.run.ops.query("name == 'aten::cos' and backend == 'eager'").itertuples()
     assert (event.calls, op.calls, op.total_us) == (4, 4, pytest.approx(4 * event.duration_us))
 
 

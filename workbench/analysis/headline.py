@@ -1,4 +1,4 @@
-"""Summarizes the result of a run in one sentence."""
+"""Summarizes the result of a run in a sentence or three."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.analysis.observed import describe_saving, describe_step
 from workbench.record.schema import records
 
 _SCOPES = {
@@ -16,8 +17,19 @@ _SCOPES = {
 }
 
 
-def headline(totals: pd.DataFrame, graph_count: int) -> str:
+def headline(totals: pd.DataFrame, graph_count: int, observed: pd.DataFrame, meta: Mapping[str, Any]) -> str:
+    """A watched job's headline starts with the real step, and labels the rest as a replay."""
     rows = records(totals)
+    verdict = _verdict(rows, graph_count)
+    if (job := meta.get("job")) is None:
+        return verdict
+    steps = records(observed)
+    if graph_count and rows:
+        verdict = f"In replay: {verdict} {describe_saving(steps, job, rows, meta['backend_names'])}".rstrip()
+    return f"{describe_step(steps, job)} {verdict}"
+
+
+def _verdict(rows: list[dict[str, Any]], graph_count: int) -> str:
     if not graph_count:
         return "No graph was captured."
     if not rows:

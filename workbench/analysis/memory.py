@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.errors import WorkbenchError, unknown_name
 from workbench.record.memory_history import ACTIVATIONS, INPUTS, OPTIMIZER, PARAMETERS
-from workbench.record.schema import Finding, records
+from workbench.record.schema import OBSERVED, Finding, records
 from workbench.units import signed_percent, size
 
 OWNER = ["category", "module", "file", "line", "frames"]
@@ -34,6 +34,11 @@ def timeline(
         default = memory[name].iloc[int(memory["allocated_bytes"].argmax())] if name == "device" else known[0]
         memory = memory[memory[name] == (wanted or default)]
     return memory
+
+
+def real_backend(memory: pd.DataFrame) -> str | None:
+    """Picks the real job's timeline if there is one, and otherwise leaves `timeline` its default."""
+    return OBSERVED if (memory["backend"] == OBSERVED).any() else None
 
 
 def alive(rows: pd.DataFrame, position: int | None = None) -> pd.DataFrame:
@@ -71,14 +76,15 @@ def memory_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
             yield Finding("prediction-off", "info", message)
     if (memory := tables.get("memory")) is None or memory.empty:
         return
-    owners = alive(rows := timeline(memory))
+    owners = alive(rows := timeline(memory, real_backend(memory)))
     saved, peak_bytes = owners[owners["category"] == ACTIVATIONS], owners["size_bytes"].sum()
     if peak_bytes > _NOTABLE_PEAK_BYTES and saved["size_bytes"].sum() > _LARGE_ACTIVATION_SHARE * peak_bytes:
         lines = saved.groupby(["file", "line"])["size_bytes"].sum().nlargest(1).reset_index()
         top = next(iter(records(lines)), {})
+        whose = "the real step's" if rows["backend"].iloc[0] == OBSERVED else f"{rows['backend'].iloc[0]}'s"
         message = (
             f"Activations saved for backward are {saved['size_bytes'].sum() / peak_bytes:.0%} of "
-            f"{rows['backend'].iloc[0]}'s peak of {size(peak_bytes)}."
+            f"{whose} peak of {size(peak_bytes)}."
         ) + (f" This line allocates the most, {size(top['size_bytes'])}:" if top else "")
         fix = "Use wb.plan_checkpoints to find the fastest checkpointing that fits a memory limit."
         yield Finding("activation-memory", "info", message, fix, top.get("file"), top.get("line"))

@@ -12,6 +12,7 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis.headline import headline
+from workbench.record.run import StoredRun
 from workbench.record.schema import Finding, make_table, records
 
 RankFinding = tuple[int, Finding]
@@ -19,18 +20,18 @@ _CLEAR_LAG = 0.1
 _NUMBERS = re.compile(r"\d[\d.,]*\s?(?:[kMGT]i?B|[nµum]?s\b|%|×)")
 
 
-def joint_headline(totals: pd.DataFrame, graph_count: int) -> str:
+def joint_headline(run: StoredRun) -> str:
     """Returns the slowest rank's headline. A backend that is wrong on any rank counts as wrong."""
-    rows = records(totals)
+    rows = records(run.totals)
     if not rows:
-        return headline(totals, graph_count)
+        return headline(run.totals, len(run.graphs), run.rank().observed, run.meta)
     baselines = [row for row in rows if row["backend"] == rows[0]["backend"]]
     slowest = max(baselines, key=lambda row: row["step_us"] or row["parts_us"] or 0)["rank_id"]
     chosen = []
     for own in (row for row in rows if row["rank_id"] == slowest):
         bad = [row for row in rows if row["backend"] == own["backend"] and row["status"] != "ok"]
         chosen.append(min(bad, key=lambda row: row["status"] == "skipped", default=own))
-    return headline(make_table("totals", chosen), graph_count)
+    return headline(make_table("totals", chosen), len(run.graphs), run.rank(slowest).observed, run.meta)
 
 
 def programs(nodes: pd.DataFrame, ranks: list[int]) -> dict[int, str]:

@@ -41,18 +41,22 @@ def profile(
 class Recording:
     """The context that `capture` gives. After its block, `run` is the stored run."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, on_window_end: Callable[[], None] | None = None) -> None:
         self._pipeline = Pipeline(options, choose_progress())
-        self._context = self._pipeline.capture()
+        self._context = self._pipeline.capture(on_window_end)
         self._entered = False
 
     @functools.cached_property
     def run(self) -> Run:
         if self._pipeline.recorder.recorded is None:
             raise WorkbenchError(
-                "There is no run: the `with` block hasn't ended, or it failed before any graph."
+                "There is no run: the `with` block hasn't ended, or it failed before its first step."
             )
         return open_recorded(self._pipeline.recorder.recorded)
+
+    def step(self) -> None:
+        """Ends a step here. Once this is called, optimizers and model calls no longer end steps."""
+        self._pipeline.end_step()
 
     def __enter__(self) -> Recording:
         if self._entered:
@@ -68,13 +72,14 @@ class Recording:
 
 
 def capture(**options: Any) -> Recording:
-    """Runs a block once, as it would run anyway, and then measures the graphs of what it called.
+    """Watches a block of code run as it would anyway, and then replays its graphs under each backend.
 
-    It records compiled callables and outermost plain modules, with backward if the block ran one.
+    `run.observed` has the time and memory of each real step. The graphs are those of the compiled callables
+    and the outermost plain modules that the block called.
 
-    >>> with capture(backends=("eager", "inductor")) as recording:
-    ...     train_step()
-    >>> recording.run
+    >>> with capture(steps="10:13") as recording:
+    ...     train()
+    >>> recording.run.observed
     """
     return Recording(Options.from_keywords(options))
 

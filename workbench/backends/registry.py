@@ -54,7 +54,8 @@ def _backend(label: str, value: object) -> Backend:
     if name.endswith(cuda_graphs.SUFFIX):
         return cuda_graphs.graphed(_backend(label, name.removesuffix(cuda_graphs.SUFFIX)))
     for family in _FAMILIES:
-        if name in family.names():
+        # Listing Dynamo's backends imports them all, which would add to the memory of a watched job.
+        if name in ("eager", "inductor") or name in family.names():
             backend: Backend = family.create(name)
             return dataclasses.replace(backend, name=name)
     raise unknown_name("backend", name, names())

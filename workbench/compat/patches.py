@@ -31,7 +31,7 @@ class Target:
     feature: str
     """What users lose if a release of torch no longer has the attribute."""
     is_optional: bool = False
-    """Whether some supported releases lack the attribute, and then need no patch."""
+    """Whether some supported releases or builds lack the attribute, and then need no patch."""
 
     def __post_init__(self) -> None:
         TARGETS.append(self)
@@ -50,13 +50,24 @@ class Target:
 
 _CAPTURE = "capturing graphs"
 _KERNEL_NODES = "the nodes and source lines of Inductor's kernels"
+_WATCHING = "watching a job with capture"
 _PLANS = "checkpoint plans"
 _AFTER_DESTROY = "capturing a script that destroys its process group"
 _PROVENANCE_HOOK = "set_kernel_post_grad_provenance_tracing"
 
 FRAME_CALLBACK = Target("torch._dynamo.eval_frame", "_callback_from_stance", _CAPTURE)
 SHAPE_HISTORY = Target("torch._dynamo.pgo", "_CODE_STATE", _CAPTURE)
-MODULE_CALL = Target("torch.nn", "Module._compiled_call_impl", "capturing modules that aren't compiled")
+MODULE_CALL = Target("torch.nn", "Module._call_impl", _WATCHING)
+CONVERT_FRAME = Target("torch._dynamo.convert_frame", "CatchErrorsWrapper.__call__", _WATCHING)
+CALL_BACKEND = Target("torch._dynamo.output_graph", "OutputGraph.call_user_compiler", _WATCHING)
+RANGE_ENTER = Target("torch.autograd.profiler", "record_function.__enter__", _WATCHING)
+RANGE_EXIT = Target("torch.autograd.profiler", "record_function.__exit__", _WATCHING)
+PREPARE_PROFILER = Target("torch.autograd.profiler", "_prepare_profiler", _WATCHING)
+ENABLE_PROFILER = Target("torch.autograd.profiler", "_enable_profiler", _WATCHING)
+SCALER_STEP = Target("torch.amp", "GradScaler.step", _WATCHING)
+LOADER_ITER = Target("torch.utils.data", "DataLoader.__iter__", _WATCHING)
+CUDA_MEMORY_STATS = Target("torch._C", "_cuda_memoryStats", _WATCHING, is_optional=True)
+CUDA_RESET_PEAKS = Target("torch._C", "_cuda_resetPeakMemoryStats", _WATCHING, is_optional=True)
 STRUCTURED_LOG = Target("torch._logging", "trace_structured", "the causes of graph breaks and recompiles")
 COMPILE_EVENT_END = Target(
     "torch._dynamo.utils", "ChromiumEventLogger.log_event_end", "compile time by phase"
@@ -106,6 +117,8 @@ class _Patch:
     thread: int
     covered: _Value
     """What the target holds without this patch and the newer ones."""
+    result: _Value = _Value(None, None)
+    is_on: bool = True
 
 
 _patches: list[_Patch] = []
@@ -116,16 +129,28 @@ _lock = threading.RLock()
 @contextlib.contextmanager
 def wrapped(target: Target, wrap: Callable[[Any], Any]) -> Iterator[None]:
     """Replaces the target's value with ``wrap(value)``. If an older patch ends, `wrap` is called again."""
+    with switchable(target, wrap):
+        yield
+
+
+@contextlib.contextmanager
+def switchable(target: Target, wrap: Callable[[Any], Any]) -> Iterator[Callable[[bool], None]]:
+    """Works like `wrapped`, and gives a function that turns the patch off and on again at little cost."""
     patch = _Patch(target, wrap, threading.get_ident(), _Value(None, None))
     try:
         _apply(patch)
-        yield
+        yield functools.partial(_switch, patch)
     finally:
         _undo(patch)
 
 
 def replaced(target: Target, value: object) -> contextlib.AbstractContextManager[None]:
     return wrapped(target, lambda _: value)
+
+
+def removed(target: Target) -> contextlib.AbstractContextManager[None]:
+    """Gives the target torch's own value for a while, whatever patches are in force."""
+    return replaced(target, original(target)) if target in active() else contextlib.nullcontext()
 
 
 def observed(target: Target, observe: Callable[..., None]) -> contextlib.AbstractContextManager[None]:
@@ -184,7 +209,15 @@ def _wrap(patch: _Patch) -> _Value:
     value = patch.wrap(patch.covered.value)
     # Stored as a plain function, the wrapper of a class method would get an instance as its first argument.
     takes_no_instance = isinstance(patch.covered.stored, classmethod | staticmethod)
-    return _Value(staticmethod(value) if takes_no_instance else value, value)
+    patch.result = _Value(staticmethod(value) if takes_no_instance else value, value)
+    return patch.result if patch.is_on else patch.covered
+
+
+def _switch(patch: _Patch, is_on: bool) -> None:
+    with _lock:
+        if is_on != patch.is_on and patch in _patches:
+            patch.is_on = is_on
+            _put_under_newer_patches(patch, patch.result if is_on else patch.covered)
 
 
 def _undo(patch: _Patch) -> None:
@@ -192,14 +225,16 @@ def _undo(patch: _Patch) -> None:
 
     Older patches are left alone, because torch may have assigned to the target while they were in force.
     """
-    target = patch.target
     with _lock:
-        if patch not in _patches:
-            return
-        current = patch.covered
-        for newer in _patches[_patches.index(patch) + 1 :]:
-            if newer.target is target:
-                newer.covered = current
-                current = _wrap(newer)
-        setattr(target.owner, target.name, current.stored)
-        _patches.remove(patch)
+        if patch in _patches:
+            _put_under_newer_patches(patch, patch.covered)
+            _patches.remove(patch)
+
+
+def _put_under_newer_patches(patch: _Patch, current: _Value) -> None:
+    target = patch.target
+    for newer in _patches[_patches.index(patch) + 1 :]:
+        if newer.target is target:
+            newer.covered = current
+            current = _wrap(newer)
+    setattr(target.owner, target.name, current.stored)

@@ -40,6 +40,8 @@ class FrameTrace:
     raised: bool = False
     """Whether the failure reached the user's code."""
     limit_hit: bool = False
+    skip_strategy: object = None
+    """Dynamo's mark on the code, if the job's own compile made it skip the frame from then on."""
     runs: int = 1
     is_users: bool = False
     """Whether the user's own ``torch.compile`` compiled the frame, as opposed to the workbench."""

@@ -6,7 +6,7 @@ import linecache
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -33,7 +33,8 @@ class GraphBreak:
     reason: str
     detail: str | None
     code: str | None
-    hits: int
+    hits: int | None
+    """It is unknown for a break that only the real job reached, and no replay."""
     cost_us: float | None
     cause: str
     summary: str
@@ -72,7 +73,8 @@ class Report:
 
 def read_report(text: str, trace: FrameTrace) -> Report:
     section = _USER_STACK.search(text)
-    stack = frames_in(section[1] if section else "") or [*trace.callers, trace.source]
+    stack = source_lines.inside_the_replay(frames_in(section[1] if section else ""))
+    stack = stack or [*trace.callers, trace.source]
     found = _CAUSE.search(text) or _FIRST_LINE.search(text)
     title = found["title"].strip() if found else text.strip().splitlines()[0]
     detail = _ADDRESS.sub("", (found and found.groupdict().get("detail")) or title)
@@ -165,18 +167,25 @@ def _costs_us(charged: BreakTimes, ended_by: Mapping[FrameTrace, Report]) -> dic
     return costs_us
 
 
-def findings(breaks: Sequence[GraphBreak], *, is_warm: bool) -> Iterator[Finding]:
-    """Yields the costliest break first. A line that breaks twice for the same cause gets one finding."""
+def findings(
+    breaks: Sequence[GraphBreak], period: str, hypothetical: Collection[GraphBreak] = ()
+) -> Iterator[Finding]:
+    """Yields the costliest break first. A line that breaks twice for the same cause gets one finding.
+
+    `period` says what the costs cover, as in "per step". The `hypothetical` breaks are in code that the job
+    doesn't compile.
+    """
     groups: dict[object, list[GraphBreak]] = defaultdict(list)
     for row in sorted(breaks, key=lambda row: -(row.cost_us or 0)):
         groups[row.file, row.line, row.reason if row.cause == "other" else row.cause].append(row)
     for group in groups.values():
         row, cause = group[0], CAUSES.get(group[0].cause, OTHER)
-        hits = max(each.hits for each in group)
+        hits = max(each.hits or 0 for each in group)
         message = "Expected graph break" if cause.is_expected else "Graph break"
         message += f" in {row.library}" if row.library else ""
         message += f", called from {Path(row.caller_file).name}:{row.caller_line}" if row.caller_file else ""
-        message += f", reached {'once' if hits == 1 else f'{hits:,} times'}: {cause.summary}"
+        message += f", reached {'once' if hits == 1 else f'{hits:,} times'}" if hits else ""
+        message += f": {cause.summary}"
         message += f" ({row.reason.rstrip('.')})." if cause is OTHER else "."
         if skipped := ", ".join(dict.fromkeys(each.skipped for each in group if each.skipped)):
             message += (
@@ -184,8 +193,9 @@ def findings(breaks: Sequence[GraphBreak], *, is_warm: bool) -> Iterator[Finding
                 f"so it skips {skipped} and compiles only the functions called from there."
             )
         if costs_us := [each.cost_us for each in group if each.cost_us is not None]:
-            message += f" Time outside graphs: {units.duration(sum(costs_us))}"
-            message += " per step." if is_warm else ", including the slower first run."
+            message += f" Time outside graphs: {units.duration(sum(costs_us))} {period}."
+        if all(each in hypothetical for each in group):
+            message += " The job doesn't compile this code, so this is what would happen if it did."
         fix = cause.cure
         if row.library and not cause.is_expected:
             fix = (

@@ -74,22 +74,18 @@ def findings(changes: Sequence[Change], calls: Mapping[FrameTrace, CompiledCall]
         yield _recompile_finding(chains, calls)
 
 
-def earlier(traces: Sequence[FrameTrace], limit: int) -> Iterator[Finding]:
-    """Reports recompiles from before the run, which capture would hide because it compiles from scratch."""
-    for trace in {id(trace.code): trace for trace in traces if trace.earlier_compiles > 1}.values():
-        count, source = trace.earlier_compiles, trace.source
-        message = (
-            f"{trace.naming.function} was compiled {count} times before this run, "
-            "which compiles it from scratch."
-        )
+def earlier(counts: Mapping[FrameTrace, int], limit: int) -> Iterator[Finding]:
+    """Reports the functions that had been compiled several times before anything was recorded."""
+    for trace, count in {id(t.code): (t, count) for t, count in counts.items() if count > 1}.values():
+        message = f"{trace.naming.function} was compiled {count} times before this run began to record."
         if count >= limit:
             message += (
-                f" It has reached the recompile limit of {limit}, so outside the workbench it runs eagerly "
-                "for new kinds of input."
+                f" It has reached the recompile limit of {limit}, so outside the workbench's replays it runs "
+                "eagerly for new kinds of input."
             )
         fix = "To see why it recompiled, capture its calls starting from the first one."
         severity: Severity = "warning" if count >= limit else "info"
-        yield Finding("recompiled-before", severity, message, fix, source.file, source.line)
+        yield Finding("recompiled-before", severity, message, fix, trace.source.file, trace.source.line)
 
 
 def _group_key(change: Change) -> object:
@@ -126,9 +122,11 @@ def _recompile_finding(
     firsts = [chain[0] for chain in chains]
     first, call = firsts[0], calls[firsts[0].trace]
     times = "once" if len(firsts) == 1 else f"{len(firsts):,} times"
-    message = f"{_function(first)} recompiled {times}, because {_what_changed(firsts)}."
+    event = f"recompiled {times}" if first.row.observed else f"would recompile {times} if it were compiled"
+    message = f"{_function(first)} {event}, because {_what_changed(firsts)}."
     if followers := sum(len(chain) - 1 for chain in chains):
-        message += f" That led to {units.counted(followers, 'more recompile')} after its graph breaks."
+        verb = "led" if first.row.observed else "would lead"
+        message += f" That {verb} to {units.counted(followers, 'more recompile')} after its graph breaks."
     lost = units.seconds(sum(change.row.compile_s or 0 for chain in chains for change in chain))
     message += f" Compile time lost: {lost}" + ("." if call.is_compiled else ", in Dynamo alone.")
     severity: Severity = "info" if len(firsts) == 1 else "warning"
@@ -140,15 +138,17 @@ def limit_finding(
 ) -> Finding:
     trace, row = hit.trace, hit.row
     same = [change for change in changes if _group_key(change) == _group_key(hit)]
-    message = (
-        f"{_function(hit)} reached Dynamo's recompile limit after {units.counted(hit.compiles, 'compile')}"
-    )
-    message += f", because {_what_changed(same)}. "
+    event = f"Dynamo's recompile limit after {units.counted(hit.compiles, 'compile')}"
+    event = f"reached {event}" if row.observed else f"would reach {event} if it were compiled"
+    message = f"{_function(hit)} {event}, because {_what_changed(same)}. "
+    needed, enough = hit.compiles + 1, "or more, since later calls weren't seen"
     if trace.raised:
         message += "This raises an error under fullgraph=True or fail_on_recompile_limit_hit."
-        needed, enough = hit.compiles + 1, "or more, since later calls weren't seen"
+    elif row.eager_calls is None:
+        message += "From then on, it ran eagerly for every new kind of input."
     else:
-        message += f"{row.eager_calls:,} of its calls ran eagerly and are in no graph."
+        verb = "ran" if row.observed else "would run"
+        message += f"{row.eager_calls:,} of its calls {verb} eagerly and are in no graph."
         needed, enough = hit.compiles + len(trace.eager_variants), "is enough for the calls in this run"
     settings = ["recompile_limit"]
     if needed > _ACCUMULATED_LIMIT:

@@ -69,6 +69,8 @@ class Recompile:
     new: str | None
     eager_calls: int | None
     library: str | None
+    observed: bool
+    """Whether it happened in code that the user compiled. If not, it would happen if they did."""
 
 
 @dataclass(frozen=True)
@@ -108,8 +110,8 @@ def changes(
         if candidates := same_layer or (same_code if trace.limit_hit else []):
             earlier, guard = _nearest(trace, candidates)
             guard = _refined(guard, earlier, trace)
-            compile_s = None if trace.limit_hit else sum(phases_s[trace].values())
-            eager_calls = (0 if trace.raised else runs[trace]) if trace.limit_hit else None
+            compile_s = None if trace.limit_hit else sum(phases_s.get(trace, {}).values())
+            eager_calls = (0 if trace.raised else runs.get(trace)) if trace.limit_hit else None
             row = _row(guard, earlier, trace, compile_s, eager_calls)
             yield Change(row, trace, earlier, len(same_code), guard.subject)
         if trace.compiled_code is not None:
@@ -232,6 +234,7 @@ def _row(
         new=new,
         eager_calls=eager_calls,
         library=None if is_torch_file(trace.source.file) else source_lines.library_of(trace.source.file),
+        observed=trace.is_users,
     )
 
 

@@ -15,6 +15,7 @@ _COMPAT = _PACKAGE + "compat/"
 _DEMO_MODEL = _PACKAGE + "demo.py"
 ROUTING_FILE = _COMPAT + "dynamo/routing.py"
 """The file whose frames lie between the callers of a compiled function and Dynamo."""
+_REPLAY = _PACKAGE + "watch/sample_tracing.py", "replayed_call"
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + "/", "<frozen")
@@ -33,6 +34,20 @@ def function_name(code_name: str) -> str:
     while resumed := _RESUMED.fullmatch(code_name):
         code_name = resumed[1]
     return code_name
+
+
+def current_stack() -> list[SourceLine]:
+    """The frames that are running, outermost first."""
+    return [
+        SourceLine(frame.f_code.co_filename, line, function_name(frame.f_code.co_name))
+        for frame, line in traceback.walk_stack(sys._getframe(1))  # noqa: SLF001
+    ][::-1]
+
+
+def inside_the_replay(stack: Sequence[SourceLine]) -> list[SourceLine]:
+    """Drops the frames that led to a sample's replay, if there are any. The real call had others."""
+    starts = (n + 1 for n, frame in enumerate(stack) if (frame.file, frame.function) == _REPLAY)
+    return list(stack[max(starts, default=0) :])
 
 
 def frames_in(text: str) -> list[SourceLine]:

@@ -6,10 +6,9 @@ import contextlib
 import socket
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench import units
-from workbench.analysis.ranks import joint_headline
 from workbench.compat.distributed import collectives
 from workbench.compat.inductor.compilers import underlying_error
 from workbench.diagnostics import source_lines
@@ -20,7 +19,10 @@ from workbench.record import folder as layout
 from workbench.record import parts
 from workbench.record.run import StoredRun
 from workbench.record.schema import Finding
-from workbench.record.writer import RunWriter, new_id
+from workbench.record.store import new_id
+
+if TYPE_CHECKING:
+    from workbench.record.writer import RunWriter
 
 # How long a run that fails at its start waits for the others. They usually fail at about the same time.
 _FAILED_START_WAIT_S = 2.0
@@ -97,6 +99,8 @@ class Coordinator:
             yield Finding("ranks-absent", "warning", message, fix)
 
     def new_writer(self, store: Path, name: str, meta: Mapping[str, Any]) -> RunWriter:
+        from workbench.record.writer import RunWriter
+
         if (rendezvous := self._rendezvous) is None:
             return RunWriter(store, name, meta)
         team, world = rendezvous.settle(_FAILED_START_WAIT_S), rendezvous.world
@@ -107,6 +111,8 @@ class Coordinator:
 
     def join_parts(self, store: Path, writer: RunWriter) -> None:
         """Waits for the other ranks' parts and writes the run's headline. This rank's part must be done."""
+        from workbench.analysis.ranks import joint_headline
+
         if (rendezvous := self._rendezvous) is None:
             return
         folder = store / writer.id
@@ -116,7 +122,7 @@ class Coordinator:
             run = StoredRun(folder)
             own = {
                 "created": run.meta["created"],
-                "headline": joint_headline(run.totals, len(run.graphs)),
+                "headline": joint_headline(run),
             }
             meta = lockstep.gather("the headline", {**own, "status": "complete", "name": run.rank().name})[0]
             parts.write_manifest(folder, meta.pop("name"), team.ranks, meta)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
 
+from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.graph_breaks import GraphBreak
+from workbench.diagnostics.recompile_findings import CompiledCall
 from workbench.diagnostics.recompiles import Recompile
 from workbench.diagnostics.source_lines import SourceLine
 from workbench.dynamo.gradients import GradientRecord
@@ -23,8 +25,15 @@ class GraphUse:
     ambient: Ambient
     floats: tuple[tuple[str, float], ...]
     """The Python floats that Dynamo passed in as tensors, by placeholder name."""
+    elements: int
+    """The number of elements in the inputs that aren't weights."""
     calls: int = 0
     gradients: GradientRecord = field(default_factory=GradientRecord)
+
+    @property
+    def work(self) -> int:
+        """Ranks the uses of a graph by cost, without running them."""
+        return self.elements * (self.calls + 2 * self.gradients.passes)
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,19 @@ class FrameCompile:
     graph: str | None
     backend: str | None
     phases_s: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Compiles:
+    """The frames that Dynamo worked on, either in a real job or in the workbench's own calls."""
+
+    traces: list[FrameTrace] = field(default_factory=list)
+    """In order of time. For a job, this has the frames outside the window too."""
+    calls: dict[FrameTrace, CompiledCall] = field(default_factory=dict)
+    """The frames that are to be reported, each with the call in which it was traced."""
+    phases_s: dict[FrameTrace, dict[str, float]] = field(default_factory=dict)
+    later: frozenset[FrameTrace] = frozenset()
+    """The frames of a job that came after the window."""
 
 
 @dataclass(frozen=True)

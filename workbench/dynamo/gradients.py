@@ -46,8 +46,8 @@ def mark_outputs(outputs: Sequence[Any], start_position: int, record: GradientRe
                 autograd.notes_of(node).setdefault(_MARKS, []).append((number, index, invocation))
 
 
-def trace_backward(roots: Iterable[Any]) -> None:
-    """Updates the record of each marked call that a backward pass from `roots` goes through."""
+def trace_backward(roots: Iterable[Any], passes: int = 1) -> None:
+    """Counts `passes` backward passes for each marked call that one from `roots` goes through."""
     reached = set()
     for node, number, consumer_position in autograd.gradient_paths(roots):
         for marked_number, index, invocation in autograd.notes_of(node).get(_MARKS, ()):
@@ -55,7 +55,7 @@ def trace_backward(roots: Iterable[Any]) -> None:
                 invocation.record.outputs.add(index)
                 reached.add(invocation)
     for record in (invocation.record for invocation in reached):
-        record.passes += 1
+        record.passes += passes
         record.most_waiting, record.waiting = max(record.most_waiting, record.waiting), 0
 
 

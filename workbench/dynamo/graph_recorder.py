@@ -20,8 +20,8 @@ from workbench.compat.runtime.dispatch import has_strided_data, unobserved
 from workbench.diagnostics import source_lines
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.source_lines import SourceLine
-from workbench.dynamo import gradients
-from workbench.dynamo.captured import Capture, CapturedGraph, GraphUse
+from workbench.dynamo import compile_report, gradients
+from workbench.dynamo.captured import Capture, CapturedGraph, Compiles, GraphUse
 from workbench.dynamo.compile_observer import CompileObserver
 from workbench.record.schema import Finding
 from workbench.state.ambient import Ambient
@@ -38,21 +38,15 @@ That is safe if its values will be the same when it is replayed.
 
 
 class GraphRecorder:
-    """With `users_backends`, compiled code runs under the user's backend. Otherwise it runs as traced."""
+    """Compiled code runs as it was traced, without the user's backend."""
 
-    def __init__(
-        self,
-        tensor_store: TensorStore,
-        output_capture: OutputCapture,
-        borrow: BorrowRule,
-        *,
-        users_backends: bool,
-    ) -> None:
+    def __init__(self, tensor_store: TensorStore, output_capture: OutputCapture, borrow: BorrowRule) -> None:
         self.tensor_store = tensor_store
         self.borrow = borrow
         self.graphs: list[CapturedGraph] = []
-        self.observer = CompileObserver(output_capture, users_backends=users_backends)
-        self._users_backends = users_backends
+        self.observer = CompileObserver(output_capture)
+        self.calls = self.calls_at_once = 1
+        self._callers: Sequence[SourceLine] = ()
         self._dynamo_is_off = tracing.why_dynamo_is_off()
         self._route = routing.Route(self._compile, self.observer)
 
@@ -68,20 +62,29 @@ class GraphRecorder:
         ):
             yield
 
+    @contextlib.contextmanager
+    def standing_for(
+        self, calls: int, callers: Sequence[SourceLine] = (), at_once: int = 1
+    ) -> Iterator[None]:
+        """Encloses a run that counts as `calls` calls, of which `at_once` came before one backward pass."""
+        self.calls, self._callers, self.calls_at_once = calls, callers, max(at_once, 1)
+        with self.observer.counting(calls, callers):
+            yield
+
     def _compile(self, module: GraphModule, examples: Sequence[Any], users: tracing.Compiler) -> Any:
         trace = self._route.tracing
         assert trace is not None
         with self.observer.excluding_own_work(trace, module):
             # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
-            source = _source_of(copy, trace.code)
-        backend = users if self._users_backends else tracing.as_traced
+            source = _source_of(copy, trace.code, self._callers)
         return _RecordedGraph(
-            self, trace, copy, source, ddp.compile_by_bucket(backend, module, examples, copy)
+            self, trace, copy, source, ddp.compile_by_bucket(tracing.as_traced, module, examples, copy)
         )
 
-    def result(self, when_nothing_ran: str) -> Capture:
-        capture = self.observer.result(self.graphs)
+    def result(self, when_nothing_ran: str, job: Compiles | None = None) -> Capture:
+        """`job` has the real compiles, if the runs were replays of a job's samples."""
+        capture = compile_report.report(self.graphs, self.observer.traced(of_samples=job is not None), job)
         if not self.graphs:
             cause = when_nothing_ran
             fix = "Profile code that runs tensor operations which torch.compile can trace."
@@ -135,7 +138,8 @@ class _RecordedGraph:
             with unobserved():
                 self._add_use(shapes, inputs)
         use = self._uses[shapes]
-        use.calls += 1
+        use.calls += self._recorder.calls
+        use.gradients.waiting += self._recorder.calls_at_once - 1
         start = autograd.next_position()
         outputs = self._run(*inputs)
         gradients.mark_outputs(outputs, start, use.gradients)
@@ -154,7 +158,8 @@ class _RecordedGraph:
             self._graph = CapturedGraph(f"g{len(recorder.graphs)}", self._module, self._source, [])
             recorder.graphs.append(self._graph)
             recorder.observer.graph_ids[self._trace] = self._graph.id
-        self._uses[shapes] = GraphUse(snapshot, Ambient.current(), floats)
+        elements = sum(v.numel() for v in inputs if isinstance(v, Tensor) and id(v) not in weights)
+        self._uses[shapes] = GraphUse(snapshot, Ambient.current(), floats, elements)
         self._graph.uses.append(self._uses[shapes])
 
 
@@ -164,7 +169,7 @@ def _shape_of(value: Any) -> Any:
     return (value.shape, Layout.of(value).strides) if has_strided_data(value) else value.shape
 
 
-def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
+def _source_of(module: GraphModule, code: CodeType, callers: Sequence[SourceLine]) -> SourceLine:
     """Finds the line where the graph starts, skipping any wrappers that a library put around the function."""
     computing = (node for node in module.graph.nodes if node.op.startswith("call"))
     stacks = [stack for node in computing if (stack := graph_meta.source_stack(node))]
@@ -174,7 +179,14 @@ def _source_of(module: GraphModule, code: CodeType) -> SourceLine:
         if not (only_passes_on and _is_library(start.file)):
             break
     # For a built-in layer that is called directly, the line that called it is more useful.
-    return (source_lines.calling_line() or start) if source_lines.is_torch_file(start.file) else start
+    if not source_lines.is_torch_file(start.file):
+        return start
+    if not callers:
+        return source_lines.calling_line() or start
+    return (
+        source_lines.innermost([*callers, *source_lines.inside_the_replay(source_lines.current_stack())])
+        or start
+    )
 
 
 def _is_library(file: str) -> bool:

@@ -6,7 +6,8 @@ import bisect
 import itertools
 import math
 import sys
-from collections.abc import Iterator, Sequence
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
 
@@ -27,10 +28,11 @@ class LineTracker:
     It uses ``sys.settrace``, because a hook or a dispatch mode would change what is allocated.
     """
 
-    def __init__(self, locator: Locator) -> None:
+    def __init__(self, locator: Locator, most_marks: float = math.inf) -> None:
         self.places: dict[Place, int] = {}
         self._locator = locator
         self._last: Place | None = None
+        self._marks_left = most_marks
 
     def __enter__(self) -> None:
         self._debugger = sys.gettrace()
@@ -38,6 +40,18 @@ class LineTracker:
 
     def __exit__(self, *error: object) -> None:
         sys.settrace(self._debugger)
+
+    def follow_this_thread(self, is_followed: bool) -> None:
+        """Unlike the context, this also follows the functions that are running already, such as a loop."""
+        sys.settrace(None)
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]  # noqa: SLF001
+        self._mark(self._locator.place(frames[0]), is_new_line=False)
+        for frame in frames:
+            is_traced = is_followed and self._locator.has_lines(frame)
+            frame.f_trace = self._moved if is_traced else None
+        del frames, frame  # A frame that refers to itself would keep its callers' tensors alive.
+        if is_followed and self._marks_left > 0:
+            sys.settrace(self._called)
 
     @tracing.never_traced
     def _called(self, frame: FrameType, event: str, argument: Any) -> Any:
@@ -48,17 +62,28 @@ class LineTracker:
     def _moved(self, frame: FrameType, event: str, argument: Any) -> Any:
         place = self._locator.place(caller_of(frame) if event == "return" else frame)
         if place != self._last or event == "line":
-            self._last = place
-            name = f"{_PLACE}{self.places.setdefault(place, len(self.places))}"
-            with profiling.cheap_range(name + ("" if event == "line" else " again")):
-                pass
+            self._mark(place if self._marks_left > 0 else NOWHERE, is_new_line=event == "line")
+            if self._marks_left < 0:
+                sys.settrace(None)
         return self._moved
 
+    def _mark(self, place: Place, *, is_new_line: bool) -> None:
+        self._last, self._marks_left = place, self._marks_left - 1
+        name = f"{_PLACE}{self.places.setdefault(place, len(self.places))}"
+        with profiling.cheap_range(name + ("" if is_new_line else " again")):
+            pass
 
-def history_of(log: AllocationLog, start_ns: float, end_ns: float, places: Sequence[Place] = ()) -> History:
-    """Builds the history of the blocks that were allocated between two times."""
-    history, origins = History(), _Origins(log, places)
-    alive: dict[int, Block] = {}
+
+def history_of(
+    log: AllocationLog,
+    start_ns: float,
+    end_ns: float,
+    places: Sequence[Place] = (),
+    earlier: Mapping[int, Block] | None = None,
+) -> History:
+    """Builds the history of the blocks that were allocated between two times, and of `earlier` by address."""
+    alive = dict(earlier or {})
+    history, origins = History(list(alive.values())), Origins(log, places)
     events: list[Allocation] = []
     for event in log.allocations:
         if not start_ns <= event.time_ns <= end_ns:
@@ -99,7 +124,7 @@ def _backward_passes(log: AllocationLog) -> Iterator[tuple[int, int]]:
         yield steps[0].start_ns, steps[-1].end_ns
 
 
-class _Origins:
+class Origins:
     """Finds the line and module that an allocation belongs to.
 
     An autograd node belongs to the line of its forward operator, unless it runs Python lines of its own.
@@ -121,6 +146,14 @@ class _Origins:
             if since_ns < step.start_ns and time_ns <= step.end_ns:
                 place = self._by_sequence.get(step.sequence, NOWHERE)
         return Origin(*place)
+
+    def of_node(self, position: int) -> Origin:
+        """The origin of the operator that made an autograd node."""
+        return Origin(*self._by_sequence.get(position, NOWHERE))
+
+    def lines(self) -> set[tuple[str, int]]:
+        """Every line that ran."""
+        return {(place.file, place.line) for place in self._places if place.file and place.line}
 
     def _place(self, time_ns: int) -> tuple[Place, float]:
         """Returns the place that was running at a time, and when its line began.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,6 @@ import torch
 
 from workbench.compat.runtime import profiling
 from workbench.distributed import lockstep
-from workbench.importers.chrome_trace.parser import read_json
 from workbench.measure.trace_excerpts import Excerpt, ProfilerTrace
 from workbench.measure.workload import Runner, Workload
 from workbench.split.subgraphs import Subgraph
@@ -35,14 +33,6 @@ class Traced:
     error: Exception | None = None
 
 
-def why_not_recorded(device: torch.device) -> str | None:
-    if profiling.profiler_is_busy():
-        return "another torch profiler is running"
-    if device.type == "cuda" and "CUDA_INJECTION64_PATH" in os.environ:
-        return "Nsight is profiling the GPU, which allows only one profiler at a time"
-    return None
-
-
 def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -> dict[str, Traced]:
     """Traces the workload once for each of the equal subgraphs that it represents.
 
@@ -54,7 +44,7 @@ def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -
     # NVTX ranges nest within a thread, and on a GPU the backward pass would run in another.
     with torch.autograd.set_multithreading_enabled(False), contextlib.closing(tracer):
         tracer.prepare(workload)
-        if why_not_recorded(device) is not None:
+        if profiling.why_not_profiled(device) is not None:
             for subgraph in equals:
                 tracer.run(subgraph)
             return tracer.results
@@ -75,6 +65,8 @@ def _exported(profiler: torch.autograd.profiler.profile) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         with profiling.native_stderr_closed():
             profiler.export_chrome_trace(str(path := Path(folder, "trace.json")))
+        from workbench.importers.chrome_trace.parser import read_json
+
         return read_json(path)
 
 

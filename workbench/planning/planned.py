@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from workbench.compat.dynamo import module_calls, routing, tracing
+from workbench.compat.dynamo import routing, tracing
 from workbench.compat.dynamo.frame_observer import compile_error
 from workbench.compat.fx import graph_meta
 from workbench.compat.inductor import compilers
-from workbench.compat.runtime import dispatch
+from workbench.compat.runtime import dispatch, global_hooks, job_hooks
 from workbench.compat.runtime.modules import Module, shallow_copy
 from workbench.errors import WorkbenchError, describe
 from workbench.planning.chain import Schedule
@@ -78,8 +78,8 @@ class RoutedForward:
             # A dispatch mode, such as a FLOP counter, sees the graph's operators but is hidden from Dynamo.
             with (
                 dispatch.without_modes() as self._modes[:],
-                module_calls.undiverted(),
-                module_calls.without_global_hooks(),
+                job_hooks.unpatched_module_calls(),
+                global_hooks.without_global_hooks(),
                 tracing.for_one_graph(),
                 self._route.active(),
             ):

@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from workbench.compat.dynamo.module_calls import after_every_module
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.autograd import after_this_backward
+from workbench.compat.runtime.global_hooks import after_every_module
 from workbench.prediction.node_costs import NodeTracker
 from workbench.record.memory_history import Block
 from workbench.state.objects import leaves

@@ -11,15 +11,26 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from workbench.record.schema import conform
 
-CATEGORIES = ("parameters", "optimizer state", "inputs", "gradients", "activations", "outputs", "temporaries")
-PARAMETERS, OPTIMIZER, INPUTS, GRADIENTS, ACTIVATIONS, OUTPUTS, TEMPORARIES = CATEGORIES
+if TYPE_CHECKING:
+    import pandas as pd
+
+CATEGORIES = (
+    "parameters",
+    "optimizer state",
+    "inputs",
+    "gradients",
+    "activations",
+    "outputs",
+    "temporaries",
+    "other",
+)
+PARAMETERS, OPTIMIZER, INPUTS, GRADIENTS, ACTIVATIONS, OUTPUTS, TEMPORARIES, OTHER = CATEGORIES
 BEFORE = -1
 """The allocation tick of a block that already existed when the history began."""
 
@@ -96,6 +107,8 @@ class History:
         return int(self.levels()[2].cumsum().max(initial=0))
 
     def rows(self) -> pd.DataFrame:
+        import pandas as pd
+
         ticks, numbers, sizes = self.levels()
         about = pd.DataFrame(
             [(b.category, *b.origin) for b in self.blocks],
@@ -185,6 +198,8 @@ class Revision:
 
 def memory_table(histories: Mapping[tuple[str, str], History], device: object) -> pd.DataFrame:
     """Builds the `memory` table from histories that are keyed by backend and source."""
+    import pandas as pd
+
     parts = [h.rows().assign(backend=backend, source=source) for (backend, source), h in histories.items()]
     rows = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
     return conform("memory", rows.assign(device=str(device), rank_id=0))

@@ -49,6 +49,7 @@ def of_one_rank(method: _Method) -> _Method:
 class StoredRun:
     """The plain data of a run. `workbench.Run` adds the methods that analyse and show it."""
 
+    observed = _Table()
     graphs = _Table()
     subgraphs = _Table()
     timings = _Table()
@@ -211,8 +212,13 @@ def find_subgraph(run: StoredRun, name: str) -> dict[str, Any]:
 
 def require_backend(run: StoredRun, backend: str | None) -> None:
     """Raises an error if the run has no such backend. None means the default, and is accepted."""
-    if backend is not None and backend not in run.meta["backends"]:
-        raise unknown_name("backend", backend, run.meta["backends"])
+    if backend is not None and backend not in backend_labels(run):
+        raise unknown_name("backend", backend, backend_labels(run))
+
+
+def backend_labels(run: StoredRun) -> list[str]:
+    """The backends, and `observed` if the run has watched a job."""
+    return [*run.meta["backends"], *([schema.OBSERVED] if "job" in run.meta else [])]
 
 
 def reopened(run: StoredRun, kind: type[AnyRun]) -> AnyRun:

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 Status = Literal["ok", "mismatch", "failed", "oom", "unavailable", "skipped"]
 Severity = Literal["error", "warning", "info"]
+STEP_PHASES = ("data", "forward", "backward", "optimizer", "compile", "other")
+OBSERVED = "observed"
+"""The backend under which `events`, `ops`, `steps` and `memory` hold the real job."""
 
 # Counts and sizes that may be unmeasured are floats, so that missing is NaN in every numeric column
 # and `table.peak_bytes > 0` never raises. A float holds byte counts exactly up to 9 PB.
@@ -74,6 +77,14 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_TEXT, "cause summary argument old new"),
         "eager_calls": _COUNT,
         "library": _TEXT,
+        "observed": _FLAG,
+    },
+    "observed": {
+        "step": _COUNT,
+        **dict.fromkeys(("wall_us", *(f"{phase}_us" for phase in STEP_PHASES)), _NUMBER),
+        **_columns(_NUMBER, "peak_bytes end_bytes gc_us"),
+        "calls": _COUNT,
+        "profiled": _FLAG,
     },
     "events": {
         "backend": _TEXT,

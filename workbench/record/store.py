@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import secrets
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -64,3 +66,7 @@ def load(name_or_id: str | os.PathLike[str], store: StorePath, kind: type[AnyRun
 def _holds_run(folder: Path) -> bool:
     # Unlike Path.is_file, this returns False for an invalid file name instead of raising an error.
     return os.path.isfile(folder / MANIFEST)  # noqa: PTH113
+
+
+def new_id() -> str:
+    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"

@@ -17,13 +17,10 @@ from pyarrow import parquet
 
 from workbench.record import files, schema
 from workbench.record import folder as layout
+from workbench.record.store import new_id
 
 _ROWS_IN_A_GROUP = 2**19
 _COMPACT = {"store_schema": False, "write_statistics": False}
-
-
-def new_id() -> str:
-    return f"{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}"
 
 
 class RunWriter:

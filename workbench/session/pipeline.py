@@ -4,34 +4,40 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import time
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from workbench.compat import patches
 from workbench.compat.distributed import collectives
-from workbench.compat.dynamo import callbacks, module_calls
+from workbench.compat.dynamo import callbacks
+from workbench.compat.runtime import job_hooks
 from workbench.distributed import lockstep
 from workbench.distributed.coordinator import Coordinator
 from workbench.dynamo.step import name_of
-from workbench.errors import OptionError, OtherRankError
+from workbench.errors import OptionError, OtherRankError, WorkbenchError
 from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.options import Options
-from workbench.record.schema import Finding
-from workbench.session import contrasts
+from workbench.record import store
+from workbench.record.schema import OBSERVED, Finding
 from workbench.session.results import Contrast, Results
-from workbench.session.run_recorder import Progress, RunRecorder
 from workbench.session.session import Session
 from workbench.split.subgraphs import Replay
 from workbench.state.ambient import Ambient
 from workbench.state.randomness import RandomState
+
+if TYPE_CHECKING:
+    from workbench.session.run_recorder import Progress, RunRecorder
 
 Job = Callable[[], None]
 _SAME_ON_ALL_RANKS = ("end_to_end", "mix", "trace", "memory", "snapshot", "budget_s")
 _GRAPHS_ALONE = Finding(
     "graphs-alone",
     "info",
-    "Times and peaks are those of the graphs alone, without the collectives and buffers of DDP or FSDP.",
-    "wb.profile measures each rank's whole step.",
+    "The replays' times and peaks are those of the graphs alone, without the collectives and buffers "
+    "of DDP or FSDP.",
+    "The table `observed` has each rank's real steps, and wb.profile replays a whole step.",
 )
 
 
@@ -43,14 +49,33 @@ class Pipeline:
         self._session = session = Session(options, lambda activity: self.recorder.announce(activity))
         shared = {"backends": list(session.backends), **{n: getattr(options, n) for n in _SAME_ON_ALL_RANKS}}
         self._coordinator = Coordinator(options.all_ranks, shared)
-        self.recorder: RunRecorder = RunRecorder(
-            options, session.backends, progress, session.output_capture, self._coordinator
+        self._progress, self._start_s = progress, time.perf_counter()
+        self._store = store.locate(options.store)
+        store.require_writable(self._store)
+
+    @functools.cached_property
+    def recorder(self) -> RunRecorder:
+        """Is made only after a watched job, because pandas and pyarrow would add 60 MiB to its memory."""
+        from workbench.session.run_recorder import RunRecorder
+
+        session = self._session
+        return RunRecorder(
+            self._options,
+            session.backends,
+            self._progress,
+            session.output_capture,
+            self._coordinator,
+            self._store,
+            self._start_s,
         )
 
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        for name in ("steps", "shapes"):
+            if getattr(self._options, name) is not None:
+                raise OptionError(f"profile takes no {name}: it measures one call. Use capture for a job.")
         self._session.start_budget()
         self._coordinator.purpose = self._options.name or name_of(fn)
-        with _outside_any_capture(), self._recording(), self._coordinator.as_team():
+        with _outside_any_capture(), self._running(), self.recorder.recording(), self._coordinator.as_team():
             self._coordinator.require_equal_options()
             try:
                 self._session.capture_call(fn, args, kwargs)
@@ -60,7 +85,12 @@ class Pipeline:
                 self._measure()
 
     @contextlib.contextmanager
-    def capture(self) -> Iterator[None]:
+    def capture(self, on_window_end: Callable[[], None] | None = None) -> Iterator[None]:
+        """`on_window_end` is called inside the job, once its last recorded step has ended."""
+        if OBSERVED in self._session.backends:
+            raise OptionError(
+                f"Under capture, {OBSERVED!r} labels the real job. Give the backend another label."
+            )
         if self._options.loss is not None:
             raise OptionError(
                 "capture takes no loss: it records the backward pass that the code itself runs."
@@ -71,25 +101,61 @@ class Pipeline:
             )
         self._coordinator.purpose = self._options.name
         session = self._session
-        with collectives.deferring_destroy() as keeping_the_group, self._recording():
+        with collectives.deferring_destroy() as keeping_the_group, self._running() as stack:
             try:
-                with keeping_the_group, session.capturing_block():
-                    yield
-            except BaseException:
-                self._store_captured()
+                try:
+                    with keeping_the_group, session.watching(on_window_end):
+                        yield
+                finally:
+                    stack.enter_context(self.recorder.recording())
+                with _outside_any_capture(), self._coordinator.as_team(), session.output_capture.diverted():
+                    session.start_budget()
+                    self._store_observed()
+                    self._coordinator.require_equal_options()
+                    self.recorder.add_captured(session.trace_samples())
+                    if self._coordinator.is_distributed and session.wants_memory:
+                        self.recorder.add_findings([_GRAPHS_ALONE])
+                    self._measure()
+            except BaseException as error:
+                if session.captured is None:
+                    self._store_failed_job(error)
                 raise
-            with _outside_any_capture(), self._coordinator.as_team(), session.output_capture.diverted():
-                session.start_budget()
-                self._store_captured()
-                self._coordinator.require_equal_options()
-                if self._coordinator.is_distributed and session.wants_memory:
-                    self.recorder.add_findings([_GRAPHS_ALONE])
-                self._measure()
 
     @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        with patches.scope(), contextlib.closing(self._session), self.recorder.recording():
-            yield
+    def _running(self) -> Iterator[contextlib.ExitStack]:
+        with (
+            patches.scope(),
+            contextlib.closing(self._session),
+            self._coordinator.running(lambda error: self.recorder.note_stop(error)),
+            contextlib.ExitStack() as stack,
+        ):
+            yield stack
+
+    def end_step(self) -> None:
+        if self._session.watcher is None:
+            raise WorkbenchError("recording.step() works only inside the `with` block.")
+        self._session.watcher.mark_step()
+
+    def _store_observed(self) -> None:
+        assert self._session.observation is not None
+        if not self.recorder.has_begun:
+            self.recorder.add_observed(self._session.observation, self._session.describe_replays())
+
+    def _store_failed_job(self, error: BaseException) -> None:
+        """Nothing that goes wrong here may replace the job's own exception."""
+        session = self._session
+        if session.observation is None or session.observation.is_empty:
+            return
+        replays = isinstance(error, Exception)  # After Ctrl-C the user doesn't want to wait.
+        world = collectives.world()
+        alone = lockstep.as_member(lockstep.Team(world.rank, world.size, None) if world else None)
+        try:
+            with _outside_any_capture(), session.output_capture.diverted():
+                self._store_observed()
+                with alone:
+                    self.recorder.add_captured(session.trace_samples(replays=replays))
+        except Exception as other:
+            session.output_capture.add("".join(traceback.format_exception(other)))
 
     def _store_captured(self) -> None:
         if self._session.captured is not None:
@@ -116,6 +182,8 @@ class Pipeline:
 
     def _jobs(self, results: Results) -> list[tuple[str, Job]]:
         """Each with a name that is the same on all the ranks that can do it together."""
+        from workbench.session import contrasts
+
         session, options, partition = self._session, self._options, results.partition
 
         def compare_subgraph(replay: Replay, is_whole: bool) -> None:
@@ -132,7 +200,7 @@ class Pipeline:
         ]
         whole: list[tuple[str, Job]] = []
         if options.end_to_end and results.replays_graphs:
-            for replay in partition.unsplit:
+            for replay in partition.unsplit_costliest_first():
                 job = functools.partial(compare_subgraph, replay, True)
                 whole.append((f"whole {partition.keys[replay.subgraph]}", job))
         elif options.end_to_end:
@@ -150,7 +218,7 @@ def _outside_any_capture() -> Iterator[None]:
     """Hides our own calls from a `capture` around us, and leaves generators and modes as they were."""
     random_state = RandomState()
     try:
-        with callbacks.unrouted(), module_calls.undiverted(), Ambient.current().applied():
+        with callbacks.unrouted(), job_hooks.suspended(), Ambient.current().applied():
             yield
     finally:
         random_state.restore()

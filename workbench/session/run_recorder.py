@@ -22,13 +22,13 @@ from workbench.analysis import findings
 from workbench.analysis.headline import headline
 from workbench.analysis.memory import memory_findings
 from workbench.backends.backend import Backend
+from workbench.compat.runtime.profiling import why_not_profiled
 from workbench.distributed.coordinator import Coordinator
 from workbench.errors import OtherRankError, RankLostError, WorkbenchError, describe
 from workbench.measure.optimizers import OptimizerMemory, state_findings
 from workbench.measure.outcome import Outcomes
-from workbench.measure.traced_pass import why_not_recorded
 from workbench.options import Options
-from workbench.record import schema, store
+from workbench.record import schema
 from workbench.record.memory_history import memory_table
 from workbench.record.schema import Finding
 from workbench.record.sources import sources_table
@@ -43,6 +43,10 @@ from workbench.session.tables.ranks import rank_table
 from workbench.session.tables.traces import store_traces
 from workbench.split.subgraphs import Subgraph
 from workbench.state.output_capture import OutputCapture
+from workbench.watch import profiled_steps
+from workbench.watch.findings import job_findings, step_end
+from workbench.watch.observation import Observation
+from workbench.watch.step_profiler import ProfiledSteps
 
 
 class Progress(Protocol):
@@ -68,17 +72,19 @@ class RunRecorder:
         progress: Progress,
         output_capture: OutputCapture,
         coordinator: Coordinator,
+        store: Path,
+        start_s: float,
     ) -> None:
-        self._store = store.locate(options.store)
-        store.require_writable(self._store)
+        self._store, self._start_s = store, start_s
         self.recorded: RecordedRun | None = None
         """Is set once the work has ended, in whatever way, if there was anything to store."""
         self._options, self._backends, self._progress = options, backends, progress
         self._output_capture, self._coordinator = output_capture, coordinator
-        self._start_s = time.perf_counter()
         self._position = (0, 0)
         self._writer: RunWriter | None = None
         self._results: Results | None = None
+        self._profiled_steps: ProfiledSteps | None = None
+        self._real_memory: memory.Histories = {}
         self._optimizers = OptimizerMemory()
         self._tables: dict[str, pd.DataFrame] = {}
         self._stored: dict[str, pd.DataFrame] = {}
@@ -94,22 +100,25 @@ class RunRecorder:
         """Marks the run `complete` if the work inside ends well, and otherwise says what stopped it."""
         last_line = None
         try:
-            with self._coordinator.running(self._note_stop):
-                try:
-                    with self._coordinator.naming_lost_ranks():
-                        yield
-                except BaseException as error:
-                    with contextlib.suppress(WorkbenchError):
-                        self._note_stop(error)
-                        self._finish()
-                    if self.recorded is not None:
-                        run_id = self.recorded.folder.name
-                        last_line = f"What was measured is stored as the incomplete run {run_id}."
-                    raise
-                self._finish(status="complete", activity=None)
+            try:
+                with self._coordinator.naming_lost_ranks():
+                    yield
+            except BaseException as error:
+                with contextlib.suppress(WorkbenchError):
+                    self.note_stop(error)
+                    self._finish()
+                if self.recorded is not None:
+                    run_id = self.recorded.folder.name
+                    last_line = f"What was measured is stored as the incomplete run {run_id}."
+                raise
+            self._finish(status="complete", activity=None)
         finally:
-            self._results, self._scopes = None, {}
+            self._results, self._profiled_steps, self._real_memory, self._scopes = None, None, {}, {}
             self._progress.close(last_line)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._writer is not None
 
     def announce(self, activity: str) -> None:
         """Is stored before the work starts, so that the run names a backend that kills the process."""
@@ -123,11 +132,30 @@ class RunRecorder:
     def add_findings(self, found: Iterable[Finding]) -> None:
         self._findings += found
 
+    def add_observed(self, job: Observation, description: str) -> None:
+        """Stores the real steps before anything is replayed, so that they survive whatever a replay does."""
+        writer = self._open(job.name, description, job.device)
+        writer.meta["job"] = {"steps": job.step_count, "step_end": step_end(job), "backend": None}
+        self._findings += job_findings(job, self._options)
+        self._profiled_steps = job.profiled
+        if self._options.memory and job.profiled and (history := profiled_steps.memory_history(job.profiled)):
+            self._real_memory = {(schema.OBSERVED, "measured"): history}
+        tables = {
+            "observed": schema.make_table("observed", job.rows),
+            "memory": memory_table(self._real_memory, job.device),
+            "optimizers": schema.make_table("optimizers", job.optimizers.sizes),
+            "findings": schema.findings_table(schema.by_severity(self._findings)),
+        }
+        self._write(tables)
+
     def add_captured(self, captured: Captured) -> None:
-        self._open(captured.name, captured.description, captured.device)
+        if self._writer is None:
+            self._open(captured.name, captured.description, captured.device)
+        else:
+            self._writer.meta["job"]["backend"] = captured.jobs_backend
         self._optimizers = captured.optimizers
         self._findings += [*captured.capture.findings, *self._coordinator.findings()]
-        if self._options.trace and self._backends and (cause := why_not_recorded(captured.device)):
+        if self._options.trace and self._backends and (cause := why_not_profiled(captured.device)):
             message = f"No trace is stored, because {cause}. It receives the ranges."
             self._findings.append(Finding("no-trace", "info", message))
         tables = {name: schema.make_table(name) for name in ("subgraphs", "timings", "totals", "contrasts")}
@@ -204,7 +232,7 @@ class RunRecorder:
         )
         return tables
 
-    def _open(self, default_name: str, step: str, device: torch.device) -> None:
+    def _open(self, default_name: str, step: str, device: torch.device) -> RunWriter:
         meta = {
             "step": step,
             "activity": "running the code",
@@ -219,6 +247,7 @@ class RunRecorder:
             **environment.describe_software(),
         }
         self._writer = self._coordinator.new_writer(self._store, self._options.name or default_name, meta)
+        return self._writer
 
     def _write(self, tables: Mapping[str, pd.DataFrame]) -> None:
         assert self._writer is not None
@@ -228,9 +257,13 @@ class RunRecorder:
             if not (table.empty if stored is None else table.equals(stored)):
                 self._writer.write_table(name, table)
                 self._stored[name] = table
-        self._writer.update(headline=headline(self._tables["totals"], len(self._tables["graphs"])))
+        totals, graph_rows, observed = (self._table(name) for name in ("totals", "graphs", "observed"))
+        self._writer.update(headline=headline(totals, len(graph_rows), observed, self._writer.meta))
 
-    def _note_stop(self, error: BaseException) -> None:
+    def _table(self, name: str) -> pd.DataFrame:
+        return self._tables[name] if name in self._tables else schema.make_table(name)
+
+    def note_stop(self, error: BaseException) -> None:
         is_interrupt = isinstance(error, KeyboardInterrupt)
         meta: dict[str, object] = {
             "stopped_by": "it was interrupted" if is_interrupt else f"it ended on {describe(error)}"
@@ -247,15 +280,16 @@ class RunRecorder:
         if self._writer is not None:
             self._writer.update(**meta)
 
-    def _write_final_tables(self, results: Results, writer: RunWriter) -> None:
-        """Adds the traces and the memory, which are joined from all comparisons."""
-        events = store_traces(results, writer)
+    def _write_final_tables(
+        self, results: Results, events: Mapping[str, pd.DataFrame], writer: RunWriter
+    ) -> None:
+        """Adds the memory and the costs of nodes, which are joined from all comparisons."""
         by_node = (label for label, b in self._backends.items() if b.name in ("eager", "dynamo-eager"))
         histories = memory.joined_histories(results.timelines, self._optimizers)
         tables = self._derived_tables(results)
         tables.update(
             nodes=memory.with_costs(self._tables["nodes"], results, events.get(next(by_node, ""))),
-            memory=memory_table(histories, writer.meta["device"]),
+            memory=memory_table(histories | self._real_memory, writer.meta["device"]),
             totals=memory.with_peaks(tables["totals"], histories, self._optimizers),
             optimizers=schema.make_table("optimizers", self._optimizers.sizes),
         )
@@ -278,8 +312,10 @@ class RunRecorder:
     def _finish(self, **meta: object) -> None:
         if (writer := self._writer) is None:
             return
+        real_trace = profiled_steps.chrome_trace(self._profiled_steps) if self._profiled_steps else None
+        events = store_traces(self._results, real_trace, writer)
         if self._results is not None:
-            self._write_final_tables(self._results, writer)
+            self._write_final_tables(self._results, events, writer)
         if self._tables:  # A run that lost a rank before any capture has none.
             self._write({"sources": sources_table(self._tables, self._quoted)})
         writer.write_log(self._output_capture.text())
@@ -288,9 +324,8 @@ class RunRecorder:
         if meta.get("status") == "complete":
             self._coordinator.join_parts(self._store, writer)
         if self._results is not None and self._backends:
-            with contextlib.suppress(
-                WorkbenchError
-            ):  # If the disk has no room for it, the run is still whole.
+            # If the disk has no room for it, the run is still whole.
+            with contextlib.suppress(WorkbenchError):
                 self.recorded = dataclasses.replace(
                     self.recorded, live_state=LiveState(self._results, self._backends)
                 )

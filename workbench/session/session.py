@@ -28,13 +28,14 @@ from workbench.backends.warmup import BackgroundWarmup
 from workbench.compat.inductor import provenance
 from workbench.distributed import lockstep
 from workbench.distributed.fsdp_check import FsdpCheck
+from workbench.dynamo import compile_report
 from workbench.dynamo.captured import Capture
-from workbench.dynamo.graph_capture import Watcher, capture_step
+from workbench.dynamo.graph_capture import capture_step
 from workbench.dynamo.step import Step
 from workbench.errors import UnavailableError
 from workbench.measure.comparison import compare
 from workbench.measure.compile_cache import CompileCache
-from workbench.measure.optimizers import OptimizerMemory, OptimizerWatch, state_sizes
+from workbench.measure.optimizers import OptimizerMemory, state_sizes
 from workbench.measure.outcome import Outcomes
 from workbench.measure.replay import SubgraphWorkload
 from workbench.measure.settings import Settings
@@ -49,6 +50,9 @@ from workbench.split.partition import Partition, partition
 from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.output_capture import OutputCapture
 from workbench.state.tensor_store import TensorStore
+from workbench.watch.observation import Observation
+from workbench.watch.sample_tracing import SampleTracer
+from workbench.watch.watcher import Watcher
 
 # The verdict on the whole step is the one that people act on, so it gets more rounds if it is close.
 HEADLINE_PATIENCE = 10
@@ -64,6 +68,8 @@ class Captured:
     description: str
     device: torch.device
     optimizers: OptimizerMemory = field(default_factory=OptimizerMemory)
+    jobs_backend: str | None = None
+    """The backend under which a watched job ran its models, if it was one for all."""
 
 
 class Session:
@@ -72,8 +78,6 @@ class Session:
     def __init__(self, options: Options, announce: Callable[[str], None] = lambda activity: None) -> None:
         self.options = options
         self.backends = registry.resolve(options.backends, post_graph=options.post_graph)
-        if self.backends:
-            provenance.load_inductor()  # now, so that it is in no backend's compile time
         self.output_capture = OutputCapture()
         self.check = CheckRule(options.rtol, options.atol)
         self.wants_memory = options.memory and bool(self.backends)
@@ -86,6 +90,8 @@ class Session:
         )
         self.step: Step | None = None
         """The user's function, unless the graphs came from a block of code."""
+        self.watcher: Watcher | None = None
+        self.observation: Observation | None = None
         self.captured: Captured | None = None
         """Also set if compiling failed part of the way, to what came before the failure."""
         self._partition: Partition | None = None
@@ -98,6 +104,9 @@ class Session:
         """Puts the user's state back, and lets go of their model and of all that was made from it."""
         with contextlib.closing(self._tensor_store), contextlib.closing(self._compile_cache):
             step, self.step, self.captured, self._partition = self.step, None, None, None
+            watcher, self.watcher, self.observation = self.watcher, None, None
+            if watcher is not None:
+                watcher.close()
             if step is not None:
                 step.close()
         self._tensor_store = TensorStore()
@@ -109,6 +118,7 @@ class Session:
 
     def capture_call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
         """Calls `fn` eagerly to learn what it changes, and then under Dynamo to get its graphs."""
+        self._load_compilers()
         self.step = step = Step(fn, args, kwargs, self.options, self._tensor_store)
         # The user sees the output of this first call. That of the later ones goes to the log.
         with self._fsdp.watching():
@@ -135,25 +145,44 @@ class Session:
         return keep(capture)
 
     @contextlib.contextmanager
-    def capturing_block(self) -> Iterator[None]:
-        """Records the graphs of the code inside. Afterwards they are in `captured`."""
-        watcher = Watcher(self._tensor_store, self.output_capture, self.options.dynamic)
-        optimizers = OptimizerWatch()
-
-        def captured() -> Captured:
-            description = watcher.describe_step(self.options.backward)
-            memory = optimizers.result(watcher.modules.values(), watcher.device)
-            return Captured(watcher.result(), watcher.name, description, watcher.device, memory)
-
+    def watching(self, on_window_end: Callable[[], None] | None = None) -> Iterator[None]:
+        """Watches the code inside. However it ends, `observation` then holds what it did."""
+        self.watcher = watcher = Watcher(self.options, on_window_end)
+        error = None
         try:
-            with self._fsdp.watching(), watcher.watching(), optimizers.watching(measures=self.wants_memory):
+            with self._fsdp.watching(), watcher.watching():
                 yield
-        except BaseException:
-            partial = captured()
-            if partial.capture.graphs or any(f.code == "dynamo-error" for f in partial.capture.findings):
-                self._keep(partial)
+        except BaseException as raised:
+            error = raised
             raise
-        self._keep(captured())
+        finally:
+            self.observation = watcher.result(error)
+            if error is not None:
+                compile_report.explain(error, compile_report.Traced(), self.observation.compiles)
+            del error
+
+    def trace_samples(self, *, replays: bool = True) -> Captured:
+        """Gives the graphs of the watched calls. Without `replays`, it has only the job's own compiles."""
+        job = self.observation
+        assert job is not None
+        self._load_compilers()
+        tracer = SampleTracer(job, self.options, self._tensor_store, self.output_capture)
+        capture = tracer.trace(job.samples if replays else [], self.settings.announce)
+        if not (replays and (job.rows or self.options.steps is None)):  # Another finding gives the cause.
+            capture.findings[:] = [finding for finding in capture.findings if finding.code != "no-graphs"]
+        optimizers = dataclasses.replace(job.optimizers, compile_ids=tracer.optimizer_graphs)
+        name, description = job.name, self.describe_replays()
+        return self._keep(Captured(capture, name, description, job.device, optimizers, tracer.jobs_backend()))
+
+    def describe_replays(self) -> str:
+        assert self.observation is not None
+        backward = self.observation.has_backward if self.options.backward is None else self.options.backward
+        phases = "forward and backward" if backward else "forward only"
+        return f"all the recorded calls, {phases}, timed as their unsplit graphs by their call counts"
+
+    def _load_compilers(self) -> None:
+        if self.backends:
+            provenance.load_inductor()  # now, so that it is in no backend's compile time
 
     def _keep(self, captured: Captured) -> Captured:
         capture = dataclasses.replace(

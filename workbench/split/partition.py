@@ -34,6 +34,11 @@ class Partition:
     findings: list[Finding] = field(default_factory=list)
     keys: dict[Subgraph, str] = field(default_factory=dict)
     """A name for each subgraph and unsplit graph. Ranks that have the same name can measure it together."""
+    work: dict[Subgraph, int] = field(default_factory=dict)
+    """The `GraphUse.work` of each unsplit graph."""
+
+    def unsplit_costliest_first(self) -> list[Replay]:
+        return sorted(self.unsplit, key=lambda replay: -self.work[replay.subgraph])
 
     def measured_as(self, subgraph: Subgraph) -> Subgraph:
         """The equal subgraph that is measured in its place, which may be itself."""
@@ -63,6 +68,8 @@ def partition(
 ) -> Partition:
     """Splits every graph. `backward` overrides what was recorded of the backward pass, unless it is None."""
     result = Partition()
+    if options.shapes is not None:
+        capture = costliest_shapes(capture, int(options.shapes), result.findings)
     # Ranks with uneven shards may spread their calls over a function's graphs differently, so the keys count
     # uses rather than graphs.
     uses = [graph for graph in capture.graphs for _ in graph.uses]
@@ -89,8 +96,27 @@ def partition(
         for name, subgraph in [("whole", split.unsplit), *enumerate(split.subgraphs)]:
             result.keys[subgraph] = f"{key} {name} {bool(subgraph.gradient_outputs)}"
         result.unsplit.append(Replay(split.unsplit, split.use.inputs, 0.0))
+        result.work[split.unsplit] = split.use.work
         result.subgraphs_of[split.unsplit] = split.subgraphs
     return result
+
+
+def costliest_shapes(capture: Capture, count: int, findings: list[Finding]) -> Capture:
+    """Keeps the `count` costliest uses of each graph, and says what share of the calls they stand for."""
+    graphs = []
+    for graph in capture.graphs:
+        kept = set(map(id, sorted(graph.uses, key=lambda use: -use.work)[:count]))
+        graphs.append(dataclasses.replace(graph, uses=[use for use in graph.uses if id(use) in kept]))
+    every, measured = ([use for graph in each for use in graph.uses] for each in (capture.graphs, graphs))
+    if len(measured) < len(every):
+        calls, all_calls = (sum(use.calls for use in uses) for uses in (measured, every))
+        message = (
+            f"With shapes={count}, {len(measured):,} of {len(every):,} shapes were measured. They stand for "
+            f"{calls / all_calls:.0%} of the calls ({calls:,} of {all_calls:,}), and the replays' totals "
+            "cover only those."
+        )
+        findings.append(Finding("shapes-left-out", "info", message, "To measure all, leave shapes out."))
+    return dataclasses.replace(capture, graphs=graphs)
 
 
 def _matching(subgraphs: Sequence[Subgraph], pattern: str | None, findings: list[Finding]) -> set[Subgraph]:

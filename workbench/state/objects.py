@@ -62,25 +62,28 @@ class ObjectState:
         while pending:
             value, depth = pending.popleft()
             depth = 0 if issubclass(type(value), nn.Module) else depth
-            if id(value) in self._visited or depth > _DEEPEST:
-                continue
-            children: list[Any] = []
-            if is_module := issubclass(type(value), nn.Module):
-                self._on_module(value)
-            if parallel.is_machinery(value):
-                self._visited[id(value)] = value
-                pending.extend((child, 0) for child in (value.children() if is_module else ()))
-                continue
-            if isinstance(value, dict | list | set | tuple | deque) and len(value) <= _LONGEST:
-                children += value.values() if isinstance(value, dict) else value
-                if not isinstance(value, tuple):
-                    self._copies.append((value, _contents(value)))
-            elif _attributes(value) is None:
-                continue
+            if depth <= _DEEPEST:
+                pending.extend((child, depth + 1) for child in self.include_one(value))
+
+    def include_one(self, value: Any) -> list[Any]:
+        """Copies one container, or the attributes of one object. Gives the values that it holds."""
+        if id(value) in self._visited:
+            return []
+        if is_module := issubclass(type(value), nn.Module):
+            self._on_module(value)
+        if parallel.is_machinery(value):
             self._visited[id(value)] = value
-            pending.extend((child, depth + 1) for child in children)
-            if (attributes := _attributes(value)) is not None:
-                pending.append((attributes, depth))
+            return list(value.children()) if is_module else []
+        children: list[Any] = []
+        attributes = _attributes(value)
+        if isinstance(value, dict | list | set | tuple | deque) and len(value) <= _LONGEST:
+            children += value.values() if isinstance(value, dict) else value
+            if not isinstance(value, tuple):
+                self._copies.append((value, _contents(value)))
+        elif attributes is None:
+            return []
+        self._visited[id(value)] = value
+        return children if attributes is None else children + self.include_one(attributes)
 
     def note_changes(self) -> None:
         """Finds the containers that a step changes, so that `restore` can be quick."""

@@ -7,7 +7,7 @@ import gc
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,6 +22,8 @@ from workbench.state.objects import ObjectState
 from workbench.state.residents import Kinds, kinds_of
 from workbench.state.tensor_store import TensorStore
 
+_T = TypeVar("_T")
+
 
 class UserState:
     """Tensors, `.grad`, generators, and the Python state of the arguments, modules and optimizers."""
@@ -31,8 +33,12 @@ class UserState:
         roots: object,
         tensor_store: TensorStore,
         admit: Callable[[torch.nn.Module], None] = lambda wrapper: None,
+        with_gradients: list[Tensor] | None = None,
     ) -> None:
-        """`admit` is called with each DDP or FSDP wrapper before it runs, and may raise to refuse it."""
+        """`admit` is called with each DDP or FSDP wrapper before it runs, and may raise to refuse it.
+
+        `with_gradients` is an earlier result of `live_leaves`, which is slow.
+        """
         self._admit = admit
         self._usage_maps = parallel.UsageMaps()
         self.mutations = MutationTracker(tensor_store, self._usage_maps)
@@ -45,7 +51,8 @@ class UserState:
         self._stepped: dict[int, torch.optim.Optimizer] = {}
         self._unused_optimizers: list[torch.optim.Optimizer] = []
         # A step may drop a `.grad` before any operator has touched its tensor, so all are noted up front.
-        self._grads = {id(t): (t, t.grad) for t in _live_leaves() if t.grad is not None}
+        leaves = live_leaves() if with_gradients is None else with_gradients
+        self._grads = {id(t): (t, t.grad) for t in leaves if t.grad is not None}
 
     @contextlib.contextmanager
     def dry_running(self) -> Iterator[None]:
@@ -151,15 +158,19 @@ class UserState:
         self.restore()
 
 
-def _live_leaves() -> list[Tensor]:
+def live_instances(base: type[_T]) -> list[_T]:
     # Types are compared by id, because isinstance would run the code of lazy proxies, and take ten times as
     # long.
-    tensor_types = [Tensor]
-    for kind in tensor_types:
-        tensor_types.extend(kind.__subclasses__())
-    is_wanted, everything = set(map(id, tensor_types)).__contains__, gc.get_objects()
-    tensors = itertools.compress(everything, map(is_wanted, map(id, map(type, everything))))
-    return list(filter(_takes_a_gradient, tensors))
+    kinds = [base]
+    for kind in kinds:
+        kinds.extend(kind.__subclasses__())
+    is_wanted, everything = set(map(id, kinds)).__contains__, gc.get_objects()
+    return list(itertools.compress(everything, map(is_wanted, map(id, map(type, everything)))))
+
+
+def live_leaves() -> list[Tensor]:
+    """All tensors of the process that can take a gradient."""
+    return list(filter(_takes_a_gradient, live_instances(Tensor)))
 
 
 def _takes_a_gradient(tensor: Tensor) -> bool:

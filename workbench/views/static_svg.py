@@ -1,7 +1,8 @@
 """Draws a plotly figure as a static SVG image.
 
 Plotly's own export needs a browser, and an untrusted notebook runs no scripts. This module supports only what
-the main figures use: horizontal bars with error bars and labels, step lines and stacked areas.
+the main figures use: horizontal bars with error bars and labels, stacked columns, step lines and stacked
+areas.
 """
 
 from __future__ import annotations
@@ -89,8 +90,10 @@ class _Drawing:
         font = f'font-family="Arial, sans-serif" font-size="11.5" fill="{INK}"'
         yield f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
         yield from self._axes()
-        for trace in self._traces:
-            yield from self._bars(trace) if trace["type"] == "bar" else ()
+        bars = [trace for trace in self._traces if trace["type"] == "bar"]
+        for trace in bars:
+            yield from self._bars(trace) if trace.get("orientation") == "h" else ()
+        yield from self._columns([trace for trace in bars if trace.get("orientation") != "h"])
         # Each area is filled down to the axis, so the top one is drawn first and the lower ones over it.
         yield from (self._steps(trace) for trace in reversed(self._traces) if "stackgroup" in trace)
         yield from (self._steps(trace) for trace in self._traces if trace.get("mode") == "lines")
@@ -106,9 +109,12 @@ class _Drawing:
         yield "</svg>"
 
     def _axes(self) -> Iterator[str]:
-        for tick in _ticks(*self._x_range):
-            yield _line([(self._x(tick), y) for y in (self._top, self._bottom)], GRID)
-            yield _text(self._x(tick), self._bottom + 12, f"{tick:,g}", "middle")
+        axis = self._layout["xaxis"]
+        ticks = axis.get("tickvals") or _ticks(*self._x_range)
+        for tick, label in zip(ticks, axis.get("ticktext") or [f"{tick:,g}" for tick in ticks], strict=True):
+            if "tickvals" not in axis:
+                yield _line([(self._x(tick), y) for y in (self._top, self._bottom)], GRID)
+            yield _text(self._x(tick), self._bottom + 12, label, "middle")
         yield _text(
             (self._left + _WIDTH) / 2, self._bottom + 34, self._layout["xaxis"]["title"]["text"], "middle"
         )
@@ -130,6 +136,18 @@ class _Drawing:
             if error_bars.get("visible"):
                 ends = length - error_bars["arrayminus"][n], length + error_bars["array"][n]
                 yield _line([(self._x(end), self._y(row)) for end in ends], error_bars["color"])
+
+    def _columns(self, traces: Sequence[dict[str, Any]]) -> Iterator[str]:
+        """Stacks the traces, and cuts the columns off at the top of the axis."""
+        width, levels = 0.8 * (self._x(1) - self._x(0)), dict[float, float]()
+        for trace in traces:
+            for x, length, opacity in zip(trace["x"], trace["y"], trace["marker"]["opacity"], strict=True):
+                start = levels.get(x, 0)
+                levels[x] = min(start + length, self._y_range[1])
+                top, bottom = self._y(levels[x]), self._y(start)
+                box = f'x="{self._x(x) - width / 2:.1f}" y="{top:.1f}" width="{width:.1f}"'
+                look = f'fill="{trace["marker"]["color"]}" opacity="{opacity}"'
+                yield f'<rect {box} height="{bottom - top:.1f}" {look}/>'
 
     def _steps(self, trace: dict[str, Any]) -> str:
         xs, ys = [*map(self._x, trace["x"])], [*map(self._y, trace["y"])]

@@ -72,10 +72,11 @@ def main_figure(run: AnalyzedRun) -> tuple[str, go.Figure]:
         return "Costliest operators and kernels", figures.operators(run)
     if run.rank().timings.empty:
         return "Graphs and breaks", figures.graphs(run)
+    prefix = "Replays: " if "job" in run.meta else ""
     if has_ratios(run):
-        label = f"Each subgraph against {run.meta['backends'][0]}, the costliest first"
+        label = f"{prefix}Each subgraph against {run.meta['backends'][0]}, the costliest first"
         return label, figures.backends(run, pieces=_ROWS)
-    return "Where the time goes", figures.backends(run, "time", pieces=_ROWS)
+    return f"{prefix}Where the time goes", figures.backends(run, "time", pieces=_ROWS)
 
 
 def main_measure(compared: ComparisonTable) -> str:
@@ -94,12 +95,17 @@ class Summary:
     chart: tuple[str, go.Figure] | None = None
     """The chart's label, and the figure."""
     largest: Sheet | None = None
+    real_steps: go.Figure | None = None
+    """The chart of a watched job, which comes before all else."""
 
     def html(self) -> str:
         label, figure = self.chart or ("", None)
         image = static_svg.data_uri(figure) if figure is not None and figure.data else None
         template = templates().get_template("summary.html")
-        return units.printable(template.render(vars(self), image=image, label=label, shown=_FINDINGS))
+        steps = None if self.real_steps is None else static_svg.data_uri(self.real_steps)
+        return units.printable(
+            template.render(vars(self), image=image, label=label, steps=steps, shown=_FINDINGS)
+        )
 
 
 def summary_html(subject: Subject) -> str:
@@ -117,6 +123,7 @@ def _of_run(run: AnalyzedRun) -> Summary:
         findings=sheets.run.findings_of(run),
         chart=main_figure(run),
         largest=None if is_profiled(run) else sheets.memory.owners(run, _ROWS),
+        real_steps=figures.observed(run) if len(run.rank().observed) else None,
     )
 
 

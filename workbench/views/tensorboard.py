@@ -11,7 +11,7 @@ from typing import Any
 
 from workbench.record import files
 from workbench.record import folder as layout
-from workbench.record.run import StoredRun
+from workbench.record.run import StoredRun, backend_labels
 
 # torch-tb-profiler recognises CUDA runtime calls only by their old category name. It would also count each
 # step twice, because the step's annotation is repeated on the GPU.
@@ -24,7 +24,7 @@ def write_logs(run: StoredRun, traces: Sequence[Mapping[str, Any]], logdir: Path
     """Writes one folder for each backend, which TensorBoard lists as a run with one worker for each rank."""
     run.trace_path()  # This raises if the run has no trace.
     logdir = logdir.expanduser()
-    labels = list(run.meta["backends"])
+    labels = backend_labels(run)
     folders = [_file_name(f"{run.name}-{label}") for label in labels]
     for trace in traces:
         position = labels.index(trace["backend"])

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_profiled
+from workbench.record.schema import OBSERVED
 from workbench.views import sheets
 from workbench.views.console import STYLES, plain, table
 from workbench.views.sheets.columns import Row, Sheet, words
@@ -17,13 +18,18 @@ from workbench.views.sheets.columns import Row, Sheet, words
 if TYPE_CHECKING:
     from workbench.analysis.diff import DiffTables
 
-_MOST_ROWS = 10
+_MOST_ROWS, _MOST_STEPS, _MOST_OWNERS = 10, 12, 5
 _TOO_WIDE = ("Why", "Nodes", "Stack")
 
 
 def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None:
     out.print(plain(f"{run.name} · {run.id} · {run.meta['status']}", "dim"))
     out.print(plain(run.meta.get("headline", ""), "bold"))
+    if len(run.rank().observed):
+        _print_sheets(out, [sheets.real_steps.steps(run, _MOST_STEPS, with_bars=True)])
+        out.print(plain(sheets.real_steps.legend(run, _MOST_STEPS), "dim"))
+        if (run.rank().memory["backend"] == OBSERVED).any():
+            _print_sheets(out, [sheets.memory.owners(run, _MOST_OWNERS, "At the real peak")])
     for line in sheets.run.context(run):
         out.print(plain(line, "dim"))
 

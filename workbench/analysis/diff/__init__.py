@@ -12,7 +12,7 @@ from workbench.analysis.diff.side import Side
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError, unknown_name
 from workbench.record import schema
-from workbench.record.run import is_profiled
+from workbench.record.run import backend_labels, is_profiled
 
 
 class DiffTables:
@@ -119,8 +119,8 @@ def sides_within(run: AnalyzedRun, a: str | int | None, b: str | int | None) -> 
 
 def side_of(run: AnalyzedRun, choice: str | int | None) -> Side:
     backends, ranks = run.meta["backends"], run.meta.get("ranks", [0])
-    if choice is None or choice in backends:
-        return Side(run.rank(), choice)  # type: ignore[arg-type]
+    if choice is None or choice in backend_labels(run):
+        return Side(run.rank(), choice)
     if not str(choice).isdecimal():
         raise unknown_name("backend", choice, backends)
     if int(choice) not in ranks:

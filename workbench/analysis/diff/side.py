@@ -64,8 +64,8 @@ class Side:
 
     @property
     def is_imported(self) -> bool:
-        """Whether the run was imported or estimated, and so has no Dynamo graphs."""
-        return not is_profiled(self.run)
+        """Whether its events belong to no Dynamo graph: it was imported or estimated, or is the real job."""
+        return not is_profiled(self.run) or (self.backend == schema.OBSERVED and "job" in self.run.meta)
 
     @property
     def is_partial(self) -> bool:

@@ -29,6 +29,7 @@ _MODULES = (
     "fx",
     "inductor",
     "runtime",
+    "watching",
     "distributed",
     "thunder",
     "pytest_benchmark",

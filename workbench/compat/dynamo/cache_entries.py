@@ -52,6 +52,14 @@ class RoutedBackend:
         return as_backend(as_backend(self.route.handler)(graph, example_inputs, self.users_compiler))
 
 
+def name_of_backend(compiler: Compiler) -> str:
+    identity = eval_frame.innermost_backend(compiler)
+    backend = getattr(identity, "compiler_fn", identity)
+    return str(
+        getattr(identity, "compiler_name", None) or getattr(backend, "__name__", type(backend).__name__)
+    )
+
+
 def has_users(code: CodeType) -> bool:
     return any(map(_is_users, _entries_of(code)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._guards import CompileContext
@@ -15,8 +15,8 @@ from workbench.diagnostics.compile_times import Span, exclusive_seconds, phase_o
 _is_recorded = contextvars.ContextVar("is_recorded", default=True)
 
 
-def listening(spans: list[Span]) -> contextlib.AbstractContextManager[None]:
-    """Appends the span of each phase as it ends."""
+def listening(report: Callable[[Span], None]) -> contextlib.AbstractContextManager[None]:
+    """Reports the span of each phase as it ends."""
 
     def record(
         logger: object,
@@ -31,7 +31,7 @@ def listening(spans: list[Span]) -> contextlib.AbstractContextManager[None]:
     ) -> None:
         if _is_recorded.get() and (phase := phase_of(event_name)):
             compile_id = compile_id or CompileContext.current_compile_id()
-            spans.append(Span(phase, start_time_ns, time_ns, str(compile_id) if compile_id else None))
+            report(Span(phase, start_time_ns, time_ns, str(compile_id) if compile_id else None))
 
     return patches.observed(patches.COMPILE_EVENT_END, record)
 
@@ -52,7 +52,7 @@ def timing() -> Iterator[dict[str, float]]:
     seconds: dict[str, float] = {}
     spans: list[Span] = []
     try:
-        with listening(spans):
+        with listening(spans.append):
             yield seconds
     finally:
         seconds.update(exclusive_seconds(spans))

@@ -4,17 +4,44 @@ from __future__ import annotations
 
 import contextlib
 import traceback
+import weakref
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
+from torch._dynamo.types import FrameAction
 
 from workbench.compat.dynamo import compile_log, frame_values
 from workbench.diagnostics import guard_text
 from workbench.diagnostics.frame_trace import CompileError, FrameTrace
-from workbench.diagnostics.source_lines import SourceLine, function_name, parse_stack
+from workbench.diagnostics.source_lines import current_stack, parse_stack
 from workbench.diagnostics.values import Value
 from workbench.errors import describe
+
+
+def new_trace(frame: Any, *, is_users: bool, backend: str) -> FrameTrace:
+    wrapped_id = id(frame.f_locals.get("fn")) if is_torch_wrapper(frame.f_code) else None
+    return FrameTrace(frame.f_code, is_users=is_users, backend=backend, wrapped_id=wrapped_id)
+
+
+def is_torch_wrapper(code: CodeType) -> bool:
+    """Whether this is the function that Dynamo puts around torch's built-in layers."""
+    return code.co_filename == torch._dynamo.external_utils.__file__
+
+
+def may_be_traced(trace: FrameTrace) -> bool:
+    """Dynamo skips most of torch's own files, but it does trace the ``forward`` of torch's layers."""
+    is_layer_code = trace.source.function == "forward" or is_torch_wrapper(trace.code)
+    return is_layer_code or not torch._dynamo.trace_rules.check(trace.code)
+
+
+def note_result(trace: FrameTrace, result: Any) -> None:
+    """`result` is what Dynamo's frame callback returned."""
+    trace.limit_hit |= result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
+    if (guarded := result.guarded_code) is not None:
+        trace.compiled_code, trace.compile_id = weakref.ref(guarded.code), str(guarded.compile_id)
+        trace.matched_by_id = list(guarded.guard_manager.id_matched_objs)
 
 
 def compile_error(error: BaseException) -> CompileError:
@@ -45,10 +72,7 @@ def observing(trace: FrameTrace, frame: Any) -> Iterator[None]:
             log.error = None
         trace.values.update(_values_of(trace, frame))
         trace.naming = frame_values.naming(frame)
-        trace.callers = [
-            SourceLine(caller.f_code.co_filename, line, function_name(caller.f_code.co_name))
-            for caller, line in traceback.walk_stack(None)
-        ][::-1]
+        trace.callers = current_stack()
 
 
 def note_eager_call(trace: FrameTrace, frame: Any) -> None:

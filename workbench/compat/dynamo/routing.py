@@ -21,7 +21,7 @@ from typing import Any, Protocol
 import torch
 from torch._C._dynamo import eval_frame as frame_cache
 from torch._dynamo import convert_frame, eval_frame, pgo
-from torch._dynamo.types import ConvertFrameReturn, FrameAction
+from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import GraphModule
 
 from workbench.compat import patches
@@ -39,8 +39,8 @@ _HAS_REGIONS = hasattr(frame_cache, "set_eval_frame_isolate_recompiles_id")
 class Observer(Protocol):
     """Follows the compiled code of a route as it runs."""
 
-    def forgives(self, backend: object) -> bool:
-        """Whether a frame with this backend should run eagerly, and not raise, if Dynamo fails on it."""
+    forgives_users: bool
+    """Whether code that the user compiled runs eagerly if Dynamo fails on it, as other code always does."""
 
     def calling(self) -> contextlib.AbstractContextManager[object]:
         """Returns a context that encloses each call of a compiled callable."""
@@ -139,30 +139,30 @@ class Route:
 
     def _decide(self, callback: _Callback, frame: Any, entry: Any) -> tuple[ConvertFrameReturn, FrameTrace]:
         code = frame.f_code
-        wrapped_id = id(frame.f_locals.get("fn")) if _is_torch_wrapper(code) else None
+        trace = frame_observer.new_trace(frame, is_users=callback.is_users, backend=callback.name)
         # Code that only the workbench compiles has its own key for each layer. Skipping it then affects
         # neither the user's compiled code nor other layers.
-        key = (id(code), None) if callback.is_users else (id(code), "ours", wrapped_id)
+        key = (id(code), None) if callback.is_users else (id(code), "ours", trace.wrapped_id)
         if key in self._skipped:
             self._skipped[key][1].runs += 1
             return self._skipped[key]
         self._codes[id(code)] = code
-        trace = FrameTrace(code, is_users=callback.is_users, backend=callback.name, wrapped_id=wrapped_id)
-        if self.is_observed and callback.is_users and wrapped_id is None:
+        if self.is_observed and callback.is_users and trace.wrapped_id is None:
             trace.earlier_compiles = cache_entries.count_users(
                 code, callback._torchdynamo_orig_backend.identity
             )
         result = self._trace(callback, frame, entry, trace)
-        trace.limit_hit |= result.frame_exec_strategy.cur_action == FrameAction.RUN_ONLY
+        frame_observer.note_result(trace, result)
         if _has_break_or_failure(trace) or result.guarded_code is not None:
             self.traces.append(trace)
-        if (guarded := result.guarded_code) is not None:
-            trace.compiled_code, trace.compile_id = weakref.ref(guarded.code), str(guarded.compile_id)
-            trace.matched_by_id = list(guarded.guard_manager.id_matched_objs)  # type: ignore[attr-defined]
-        elif result.apply_to_code and (
-            _has_break_or_failure(trace)
-            or (self.is_observed and trace.is_resumed)
-            or cache_entries.has_users(code)
+        if (
+            result.guarded_code is None
+            and result.apply_to_code
+            and (
+                _has_break_or_failure(trace)
+                or (self.is_observed and trace.is_resumed)
+                or cache_entries.has_users(code)
+            )
         ):
             # Marking the code as skipped would stop the user's own compiles, and hide later runs from us.
             result = dataclasses.replace(result, apply_to_code=False)
@@ -171,12 +171,13 @@ class Route:
 
     def _trace(self, callback: _Callback, frame: Any, entry: Any, trace: FrameTrace) -> ConvertFrameReturn:
         observer = self._observer
-        forgiving = bool(observer and callback.allows_breaks and observer.forgives(callback.users_backend))
+        is_forgiven = observer is not None and (observer.forgives_users or not callback.is_users)
+        forgiving = is_forgiven and callback.allows_breaks
         frame_state = self._frame_states.setdefault(id(trace.code), {})
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._counting_only_own_entries(trace))
             stack.enter_context(without_lazy_graphs())
-            if observer and _may_be_traced(trace):
+            if observer and frame_observer.may_be_traced(trace):
                 stack.enter_context(frame_observer.observing(trace, frame))
                 stack.enter_context(observer.tracing(trace, forgiving))
             stack.callback(setattr, self, "tracing", self.tracing)
@@ -213,7 +214,7 @@ class Route:
         config = torch._dynamo.config
         with cache_entries.counting_only(trace.code, self, is_users=trace.is_users) as others:
             limits = {"accumulated_recompile_limit": config.accumulated_recompile_limit + others}
-            if _is_torch_wrapper(trace.code) and not trace.is_users:
+            if frame_observer.is_torch_wrapper(trace.code) and not trace.is_users:
                 # All of torch's own layers enter Dynamo through one wrapper, and so would share one limit.
                 limits["recompile_limit"] = config.accumulated_recompile_limit
             with config.patch(limits):
@@ -228,10 +229,8 @@ class _Callback:
         backend = cache_entries.RoutedBackend(route, converter._torchdynamo_orig_backend)
         self._route = route
         self._torchdynamo_orig_backend = backend
-        self.users_backend, self.is_users = backend.users_backend, backend.is_users
-        self.name = getattr(backend.identity, "compiler_name", None) or getattr(
-            self.users_backend, "__name__", type(self.users_backend).__name__
-        )
+        self.is_users = backend.is_users
+        self.name = cache_entries.name_of_backend(backend.users_compiler)
         self.allows_breaks = isinstance(converter, convert_frame.ConvertFrame)
         self.convert = convert_frame.CatchErrorsWrapper(
             converter._clone_with_backend(backend), original.hooks
@@ -255,16 +254,6 @@ class _ResultWithExitHook:
 
 def _has_break_or_failure(trace: FrameTrace) -> bool:
     return bool(trace.break_reports or trace.failure or trace.limit_hit)
-
-
-def _may_be_traced(trace: FrameTrace) -> bool:
-    """Dynamo skips most of torch's own files, but it does trace the ``forward`` of torch's layers."""
-    is_layer_code = trace.source.function == "forward" or _is_torch_wrapper(trace.code)
-    return is_layer_code or not torch._dynamo.trace_rules.check(trace.code)
-
-
-def _is_torch_wrapper(code: CodeType) -> bool:
-    return code.co_filename == torch._dynamo.external_utils.__file__
 
 
 def _enter_until_return(wrapper: FrameType, context: contextlib.AbstractContextManager[object]) -> None:

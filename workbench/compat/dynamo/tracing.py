@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType
 from typing import Any, TypeVar
 
@@ -102,6 +102,24 @@ def never_traced(fn: _Function) -> _Function:
     strategy = FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP)
     frame_cache.set_code_exec_strategy(fn.__code__, strategy)
     return fn
+
+
+def not_traced_itself(fn: _Function) -> _Function:
+    """Makes Dynamo skip the function's own frame, but not the frames that it calls."""
+    eval_frame.skip_code(fn.__code__)
+    return fn
+
+
+@contextlib.contextmanager
+def counters_kept() -> Iterator[None]:
+    """Keeps the compiles inside out of Dynamo's counters, from which a job may read its own."""
+    counters = torch._dynamo.utils.counters
+    saved = {name: counter.copy() for name, counter in counters.items()}
+    try:
+        yield
+    finally:
+        counters.clear()
+        counters.update(saved)
 
 
 def recompile_limit() -> int:

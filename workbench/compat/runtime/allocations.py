@@ -51,7 +51,13 @@ def logging_allocations(device: torch.device) -> Iterator[AllocationLog]:
     log = AllocationLog()
     with profiling(profile_memory=True) as profiler:
         yield log
+    vars(log).update(vars(read_log(profiler, device)))
+
+
+def read_log(profiler: torch.autograd.profiler.profile, device: torch.device) -> AllocationLog:
+    """Reads the events of a profiler that has stopped."""
     assert profiler.kineto_results is not None
+    log = AllocationLog()
     pending: list[tuple[Any, bool]] = [(e, False) for e in profiler.kineto_results.experimental_event_tree()]
     while pending:
         event, in_backward = pending.pop()
@@ -64,6 +70,7 @@ def logging_allocations(device: torch.device) -> Iterator[AllocationLog]:
         pending.extend((child, in_backward) for child in event.children)
     for events in vars(log).values():
         events.sort(key=lambda entry: entry[0])
+    return log
 
 
 def _note(event: Any, in_backward: bool, log: AllocationLog) -> bool:

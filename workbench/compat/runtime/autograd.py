@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from workbench.compat import patches
-from workbench.compat.dynamo.tracing import untraced
+from workbench.compat.dynamo.tracing import not_traced_itself, untraced
 
 _ROOT_POSITION = 2**64
 
@@ -25,6 +25,10 @@ _ROOT_POSITION = 2**64
 def next_position() -> int:
     """Returns the position that this thread's next autograd node will have. Positions only grow."""
     return int(torch._C._autograd._get_sequence_nr())
+
+
+def position_of(node: Node) -> int:
+    return int(node._sequence_nr())
 
 
 def is_in_backward() -> bool:
@@ -135,8 +139,7 @@ def around_backward(
             finally:
                 after()
 
-        torch._dynamo.eval_frame.skip_code(run.__code__)
-        return run
+        return not_traced_itself(run)
 
     return patches.wrapped(patches.RUN_BACKWARD, wrap)
 

@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import (
 from workbench.compat import patches
 
 unobserved = _disable_current_modes
+without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 map_leaves = pytree.tree_map
 
 

@@ -52,11 +52,12 @@ class Locator:
     """Finds the `Place` of a frame.
 
     A line of generated code gets the place of the node that it came from. For Inductor's code, that node is
-    looked up in `graphs`.
+    looked up in `graphs`. With `for_a_job`, generated code whose node is unknown gets the line that called
+    it, and an outermost module without weights, such as a loss, is named after its class.
     """
 
-    def __init__(self, graphs: Sequence[GraphModule] = ()) -> None:
-        self._graphs = graphs
+    def __init__(self, graphs: Sequence[GraphModule] = (), *, for_a_job: bool = False) -> None:
+        self._graphs, self._is_for_a_job = graphs, for_a_job
         self._codes: dict[int, _Code] = {}
         """The keys are ids, because the code of two different graphs is equal if their operations are."""
         self._paths: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
@@ -72,9 +73,10 @@ class Locator:
                     break
                 modules.append(module)
             elif file is None and self.has_lines(frame):
-                if (by_line := self._codes[id(code)].generated) is not None:
-                    return by_line(frame.f_lineno)
-                file, line = code.co_filename, frame.f_lineno
+                if (by_line := self._codes[id(code)].generated) is None:
+                    file, line = code.co_filename, frame.f_lineno
+                elif (place := by_line(frame.f_lineno)).file or not self._is_for_a_job:
+                    return place
             frame = frame.f_back
         else:
             module = None
@@ -91,6 +93,8 @@ class Locator:
     def _name(self, module: torch.nn.Module, holder: str | None) -> None:
         if holder is None:
             self.roots.append(module)
+            if self._is_for_a_job and next(module.parameters(), None) is None:
+                self._paths[module] = type(module).__name__
         for path, inner in module.named_modules():
             self._paths.setdefault(inner, holder or plain_path(path))
 

@@ -15,6 +15,14 @@ def profiler_is_busy() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
 
+def why_not_profiled(device: torch.device) -> str | None:
+    if profiler_is_busy():
+        return "another torch profiler is running"
+    if device.type == "cuda" and "CUDA_INJECTION64_PATH" in os.environ:
+        return "Nsight is profiling the GPU, which allows only one profiler at a time"
+    return None
+
+
 def settled_time_s() -> float:
     """Waits for the GPU to finish its queued work, and then returns the host's time."""
     if torch.cuda.is_initialized():

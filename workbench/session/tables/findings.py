@@ -15,8 +15,13 @@ def result_findings(results: Results, tables: Iterable[pd.DataFrame]) -> Iterato
     """`tables` are those with an `error` column."""
     options = results.options
     if results.replays_graphs and results.backends and options.memory and (why := results.why_no_peak()):
-        message = f"{why}. What the calls hold together, and so the step's peak, is unknown."
-        yield Finding("memory-by-graph", "info", message, "wb.profile measures the whole step.")
+        message = f"{why}. So the backends' peaks for the whole step are unknown."
+        yield Finding(
+            "memory-by-graph",
+            "info",
+            message,
+            "The table `observed` has the real peak. To compare the backends' peaks, use wb.profile.",
+        )
     if any(table["error"].fillna("").str.endswith(OUT_OF_BUDGET).any() for table in tables):
         message = f"The budget of {options.budget_s:g} s was spent, and what remained was skipped."
         yield Finding("budget-spent", "warning", message, "Raise budget_s, or pick subgraphs with only=.")

@@ -20,9 +20,8 @@ Histories = dict[tuple[str, str], History]
 
 def joined_histories(timelines: Sequence[Timelines], optimizers: OptimizerMemory) -> Histories:
     """The history of the step, for each backend and source that all of the timelines have."""
-    compiled_by_optimizers = {compile_id for step in optimizers.steps for compile_id in step.compile_ids}
-    of_optimizers = [part for part in timelines if part.compile_id in compiled_by_optimizers]
-    of_model = [part for part in timelines if part.compile_id not in compiled_by_optimizers]
+    of_optimizers = [part for part in timelines if part.compile_id in optimizers.compile_ids]
+    of_model = [part for part in timelines if part.compile_id not in optimizers.compile_ids]
     keys = timelines[0].histories if timelines else ()
     return {
         key: _joined(

@@ -5,6 +5,7 @@ A point's `customdata` holds its click target, which the workbench uses to link 
 
 from workbench.views.figures.allocation import frontier, memory, memory_overlay, prediction
 from workbench.views.figures.costs import backends, comparison
+from workbench.views.figures.real_steps import observed
 from workbench.views.figures.structure import graphs, roofline
 from workbench.views.figures.traces import changes, operators, timeline
 
@@ -16,6 +17,7 @@ __all__ = [
     "graphs",
     "memory",
     "memory_overlay",
+    "observed",
     "operators",
     "prediction",
     "roofline",

@@ -11,6 +11,7 @@ from workbench import units
 from workbench.analysis.memory import notable_moments, timeline
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.memory_history import CATEGORIES
+from workbench.record.run import backend_labels
 from workbench.views.figures import style
 
 _MOST_BUCKETS = 800
@@ -18,7 +19,7 @@ _MOST_BUCKETS = 800
 _CATEGORY_COLOURS = dict(
     zip(
         (*CATEGORIES, "allocated"),
-        ("#b4b8be", "#ffaabb", "#bbcc33", "#eedd88", "#77aadd", "#ee8866", "#44bb99", "#77aadd"),
+        ("#b4b8be", "#ffaabb", "#bbcc33", "#eedd88", "#77aadd", "#ee8866", "#44bb99", "#dddddd", "#77aadd"),
         strict=True,
     )
 )
@@ -47,7 +48,7 @@ def memory(
         y = (rows["reserved_bytes"][kept] / scale).tolist()
         traces.append(go.Scatter(x=x, y=y, name="reserved", mode="lines", line=line))
     others = run.memory[run.memory["device"] == rows["device"][0]].groupby(["backend", "source"], sort=False)
-    colours = style.colours(run.meta["backends"])
+    colours = style.colours(backend_labels(run))
     for (label, kind), events in others if others.ngroups > 1 else ():
         line = {"color": colours[str(label)], "width": 1.5, "dash": "dash" if kind == "measured" else "dot"}
         name, y = style.escape(f"{label}'s {kind} peak"), [events["allocated_bytes"].max() / scale] * 2
@@ -82,7 +83,7 @@ def _overlaid(run: AnalyzedRun, timelines: list[pd.DataFrame]) -> go.Figure:
     """
     has_times = all(rows["time_us"].notna().all() for rows in timelines)
     unit, scale = style.size_scale(max(rows["allocated_bytes"].max() for rows in timelines))
-    colours, traces, drawn = style.colours(run.meta["backends"]), [], set()
+    colours, traces, drawn = style.colours(backend_labels(run)), [], set()
     for rows in (rows.reset_index(drop=True) for rows in timelines):
         kept, label, source = notable_moments(rows, _MOST_BUCKETS), rows["backend"][0], rows["source"][0]
         so_far = rows["size_bytes"].clip(lower=0).cumsum()

@@ -18,6 +18,7 @@ SPARE_COLOURS = ("#44aa99", "#aa4499", "#b5a800", "#cc6677", "#228833", "#33bbee
 _COLOURS = {
     "eager": "#8a8f98",
     "imported": "#997700",
+    "observed": "#882255",
     "inductor": "#0072b2",
     "aot_eager": "#e69f00",
     "dynamo-eager": "#56b4e9",

@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.analysis.memory import OWNER, timeline
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_profiled
+from workbench.record.schema import OBSERVED
 from workbench.views import figures, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
@@ -16,7 +17,15 @@ from workbench.views.pages.site import Site, distinct
 from workbench.views.sheets.columns import Sheet
 
 _MOST_ROWS = 500
-_FINDINGS = ("memory-by-graph", "partial-history", "out-of-memory", "activation-memory", "prediction-off")
+_FINDINGS = (
+    "memory-by-graph",
+    "partial-history",
+    "out-of-memory",
+    "activation-memory",
+    "prediction-off",
+    "memory-growth",
+    "no-observed-memory",
+)
 
 
 def memory_view(site: Site, run: AnalyzedRun, plan: Any) -> View:
@@ -51,6 +60,7 @@ def _timelines(site: Site, run: AnalyzedRun) -> View:
         return [blocks.note(f"This run has no memory timeline. {how}")]
     levels = run.memory.groupby(["backend", "source", "device"], sort=False)["allocated_bytes"].max()
     keys: list[Any] = list((levels.sort_values(ascending=False) if "imported" in run.meta else levels).index)
+    keys.sort(key=lambda key: key[0] != OBSERVED)
     titles = [
         device if "imported" in run.meta else f"{backend}, {source}" for backend, source, device in keys
     ]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from workbench import units
+from workbench.analysis import observed
 from workbench.analysis.headline import best_alternative
 from workbench.analysis.payback import payback
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column
 from workbench.record.run import is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import records
-from workbench.views import sheets, summary
+from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks, run_index
 from workbench.views.pages.backends import backends_view
 from workbench.views.pages.blocks import Block, View
@@ -21,7 +22,7 @@ from workbench.views.pages.memory import memory_view
 from workbench.views.pages.site import Exportable, Site
 from workbench.views.pages.trace import trace_view
 
-_MOST_RANKS_IN_A_REPORT = 4
+_MOST_RANKS_IN_A_REPORT, _MOST_STEPS = 4, 500
 _TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, estimated from subgraphs"}
 
 
@@ -67,11 +68,24 @@ def _summary_view(whole: AnalyzedRun, run: AnalyzedRun) -> View:
     return [
         {"type": "headline", "text": summary.headline(whole)},
         *[{"type": "cards", "cards": cards} for cards in [_cards(run)] if cards],
+        *_real_steps(run),
         *blocks.findings(found, 3),
         *([no_findings] if is_profiled(run) and not found else []),
         *([blocks.heading(title, _hint(run)), blocks.chart(figure, title)] if figure.data else []),
         *(blocks.table(sheet) for sheet in summary.tables(whole) if sheet.rows),
         *map(blocks.note, sheets.run.context(run)),
+    ]
+
+
+def _real_steps(run: AnalyzedRun) -> View:
+    if run.observed.empty:
+        return []
+    return [
+        blocks.heading("Real steps", sheets.real_steps.legend(run, _MOST_STEPS).partition(" *")[0]),
+        blocks.chart(figures.observed(run), "Real steps"),
+        *blocks.folds(
+            {"Each real step (* ran under the profiler)": sheets.real_steps.steps(run, _MOST_STEPS)}
+        ),
     ]
 
 
@@ -87,11 +101,22 @@ def _cards(run: AnalyzedRun) -> list[dict[str, str]]:
     counts = f"{units.counted(len(run.breaks), 'break')}, {units.counted(len(run.recompiles), 'recompile')}"
     cards = [("Graphs", f"{len(run.graphs):,}", counts, "Graphs")]
     if rows := [row for row in records(run.totals) if row["status"] == "ok"]:
-        cards = [*_measured_cards(rows), *cards]
+        cards = [*_measured_cards(rows, is_replay="job" in run.meta), *cards]
+    if typical := observed.typical_step(steps := records(run.observed)):
+        peak = observed.peak_bytes(steps)
+        cards[:0] = [
+            ("Real step", units.duration(typical.wall_us), observed.describe_split(typical), "Trace"),
+            (
+                "Real peak",
+                units.size(peak),
+                "not measured" if peak is None else "over all recorded steps",
+                "Memory",
+            ),
+        ]
     return [dict(zip(("title", "value", "about", "tab"), card, strict=True)) for card in cards]
 
 
-def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str]]:
+def _measured_cards(rows: list[dict[str, Any]], *, is_replay: bool) -> list[tuple[str, str, str, str]]:
     """Cards for the fastest backend that is clearly faster, or else for the first whose status is `ok`."""
     baseline = rows[0]
     rival = best_alternative(rows[1:])
@@ -106,11 +131,11 @@ def _measured_cards(rows: list[dict[str, Any]]) -> list[tuple[str, str, str, str
         card(_TIME_TITLES[baseline["basis"]], time_column(baseline), units.duration, "Backends"),
         card("Peak memory", "peak_bytes", units.size, "Memory"),
     ]
+    if is_replay:  # The real peak has its own card.
+        cards = [card("Replay of all calls", time_column(baseline), units.duration, "Backends")]
     if rival and rival["compile_s"]:
-        found = payback(rival, baseline)
-        when = (
-            f"repaid after {units.counted(found.calls, 'step')}" if found and found.calls is not None else ""
-        )
+        found, unit = payback(rival, baseline), "such replay" if is_replay else "step"
+        when = f"repaid after {units.counted(found.calls, unit)}" if found and found.calls is not None else ""
         cache = "warm cache" if rival["compile_cached"] else ""
         about = ", ".join(filter(None, [rival["backend"], cache, when]))
         cards.append(("Compile", units.seconds(rival["compile_s"]), about, "Backends"))

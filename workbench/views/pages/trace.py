@@ -11,6 +11,7 @@ from workbench import units
 from workbench.analysis.lanes import lanes, longest
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_distributed, is_profiled
+from workbench.record.schema import OBSERVED
 from workbench.views import sheets
 from workbench.views.click_targets import click_target
 from workbench.views.figures import style
@@ -25,7 +26,7 @@ _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
 
 def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
     """The table describes `run`, which is one rank of `whole`."""
-    backends = run.ops["backend"].unique().tolist()
+    backends = sorted(run.ops["backend"].unique().tolist(), key=lambda backend: backend != OBSERVED)
     if not backends:
         how = (
             "Profile with trace=True and at least one backend"
@@ -41,7 +42,10 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         has_ranks = len(every) > 1
         tracks = [track(site, whole, backend, n, f"rank {n}" if has_ranks else "") for n in shown]
         notes = []
-        if is_profiled(run):
+        is_real = backend == OBSERVED and "job" in run.meta
+        if is_real:
+            notes.append("These are real steps of the job. The profiler makes them slower than the others.")
+        elif is_profiled(run):
             notes.append("Each subgraph ran once under the profiler, and the traces are placed end to end.")
         if has_ranks:
             notes.append("Each rank's time counts from its own first event.")
@@ -49,7 +53,7 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
             notes.append(f"The first {len(shown)} of {len(every)} ranks are drawn.")
         over = "the whole trace and all ranks" if has_ranks else "the whole trace"
         if is_profiled(run):
-            over = "one step"
+            over = "the steps shown" if is_real else "all recorded calls" if "job" in run.meta else "one step"
         about = f"Times cover {over}. Click a row to find it in the timeline."
         table = blocks.section("Operators and kernels", sheets.traces.ops(run, _MOST_OPS, backend), about)
         return [timeline(tracks, " ".join(notes)), *table]

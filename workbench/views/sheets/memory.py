@@ -71,9 +71,13 @@ def owner_columns() -> list[Column]:
     return [words("Category", "category"), words("Module", "module"), source, stack]
 
 
-def owners(run: AnalyzedRun, most: int) -> Sheet:
-    table = run.alive_at_peak().head(most) if len(run.memory) else pd.DataFrame()
-    return Sheet.of([size("Size", "size_bytes"), count("Blocks", "blocks"), *owner_columns()], records(table))
+def owners(run: AnalyzedRun, most: int, title: str = "Size") -> Sheet:
+    table = (
+        run.alive_at_peak(memory.real_backend(run.rank().memory)).head(most)
+        if len(run.memory)
+        else pd.DataFrame()
+    )
+    return Sheet.of([size(title, "size_bytes"), count("Blocks", "blocks"), *owner_columns()], records(table))
 
 
 def diff_owners(table: pd.DataFrame) -> Sheet:

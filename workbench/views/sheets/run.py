@@ -59,7 +59,7 @@ def context(run: AnalyzedRun) -> list[str]:
     machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
     rank = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
     return [
-        f"Step: {meta['step']}.",
+        f"{'Replays' if 'job' in meta else 'Step'}: {meta['step']}.",
         f"{rank}{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}.",
     ]
 
@@ -76,7 +76,7 @@ def totals(run: AnalyzedRun) -> Sheet:
     rows = records(run.totals) if is_profiled(run) else []
     columns = [
         *([count("Rank", "rank_id")] if is_distributed(run) else []),
-        words("Backend", "backend"),
+        words("Replayed under" if "job" in run.meta else "Backend", "backend"),
         time(_STEP_TITLES[rows[0]["basis"]] if rows else "Step", "step_us"),
         RATIO,
         RESULT,

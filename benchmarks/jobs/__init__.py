@@ -1,0 +1,1 @@
+"""Ordinary scripts for `benchmarks/real_jobs.py`. None of them knows of the workbench."""
