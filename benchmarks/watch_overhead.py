@@ -22,7 +22,7 @@ from workbench.options import Options
 from workbench.record.statistics import paired_ratio
 from workbench.watch.watcher import Watcher
 
-ROUNDS, STEPS = 250, 8
+ROUNDS, STEPS = 200, 8
 _WINDOWS = {"plain": None, "outside the window": "1000:1003", "inside the window": "0:"}
 
 
@@ -51,7 +51,7 @@ def compare(title: str, is_compiled: bool) -> None:
 
     for batch in itertools.count(2):
         tokens = torch.randint(VOCABULARY, (batch, 32))
-        if block_s(step, None) >= 0.02:
+        if min(block_s(step, None) for _ in range(3)) >= 0.02:
             break
     times_s: dict[str, list[float]] = {name: [] for name in _WINDOWS}
     for _ in range(ROUNDS):

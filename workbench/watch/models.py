@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -86,12 +87,19 @@ class Model:
         )
         self.has_compiled_parts = any(map(tracing.is_compiled, inner))
         self._submodules = [module for module in inner if not parallel.is_machinery(module)]
+        self._attributes = [vars(module).values() for module in self._submodules]
+        self._attribute_ids: list[int] = []
+        self._settings: Settings = ()
         self._saved: list[weakref.ref[Tensor]] = []
         self._snapshot: Snapshot | None = None
         self._versions: list[tuple[weakref.ref[Tensor], int | None]] = []
 
     def settings(self) -> Settings:
-        return tuple(map(_plain_attributes, self._submodules))
+        """Gives the same object for as long as no attribute is assigned."""
+        ids = list(map(id, itertools.chain.from_iterable(self._attributes)))
+        if ids != self._attribute_ids:
+            self._attribute_ids, self._settings = ids, tuple(map(_plain_attributes, self._submodules))
+        return self._settings
 
     def save_weights(self, tensor_store: TensorStore, most_bytes: int) -> int:
         """Copies the weights that fit, before an optimizer changes them, and gives their size."""

@@ -170,7 +170,9 @@ class SampleBook:
         return sample, signature.tensors
 
     def _read_settings(self, calls: _Calls) -> None:
-        calls.settings = settings = calls.model.settings()
+        if (settings := calls.model.settings()) is calls.settings:
+            return
+        calls.settings = settings
         if settings in calls.known_settings or len(calls.known_settings) < _MOST_VALUES_FOR_A_SHAPE:
             calls.settings_number = calls.known_settings.setdefault(settings, len(calls.known_settings))
 

@@ -2,13 +2,12 @@
 // Every block still comes from the allocator that was installed before. See cpu_allocator.py.
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/flat_hash_map.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <chrono>
-#include <memory_resource>
 #include <mutex>
-#include <unordered_map>
 #include <vector>
 
 namespace {
@@ -19,8 +18,7 @@ struct Event {
 
 struct State {
   std::mutex mutex;
-  std::pmr::unsynchronized_pool_resource pool;  // It spares each block a second malloc.
-  std::pmr::unordered_map<void*, int64_t> sizes{&pool};
+  ska::flat_hash_map<void*, int64_t> sizes;
   std::vector<Event> events;
   int64_t current_bytes = 0, peak_bytes = 0, most_events = 0;
   int users = 0;
@@ -63,8 +61,10 @@ struct CountingAllocator final : c10::Allocator {
     if (address != nullptr && !is_paused) {
       Lock lock(state.mutex);
       if (state.users > 0) {
-        forget(address);  // A block that was resized in place may have been freed unseen.
-        state.sizes[address] = size_bytes;
+        int64_t& known_bytes = state.sizes[address];
+        // A block that was resized in place may have been freed unseen.
+        if (known_bytes != 0) count(address, -known_bytes);
+        known_bytes = size_bytes;
         count(address, size_bytes);
       }
     }
