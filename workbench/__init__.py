@@ -6,6 +6,7 @@ The public names load on first use, so importing the package costs nothing and n
 from __future__ import annotations
 
 import importlib
+import random
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -59,11 +60,20 @@ _HOMES = {
 }
 
 
+def _imported(module: str) -> Any:
+    """Some of torch's dependencies draw from Python's generator when they are imported."""
+    state = random.getstate()
+    try:
+        return importlib.import_module(module)
+    finally:
+        random.setstate(state)
+
+
 def __getattr__(name: str) -> Any:
     if name == "figures":
-        return importlib.import_module("workbench.views.figures")
+        return _imported("workbench.views.figures")
     if name in _HOMES:
-        return getattr(importlib.import_module(_HOMES[name]), name)
+        return getattr(_imported(_HOMES[name]), name)
     raise AttributeError(f"module 'workbench' has no attribute {name!r}")
 
 
@@ -73,4 +83,4 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: Any) -> None:
     """Called by ``%load_ext workbench``."""
-    importlib.import_module("workbench.commands.magics").register(shell)
+    _imported("workbench.commands.magics").register(shell)

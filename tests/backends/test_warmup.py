@@ -1,4 +1,5 @@
 import dataclasses
+import queue
 import signal
 import subprocess
 import sys
@@ -31,18 +32,18 @@ def with_warmup(monkeypatch):
 
 
 def test_the_warmup_runs_beside_the_trace_and_ends_before_anything_is_timed(with_warmup):
-    is_traced, events = threading.Event(), []
+    is_traced, events = threading.Event(), queue.SimpleQueue()  # A list would be put back.
 
     def job():
         with dynamo_timed("compile_file"):
-            events.append(is_traced.wait(60))
+            events.put(is_traced.wait(60))
         threading.Event().wait(0.2)
-        events.append("done")
+        events.put("done")
 
     @torch.compiler.disable
     def note():
         if is_traced.is_set():
-            events.append("repeated")
+            events.put("repeated")
         elif any(thread.name == warmup._THREAD for thread in threading.enumerate()):
             is_traced.set()
 
@@ -52,7 +53,7 @@ def test_the_warmup_runs_beside_the_trace_and_ends_before_anything_is_timed(with
         return y.cos()
 
     run = with_warmup(job, step)
-    assert events[:3] == [True, "done", "repeated"]
+    assert [events.get_nowait() for _ in range(3)] == [True, "done", "repeated"]
     assert run.meta["backend_startup_s"]["aot_eager"] >= 0.2
     assert "kernel_build" not in set(run.compiles.phase)
 

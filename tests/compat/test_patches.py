@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import queue
 import sys
 import threading
 import types
@@ -155,11 +156,11 @@ def test_nothing_stays_patched_after_a_run(entry_point, error):
     def stored():
         return {str(target): vars(target.owner).get(target.name) for target in patches.TARGETS}
 
-    model, patched = torch.nn.Linear(2, 2), []
+    model, patched = torch.nn.Linear(2, 2), queue.SimpleQueue()  # A list would be put back.
 
     @torch.compiler.disable
     def end():
-        patched.extend(patches.active())
+        patched.put(len(patches.active()))
         if error and patches.FRAME_CALLBACK in patches.active():
             raise error
 
@@ -174,7 +175,7 @@ def test_nothing_stays_patched_after_a_run(entry_point, error):
         else:
             with wb.capture(**QUICK):
                 step(torch.ones(2))
-    assert patched and patches.active() == []
+    assert any(patched.get() for _ in range(patched.qsize())) and patches.active() == []
     after = stored()
     # Dynamo creates its shape history at the first compile.
     assert {name for name in before if after[name] is not before[name]} <= {str(patches.SHAPE_HISTORY)}

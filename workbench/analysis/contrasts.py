@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench import units
 from workbench.record.schema import Finding, records
 
 _SMALLEST_SAVING = 0.02
@@ -35,8 +36,8 @@ def contrast_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
         elif row["kind"] == "checkpoint" and _saves_nothing(row):
             message = (
                 f"Checkpointing saves no memory in {row['graph']} under {row['backend']}: the peak is "
-                f"{row['peak_bytes'] / 2**20:,.2f} MiB with it "
-                f"and {row['against_peak_bytes'] / 2**20:,.2f} MiB without."
+                f"{units.size(row['peak_bytes'])} with it "
+                f"and {units.size(row['against_peak_bytes'])} without."
             )
             fix = _THUNDERFX_FIX if row["backend"] == "thunderfx" else _CHECKPOINT_FIX
             yield Finding("checkpoint-no-saving", "warning", message, fix, *places[row["graph"]])

@@ -13,7 +13,7 @@ import pandas as pd
 
 from workbench.analysis.contrasts import contrast_findings
 from workbench.analysis.totals import weighted_timings
-from workbench.record.schema import Finding, Severity, by_severity, records
+from workbench.record.schema import DYNAMIC_SIZES_ERROR, Finding, Severity, by_severity, records
 
 Tables = Mapping[str, pd.DataFrame]
 _LARGE_GAP = 0.25
@@ -50,17 +50,19 @@ def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
 def _measured(tables: Tables) -> list[dict[str, Any]]:
     """Returns each measurement once, subgraphs first and then the whole step.
 
-    `place` names it for messages.
+    `place` names it for messages. A failure that equal subgraphs share counts as one.
     """
     timings = tables["timings"]
     parts = records(weighted_timings(timings, tables["subgraphs"])) if len(timings) else []
     totals = records(tables["totals"])
+    timed = {(p["subgraph"], p["backend"], p["phase"]): p["status"] for p in parts}
+
+    def repeats_a_failure(part: dict[str, Any]) -> bool:
+        first = timed[part["measured_as"], part["backend"], part["phase"]]
+        return bool(part["subgraph"] != part["measured_as"] and part["status"] == first != "ok")
+
     return [
-        *(
-            {**p, "place": f"{p['subgraph']} ({p['label']})"}
-            for p in parts
-            if p["subgraph"] == p["measured_as"]
-        ),
+        *({**p, "place": f"{p['subgraph']} ({p['label']})"} for p in parts if not repeats_a_failure(p)),
         *({**total, "place": "the whole step"} for total in totals if total["basis"] != "parts"),
     ]
 
@@ -75,6 +77,8 @@ def _failures(measured: list[dict[str, Any]]) -> Iterator[Finding]:
         first, others = rows[0], len({row["place"] for row in rows}) - 1
         places = first["place"] + (f" and {others} more" if others else "")
         message = f"{backend} {verb} {places}: {first['error']}"
+        if DYNAMIC_SIZES_ERROR in first["error"]:
+            fix = "Pass dynamic=False, here and to torch.compile. Each set of shapes then gets its own code."
         where = (None, None) if status == "unavailable" else (first.get("file"), first.get("line"))
         yield Finding(f"backend-{status}", severity, message, fix, *where)
 
@@ -115,6 +119,9 @@ def _weaker_checks(measured: list[dict[str, Any]]) -> Iterator[Finding]:
             "results that depend on them were compared by their distribution over many seeds."
         )
         yield Finding("randomness", "info", message, "To check every element, profile with dropout set to 0.")
+    if backends := _backends_with(rows, check="unchecked"):
+        message = f"Some subgraphs share the times of an equal one, but weren't checked under {backends}."
+        yield Finding("unchecked", "info", message, "Their rows in `timings` have the check 'unchecked'.")
     if backends := _backends_with(rows, check="partial"):
         message = (
             f"Some of eager's results change from one call to the next, so {backends} couldn't be checked "

@@ -7,11 +7,10 @@ from typing import Any
 
 import pandas as pd
 
-from workbench.record.schema import records
+from workbench.record.schema import CHECKS, records
 from workbench.record.statistics import Ratio, combine, ratio_columns
 
 _WORST_FIRST = ("unavailable", "oom", "failed", "mismatch", "skipped")
-_WEAKEST_FIRST = ("partial", "statistical", "rounding", "elementwise", "reference")
 
 
 def time_column(total: Mapping[str, Any]) -> str:
@@ -58,8 +57,11 @@ def _sum(parts: list[dict[str, Any]], baseline: list[dict[str, Any]], *, is_base
         sum_us=sum(part["median_us"] * part["calls"] for part in parts),
         compile_s=sum(part["compile_s"] for part in compiled),
         compile_cached=any(part["compile_cached"] for part in compiled),
-        check=min((part["check"] for part in parts), key=_WEAKEST_FIRST.index),
-        max_error=max((part["max_error"] for part in parts if part["max_error"] is not None), default=None),
+        check=min((part["check"] for part in parts), key=CHECKS.index),
+        **{
+            column: max((part[column] for part in parts if part[column] is not None), default=None)
+            for column in ("max_error", "relative_error")
+        },
     )
     if all(part["ratio"] is not None for part in parts):
         weighted = [

@@ -25,6 +25,8 @@ from workbench.record.sources import sources_table
 from workbench.record.store import StorePath
 from workbench.record.writer import all_or_nothing
 from workbench.session import environment
+from workbench.state.exclusive import one_thread_at_a_time
+from workbench.state.randomness import generators_kept
 from workbench.state.tensor_store import TensorStore
 
 _SUBGRAPH = {"graph": "g0", "subgraph": "g0.s0"}
@@ -58,6 +60,8 @@ def estimate(
     return _store_estimate(fn, *checked_arguments(fn, args, kwargs), optimizer, world, options)
 
 
+@one_thread_at_a_time()
+@generators_kept()
 def _store_estimate(
     fn: Any,
     args: Sequence[Any],

@@ -12,6 +12,8 @@ from workbench.api.arguments import checked_arguments
 from workbench.errors import OptionError
 from workbench.options import Options, bytes_in
 from workbench.planning.plan import Plan, make_plan
+from workbench.state.exclusive import one_thread_at_a_time
+from workbench.state.randomness import generators_kept
 
 
 def plan_checkpoints(
@@ -36,4 +38,5 @@ def plan_checkpoints(
     if type(slots) is not int or not 1 <= slots <= 20_000:
         raise OptionError(f"slots must be a whole number from 1 to 20,000, not {slots!r}.")
     limit_bytes, options = bytes_in("memory_limit", memory_limit), Options(backward=True, loss=loss)
-    return make_plan(model, *checked_arguments(model, args, kwargs), limit_bytes, slots, options)
+    with one_thread_at_a_time(), generators_kept():
+        return make_plan(model, *checked_arguments(model, args, kwargs), limit_bytes, slots, options)

@@ -15,6 +15,8 @@ from workbench.api.run import Run, open_recorded
 from workbench.errors import WorkbenchError
 from workbench.options import FLAGS, Options
 from workbench.session.pipeline import Pipeline
+from workbench.state.exclusive import one_thread_at_a_time
+from workbench.state.randomness import generators_kept
 from workbench.views.progress import choose_progress
 
 
@@ -32,17 +34,19 @@ def profile(
     >>> run = profile(model, (tokens,), {"labels": tokens}, backends=("eager", "inductor"))
     >>> run.totals
     """
-    pipeline = Pipeline(Options.from_keywords(options), choose_progress())
-    pipeline.profile(fn, *checked_arguments(fn, args, kwargs))
-    assert pipeline.recorder.recorded is not None
-    return open_recorded(pipeline.recorder.recorded)
+    with one_thread_at_a_time(), generators_kept():
+        pipeline = Pipeline(Options.from_keywords(options), choose_progress())
+        pipeline.profile(fn, *checked_arguments(fn, args, kwargs))
+        assert pipeline.recorder.recorded is not None
+        return open_recorded(pipeline.recorder.recorded)
 
 
 class Recording:
     """The context that `capture` gives. After its block, `run` is the stored run."""
 
     def __init__(self, options: Options, on_window_end: Callable[[], None] | None = None) -> None:
-        self._pipeline = Pipeline(options, choose_progress())
+        with generators_kept():
+            self._pipeline = Pipeline(options, choose_progress())
         self._context = self._pipeline.capture(on_window_end)
         self._entered = False
 
@@ -62,13 +66,15 @@ class Recording:
         if self._entered:
             raise WorkbenchError("A recording can be used once. Call capture again for another.")
         self._entered = True
-        self._context.__enter__()
+        with generators_kept():
+            self._context.__enter__()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._context.__exit__(kind, error, traceback)
+        with generators_kept():
+            self._context.__exit__(kind, error, traceback)
 
 
 def capture(**options: Any) -> Recording:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import GraphModule
 
+from workbench.compat.dynamo.tracing import Compiler
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.graph_breaks import GraphBreak
 from workbench.diagnostics.recompile_findings import CompiledCall
@@ -42,6 +43,8 @@ class CapturedGraph:
     module: GraphModule
     source: SourceLine
     uses: list[GraphUse]
+    own_backend: Compiler | None = None
+    """The backend of the user's own ``torch.compile``, if the graph comes from one."""
 
 
 @dataclass(frozen=True)

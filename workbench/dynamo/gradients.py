@@ -17,6 +17,8 @@ from torch import Tensor
 from workbench.compat.runtime import autograd, dispatch, subclasses
 
 _MARKS = "workbench"
+UNUSUAL_SEED = 1_736_451_829
+"""With a seed that users pick too, a gradient could equal their input, and a norm's backward would give 0."""
 
 
 @dataclass
@@ -59,6 +61,14 @@ def trace_backward(roots: Iterable[Any], passes: int = 1) -> None:
         record.most_waiting, record.waiting = max(record.most_waiting, record.waiting), 0
 
 
+def dense_values(output: Tensor) -> Tensor:
+    """The stored values of a nested or sparse output, which take an ordinary gradient, or else the output."""
+    if not (output.is_nested or dispatch.is_sparse(output)):
+        return output
+    with torch.enable_grad():
+        return (output.coalesce() if output.is_sparse else output).values()
+
+
 class GradientSeeds:
     """Random gradients for outputs. They are the same in every round, and don't use torch's global RNG."""
 
@@ -79,7 +89,8 @@ class GradientSeeds:
             if dispatch.is_fake(seed):
                 return seed
             with dispatch.unobserved():
-                generator = torch.Generator().manual_seed(position)
+                generator = torch.Generator().manual_seed(UNUSUAL_SEED + position)
                 own = subclasses.local_part(seed)
-                own.copy_(torch.randn(own.shape, generator=generator, dtype=torch.float32, device="cpu"))
+                dtype = torch.complex64 if own.is_complex() else torch.float32
+                own.copy_(torch.randn(own.shape, generator=generator, dtype=dtype, device="cpu"))
         return self._seeds[key]

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 
 from torch import Tensor
 
 from workbench.compat.runtime.dispatch import storages_in
+from workbench.diagnostics import source_lines
+from workbench.distributed import lockstep
 from workbench.dynamo.captured import Capture
 from workbench.dynamo.graph_recorder import GraphRecorder
 from workbench.dynamo.step import Step
+from workbench.errors import WorkbenchError, describe
 from workbench.record.schema import Finding
+from workbench.state import interrupts
 from workbench.state.output_capture import OutputCapture
 from workbench.state.tensor_store import TensorStore
+from workbench.state.user_state import lost_change_findings
 
 
 def capture_step(
@@ -39,6 +45,7 @@ def capture_step(
 
     recorder = GraphRecorder(tensor_store, output_capture, is_left_alone)
     when_nothing_ran = "Dynamo found no tensor operation in the function, or was told to skip it"
+    failures = []
     try:
         with recorder.recording():
             with recorder.standing_for(1):
@@ -47,11 +54,20 @@ def capture_step(
             for _ in range(warm_runs if decide(recorder.observer.has_reached_breaks) else 0):
                 with recorder.observer.repeating():
                     step.run(compiled)
-    except Exception:
+    except Exception as error:
         if recorder.observer.has_raised():
             keep(recorder.result(when_nothing_ran))
-        raise
+            raise
+        interrupts.check()
+        # Ranks can't agree on another run here, because the step may have failed on only some of them.
+        if isinstance(error, WorkbenchError) or lockstep.team() is not None or not step.runs_eagerly():
+            raise
+        output_capture.add("".join(traceback.format_exception(error)))
+        failures.append(_fails_when_traced(error, recorder))
+        when_nothing_ran = "the step failed under Dynamo before its first graph"
     capture = recorder.result(when_nothing_ran)
+    capture.findings.extend(failures)
+    capture.findings.extend(lost_change_findings(step.lost_changes()))
     if step.records_unused_autograd:
         message = (
             "The step has no backward pass, but autograd still recorded a graph, which costs time and memory."
@@ -59,3 +75,17 @@ def capture_step(
         fix = "To measure inference, profile inside torch.no_grad() or torch.inference_mode()."
         capture.findings.append(Finding("grad-enabled", "warning", message, fix))
     return capture
+
+
+def _fails_when_traced(error: Exception, recorder: GraphRecorder) -> Finding:
+    last = recorder.graphs[-1] if recorder.graphs else None
+    frames = traceback.extract_tb(error.__traceback__)
+    stack = [source_lines.SourceLine(frame.filename, frame.lineno or 0, frame.name) for frame in frames]
+    where = last.source if last else source_lines.innermost_own(stack)
+    place = f", in or after {last.id}" if last else ""
+    message = (
+        f"The step runs eagerly, but fails with the graphs that Dynamo made of it{place}: "
+        f"{describe(error)}. What would have run after that point wasn't captured."
+    )
+    fix = "Keep that part out of the graphs with torch.compiler.disable. The traceback is in log.txt."
+    return Finding("replay-failed", "error", message, fix, *((where.file, where.line) if where else ()))

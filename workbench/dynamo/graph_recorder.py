@@ -78,9 +78,8 @@ class GraphRecorder:
             # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
             source = _source_of(copy, trace.code, self._callers)
-        return _RecordedGraph(
-            self, trace, copy, source, ddp.compile_by_bucket(tracing.as_traced, module, examples, copy)
-        )
+        run = ddp.compile_by_bucket(tracing.as_traced, module, examples, copy)
+        return _RecordedGraph(self, trace, copy, source, run, users if trace.is_users else None)
 
     def result(self, when_nothing_ran: str, job: Compiles | None = None) -> Capture:
         """`job` has the real compiles, if the runs were replays of a job's samples."""
@@ -112,13 +111,19 @@ class _RecordedGraph:
     """
 
     def __init__(
-        self, recorder: GraphRecorder, trace: FrameTrace, module: GraphModule, source: SourceLine, run: Any
+        self,
+        recorder: GraphRecorder,
+        trace: FrameTrace,
+        module: GraphModule,
+        source: SourceLine,
+        run: Any,
+        own_backend: tracing.Compiler | None,
     ) -> None:
         self._recorder = recorder
         self._trace = trace
         self._module = module
         self._source = source
-        self._run = run
+        self._run, self._own_backend = run, own_backend
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._varying = [i for i, node in enumerate(self._placeholders) if graph_meta.is_symbolic(node)]
         self._uses: dict[tuple[Any, ...], GraphUse] = {}
@@ -155,7 +160,9 @@ class _RecordedGraph:
             (node.name, float(value)) for node, value in named if graph_meta.is_wrapped_float(node)
         )
         if self._graph is None:
-            self._graph = CapturedGraph(f"g{len(recorder.graphs)}", self._module, self._source, [])
+            self._graph = CapturedGraph(
+                f"g{len(recorder.graphs)}", self._module, self._source, [], self._own_backend
+            )
             recorder.graphs.append(self._graph)
             recorder.observer.graph_ids[self._trace] = self._graph.id
         elements = sum(v.numel() for v in inputs if isinstance(v, Tensor) and id(v) not in weights)

@@ -14,9 +14,10 @@ from workbench.compat.distributed import parallel
 from workbench.compat.dynamo import callbacks, tracing
 from workbench.compat.runtime import autograd, dispatch, subclasses
 from workbench.distributed import collective_guard, lockstep
-from workbench.dynamo.gradients import GradientSeeds
+from workbench.dynamo.gradients import GradientSeeds, dense_values
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
+from workbench.state import interrupts
 from workbench.state.ambient import Ambient
 from workbench.state.objects import leaves
 from workbench.state.tensor_store import TensorStore
@@ -68,7 +69,7 @@ class Step:
             )
             if not lockstep.anyone("another dry run", is_early):
                 break
-            self.state.restore(optimizers=False)
+            self.state.restore_all_but_optimizers()
             self.state = self._present_state()
             self._dry_run_once()
         self.has_dry_run = True
@@ -79,8 +80,12 @@ class Step:
         if self._users_state is not self.state:
             self._users_state.restore_thoroughly()
 
+    def lost_changes(self) -> list[str]:
+        return [*self._users_state.lost_changes(), *self.state.lost_changes()]
+
     def _present_state(self) -> UserState:
-        return UserState((self._args, self._kwargs, self._owner), self._tensor_store, _require_its_ranks)
+        roots = {"self": self.fn, "args": self._args, "kwargs": self._kwargs, "loss": self._options.loss}
+        return UserState(roots, self._tensor_store, _require_its_ranks)
 
     def _dry_run_once(self) -> None:
         with self._in_lockstep(), callbacks.all_eager(), self.state.dry_running():
@@ -142,6 +147,7 @@ class Step:
 
     @contextlib.contextmanager
     def from_the_start(self) -> Iterator[None]:
+        interrupts.check()
         self.state.restore()
         if self.has_backward:
             self.drop_gradients()
@@ -149,6 +155,14 @@ class Step:
             yield
         finally:
             self.state.restore()
+
+    def runs_eagerly(self) -> bool:
+        try:
+            with callbacks.all_eager():
+                self.run(tracing.uncompiled(self.fn))
+        except Exception:
+            return False
+        return True
 
     def run(self, fn: Callable[..., Any]) -> None:
         with self._in_lockstep(), self.from_the_start():
@@ -167,7 +181,7 @@ class Step:
     ) -> tuple[list[Tensor], list[Tensor] | None]:
         if loss is not None:
             return [loss], None
-        roots = _differentiable(output)
+        roots = list(map(dense_values, _differentiable(output)))
         return roots, self.seeds.matching(roots)
 
     def drop_gradients(self) -> None:
@@ -220,7 +234,7 @@ class Step:
         if not _is_loss(loss):
             got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise OptionError(
-                f"loss must return a one-element tensor that needs gradients, but it returned {got}."
+                f"loss must return a real one-element tensor that needs gradients, but it returned {got}."
             )
         return loss  # type: ignore[no-any-return]
 
@@ -251,8 +265,9 @@ def _is_training(module: torch.nn.Module) -> bool:
     return bool(tracing.uncompiled(module).training)
 
 
-def _is_loss(value: object) -> bool:
-    return isinstance(value, Tensor) and value.numel() == 1 and value.requires_grad
+def _is_loss(value: Any) -> bool:
+    is_real = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_complex()
+    return is_real and value.numel() == 1 and value.requires_grad
 
 
 def _own_loss(output: Any) -> Tensor | None:

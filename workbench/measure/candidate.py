@@ -15,7 +15,6 @@ from workbench.compat.dynamo import compile_phases
 from workbench.compat.inductor import compilers
 from workbench.compat.runtime.allocations import recording_snapshot
 from workbench.distributed import lockstep, own_work
-from workbench.errors import OtherRankError
 from workbench.measure import clock
 from workbench.measure.correctness.checker import Checker, CheckResult
 from workbench.measure.failures import classify
@@ -55,11 +54,40 @@ class Candidate:
             with compile_phases.timing() as self.outcome.compile_phases:
                 self._compile()
         with self._failures_contained():
-            if self.run is not None:
-                has_written = self._workload.mutations.undo_stray_writes()
+            if self.run is not None and self._settings.measures_peak:
                 self._measure_peak(self.run)
-                if checker is not None:
-                    self._check(self.run, checker, has_written)
+            if self.run is not None and self.is_compiled and self._has_written():
+                self.mark_as_writing()
+            elif self.run is not None and checker is not None:
+                self._check(self.run, checker)
+                if self.is_compiled and self._has_written():
+                    self.mark_as_writing()
+
+    @property
+    def is_compiled(self) -> bool:
+        return self._backend.compile is not None
+
+    def writes_in_one_run(self) -> bool:
+        with self._failures_contained():
+            if self.run is not None:
+                self.run()
+        return self._has_written()
+
+    def mark_as_writing(self) -> None:
+        """The variant has changed a tensor that eager leaves alone, so it may not run again."""
+        for phase in self._working_phases():
+            error = "it changed an input or a weight that eager leaves alone."
+            self.outcome.phases[phase] = Measurement("mismatch", error, "elementwise")
+        self._drop_out()
+
+    def _has_written(self) -> bool:
+        has_written = self._workload.mutations.undo_stray_writes()
+        if lockstep.anyone("stray writes", has_written) and not has_written:
+            for phase in self._working_phases():
+                error = "on another rank, it changed an input that eager leaves alone"
+                self.outcome.phases[phase] = Measurement("skipped", error)
+            return True
+        return has_written
 
     def time_once(self) -> dict[str, float]:
         assert self.run is not None
@@ -144,25 +172,18 @@ class Candidate:
                     with recording_snapshot(self._device) as self.outcome.snapshot:
                         run()
 
-    def _check(self, run: Runner, checker: Checker, has_written: bool) -> None:
-        """`has_written` says that the first call changed a tensor which eager leaves alone."""
+    def _check(self, run: Runner, checker: Checker) -> None:
         working = self._working_phases()
         if self._is_reference:
-            checks = dict.fromkeys(working, CheckResult("reference", 0.0))
+            checks = dict.fromkeys(working, CheckResult("reference", 0.0, 0.0))
         else:
-            has_written = self._workload.mutations.undo_stray_writes() or has_written
-            if lockstep.anyone("stray writes", has_written):
-                if not has_written:
-                    raise OtherRankError("on another rank, it changed an input that eager leaves alone")
-                wrong = CheckResult("elementwise", None, "it changed an input that eager leaves alone.")
-                checks = dict.fromkeys(working, wrong)
-                self._drop_out()
-            else:
-                checks = checker.check(run)
-                run.compiled.confirm()
+            checks = checker.check(run)
+            run.compiled.confirm()
         earlier_error = None
         for phase, measurement in working.items():
             measurement.check, measurement.max_error = checks[phase].method, checks[phase].max_error
+            measurement.relative_error = checks[phase].relative_error
+            self.outcome.remark = self.outcome.remark or checks[phase].remark
             if error := checks[phase].error or earlier_error:
                 measurement.status, measurement.error = "mismatch", error
                 earlier_error = f"its {phase} pass is wrong."

@@ -11,12 +11,14 @@ from workbench.distributed import lockstep
 from workbench.measure import paired
 from workbench.measure.candidate import Candidate
 from workbench.measure.correctness.checker import Checker
+from workbench.measure.correctness.summary import summarize
 from workbench.measure.failures import classify
 from workbench.measure.outcome import Outcome, Outcomes
 from workbench.measure.settings import Settings
 from workbench.measure.traced_pass import Traced, run_traced
 from workbench.measure.variant import CheckRule, Variant
 from workbench.measure.workload import Runner, Workload, phases_of
+from workbench.state import interrupts
 from workbench.state.tensor_store import TensorStore
 
 
@@ -38,8 +40,14 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
             try:
                 with lockstep.attempt("the eager run"):
                     workload.dry_run()
+                    if any(v.backend.compile is not None for v in variants if v.workload is workload):
+                        workload.mutations.guard_all()
+                        stack.callback(interrupts.deferred()(workload.mutations.undo_stray_writes))
                     checkers |= {
-                        rule: _checker(workload, rule, tensor_store) for rule in dict.fromkeys(rules)
+                        rule: Checker(
+                            Runner(workload, workload.compile(EAGER)), tensor_store, rule, settings.log
+                        )
+                        for rule in dict.fromkeys(rules)
                     }
             except Exception as error:
                 settings.log("".join(traceback.format_exception(error)))
@@ -52,6 +60,8 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
             if candidate.outcome.first_problem() is None:
                 stack.callback(candidate.leave)
                 candidate.prepare(checkers.get(candidate.variant.check))
+        if reference.is_whole_step and (checker := checkers.get(variants[0].check)) is not None:
+            candidates[variants[0].label].outcome.output_summary = summarize(checker, reference)
         if settings.is_timed:
             _time(candidates, settings)
         if reference.to_trace:
@@ -61,10 +71,6 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
 
 def _is_plain_eager(variant: Variant, workload: Workload) -> bool:
     return variant.workload is workload and variant.backend.compile is None and variant.context is None
-
-
-def _checker(workload: Workload, rule: CheckRule, tensor_store: TensorStore) -> Checker:
-    return Checker(Runner(workload, workload.compile(EAGER)), tensor_store, rule.rtol, rule.atol)
 
 
 def _time(candidates: Mapping[str, Candidate], settings: Settings) -> None:
@@ -81,6 +87,7 @@ def _time(candidates: Mapping[str, Candidate], settings: Settings) -> None:
     )
     for label, candidate in ready.items():
         candidate.take_times(rounds.times_us.get(label, {}), rounds.errors.get(label))
+    _find_late_writers([candidate for candidate in ready.values() if candidate.is_compiled])
     if lockstep.team() is not None:
         baseline.measure_own_work()
     correct_phases = {phase for phase, m in baseline.outcome.phases.items() if m.status == "ok"}
@@ -89,6 +96,14 @@ def _time(candidates: Mapping[str, Candidate], settings: Settings) -> None:
             # Fast and wrong is not faster: a ratio needs both sides to be right.
             if measurement.status == "ok" and phase in correct_phases:
                 measurement.ratio = rounds.ratio(label, label_of_baseline, phase)
+
+
+def _find_late_writers(compiled: Sequence[Candidate]) -> None:
+    """A backend may start to write to its inputs only after some calls. If it isn't clear which, all did."""
+    workloads = dict.fromkeys(candidate.variant.workload for candidate in compiled)
+    if lockstep.anyone("late writes", sum(workload.mutations.undo_stray_writes() for workload in workloads)):
+        for candidate in [each for each in compiled if each.writes_in_one_run()] or compiled:
+            candidate.mark_as_writing()
 
 
 def _trace(candidates: Mapping[str, Candidate], workload: Workload, settings: Settings) -> None:

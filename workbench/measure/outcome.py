@@ -21,6 +21,7 @@ class Measurement:
     error: str | None = None
     check: str | None = None
     max_error: float | None = None
+    relative_error: float | None = None
     median_us: float | None = None
     ratio: Ratio | None = None
     rounds: int | None = None
@@ -39,6 +40,10 @@ class Outcome:
     snapshot: dict[str, Any] | None = None
     without_cuda_graphs: bool = False
     """Whether the backend should have used CUDA graphs, and didn't."""
+    remark: str | None = None
+    """Describes a result that passed the check although it is far from eager's."""
+    output_summary: dict[str, Any] | None = None
+    """For the first variant of a whole step, what a diff needs to compare the results of two runs."""
     trace_error: str | None = None
     excerpts: Excerpts = field(default_factory=dict)
     rounds_us: Mapping[str, list[float]] = field(default_factory=dict)

@@ -21,7 +21,7 @@ from workbench.compat.inductor import provenance
 from workbench.compat.runtime import subclasses
 from workbench.compat.runtime.dispatch import plain_parts, unobserved
 from workbench.distributed import lockstep
-from workbench.dynamo.gradients import GradientSeeds
+from workbench.dynamo.gradients import GradientSeeds, dense_values
 from workbench.measure.compile_cache import CompileCache
 from workbench.measure.workload import Compiled, Context, Results, Runner
 from workbench.record.memory_history import PARAMETERS
@@ -44,11 +44,13 @@ class SubgraphWorkload:
         to_trace: Sequence[Subgraph] = (),
         *,
         with_history: bool = False,
+        equal_module: GraphModule | None = None,
     ) -> None:
+        """`equal_module` is compiled in place of the subgraph's own, so that its code is found in `cache`."""
         self.subgraph = subgraph = replay.subgraph
         self.title = subgraph.title
         self.to_trace, self.with_history = to_trace, with_history
-        self.module = subgraph.fx.module
+        self.module = equal_module or subgraph.fx.module
         if to_trace or with_history:
             self.module = provenance.annotate(graph_meta.copy_graph(self.module))
         self.ambient = subgraph.ambient
@@ -186,7 +188,7 @@ class _Execution:
         return leaves(self._outputs, "output", into_objects=False)
 
     def backward(self) -> Callable[[], object]:
-        roots = [self._outputs[index] for index in self._workload.subgraph.gradient_outputs]
+        roots = [dense_values(self._outputs[index]) for index in self._workload.subgraph.gradient_outputs]
         seeds, edges = self._workload.seeds.matching(roots), list(self._edges.values())
         return lambda: self._gradients.extend(torch.autograd.grad(roots, edges, seeds, allow_unused=True))
 

@@ -20,6 +20,7 @@ class Settings:
     """A close comparison gets this many times the usual time."""
     is_timed: bool = True
     """If it is false, the variants are only compiled, checked and measured for their peak memory."""
+    measures_peak: bool = True
     announce: Callable[[str], None] = lambda activity: None
     log: Callable[[str], None] = lambda text: None
     startup_s: dict[str, float] = field(default_factory=dict)

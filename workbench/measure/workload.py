@@ -15,6 +15,7 @@ from workbench.backends.backend import Backend
 from workbench.distributed.collective_guard import CollectiveGuard
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.split.subgraphs import Subgraph
+from workbench.state import interrupts
 from workbench.state.ambient import Ambient
 from workbench.state.mutations import MutationTracker
 from workbench.state.residents import Kinds
@@ -124,6 +125,7 @@ class Runner:
         seed: int | None = None,
     ) -> None:
         """Runs one forward pass and its backward pass. `around` encloses each of them, and nothing else."""
+        interrupts.check()
         self.phase = self._names[0]
         torch.compiler.cudagraph_mark_step_begin()
         try:

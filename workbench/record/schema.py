@@ -13,6 +13,19 @@ if TYPE_CHECKING:
 
 Status = Literal["ok", "mismatch", "failed", "oom", "unavailable", "skipped"]
 Severity = Literal["error", "warning", "info"]
+DYNAMIC_SIZES_ERROR = "it can't handle this graph's dynamic sizes"
+"""Starts the `error` of a backend that fails on a symbol such as ``s72``."""
+CHECKS = (
+    "unchecked",
+    "partial",
+    "far-from-eager",
+    "statistical",
+    "eager-only",
+    "rounding",
+    "elementwise",
+    "reference",
+)
+"""The values of the column `check`, weakest first."""
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "compile", "other")
 OBSERVED = "observed"
 """The backend under which `events`, `ops`, `steps` and `memory` hold the real job."""
@@ -46,14 +59,14 @@ _TABLES: dict[str, dict[str, str]] = {
     },
     "timings": {
         **_columns(_TEXT, "graph subgraph backend phase status error"),
-        **_columns(_NUMBER, "max_error median_us"),
+        **_columns(_NUMBER, "max_error relative_error median_us"),
         **_COMPARISON,
     },
     "totals": {
         **_columns(_TEXT, "backend status error basis"),
         **_columns(_NUMBER, "step_us parts_us"),
         **_COMPARISON,
-        **_columns(_NUMBER, "max_error predicted_peak_bytes prediction_error items_per_s"),
+        **_columns(_NUMBER, "max_error relative_error predicted_peak_bytes prediction_error items_per_s"),
     },
     "contrasts": {
         **_columns(_TEXT, "kind graph backend against phase status error"),

@@ -19,7 +19,7 @@ def write_repro(
     backend: str,
     blueprint: dict[str, Any],
     path: Path,
-    save_inputs: Callable[[str, Path], None] | None,
+    save_inputs: Callable[[str, str, Path], None] | None,
 ) -> Path:
     script = run.meta["backend_scripts"][backend]
     if "obstacle" in blueprint:
@@ -54,7 +54,7 @@ def write_repro(
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if save_inputs is not None:
-            save_inputs(subgraph["measured_as"], inputs_file)
+            save_inputs(subgraph["subgraph"], subgraph["measured_as"], inputs_file)
         path.write_text(text, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         raise WorkbenchError(f"Can't write {error.filename or path}: {error.strerror}") from error

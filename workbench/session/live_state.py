@@ -29,13 +29,20 @@ class LiveState:
         }
         tensor_store = TensorStore(memory_limit_bytes=0)
         weakref.finalize(self, tensor_store.close)
-        replays = results.partition.replays.values()
+        # Equal subgraphs share the inputs of the first, unless one went wrong on its own.
+        failed = (
+            s for s, outcomes in results.checked.items() if any(o.first_problem() for o in outcomes.values())
+        )
+        replays = [*results.partition.replays.values()]
+        replays += [
+            own for s in failed if (own := results.partition.with_inputs[s.fingerprint][s]) not in replays
+        ]
         self._inputs = {
             replay.subgraph.id: replay.inputs.offloaded(tensor_store, _COPIED_BYTES) for replay in replays
         }
 
-    def save_inputs(self, subgraph: str, path: Path) -> None:
-        snapshot = self._inputs.get(subgraph)
+    def save_inputs(self, subgraph: str, measured_as: str, path: Path) -> None:
+        snapshot = self._inputs.get(subgraph) or self._inputs.get(measured_as)
         if snapshot is None:
             raise WorkbenchError(
                 f"The inputs of {subgraph} weren't kept, because it wasn't selected for measuring."

@@ -16,16 +16,19 @@ from workbench.compat.runtime import job_hooks
 from workbench.distributed import lockstep
 from workbench.distributed.coordinator import Coordinator
 from workbench.dynamo.step import name_of
-from workbench.errors import OptionError, OtherRankError, WorkbenchError
+from workbench.errors import OptionError, OtherRankError, WorkbenchError, describe
 from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.options import Options
 from workbench.record import store
 from workbench.record.schema import OBSERVED, Finding
+from workbench.session.own_backend import OwnBackendCheck
 from workbench.session.results import Contrast, Results
 from workbench.session.session import Session
 from workbench.split.subgraphs import Replay
+from workbench.state import interrupts
 from workbench.state.ambient import Ambient
-from workbench.state.randomness import RandomState
+from workbench.state.exclusive import one_thread_at_a_time
+from workbench.state.randomness import generators_kept
 
 if TYPE_CHECKING:
     from workbench.session.run_recorder import Progress, RunRecorder
@@ -75,14 +78,16 @@ class Pipeline:
                 raise OptionError(f"profile takes no {name}: it measures one call. Use capture for a job.")
         self._session.start_budget()
         self._coordinator.purpose = self._options.name or name_of(fn)
-        with _outside_any_capture(), self._running(), self.recorder.recording(), self._coordinator.as_team():
-            self._coordinator.require_equal_options()
-            try:
-                self._session.capture_call(fn, args, kwargs)
-            finally:
-                self._store_captured()
-            with self._session.output_capture.diverted():
-                self._measure()
+        with self._running() as start_recording:
+            start_recording()
+            with _outside_any_capture(), self._coordinator.as_team():
+                self._coordinator.require_equal_options()
+                try:
+                    self._session.capture_call(fn, args, kwargs)
+                finally:
+                    self._store_captured()
+                with self._session.output_capture.diverted():
+                    self._measure()
 
     @contextlib.contextmanager
     def capture(self, on_window_end: Callable[[], None] | None = None) -> Iterator[None]:
@@ -101,13 +106,13 @@ class Pipeline:
             )
         self._coordinator.purpose = self._options.name
         session = self._session
-        with collectives.deferring_destroy() as keeping_the_group, self._running() as stack:
+        with collectives.deferring_destroy() as keeping_the_group, self._running() as start_recording:
             try:
                 try:
                     with keeping_the_group, session.watching(on_window_end):
                         yield
                 finally:
-                    stack.enter_context(self.recorder.recording())
+                    start_recording()
                 with _outside_any_capture(), self._coordinator.as_team(), session.output_capture.diverted():
                     session.start_budget()
                     self._store_observed()
@@ -122,14 +127,27 @@ class Pipeline:
                 raise
 
     @contextlib.contextmanager
-    def _running(self) -> Iterator[contextlib.ExitStack]:
+    def _running(self) -> Iterator[Callable[[], None]]:
+        """Gives a function that starts the recording. From then on, the workbench handles Ctrl-C."""
         with (
-            patches.scope(),
-            contextlib.closing(self._session),
-            self._coordinator.running(lambda error: self.recorder.note_stop(error)),
-            contextlib.ExitStack() as stack,
+            one_thread_at_a_time(),
+            interrupts.handling() as handle_interrupts,
+            interrupts.ExitStack() as cleanup,
         ):
-            yield stack
+            cleanup.enter_context(patches.scope())
+            cleanup.callback(self._session.close)
+            with (
+                self._coordinator.running(lambda error: self.recorder.note_stop(error)),
+                contextlib.ExitStack() as stack,
+            ):
+
+                def start_recording() -> None:
+                    handle_interrupts()
+                    with interrupts.deferred():
+                        stack.enter_context(self.recorder.recording())
+                        stack.enter_context(interrupts.surfacing())
+
+                yield start_recording
 
     def end_step(self) -> None:
         if self._session.watcher is None:
@@ -163,9 +181,13 @@ class Pipeline:
 
     def _measure(self) -> None:
         session, options = self._session, self._options
-        results = Results(
-            session.split(), list(session.backends), options, replays_graphs=session.step is None
-        )
+        try:
+            partition = session.split()
+        except Exception as error:
+            if isinstance(error, WorkbenchError) or callable(options.split):
+                raise
+            raise WorkbenchError(f"The workbench couldn't split the graphs: {describe(error)}") from error
+        results = Results(partition, list(session.backends), options, replays_graphs=session.step is None)
         self.recorder.add_findings(session.backend_remarks())
         self.recorder.add_split(results, session.settings.startup_s)
         jobs = self._jobs(results) if session.backends else []
@@ -187,12 +209,23 @@ class Pipeline:
         session, options, partition = self._session, self._options, results.partition
 
         def compare_subgraph(replay: Replay, is_whole: bool) -> None:
-            if lockstep.anyone("a comparison", replay.subgraph.fingerprint not in results.by_fingerprint):
-                self.recorder.add_compared(session.compare_subgraph(replay, is_whole=is_whole))
+            subgraph = replay.subgraph
+            if lockstep.anyone("a comparison", subgraph.fingerprint not in results.by_fingerprint):
+                with self._containing(subgraph.title, results, subgraph.graph):
+                    self.recorder.add_compared(session.compare_subgraph(replay, is_whole=is_whole))
 
-        def contrast(measure: Callable[[], Iterator[Contrast]]) -> None:
-            for found in measure():
-                self.recorder.add_contrast(found)
+        def compare_step() -> None:
+            with self._containing("the whole step", results):
+                self.recorder.add_compared(session.compare_step())
+
+        def contrast(name: str, measure: Callable[[], Iterator[Contrast]]) -> None:
+            with self._containing(f"the contrast {name}", results):
+                for found in measure():
+                    self.recorder.add_contrast(found)
+
+        def note(check: Callable[[], list[Finding]]) -> None:
+            with self._containing("your own backend", results):
+                self.recorder.add_findings(check())
 
         parts: list[tuple[str, Job]] = [
             (partition.keys[replay.subgraph], functools.partial(compare_subgraph, replay, False))
@@ -204,21 +237,45 @@ class Pipeline:
                 job = functools.partial(compare_subgraph, replay, True)
                 whole.append((f"whole {partition.keys[replay.subgraph]}", job))
         elif options.end_to_end:
-            whole.append(("step", lambda: self.recorder.add_compared(session.compare_step())))
+            whole.append(("step", compare_step))
         # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
         # Under a budget it goes last, because it alone could use the budget up.
         jobs = whole + parts if options.budget_s is None else parts + whole
+        jobs += [(name, functools.partial(note, check)) for name, check in OwnBackendCheck(session).wanted()]
         return jobs + [
-            (name, functools.partial(contrast, job)) for name, job in contrasts.wanted(session, results)
+            (name, functools.partial(contrast, name, job)) for name, job in contrasts.wanted(session, results)
         ]
+
+    @contextlib.contextmanager
+    def _containing(self, part: str, results: Results, graph: str | None = None) -> Iterator[None]:
+        """Turns a failure of the workbench's own into a finding. A backend's failures never get this far."""
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except Exception as error:
+            interrupts.check()
+            message = f"The workbench couldn't measure {part}: {describe(error)}"
+            if lockstep.team() is not None:  # The other ranks have gone on.
+                raise WorkbenchError(message) from error
+            assert self._session.captured is not None
+            self._session.output_capture.add("".join(traceback.format_exception(error)))
+            graphs = self._session.captured.capture.graphs
+            where = next(((g.source.file, g.source.line) for g in graphs if g.id == graph), ())
+            fix = "The traceback is in log.txt, in the run's folder."
+            self.recorder.add_findings([Finding("replay-failed", "error", message, fix, *where)])
+            results.pending_reason = "the workbench couldn't measure it"
 
 
 @contextlib.contextmanager
 def _outside_any_capture() -> Iterator[None]:
     """Hides our own calls from a `capture` around us, and leaves generators and modes as they were."""
-    random_state = RandomState()
-    try:
-        with callbacks.unrouted(), job_hooks.suspended(), Ambient.current().applied():
-            yield
-    finally:
-        random_state.restore()
+    with interrupts.ExitStack() as stack:
+        for context in (
+            generators_kept(),
+            callbacks.unrouted(),
+            job_hooks.suspended(),
+            Ambient.current().applied(),
+        ):
+            stack.enter_context(context)
+        yield

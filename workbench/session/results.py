@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from workbench.measure.outcome import Measurement, Outcomes
@@ -25,6 +25,8 @@ class Compared:
     timelines: Timelines | None = None
     node_costs: NodeCosts | None = None
     findings: Sequence[Finding] = ()
+    equals: Mapping[Subgraph, Outcomes] = field(default_factory=dict)
+    """The checks of the subgraphs that are equal to this one, and share its times."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Results:
     replays_graphs: bool
     """Whether the totals come from the unsplit graphs, as under `capture`, or from the user's function."""
     by_fingerprint: dict[str, Outcomes] = field(default_factory=dict)
+    checked: dict[Subgraph, Outcomes] = field(default_factory=dict)
+    """The outcomes on each subgraph's own inputs. Only one of equal subgraphs has times."""
     step: Outcomes | None = None
     contrasts: list[Contrast] = field(default_factory=list)
     timelines: list[Timelines] = field(default_factory=list)
@@ -61,6 +65,7 @@ class Results:
             self.step = compared.outcomes
         else:
             self.by_fingerprint[compared.subgraph.fingerprint] = compared.outcomes
+            self.checked.update({compared.subgraph: compared.outcomes, **compared.equals})
             if compared.node_costs is not None:
                 self.node_costs[compared.subgraph.fingerprint] = compared.node_costs
         if compared.timelines is not None:

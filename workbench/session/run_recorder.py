@@ -42,6 +42,7 @@ from workbench.session.tables.findings import result_findings
 from workbench.session.tables.ranks import rank_table
 from workbench.session.tables.traces import store_traces
 from workbench.split.subgraphs import Subgraph
+from workbench.state import interrupts
 from workbench.state.output_capture import OutputCapture
 from workbench.watch import profiled_steps
 from workbench.watch.findings import job_findings, step_end
@@ -122,8 +123,10 @@ class RunRecorder:
 
     def announce(self, activity: str) -> None:
         """Is stored before the work starts, so that the run names a backend that kills the process."""
+        interrupts.check()
         if self._writer is not None:
-            self._writer.append_meta(activity=activity)
+            with interrupts.deferred():
+                self._writer.append_meta(activity=activity)
         self._progress.show(activity, *self._position)
 
     def count(self, done: int, total: int) -> None:
@@ -132,6 +135,7 @@ class RunRecorder:
     def add_findings(self, found: Iterable[Finding]) -> None:
         self._findings += found
 
+    @interrupts.deferred()
     def add_observed(self, job: Observation, description: str) -> None:
         """Stores the real steps before anything is replayed, so that they survive whatever a replay does."""
         writer = self._open(job.name, description, job.device)
@@ -148,6 +152,7 @@ class RunRecorder:
         }
         self._write(tables)
 
+    @interrupts.deferred()
     def add_captured(self, captured: Captured) -> None:
         if self._writer is None:
             self._open(captured.name, captured.description, captured.device)
@@ -162,6 +167,7 @@ class RunRecorder:
         tables.update(graphs.capture_tables(captured.capture))
         self._write({**tables, "findings": schema.findings_table(findings.derive(tables, self._findings))})
 
+    @interrupts.deferred()
     def add_split(self, results: Results, startup_s: Mapping[str, float]) -> None:
         """`results` is still empty. The comparisons fill `startup_s` as they start each backend."""
         assert self._writer is not None
@@ -180,13 +186,17 @@ class RunRecorder:
             {**tables, "sources": sources_table(self._tables, self._quoted), **self._derived_tables(results)}
         )
 
+    @interrupts.deferred()
     def add_compared(self, compared: Compared) -> None:
         writer, results, outcomes = self._writer, self._results, compared.outcomes
         assert writer is not None and results is not None
         results.add(compared)
         self._findings += compared.findings
-        is_news = self._has_new_kind(outcomes)
+        is_news = sum(map(self._has_new_kind, [outcomes, *compared.equals.values()]))
         if compared.subgraph is None:
+            writer.meta["output_summary"] = next(
+                (outcome.output_summary for outcome in outcomes.values()), None
+            )
             self._write(self._derived_tables(results))
             return
         fingerprint = compared.subgraph.fingerprint
@@ -204,6 +214,7 @@ class RunRecorder:
         if is_news or completes_a_sum:
             self._write(self._derived_tables(results))
 
+    @interrupts.deferred()
     def add_contrast(self, contrast: Contrast) -> None:
         assert self._writer is not None and self._results is not None
         self._results.contrasts.append(contrast)
@@ -263,6 +274,7 @@ class RunRecorder:
     def _table(self, name: str) -> pd.DataFrame:
         return self._tables[name] if name in self._tables else schema.make_table(name)
 
+    @interrupts.deferred()
     def note_stop(self, error: BaseException) -> None:
         is_interrupt = isinstance(error, KeyboardInterrupt)
         meta: dict[str, object] = {
@@ -275,8 +287,8 @@ class RunRecorder:
                 "stopped_by": f"{units.ranks_named(error.ranks)} {error.why}",
                 "lost": {"ranks": error.ranks, "why": error.why},
             }
-            if self._writer is None:  # Nothing was captured, but a run must say which rank was lost.
-                self._open(self._coordinator.purpose or "capture", "unknown", torch.device("cpu"))
+        if self._writer is None and (is_interrupt or "lost" in meta):  # Nothing has been captured yet.
+            self._open(self._coordinator.purpose or "capture", "unknown", torch.device("cpu"))
         if self._writer is not None:
             self._writer.update(**meta)
 
@@ -312,6 +324,17 @@ class RunRecorder:
     def _finish(self, **meta: object) -> None:
         if (writer := self._writer) is None:
             return
+        self._write_the_rest(writer, meta)
+        if meta.get("status") == "complete":
+            self._coordinator.join_parts(self._store, writer)
+        if self.recorded is not None and self._results is not None and self._backends:
+            # If the disk has no room for it, the run is still whole.
+            with contextlib.suppress(WorkbenchError):
+                live_state = LiveState(self._results, self._backends)
+                self.recorded = dataclasses.replace(self.recorded, live_state=live_state)
+
+    @interrupts.deferred()
+    def _write_the_rest(self, writer: RunWriter, meta: Mapping[str, object]) -> None:
         real_trace = profiled_steps.chrome_trace(self._profiled_steps) if self._profiled_steps else None
         events = store_traces(self._results, real_trace, writer)
         if self._results is not None:
@@ -321,11 +344,3 @@ class RunRecorder:
         writer.write_log(self._output_capture.text())
         writer.finish(duration_s=time.perf_counter() - self._start_s, **meta)
         self.recorded = RecordedRun(self._store / writer.id, writer.meta.get("rank_id"))
-        if meta.get("status") == "complete":
-            self._coordinator.join_parts(self._store, writer)
-        if self._results is not None and self._backends:
-            # If the disk has no room for it, the run is still whole.
-            with contextlib.suppress(WorkbenchError):
-                self.recorded = dataclasses.replace(
-                    self.recorded, live_state=LiveState(self._results, self._backends)
-                )

@@ -44,6 +44,7 @@ from workbench.measure.whole_step import StepWorkload
 from workbench.measure.workload import Workload
 from workbench.options import Options
 from workbench.record.schema import Finding
+from workbench.session.equal_subgraphs import check_equals
 from workbench.session.memory_profile import MemoryProfiler
 from workbench.session.results import Compared
 from workbench.split.partition import Partition, partition
@@ -197,7 +198,11 @@ class Session:
             self.settings.announce("splitting graphs")
             backward = self.options.backward if self.step is None else None
             self._partition = partition(
-                self.captured.capture, self.options, self._tensor_store, backward=backward
+                self.captured.capture,
+                self.options,
+                self._tensor_store,
+                backward=backward,
+                checks_equals=any(backend.compile for backend in self.backends.values()),
             )
         return self._partition
 
@@ -250,7 +255,13 @@ class Session:
                 "costs", key in split.replays and _any_ran(outcomes)
             )
             costs = self._memory.node_costs(workload, findings) if has_costs else None
-        return Compared(workload.subgraph, outcomes, timelines, costs, findings)
+        first, module = workload.subgraph, workload.module
+        del workload  # Its inputs may be large.
+        others = {split.keys[s]: each for s, each in split.with_inputs[key].items() if s is not first}
+        equals = check_equals(
+            others, module, outcomes, self.backends, self.check, self._compile_cache, self.settings
+        )
+        return Compared(first, outcomes, timelines, costs, findings, equals)
 
     def compare_step(self) -> Compared:
         backends = self.backends

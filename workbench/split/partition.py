@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from workbench.distributed import lockstep
 from workbench.dynamo.captured import Capture, CapturedGraph
+from workbench.errors import WorkbenchError, describe
 from workbench.options import Options
 from workbench.record.schema import Finding
 from workbench.split.fx_subgraph import FxSubgraph, uncut, with_floats_fixed
@@ -27,6 +28,8 @@ class Partition:
     selected: set[Subgraph] = field(default_factory=set)
     replays: dict[str, Replay] = field(default_factory=dict)
     """One replay for each fingerprint among the selected subgraphs."""
+    with_inputs: dict[str, dict[Subgraph, Replay]] = field(default_factory=dict)
+    """By fingerprint, all the subgraphs and unsplit graphs that have their own inputs, to be checked on."""
     unsplit: list[Replay] = field(default_factory=list)
     """One replay of each whole graph for each set of shapes."""
     subgraphs_of: dict[Subgraph, list[Subgraph]] = field(default_factory=dict)
@@ -64,7 +67,12 @@ class Partition:
 
 
 def partition(
-    capture: Capture, options: Options, tensor_store: TensorStore, *, backward: bool | None
+    capture: Capture,
+    options: Options,
+    tensor_store: TensorStore,
+    *,
+    backward: bool | None,
+    checks_equals: bool = False,
 ) -> Partition:
     """Splits every graph. `backward` overrides what was recorded of the backward pass, unless it is None."""
     result = Partition()
@@ -84,18 +92,22 @@ def partition(
     result.selected = _matching(result.subgraphs, options.only, result.findings)
     for position, team in lockstep.schedule("the graphs", keys):
         split = split_graphs[position]
-        wanted: dict[str, Subgraph] = {}
-        for subgraph in split.subgraphs:
-            if subgraph in result.selected and subgraph.fingerprint not in result.replays:
-                wanted.setdefault(subgraph.fingerprint, subgraph)
+        wanted = [subgraph for subgraph in split.subgraphs if subgraph in result.selected]
+        if not checks_equals:
+            firsts = {s.fingerprint: s for s in reversed(wanted) if s.fingerprint not in result.replays}
+            wanted = list(reversed(firsts.values()))
         with team:
-            result.replays.update(
-                split.replays(list(wanted.values()), tensor_store, without_inputs=not options.backends)
-            )
+            replays = split.replays(wanted, tensor_store, without_inputs=not options.backends)
+        for subgraph, replay in replays.items():
+            result.replays.setdefault(subgraph.fingerprint, replay)
+            result.with_inputs.setdefault(subgraph.fingerprint, {})[subgraph] = replay
     for key, split in zip(keys, split_graphs, strict=True):
         for name, subgraph in [("whole", split.unsplit), *enumerate(split.subgraphs)]:
             result.keys[subgraph] = f"{key} {name} {bool(subgraph.gradient_outputs)}"
         result.unsplit.append(Replay(split.unsplit, split.use.inputs, 0.0))
+        result.with_inputs.setdefault(split.unsplit.fingerprint, {}).setdefault(
+            split.unsplit, result.unsplit[-1]
+        )
         result.work[split.unsplit] = split.use.work
         result.subgraphs_of[split.unsplit] = split.subgraphs
     return result
@@ -143,19 +155,27 @@ def _split_graphs(
     for use in graph.uses:
         if use.floats not in splits:
             module = with_floats_fixed(without_waits(graph.module), use.floats)
-            fx_subgraphs = split_graph(
-                module, options.split, name=name, grad_enabled=use.ambient.grad_enabled
-            )
+            try:
+                fx_subgraphs = split_graph(
+                    module, options.split, name=name, grad_enabled=use.ambient.grad_enabled
+                )
+            except Exception as error:
+                if isinstance(error, WorkbenchError) or callable(options.split):
+                    raise
+                findings.append(_split_failed(graph, f"cutting it failed: {describe(error)}"))
+                fx_subgraphs = [uncut(module, name, "the whole graph: cutting it failed")]
             splits[use.floats] = uncut(module, name, "the whole graph"), fx_subgraphs
         whole, fx_subgraphs = splits[use.floats]
         first_number = sum(len(split.subgraphs) for split in split_graphs)
         split = SplitGraph(graph.id, use, whole, fx_subgraphs, first_number, backward)
         if split.error is not None and lockstep.anyone("the graph as a whole", len(fx_subgraphs) > 1):
-            message = f"{graph.id} wasn't split, because its subgraphs failed to run: {split.error}"
-            findings.append(
-                Finding("split-failed", "warning", message, None, graph.source.file, graph.source.line)
-            )
+            findings.append(_split_failed(graph, f"its subgraphs failed to run: {split.error}"))
             left_whole = dataclasses.replace(whole, reason="the whole graph: its subgraphs failed to run")
             split = SplitGraph(graph.id, use, whole, [left_whole], first_number, backward)
         split_graphs.append(split)
         yield split
+
+
+def _split_failed(graph: CapturedGraph, why: str) -> Finding:
+    message = f"{graph.id} wasn't split, because {why}"
+    return Finding("split-failed", "warning", message, None, graph.source.file, graph.source.line)

@@ -56,7 +56,7 @@ class Subgraph:
 
 @dataclass(frozen=True, eq=False)
 class Replay:
-    """A subgraph and its inputs. It is measured for all the subgraphs with its fingerprint."""
+    """A subgraph and its inputs. The first of equal ones is timed for all of them."""
 
     subgraph: Subgraph
     inputs: Snapshot
@@ -123,8 +123,8 @@ class SplitGraph:
 
     def replays(
         self, wanted: Sequence[Subgraph], tensor_store: TensorStore, *, without_inputs: bool = False
-    ) -> dict[str, Replay]:
-        """Gives a replay of each of `wanted`, by fingerprint.
+    ) -> dict[Subgraph, Replay]:
+        """Gives a replay of each of `wanted`.
 
         With `without_inputs`, the replays are only listed and never run, so their own inputs aren't saved.
         """
@@ -133,7 +133,7 @@ class SplitGraph:
             or not lockstep.anyone("the inputs of the subgraphs", wanted)
             or self.error is not None
         ):
-            return {subgraph.fingerprint: Replay(subgraph, self.use.inputs, 0.0) for subgraph in wanted}
+            return {subgraph: Replay(subgraph, self.use.inputs, 0.0) for subgraph in wanted}
         by_fx = {subgraph.fx: subgraph for subgraph in wanted}
         found = {}
 
@@ -147,7 +147,7 @@ class SplitGraph:
             )
             start = settled_time_s()
             outputs = _finished(fx, inputs)
-            found[by_fx[fx].fingerprint] = Replay(by_fx[fx], snapshot, settled_time_s() - start)
+            found[by_fx[fx]] = Replay(by_fx[fx], snapshot, settled_time_s() - start)
             return outputs
 
         with self._undoing_writes() as (inputs, mutations):

@@ -23,6 +23,7 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "deterministic": (torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode),
+    "anomaly_detection": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "flash_attention": (_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
     "efficient_attention": (_cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp),
     "math_attention": (_cuda.math_sdp_enabled, _cuda.enable_math_sdp),

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, UntypedStorage
 
+from workbench.compat.runtime.dispatch import has_strided_data
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -33,3 +35,7 @@ class Layout:
         """Makes a tensor on `storage`. Autograd doesn't see it as a view, so it has its own version."""
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
         return tensor.set_(storage, self.offset, self.shape, self.strides)
+
+
+def place_of(tensor: Tensor) -> tuple[UntypedStorage, Layout] | None:
+    return (tensor.untyped_storage(), Layout.of(tensor)) if has_strided_data(tensor) else None

@@ -19,13 +19,12 @@ from torch import Tensor, UntypedStorage
 
 from workbench.compat.distributed.collectives import GlooCopies
 from workbench.compat.runtime import autograd
-from workbench.compat.runtime.dispatch import OperatorObserver, has_strided_data, plain_parts
-from workbench.state.layout import Layout
+from workbench.compat.runtime.dispatch import OperatorObserver, is_sparse, plain_parts, refill_sparse
+from workbench.state.layout import Layout, place_of
 from workbench.state.randomness import RandomState
 from workbench.state.tensor_store import StoredBytes, TensorStore, bytes_of
 
-# Small tensors are copied even if eager only reads them. That catches writes that no operator schema
-# declares, and writes by a faulty backend.
+# Small tensors are copied even if eager only reads them. That catches writes that no schema declares.
 _GUARDED_BYTES = 16 * 2**20
 _GUARDED_PARAMETER_BYTES = 256 * 2**10
 
@@ -37,6 +36,11 @@ class _Memory:
     span_bytes: tuple[int, int]
     copy: StoredBytes | None = None
     written: bool = False
+    span_copy: StoredBytes | None = None
+    """A copy of `span_bytes`, for memory that has no `copy` and that only a faulty backend would write to."""
+
+    def span(self) -> Tensor:
+        return bytes_of(self.storage)[slice(*self.span_bytes)]
 
 
 class _Seen:
@@ -47,22 +51,23 @@ class _Seen:
         self.version = autograd.version_of(tensor)
         self.requires_grad = tensor.requires_grad
         self.had_history = not tensor.is_leaf
-        self.place = _place(tensor)
+        self.place = place_of(tensor)
+        self.gradient = None if self.had_history else tensor.grad
+        self.sparse_copy: Tensor | None = None
+        """A write to a sparse tensor may replace its indices and values, and so not show in its memory."""
 
     def has_changed(self) -> bool:
-        now = autograd.version_of(self.tensor), self.tensor.requires_grad, _place(self.tensor)
-        return now != (self.version, self.requires_grad, self.place)
+        now = autograd.version_of(self.tensor), self.tensor.requires_grad, place_of(self.tensor)
+        return self.sparse_copy is not None or now != (self.version, self.requires_grad, self.place)
 
     def restore(self) -> None:
-        if self.place is not None and _place(self.tensor) != self.place:
+        if self.sparse_copy is not None:
+            refill_sparse(self.tensor, self.sparse_copy)
+        if self.place is not None and place_of(self.tensor) != self.place:
             self.tensor.data = self.place[1].over(self.place[0])
         if self.tensor.requires_grad != self.requires_grad:
             self.tensor.detach_().requires_grad_(self.requires_grad)
         autograd.rewind_version(self.tensor, self.version)
-
-
-def _place(tensor: Tensor) -> tuple[UntypedStorage, Layout] | None:
-    return (tensor.untyped_storage(), Layout.of(tensor)) if has_strided_data(tensor) else None
 
 
 class MutationTracker(OperatorObserver):
@@ -111,7 +116,10 @@ class MutationTracker(OperatorObserver):
         self._newest = None
         for tensor in read:
             self.note(tensor)
-        for part in (part for tensor in written for part in plain_parts(tensor)):
+        for seen in (self._seen.get(id(tensor)) for tensor in written if is_sparse(tensor)):
+            if seen is not None and seen.sparse_copy is None:
+                seen.sparse_copy = seen.tensor.detach().clone()
+        for part in (part for tensor in written if not is_sparse(tensor) for part in plain_parts(tensor)):
             if (memory := self._memory.get(id(part.untyped_storage()))) is not None:
                 memory.copy = memory.copy or self._tensor_store.keep(bytes_of(memory.storage))
                 memory.written = True
@@ -167,7 +175,13 @@ class MutationTracker(OperatorObserver):
 
     def _unexpected_writes(self) -> list[_Memory]:
         guarded = (memory for memory in self._memory.values() if not memory.written)
-        return [m for m in guarded if m.copy is not None and not m.copy.equals(m.storage)]
+        return [m for m in guarded if m.copy is not None and not m.copy.equals(bytes_of(m.storage))]
+
+    def guard_all(self) -> None:
+        """Copies all that the code reads, so that `undo_stray_writes` covers tensors of any size."""
+        for memory in self._memory.values():
+            if memory.copy is None and memory.span_copy is None and memory.storage.nbytes():
+                memory.span_copy = self._tensor_store.keep(memory.span(), on_disk=True)
 
     def restore(self) -> None:
         """Undoes the changes that the dry run showed."""
@@ -184,6 +198,11 @@ class MutationTracker(OperatorObserver):
         for memory in strays:
             assert memory.copy is not None
             memory.copy.copy_into(memory.storage)
+        for memory in self._memory.values():
+            is_allocated = memory.storage.nbytes() >= memory.span_bytes[1]  # FSDP frees what it has gathered.
+            if memory.span_copy is not None and is_allocated and not memory.span_copy.equals(memory.span()):
+                memory.span_copy.write_to(memory.span())
+                strays.append(memory)
         for seen in self._seen.values():
             seen.restore()
         return bool(strays)
@@ -197,6 +216,10 @@ class MutationTracker(OperatorObserver):
     def existing_tensors(self) -> list[Tensor]:
         return [seen.tensor for seen in self._seen.values()]
 
+    def first_gradient_of(self, tensor: Tensor) -> Tensor | None:
+        """The `.grad` that an existing tensor had when it was first read."""
+        return self._seen[id(tensor)].gradient if id(tensor) in self._seen else None
+
     def tensors_with_history(self) -> list[Tensor]:
         return [seen.tensor for seen in self._seen.values() if seen.had_history]
 
@@ -204,7 +227,8 @@ class MutationTracker(OperatorObserver):
         """Yields the current contents of everything that the code writes to, always in the same order."""
         for memory in self._memory.values():
             if memory.written:
-                yield bytes_of(memory.storage)[slice(*memory.span_bytes)].view(memory.dtype)
+                yield memory.span().view(memory.dtype)
+        yield from (seen.tensor for seen in self._changing if seen.sparse_copy is not None)
 
     def device(self) -> torch.device:
         """Where the work happens: the busiest accelerator, else the CPU."""

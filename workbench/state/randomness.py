@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -37,3 +39,13 @@ class RandomState:
     def reseed(self, seed: int) -> None:
         for generator in self._torch:
             generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def generators_kept() -> Iterator[None]:
+    """Even an import can draw random numbers."""
+    state = RandomState()
+    try:
+        yield
+    finally:
+        state.restore()

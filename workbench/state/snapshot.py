@@ -43,7 +43,7 @@ class _Wrapper:
 
 @dataclass(frozen=True, eq=False)
 class _Opaque:
-    """A sparse or nested tensor, which is replayed as a clone."""
+    """A sparse, nested or lazily negated tensor, which is replayed as a clone."""
 
     tensor: Tensor
     requires_grad: bool
@@ -81,7 +81,7 @@ class Snapshot:
             parts, wrap = subclasses.unwrap(tensor)
             inner = [self._slot(part, outer, tensor_store, borrow, positions) for part in parts]
             return _Wrapper(inner, wrap, requires_grad, is_leaf)
-        if not has_strided_data(tensor):
+        if not has_strided_data(tensor) or tensor.is_neg():
             return _Opaque(tensor.detach() if borrow(outer) else tensor.detach().clone(), requires_grad)
         storage = tensor.untyped_storage()
         if id(storage) not in positions:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO
+from io import BufferedRandom
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -28,14 +28,14 @@ class TensorStore:
     def __init__(self, memory_limit_bytes: int = MEMORY_LIMIT_BYTES) -> None:
         self._free_bytes = memory_limit_bytes
         self.bytes_on_disk = 0
-        self._file: IO[bytes] | None = None
+        self._file: BufferedRandom | None = None
 
     def has_memory_for(self, size_bytes: int) -> bool:
         return size_bytes <= self._free_bytes
 
-    def keep(self, data: Tensor) -> StoredBytes:
+    def keep(self, data: Tensor, *, on_disk: bool = False) -> StoredBytes:
         """Copies a one-dimensional uint8 tensor."""
-        if self.has_memory_for(data.numel()):
+        if not data.numel() or (not on_disk and self.has_memory_for(data.numel())):
             self._free_bytes -= data.numel()
             return StoredBytes(data.numel(), data.device, data.clone())
         try:
@@ -50,7 +50,7 @@ class TensorStore:
         except OSError as error:
             raise WorkbenchError(
                 f"Can't save tensors in {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a disk with room for about twice the model's size."
+                "Set TMPDIR to a disk with room for about three times the model's size."
             ) from error
         return StoredBytes(data.numel(), data.device, (self._file, offset))
 
@@ -63,28 +63,33 @@ class TensorStore:
 class StoredBytes:
     size_bytes: int
     device: torch.device
-    _place: Tensor | tuple[IO[bytes], int]
+    _place: Tensor | tuple[BufferedRandom, int]
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """The caller must not write to the result."""
+        if isinstance(self._place, Tensor):
+            return self._place[start:stop]
+        file, offset = self._place
+        content = bytearray(min(stop, self.size_bytes) - start)
+        file.seek(offset + start)
+        file.readinto(content)
+        return torch.frombuffer(content, dtype=torch.uint8).to(self.device)
 
     def chunks(self) -> Iterator[tuple[int, Tensor]]:
         """The bytes in order, a few megabytes at a time, each part with its offset."""
         for start in range(0, self.size_bytes, _CHUNK_BYTES):
-            if isinstance(self._place, Tensor):
-                yield start, self._place[start : start + _CHUNK_BYTES]
-            else:
-                file, offset = self._place
-                file.seek(offset + start)
-                content = bytearray(file.read(min(_CHUNK_BYTES, self.size_bytes - start)))
-                yield start, torch.frombuffer(content, dtype=torch.uint8).to(self.device)
+            yield start, self.read(start, start + _CHUNK_BYTES)
 
     def copy_into(self, storage: UntypedStorage) -> None:
         if storage.nbytes() < self.size_bytes:
             storage.resize_(self.size_bytes)
-        target = bytes_of(storage)
+        self.write_to(bytes_of(storage))
+
+    def write_to(self, target: Tensor) -> None:
         for start, chunk in self.chunks():
             target[start : start + chunk.numel()].copy_(chunk)
 
-    def equals(self, storage: UntypedStorage) -> bool:
-        actual = bytes_of(storage)
+    def equals(self, actual: Tensor) -> bool:
         return all(torch.equal(actual[at : at + chunk.numel()], chunk) for at, chunk in self.chunks())
 
     def load(self) -> UntypedStorage:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import gc
 import itertools
+import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +15,14 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from workbench import units
 from workbench.compat.distributed import parallel
 from workbench.compat.runtime.dispatch import plain_parts
 from workbench.errors import WorkbenchError
+from workbench.record.schema import Finding
+from workbench.state import interrupts, saved
 from workbench.state.mutations import MutationTracker
-from workbench.state.objects import ObjectState
+from workbench.state.reachable import ReachableState, takes_settings
 from workbench.state.residents import Kinds, kinds_of
 from workbench.state.tensor_store import TensorStore
 
@@ -26,11 +30,11 @@ _T = TypeVar("_T")
 
 
 class UserState:
-    """Tensors, `.grad`, generators, and the Python state of the arguments, modules and optimizers."""
+    """The tensors that a call writes to, `.grad`, the generators, and all Python state that `roots` reach."""
 
     def __init__(
         self,
-        roots: object,
+        roots: Mapping[str, object],
         tensor_store: TensorStore,
         admit: Callable[[torch.nn.Module], None] = lambda wrapper: None,
         with_gradients: list[Tensor] | None = None,
@@ -45,13 +49,16 @@ class UserState:
         self._modules: dict[int, torch.nn.Module] = {}
         self.has_unsettled_buckets = False
         self._wrappers: list[torch.nn.Module] = []
-        self._objects = ObjectState(self._include_wrapper)
-        self._objects.include(roots)
-        self._optimizers = ObjectState()
+        self._thread = threading.get_ident()
+        self._objects = ReachableState(self._include_wrapper)
+        for name, root in roots.items():
+            self._objects.include(root, name)
         self._stepped: dict[int, torch.optim.Optimizer] = {}
         self._unused_optimizers: list[torch.optim.Optimizer] = []
-        # A step may drop a `.grad` before any operator has touched its tensor, so all are noted up front.
-        leaves = live_leaves() if with_gradients is None else with_gradients
+        # A step may drop a `.grad` before any operator has touched its tensor, and may reach that tensor
+        # through a library's globals. So all leaves' gradients are noted, unless gc.freeze() hides them.
+        leaves = [*(live_leaves() if with_gradients is None else with_gradients), *self._objects.tensors]
+        self._known_leaves = {id(leaf): leaf for leaf in leaves}
         self._grads = {id(t): (t, t.grad) for t in leaves if t.grad is not None}
 
     @contextlib.contextmanager
@@ -72,7 +79,6 @@ class UserState:
             finally:
                 self._settle()
                 self._objects.note_changes()
-                self._optimizers.note_changes()
 
     def _include_wrapper(self, module: torch.nn.Module) -> None:
         if parallel.is_wrapper(module):
@@ -93,7 +99,9 @@ class UserState:
             parallel.recover(wrapper)
 
     def _include_optimizer(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        self._optimizers.include(optimizer)
+        if threading.get_ident() != self._thread:
+            return
+        self._objects.include(optimizer, "the optimizer")
         self._stepped[id(optimizer)] = optimizer
         if not optimizer.state:
             self._unused_optimizers.append(optimizer)
@@ -105,7 +113,9 @@ class UserState:
         return any(optimizer.state for optimizer in self._unused_optimizers)
 
     def _include_module(self, module: torch.nn.Module, args: Any) -> None:
-        if id(module) in self._modules:
+        if torch.compiler.is_dynamo_compiling():  # Even in eager, torch.cond and the like trace their bodies.
+            return
+        if id(module) in self._modules or threading.get_ident() != self._thread:
             return
         if any(torch.nn.parameter.is_lazy(parameter) for parameter in module.parameters(recurse=False)):
             raise WorkbenchError(
@@ -113,7 +123,7 @@ class UserState:
                 "Call the model once before you profile it."
             )
         self._modules[id(module)] = module
-        self._objects.include(module)
+        self._objects.include(module, type(module).__name__)
 
     def outermost_modules(self) -> list[torch.nn.Module]:
         """Lists the modules that the step calls and that aren't inside another one, in calling order."""
@@ -137,25 +147,49 @@ class UserState:
         tensors = {id(tensor): tensor for tensor in (*self.mutations.existing_tensors(), *shards)}
         return [t for t in tensors.values() if t.is_leaf and t.requires_grad]
 
-    def restore(self, *, optimizers: bool = True) -> None:
+    def restore(self) -> None:
         self._settle()
-        self._objects.restore()
-        if optimizers:
-            self._optimizers.restore()
         self.mutations.restore()
         for leaf in self.leaves():
-            leaf.grad = None
+            leaf.grad = None if id(leaf) in self._known_leaves else self.mutations.first_gradient_of(leaf)
+        self._objects.restore()
         for tensor, grad in self._grads.values():
             if tensor.grad is not grad:
                 tensor.grad = grad
 
+    def restore_all_but_optimizers(self) -> None:
+        """The optimizers keep the state that their first step has made."""
+        held = [(vars(o), o.state, *o.state.values(), *o.param_groups) for o in self._stepped.values()]
+        started = [
+            saved.container(container)
+            for containers in held
+            for container in containers
+            if isinstance(container, dict)
+        ]
+        self.restore()
+        for each in filter(None, started):
+            each.put_back()
+
     def restore_thoroughly(self) -> None:
         """Like `restore`, but also undoes changes that the dry run didn't show."""
-        self._settle()
-        self._objects.note_changes()
-        self._optimizers.note_changes()
-        self.mutations.undo_stray_writes()
-        self.restore()
+        with interrupts.deferred():
+            self._settle()
+            self.mutations.undo_stray_writes()
+            self.restore()
+            self._objects.note_changes()
+            self._objects.restore()
+
+    def lost_changes(self) -> list[str]:
+        return self._objects.lost_changes()
+
+
+def lost_change_findings(lost_changes: Sequence[str]) -> list[Finding]:
+    message = (
+        f"The code changes {units.listed(list(dict.fromkeys(lost_changes)), 300)}, which can't be put back. "
+        "The workbench has called it several times, and each call did so."
+    )
+    fix = "Move that use out of the measured code. For example, pass the next batch as an argument."
+    return [Finding("state-changed", "warning", message, fix)] if lost_changes else []
 
 
 def live_instances(base: type[_T]) -> list[_T]:
@@ -170,11 +204,4 @@ def live_instances(base: type[_T]) -> list[_T]:
 
 def live_leaves() -> list[Tensor]:
     """All tensors of the process that can take a gradient."""
-    return list(filter(_takes_a_gradient, live_instances(Tensor)))
-
-
-def _takes_a_gradient(tensor: Tensor) -> bool:
-    try:
-        return not torch.nn.parameter.is_lazy(tensor) and tensor.requires_grad and tensor.is_leaf
-    except RuntimeError:  # Autograd raises on the stale views that FSDP leaves behind.
-        return False
+    return [tensor for tensor in live_instances(Tensor) if takes_settings(tensor) and tensor.requires_grad]

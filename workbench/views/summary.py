@@ -56,7 +56,13 @@ def headline(run: AnalyzedRun) -> str:
 
 def tables(run: AnalyzedRun) -> list[Sheet]:
     peaks = [] if is_profiled(run) else [sheets.memory.peaks(run), sheets.memory.segments(run)]
-    return [sheets.run.totals(run), sheets.ranks.overview(run), sheets.traces.steps(run), *peaks]
+    return [
+        sheets.run.totals(run),
+        sheets.ranks.overview(run),
+        sheets.ranks.waiting(run),
+        sheets.traces.steps(run),
+        *peaks,
+    ]
 
 
 def has_ratios(run: AnalyzedRun) -> bool:

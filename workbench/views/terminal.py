@@ -40,7 +40,13 @@ def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None
         details += [sheets.memory.segments(run), sheets.memory.owners(run, _MOST_ROWS)]
     _print_sheets(
         out,
-        [sheets.run.totals(run), sheets.ranks.overview(run), *details, sheets.memory.optimizers(run.rank())],
+        [
+            sheets.run.totals(run),
+            sheets.ranks.overview(run),
+            sheets.ranks.waiting(run),
+            *details,
+            sheets.memory.optimizers(run.rank()),
+        ],
     )
     _print_findings(out, sheets.run.findings_of(run))
 

@@ -143,11 +143,10 @@ def _memory_growth(job: Observation) -> Iterator[Finding]:
         if (held := holder.held_at) is None:
             message, place = f"{message} This line allocates what stays alive.", (source.file, source.line)
         else:
-            what = "a tensor with its autograd history, which holds" if holder.through_autograd else "alive"
-            message, place = (
-                f"{message} This line keeps {what} what {allocated} allocates.",
-                (held.file, held.line),
-            )
+            place = held.file, held.line
+            memory = "that memory" if place == (source.file, source.line) else f"what {allocated} allocates"
+            history = "a tensor with its autograd history, which holds " if holder.through_autograd else ""
+            message = f"{message} This line keeps {history}{memory}."
         if holder.through_autograd:
             fix = "Call detach() on the value before you store it or add it up, or use item() for a number."
         elif held is not None:

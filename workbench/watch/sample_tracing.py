@@ -29,10 +29,10 @@ from workbench.dynamo.graph_recorder import GraphRecorder
 from workbench.errors import OtherRankError, RankLostError, describe
 from workbench.options import Options
 from workbench.record.schema import Finding
+from workbench.state import interrupts
 from workbench.state.output_capture import OutputCapture
-from workbench.state.reachable import ReachableState
 from workbench.state.tensor_store import TensorStore
-from workbench.state.user_state import UserState, live_leaves
+from workbench.state.user_state import UserState, live_leaves, lost_change_findings
 from workbench.watch.models import Model, weights_of
 from workbench.watch.observation import Observation
 from workbench.watch.samples import BackwardOf, Sample, output_tensors
@@ -68,6 +68,7 @@ class SampleTracer:
         self._compiled: dict[Model, Callable[..., Any]] = {}
         self._weights: dict[Model, list[Tensor]] = {}
         self._failures: dict[Model, Finding] = {}
+        self._lost_changes: list[str] = []
 
     def trace(self, samples: list[Sample], announce: Callable[[str], None]) -> Capture:
         """Gives the graphs of the samples, together with the job's real compiles, breaks and recompiles."""
@@ -85,7 +86,7 @@ class SampleTracer:
                     self._trace(sample, leaves)
         nothing = _NOTHING_RAN if not self._failures else "no call could be replayed"
         capture = self._recorder.result(nothing, self._observation.compiles)
-        findings = [*self._failures.values(), *capture.findings]
+        findings = [*self._failures.values(), *capture.findings, *lost_change_findings(self._lost_changes)]
         if any(model.has_unsaved_changes() for model in self._weights):
             findings.append(_INPUTS_CHANGED)
         return dataclasses.replace(capture, findings=findings)
@@ -112,20 +113,18 @@ class SampleTracer:
             self._weights[model] = model.load_weights()
             self._compiled[model] = call if is_compiled else _under_dynamo(call, self._options)
         calls, first_graph = self._observation.counts[sample], len(recorder.graphs)
-        with contextlib.ExitStack() as stack:
+        with interrupts.ExitStack() as stack:
             stack.enter_context(model.as_it_was(sample.settings, self._weights[model]))
             tensor_store = stack.enter_context(contextlib.closing(TensorStore()))
             args, kwargs = sample.arguments.load()
-            reachable = ReachableState((model.target, args, kwargs))
-            self._state = state = UserState((model.target, args, kwargs), tensor_store, with_gradients=leaves)
+            roots = {"self": model.target, "args": args, "kwargs": kwargs}
+            self._state = state = UserState(roots, tensor_store, with_gradients=leaves)
             stack.callback(setattr, self, "_state", None)
             stack.callback(state.restore_thoroughly)
-            stack.callback(reachable.restore)
-
+            stack.callback(lambda: self._lost_changes.extend(state.lost_changes()))
             stack.enter_context(_recovering(state))
 
             def run(call: Callable[..., Any]) -> Any:
-                reachable.restore()
                 for leaf in leaves:  # The job's last gradients would mislead FSDP, for one.
                     leaf.grad = None
                 sample.stepped_gradients.put_back()
@@ -144,9 +143,9 @@ class SampleTracer:
             args, kwargs = sample.arguments.load()
             with recorder.standing_for(calls, sample.callers, sample.gradients.most_waiting):
                 outputs = output_tensors(run(self._compiled[model]))
-                roots = [output for n, output in enumerate(outputs) if n in sample.gradients.outputs]
-                gradients.trace_backward(roots, self._observation.counts[BackwardOf(sample)])
-                del outputs, roots
+                reached = [output for n, output in enumerate(outputs) if n in sample.gradients.outputs]
+                gradients.trace_backward(reached, self._observation.counts[BackwardOf(sample)])
+                del outputs, reached
             if lockstep.anyone("the times of breaks", recorder.observer.has_reached_breaks):
                 state.restore()
                 args, kwargs = sample.arguments.load()
@@ -171,6 +170,7 @@ class SampleTracer:
         except RankLostError:
             raise
         except Exception as error:
+            interrupts.check()
             self._output_capture.add("".join(traceback.format_exception(error)))
             if tracing.is_dynamos(error) and not self._recorder.observer.forgives_users:
                 return  # The job failed in the same way, and that has its own finding.

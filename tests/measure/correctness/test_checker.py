@@ -159,3 +159,12 @@ def test_rounding_across_zero_before_a_relu_is_not_a_mismatch(column, distance, 
     backward = run.timings.query("backend == 'other' and phase == 'backward'").iloc[0]
     assert (backward.status, backward.check) == (status, "rounding" if status == "ok" else "elementwise")
     assert backward.max_error > 1e-3
+
+
+def test_a_long_sum_that_is_added_up_in_order_is_not_a_mismatch():
+    def in_order(gm, example_inputs):
+        return lambda x: [torch.from_numpy(x.numpy().cumsum(0)[-1])]
+
+    run = against(in_order, lambda x: x.sum(0), torch.rand(300).expand(4096, 300), end_to_end=False)
+    assert run.timings.relative_error[1] > 2e-5
+    assert run.timings[["status", "check"]].iloc[1].tolist() == ["ok", "rounding"]

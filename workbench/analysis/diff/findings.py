@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from workbench.analysis.diff import outputs
 from workbench.analysis.diff.by_name import Operators
 from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
@@ -45,16 +47,26 @@ def derive(diff: DiffTables, operators: Operators, a: Side, b: Side) -> Iterator
         ]
         changes = [change for change in changes if abs(change[0]) > _NOTABLE_SHARE * scale_us]
     ranked = [finding for _, finding in sorted(changes, key=lambda change: -abs(change[0]))]
+    results = outputs.compared(a, b)
+    is_wrong = results is not None and results.severity == "error"
+    yield from [results] if results and is_wrong else []
     yield from ranked[:1]
     for name, code in _CODES.items():
         if name == "step time" and diff.paired and (verdict := _paired_verdict(diff, a, b)):
             yield verdict
         elif name in measures:
-            yield _measure(measures[name], code, unit)
+            found = _measure(measures[name], code, unit)
+            is_a_time = name == "step time" and not (a.is_imported and b.is_imported)
+            yield (
+                dataclasses.replace(found, message=found.message + outputs.caveat(results))
+                if is_a_time
+                else found
+            )
     yield from ranked[1 : 2 * _MOST]
     yield from overhead
     yield from _memory_changes(diff) if not ranked else ()
     yield from _compiler_changes(diff)
+    yield from [results] if results and not is_wrong else []
     yield from _caveats(diff, a, b)
 
 

@@ -96,6 +96,19 @@ def checkpoint_is_one_node_with_a_nested_graph() -> None:
     with_graph(step, (torch.ones(2),), examine)
 
 
+@assumption("measuring graphs with nested compile regions")
+def nested_region_takes_its_graph_a_name_and_its_inputs() -> None:
+    region = torch.compiler.nested_compile_region(lambda x: x.sin())
+
+    def examine(graph: Any) -> None:
+        calls = graph.graph.find_nodes(op="call_function", target=torch.ops.higher_order.invoke_subgraph)
+        expect(calls, "a region that is used twice is no invoke_subgraph")
+        body, name, *inputs = calls[0].args
+        expect_equal("the arguments", (body.op, type(name), len(inputs)), ("get_attr", str, 1))
+
+    with_graph(lambda x: region(region(x)), (torch.ones(2),), examine)
+
+
 @assumption(_REGIONS)
 def autocast_and_grad_modes_are_nodes() -> None:
     autocast, grad_mode = find("torch.amp.autocast_mode"), find("torch.autograd.grad_mode")

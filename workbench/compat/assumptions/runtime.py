@@ -20,6 +20,7 @@ from workbench.compat.assumptions.registry import (
     expect_equal,
     find,
 )
+from workbench.compat.runtime.widening import widened
 
 _BACKWARD = "measuring backward passes"
 _STATE = "restoring your tensors after a run"
@@ -171,6 +172,16 @@ def schemas_say_what_is_written() -> None:
     expect({"running_mean", "running_var", "training"} <= names, f"native_batch_norm takes {sorted(names)}")
     expect(aten.view.default.is_view and not aten.sin.default.is_view, "is_view doesn't tell views apart")
     expect_equal("an operator's name", aten._unsafe_view.default.overloadpacket.__name__, "_unsafe_view")
+
+
+@assumption("checking results against a more precise dtype")
+def operators_can_be_widened() -> None:
+    weight = torch.ones(1, requires_grad=True)
+    with widened(torch.float64):
+        remainder = (weight + 1e-12) - weight
+        remainder.sum().backward()
+    expect(remainder.item() > 0, "the sum was rounded to float32")
+    expect(weight.dtype == torch.float32 and weight.grad == 0, "the weight changed, or got a wrong gradient")
 
 
 @assumption("copying the inputs of graphs")

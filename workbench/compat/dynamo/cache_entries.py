@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch._C._dynamo import eval_frame as frame_cache
 from torch._dynamo import eval_frame
+from torch._dynamo.backends import registry
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch.fx import GraphModule
 
@@ -49,6 +50,9 @@ class RoutedBackend:
         return id(self.route)
 
     def __call__(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        # Dynamo inlines a nested region that is used once, but doesn't generate the code again.
+        if "invoke_subgraph" in graph.code:
+            graph.recompile()
         return as_backend(as_backend(self.route.handler)(graph, example_inputs, self.users_compiler))
 
 
@@ -58,6 +62,21 @@ def name_of_backend(compiler: Compiler) -> str:
     return str(
         getattr(identity, "compiler_name", None) or getattr(backend, "__name__", type(backend).__name__)
     )
+
+
+def registered_name_of(compiler: Compiler) -> str | None:
+    """The name that gives this same backend in ``torch.compile``, with no mode or options."""
+    identity, name = eval_frame.innermost_backend(compiler), name_of_backend(compiler)
+    if getattr(identity, "config", None) or getattr(identity, "kwargs", None):
+        return None
+    is_inductor = isinstance(identity, torch._TorchCompileInductorWrapper)
+    return name if is_inductor or registry._COMPILER_FNS.get(name) is function_of(compiler) else None
+
+
+def function_of(compiler: Compiler) -> object:
+    """What the user passed to ``torch.compile``, or what the name that they passed stands for."""
+    identity = eval_frame.innermost_backend(compiler)
+    return getattr(identity, "compiler_fn", identity)
 
 
 def has_users(code: CodeType) -> bool:

@@ -22,7 +22,9 @@ from torch.fx.experimental.symbolic_shapes import (
     ShapeEnv,
     StatefulSymbolicContext,
     SubclassSymbolicContext,
+    is_nested_int,
 )
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from workbench.compat.dynamo.compile_log import GeneratedCode
 from workbench.compat.dynamo.tracing import Compiler
@@ -40,7 +42,7 @@ class Standalone:
 
     def accepts(self, inputs: Sequence[Any]) -> bool:
         """Whether the compiled code is also valid for these sizes, according to the backend's guards."""
-        if any(isinstance(value, Tensor) and is_wrapper(value) for value in inputs):
+        if any(isinstance(value, Tensor) and is_traceable_wrapper_subclass(value) for value in inputs):
             return False  # Their guards can't be written without Dynamo's sources.
         sized = [
             i for i, value in enumerate(self._symbolic_inputs) if isinstance(value, Tensor | torch.SymInt)
@@ -64,6 +66,16 @@ def compile_standalone(module: GraphModule, inputs: Sequence[Any], compiler: Com
     module._param_name_to_source = {name: LocalSource(name) for name, _ in attributes}  # type: ignore[assignment]
     placeholders = module.graph.find_nodes(op="placeholder")
     symbolic = [_as_symbolic(node, value, context) for node, value in zip(placeholders, inputs, strict=True)]
+    # The length of a jagged tensor's ragged axis is an input too, and must be that tensor's own symbol.
+    ragged = {
+        size: symbol
+        for real, fake in zip(inputs, symbolic, strict=True)
+        if _is_jagged(real)
+        for size, symbol in zip(real.shape, fake.shape, strict=True)
+    }
+    symbolic = [
+        ragged.get(v, v) if is_nested_int(real) else v for real, v in zip(inputs, symbolic, strict=True)
+    ]
     examples = [
         real if isinstance(real, Tensor) else fake for real, fake in zip(inputs, symbolic, strict=True)
     ]
@@ -91,7 +103,8 @@ def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
     if value.dtype == torch.float64 and value.dim() == 0:
         # With a source it would become a symbolic float, for which AOTAutograd asks Dynamo to trace again.
         return mode.from_tensor(value, static_shapes=True)
-    if not has_strided_data(value) and not (is_wrapper(value) and graph_meta.is_symbolic(node)):
+    is_symbolic_wrapper = _is_jagged(value) or (is_wrapper(value) and graph_meta.is_symbolic(node))
+    if not (has_strided_data(value) or is_symbolic_wrapper):
         return mode.from_tensor(value, static_shapes=True, source=source)
     if value not in context.tensor_to_context:
         context.tensor_to_context[value] = _symbolic_context(value, traced, source)
@@ -99,10 +112,14 @@ def _as_symbolic(node: Node, value: Any, context: TracingContext) -> Any:
     return mode.from_tensor(value, source=known.tensor_source, symbolic_context=known)
 
 
+def _is_jagged(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.layout == torch.jagged
+
+
 def _symbolic_context(value: Any, traced: Any, source: Any) -> StatefulSymbolicContext:
     sizes = traced.shape if isinstance(traced, Tensor) and traced.dim() == value.dim() else value.shape
     kinds = [DimDynamic.DUCK if graph_meta.is_open_size(size) else DimDynamic.STATIC for size in sizes]
-    if not is_wrapper(value):
+    if not is_traceable_wrapper_subclass(value):
         return StatefulSymbolicContext(dynamic_sizes=kinds, tensor_source=source)
     inner: dict[str, Any] = {
         name: _symbolic_context(part, getattr(traced, name, None), AttrSource(source, name))

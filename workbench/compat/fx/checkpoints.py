@@ -11,9 +11,11 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from workbench.compat.fx.graph_meta import attribute_of, copy_graph
 
+_higher_order = torch.ops.higher_order
+
 
 def is_region(node: Node) -> bool:
-    return node.op == "call_function" and node.target is torch.ops.higher_order.tag_activation_checkpoint
+    return node.op == "call_function" and node.target is _higher_order.tag_activation_checkpoint
 
 
 def regions_of(module: GraphModule) -> list[Node]:
@@ -37,19 +39,37 @@ def as_eager(module: GraphModule) -> GraphModule:
 
     Dynamo's node is meant to be compiled. If it runs uncompiled, it interprets the nested graph under a
     dispatch mode, which is slow. It also recomputes with other random numbers, which gives wrong gradients.
+    A ``nested_compile_region`` has no uncompiled backward pass at all, and becomes a plain call.
     """
-    if not any(regions_of(inner) for inner in module.modules() if isinstance(inner, GraphModule)):
+    if not _replaceable(module):
         return module
     module = copy_graph(module)
+    for node in _replaceable(module):
+        node.target = checkpointed if is_region(node) else called
     for inner in module.modules():
         if isinstance(inner, GraphModule):
-            for region in regions_of(inner):
-                region.target = checkpointed
             inner.recompile()
     return module
+
+
+def _replaceable(module: GraphModule) -> list[Node]:
+    graphs = (inner.graph for inner in module.modules() if isinstance(inner, GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes)
+    return [node for node in nodes if is_region(node) or node.target is _higher_order.invoke_subgraph]
+
+
+def called(body: Any, name: str, *inputs: Any) -> Any:
+    return body.forward(*inputs)
 
 
 def checkpointed(body: Any, *inputs: Any, **options: Any) -> Any:
     # As under every compiler, this is never reentrant. A reentrant checkpoint doesn't support autograd.grad.
     options.update(use_reentrant=False, context_fn=policy_of(body) or noop_context_fn)
-    return checkpoint(body.forward, *inputs, **options)
+    # Dynamo passes buffers as inputs too. The region may write to one, as BatchNorm does, and checkpoint
+    # refuses that for a tensor among its arguments, unless it is inside a list.
+    held = [v if isinstance(v, torch.Tensor) and v.requires_grad else [v] for v in inputs]
+
+    def run(*values: Any) -> Any:
+        return body.forward(*(value[0] if isinstance(value, list) else value for value in values))
+
+    return checkpoint(run, *held, **options)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental import symbolic_shapes
 
 from workbench.diagnostics.source_lines import SourceLine, parse_stack
 
@@ -131,3 +134,11 @@ def _holds_float(node: Node) -> bool:
 
 def _without(meta: Mapping[str, Any], key: str) -> dict[str, Any]:
     return {name: value for name, value in meta.items() if name != key}
+
+
+def is_about_dynamic_sizes(error: BaseException) -> bool:
+    """Whether the error is about one of the symbols, such as ``s72``, that stand for dynamic sizes."""
+    if isinstance(error, KeyError):
+        return any(isinstance(key, sympy.Symbol) for key in error.args)
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, AssertionError) and files[-1:] == [symbolic_shapes.__file__]

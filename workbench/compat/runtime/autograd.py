@@ -158,3 +158,8 @@ def rewind_version(tensor: Tensor, version: int | None) -> None:
 def after_this_backward(callback: Callable[[], None]) -> None:
     """Calls `callback` when the running backward pass ends. FSDP uses the same mechanism."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def hooks_of(tensor: Tensor) -> list[dict[Any, Any]]:
+    """The hooks on a leaf's gradient, and those that run once it is accumulated."""
+    return [tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}]

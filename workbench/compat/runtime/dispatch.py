@@ -23,6 +23,22 @@ from workbench.compat import patches
 unobserved = _disable_current_modes
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 map_leaves = pytree.tree_map
+# Fake and jagged tensors answer these in Python. Autograd asks them while it holds the tensor's lock.
+_METADATA_QUERIES = frozenset(
+    (
+        torch.ops.prim.device,
+        torch.ops.prim.layout,
+        *(
+            getattr(torch.ops.aten, prefix + name)
+            for name in ("size", "stride", "numel", "storage_offset", "is_contiguous")
+            for prefix in ("", "sym_")
+        ),
+        torch.ops.aten.dim,
+        torch.ops.aten.is_strides_like_format,
+        torch.ops.aten.is_non_overlapping_and_dense,
+    )
+)
+_SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class OperatorObserver(TorchDispatchMode):
@@ -45,7 +61,7 @@ class OperatorObserver(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.ops.prim.device.default:  # A fake tensor reports its device through this.
+        if getattr(func, "_overloadpacket", None) in _METADATA_QUERIES:
             return func(*args, **kwargs)
         read = tensors_in((args, kwargs))
         if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
@@ -110,7 +126,23 @@ def plain_parts(tensor: Tensor, *, fakes: bool = False) -> list[Tensor]:
         ]
     if tensor.is_sparse:
         return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
     return [tensor] if has_strided_data(tensor) or (fakes and is_fake(tensor)) else []
+
+
+def is_sparse(tensor: Tensor) -> bool:
+    return tensor.layout in _SPARSE_LAYOUTS
+
+
+def refill_sparse(tensor: Tensor, earlier: Tensor) -> None:
+    """Gives a sparse tensor the indices and values of another, which may have more or fewer of them."""
+    with torch.no_grad():
+        if not tensor.is_sparse:
+            tensor.resize_as_sparse_(earlier)
+        tensor.copy_(earlier)
 
 
 def storages_in(tree: Any) -> list[UntypedStorage]:

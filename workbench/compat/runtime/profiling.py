@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
+import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+_KINETOS_LINE = re.compile(
+    rb"(?:[A-Z]+:\d{4}-\d\d-\d\d [\d:]+ \d+:\d+|\[[IWE]\d{3,4} [\d:.]+) \S+\.(?:cpp|h):\d+\].*\n"
+)
 
 
 def profiler_is_busy() -> bool:
@@ -49,12 +55,12 @@ def profiling(**options: Any) -> Iterator[torch.autograd.profiler.profile]:
 
 @contextlib.contextmanager
 def native_stderr_closed() -> Iterator[None]:
-    """Silences file descriptor 2, where Kineto prints each start and stop, bypassing ``sys.stderr``."""
-    saved, null = os.dup(2), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(null, 2)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 2)
-        os.close(saved)
-        os.close(null)
+    """Drops what Kineto prints to stderr at each start and stop. Other output follows afterwards."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as real:  # noqa: PTH123
+        try:
+            os.dup2(held.fileno(), 2)
+            yield
+        finally:
+            os.dup2(real.fileno(), 2)
+            held.seek(0)
+            real.write(_KINETOS_LINE.sub(b"", held.read()))

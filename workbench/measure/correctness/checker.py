@@ -2,122 +2,122 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from workbench.distributed import lockstep
-from workbench.measure.correctness import noise
-from workbench.measure.correctness.reference import Difference, Key, Reference, Tolerance
+from workbench.measure.correctness import tolerances
+from workbench.measure.correctness.distance import Distance
+from workbench.measure.correctness.randomness import equal_in_distribution
+from workbench.measure.correctness.reference import Difference, Reference
+from workbench.measure.correctness.results import Key, StoredResult
+from workbench.measure.correctness.rounding import Excuse, Rounding
+from workbench.measure.variant import CheckRule
 from workbench.measure.workload import Runner, phases_of
-from workbench.state.ambient import Ambient
+from workbench.record.schema import CHECKS
 from workbench.state.tensor_store import TensorStore
-
-_TF32_RTOL = 4e-3
-_RTOL = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: _TF32_RTOL, torch.bfloat16: 3e-2}
 
 
 @dataclass(frozen=True)
 class CheckResult:
     method: str
-    """`elementwise`, or the weakest test that a result needed: `rounding`, `statistical` or `partial`."""
-    max_error: float | None
+    """The weakest of `schema.CHECKS` that a result needed."""
+    max_error: float | None = None
+    relative_error: float | None = None
     error: str | None = None
-
-
-def default_rtol(dtypes: Collection[torch.dtype], ambient: Ambient, device: torch.device) -> float:
-    """Picks the tolerance for the least precise dtype used, which under autocast isn't the results'."""
-    rtols = [_RTOL[dtype] for dtype in dtypes if dtype in _RTOL]
-    if torch.float32 in dtypes and ambient.uses_tf32(device):
-        rtols.append(_TF32_RTOL)
-    return max(rtols, default=_RTOL[torch.float32])
+    remark: str | None = None
+    """Describes a result that passes although it is far from eager's."""
 
 
 class Checker:
     """Compares runs with eager's results for one workload. The user's tolerances are applied exactly."""
 
     def __init__(
-        self, eager: Runner, tensor_store: TensorStore, rtol: float | None, atol: float | None
+        self, eager: Runner, tensor_store: TensorStore, rule: CheckRule, log: Callable[[str], None]
     ) -> None:
-        self._eager = eager
-        self._excuses_rounding = rtol is None and atol is None
-        if rtol is None:
-            mutations = eager.workload.mutations
-            rtol = default_rtol(mutations.dtypes, eager.workload.ambient, mutations.device())
-        self._reference = Reference(eager, tensor_store, Tolerance(rtol, atol))
-        self._noises: dict[tuple[int, int], dict[Key, float]] = {}
+        self._eager, self._rule, mutations = eager, rule, eager.workload.mutations
+        self._is_explicit = rule.rtol is not None or rule.atol is not None
+        self.dtype = tolerances.least_precise(mutations.dtypes, eager.workload.ambient, mutations.device())
+        self._rtol = tolerances.default_rtol(self.dtype) if rule.rtol is None else rule.rtol
+        self.reference = Reference(eager, tensor_store)
+        self._rounding = Rounding(eager, self.reference, self.dtype, tensor_store, log)
 
     def check(self, run: Runner) -> dict[str, CheckResult]:
-        differences = self._reference.differences(run)
-        failing = {key for key, difference in differences.items() if not difference.passes}
-        excused: dict[Key, str] = {}
-        for method, excuse in (
-            ("partial", self._unrepeatable),
-            ("statistical", self._random),
-            ("rounding", self._rounding),
-        ):
-            remaining = {key: differences[key] for key in failing if key not in excused}
-            if lockstep.anyone("a closer check", remaining):
-                excused.update(dict.fromkeys(excuse(run, remaining), method))
+        differences = self.reference.differences(run, self._is_near)
+        excused: dict[Key, Excuse] = {}
+        for find_excuses in (self._unrepeatable, self._random, self._rounded):
+            failing = {key: d for key, d in differences.items() if not d.passes and key not in excused}
+            if lockstep.anyone("a closer check", failing):
+                excused |= find_excuses(run, failing)
         return {
-            phase: self._verdict({k: d for k, d in differences.items() if k[0] == phase}, excused)
+            phase: self._verdict({key: d for key, d in differences.items() if key.phase == phase}, excused)
             for phase in phases_of(run.workload)
         }
 
-    def _unrepeatable(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
-        return self._differing_in_eager & failing.keys()
+    def _is_near(self, actual: Tensor, expected: StoredResult, distance: Distance) -> bool:
+        if self._is_explicit:
+            return tolerances.is_close(actual, expected, self._rtol, self._rule.atol)
+        return bool((distance.figures <= self._rounding.floors(expected)).all())
+
+    def _unrepeatable(self, run: Runner, failing: dict[Key, Difference]) -> dict[Key, Excuse]:
+        return dict.fromkeys(self._differing_in_eager & failing.keys(), Excuse("partial"))
 
     @functools.cached_property
     def _differing_in_eager(self) -> set[Key]:
         """The results that differ between two eager runs, as when the function reads a new batch."""
-        return {key for key, again in self._reference.differences(self._eager).items() if not again.passes}
 
-    def _random(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
+        def is_repeated(actual: Tensor, expected: StoredResult, distance: Distance) -> bool:
+            # A GPU's atomic additions round differently in every run.
+            return self._is_near(actual, expected, distance) or distance.relative <= self._rtol
+
+        again = self.reference.differences(self._eager, is_repeated)
+        return {key for key, difference in again.items() if not difference.passes}
+
+    def _random(self, run: Runner, failing: dict[Key, Difference]) -> dict[Key, Excuse]:
         if not lockstep.anyone("a check in distribution", run.workload.mutations.is_random):
-            return set()
-        return noise.equal_in_distribution(self._reference, self._eager, run, failing)
+            return {}
+        rtol = self._rtol if self._is_explicit else tolerances.floor_of(self.dtype)
+        keys = equal_in_distribution(self.reference, self._eager, run, failing, rtol, self._rule.atol or 0)
+        return dict.fromkeys(keys, Excuse("statistical"))
 
-    def _rounding(self, run: Runner, failing: dict[Key, Difference]) -> set[Key]:
-        if not self._excuses_rounding:
-            return set()
-        excused: set[Key] = set()
-        for probe in noise.PROBES:
-            explained = self._noise(probe)
-            excused |= {
-                key for key, difference in failing.items() if difference.rms <= explained.get(key, -1)
-            }
-            if not lockstep.anyone("another rounding probe", failing.keys() - excused):
-                break
-        return excused
+    def _rounded(self, run: Runner, failing: dict[Key, Difference]) -> dict[Key, Excuse]:
+        if self._is_explicit:
+            return {}
+        return self._rounding.excuses(run, {key: d.distance for key, d in failing.items() if d.distance})
 
-    def _noise(self, probe: tuple[int, int]) -> dict[Key, float]:
-        if probe not in self._noises:
-            self._noises[probe] = {}
-            # Perturbed values can fail an operator's own checks. In that case no difference is excused.
-            with contextlib.suppress(Exception):
-                self._noises[probe] = noise.rounding_noise(self._reference, self._eager, *probe)
-        return self._noises[probe]
-
-    def _verdict(self, differences: dict[Key, Difference], excused: dict[Key, str]) -> CheckResult:
-        used = {excused[key] for key in differences if key in excused}
-        method = next((m for m in ("partial", "statistical", "rounding") if m in used), "elementwise")
-        compared = (d for key, d in differences.items() if excused.get(key) in (None, "rounding"))
-        max_error = max((d.largest for d in compared if d.largest is not None), default=None)
-        wrong = {key: d for key, d in differences.items() if not d.passes and key not in excused}
-        if not wrong:
-            return CheckResult(method, max_error)
-        key = next(iter(wrong))
-        others = f" {len(wrong) - 1} more of {len(differences)} results differ too." if len(wrong) > 1 else ""
-        return CheckResult(method, max_error, f"{key[1]} {self._describe(key, wrong[key])}.{others}")
+    def _verdict(self, differences: dict[Key, Difference], excused: dict[Key, Excuse]) -> CheckResult:
+        excuses = {key: excused.get(key, Excuse("elementwise")) for key in differences}
+        method = min((excuse.method for excuse in excuses.values()), key=CHECKS.index, default="elementwise")
+        compared = {
+            key: d.distance
+            for key, d in differences.items()
+            if d.problem is None and excuses[key].method not in ("partial", "statistical")
+        }
+        meaningful = [d for key, d in compared.items() if key.is_output or not excuses[key].is_noise]
+        wrong = [key for key, d in differences.items() if not d.passes and key not in excused]
+        error = None
+        if wrong:
+            others = f" {len(wrong) - 1} more of {len(differences)} results differ too." if wrong[1:] else ""
+            error = f"{wrong[0].name} {self._describe(wrong[0], differences[wrong[0]])}.{others}"
+        return CheckResult(
+            method,
+            max((d.largest if d else 0.0 for d in compared.values()), default=None),
+            max((d.relative if d else 0.0 for d in meaningful), default=None),
+            error,
+            next((excuse.remark for excuse in excuses.values() if excuse.remark), None),
+        )
 
     def _describe(self, key: Key, difference: Difference) -> str:
-        if difference.problem is not None:
-            return difference.problem
-        if difference.largest == math.inf:
+        if (distance := difference.distance) is None:
+            return str(difference.problem)
+        if distance.largest == math.inf:
             return "has NaN or infinity where eager doesn't, or the reverse"
-        magnitude = self._reference.expected[key].magnitude
-        return f"differs from eager by up to {difference.largest:.3g}, on values of up to {magnitude:.3g}"
+        magnitude = self.reference.expected[key].scale.largest_unmasked
+        return (
+            f"differs from eager by up to {distance.largest:.3g}, on values of up to {magnitude:.3g}, with a "
+            f"relative error of {distance.relative:.2g}{self._rounding.describe(key)}"
+        )

@@ -1,154 +1,74 @@
-"""Stores eager's results, and measures how far another run's results are from them.
-
-Values are compared a few megabytes at a time against a copy in the `TensorStore`, so a check never holds two
-sets of gradients in memory.
-"""
+"""Keeps eager's results for one workload, and measures how far another run's results are from them."""
 
 from __future__ import annotations
 
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from workbench.compat.runtime import subclasses
-from workbench.compat.runtime.dispatch import has_strided_data, plain_parts
-from workbench.measure.workload import Results, Runner
-from workbench.state.tensor_store import StoredBytes, TensorStore
-
-Key = tuple[str, str, int]
-"""Identifies a result by its phase, its name, and the number of earlier results with that name."""
-_SAMPLE_SIZE = 2**14
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """An element passes if ``|actual - eager| <= atol + rtol * |eager|``."""
-
-    rtol: float
-    atol: float | None
-    """None means `rtol` times the largest magnitude in the tensor."""
+from workbench.measure.correctness.distance import Distance, Read, reader
+from workbench.measure.correctness.results import Key, StoredResult, each_result, stored_results
+from workbench.measure.workload import Runner
+from workbench.state.tensor_store import TensorStore
 
 
 @dataclass(frozen=True)
 class Difference:
     passes: bool
-    largest: float | None = None
-    rms: float = math.inf
+    distance: Distance | None = None
+    """It is None if the two are equal, or if there is a `problem`."""
     problem: str | None = None
-    """Says why the two can't be compared element by element, if they can't."""
+    """Says why the two can't be compared element by element."""
 
 
-@dataclass(frozen=True)
-class Expected:
-    values: StoredBytes
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    magnitude: float
-    sample: Tensor
-
-
-def each_result(run: Runner, visit: Callable[[Key, Tensor], None], **options: Any) -> None:
-    """Runs once, and calls `visit` with each output, changed tensor and gradient."""
-    counts: Counter[tuple[str, str]] = Counter()
-
-    def inspect(phase: str, results: Results) -> None:
-        for name, value in results:
-            for tensor in _comparable(value):
-                visit((phase, name, counts[phase, name]), tensor)
-                counts[phase, name] += 1
-
-    run(inspect=inspect, **options)
-
-
-def _comparable(value: Any) -> Iterator[Tensor]:
-    if not isinstance(value, Tensor):
-        value = torch.tensor(complex(value) if isinstance(value, complex) else float(value), device="cpu")
-    value = subclasses.awaited(value).detach()
-    if value.layout not in (torch.strided, torch.jagged):
-        value = value.to_dense()
-    for part in [value] if has_strided_data(value) else plain_parts(value):
-        part = part.resolve_conj().resolve_neg()
-        yield torch.view_as_real(part) if part.is_complex() else part
-
-
-def sample_of(tensor: Tensor) -> Tensor:
-    """Samples evenly spaced elements as finite float64 on the CPU. An odd step avoids sampling one column."""
-    flat = tensor.reshape(-1)
-    return flat[:: flat.numel() // _SAMPLE_SIZE | 1].to("cpu", torch.float64, copy=True).nan_to_num(0, 0, 0)
-
-
-def _widened(values: Tensor) -> Tensor:
-    return values.float() if values.is_floating_point() and values.element_size() <= 4 else values.double()
+Rule = Callable[[Tensor, StoredResult, Distance], bool]
+"""Says whether a result is near enough to eager's, given the distance between them."""
 
 
 class Reference:
-    def __init__(self, eager: Runner, tensor_store: TensorStore, tolerance: Tolerance) -> None:
-        self.tolerance = tolerance
-        self.expected: dict[Key, Expected] = {}
+    def __init__(self, eager: Runner, tensor_store: TensorStore) -> None:
+        self.expected = stored_results(eager, tensor_store)
 
-        def keep(key: Key, tensor: Tensor) -> None:
-            flat = tensor.reshape(-1).contiguous()
-            chunks = flat.split(2**20) if flat.numel() else ()
-            magnitude = max((_largest_finite(_widened(chunk)) for chunk in chunks), default=0.0)
-            kept = tensor_store.keep(_as_bytes(flat))
-            self.expected[key] = Expected(kept, tuple(tensor.shape), tensor.dtype, magnitude, sample_of(flat))
-
-        each_result(eager, keep)
-
-    def differences(self, run: Runner, **options: Any) -> dict[Key, Difference]:
+    def differences(self, run: Runner, rule: Rule) -> dict[Key, Difference]:
         """Runs once, and compares every result that either side has."""
         found: dict[Key, Difference] = {}
-        each_result(run, lambda key, tensor: found.update({key: self._compare(key, tensor)}), **options)
+        each_result(run, lambda key, tensor: found.update({key: self._compare(key, tensor, rule)}))
         for key, expected in self.expected.items():
-            if key not in found and (run.with_backward or key[0] != "backward"):
-                found[key] = _absent(key, expected.magnitude, "is missing")
+            if key not in found and (run.with_backward or key.phase != "backward"):
+                found[key] = _absent(key, expected.is_zero(), "is missing")
         return found
 
-    def _compare(self, key: Key, tensor: Tensor) -> Difference:
+    def distances(
+        self, run: Runner, keys: Collection[Key], targets: Mapping[Key, Read] | None = None, **options: Any
+    ) -> dict[Key, Distance]:
+        """Runs once, and measures how far some results are from `targets`, which by default are eager's."""
+        found: dict[Key, Distance] = {}
+
+        def measure(key: Key, tensor: Tensor) -> None:
+            if key in keys and tuple(tensor.shape) == (expected := self.expected[key]).shape:
+                found[key] = expected.scale.distance(
+                    reader(tensor), targets[key] if targets else expected.read
+                )
+
+        each_result(run, measure, **options)
+        return found
+
+    def _compare(self, key: Key, tensor: Tensor, rule: Rule) -> Difference:
         expected = self.expected.get(key)
         if expected is None:
-            return _absent(key, _largest_finite(_widened(tensor)), "has no counterpart in eager")
+            return _absent(key, not tensor.any(), "has no counterpart in eager")
         if tensor.dtype != expected.dtype:
             return Difference(False, problem=f"is {tensor.dtype}, not {expected.dtype}")
         if tuple(tensor.shape) != expected.shape:
             return Difference(False, problem=f"has shape {list(tensor.shape)}, not {list(expected.shape)}")
-        rtol, atol = self.tolerance.rtol, self.tolerance.atol
-        atol = rtol * expected.magnitude if atol is None else atol
-        flat, passes, largest, squares = tensor.reshape(-1), True, 0.0, 0.0
-        for offset, chunk in expected.values.chunks():
-            wanted = chunk.view(expected.dtype)
-            start = offset // flat.element_size()
-            actual = flat[start : start + wanted.numel()].to(wanted.device)
-            if not tensor.is_floating_point():
-                passes = passes and torch.equal(actual, wanted)
-            actual, wanted = _widened(actual), _widened(wanted)
-            equal = (actual == wanted) | (actual.isnan() & wanted.isnan())
-            error = (actual - wanted).abs_().masked_fill_(equal, 0).nan_to_num_(math.inf, math.inf)
-            passes = passes and bool((error <= atol + rtol * wanted.nan_to_num(0, 0, 0).abs_()).all())
-            largest = max(largest, float(error.max()))
-            squares += float(error.double().square_().sum())
-        return Difference(passes, largest, math.sqrt(squares / max(flat.numel(), 1)))
+        if expected.equals(tensor := tensor.contiguous()):
+            return Difference(True)
+        distance = expected.scale.distance(reader(tensor), expected.read)
+        return Difference(tensor.is_floating_point() and rule(tensor, expected, distance), distance)
 
 
-def _absent(key: Key, magnitude: float, problem: str) -> Difference:
+def _absent(key: Key, is_zero: bool, problem: str) -> Difference:
     # Autograd gives no gradient where a compiled backward gives zeros.
-    return (
-        Difference(True, 0.0, 0.0)
-        if key[1].startswith("the gradient") and not magnitude
-        else Difference(False, problem=problem)
-    )
-
-
-def _as_bytes(flat: Tensor) -> Tensor:
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-
-
-def _largest_finite(values: Tensor) -> float:
-    """Leaves out the huge values that stand for minus infinity in masks."""
-    magnitudes = values.abs().nan_to_num_(0, 0, 0)
-    return float(magnitudes.masked_fill_(magnitudes > 1e30, 0).max()) if values.numel() else 0.0
+    return Difference(True) if key.is_gradient and is_zero else Difference(False, problem=problem)

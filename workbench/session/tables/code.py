@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 
 from workbench.compat.fx.graph_meta import example_value
-from workbench.measure.correctness.checker import default_rtol
+from workbench.measure.correctness.tolerances import default_rtol, least_precise
 from workbench.record.sources import quoted_lines
 from workbench.record.writer import RunWriter
 from workbench.repro.blueprint import blueprint
@@ -32,7 +32,7 @@ def _blueprint(subgraph: Subgraph) -> dict[str, object]:
     module = subgraph.fx.module
     tensors = [v for v in map(example_value, module.graph.nodes) if isinstance(v, torch.Tensor)]
     device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
-    rtol = default_rtol({tensor.dtype for tensor in tensors}, subgraph.ambient, device)
+    rtol = default_rtol(least_precise({tensor.dtype for tensor in tensors}, subgraph.ambient, device))
     # This is wider than our own, because a script can't tell rounding from error as the workbench does.
     tolerance = min(10 * rtol, 0.1)
     return {

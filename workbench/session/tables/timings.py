@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -32,10 +33,24 @@ def timing_rows(results: Results, subgraphs: Iterable[Subgraph], *, are_unsplit:
             outcomes, reason = None, f"its label doesn't match only={results.options.only!r}"
         for backend in results.backends:
             outcome = outcomes[backend] if outcomes else Outcome.unmeasured(phases, "skipped", reason)
+            own = results.checked.get(subgraph, {}).get(backend)
             for phase, measurement in outcome.phases.items():
+                if outcomes and own is not outcome:
+                    measurement = _with_own_check(measurement, own.phases[phase] if own else None)
                 keys = {"graph": subgraph.graph, "subgraph": subgraph.id, "backend": backend, "phase": phase}
                 rows.append({**keys, **_columns(results, backend, measurement)})
     return rows
+
+
+def _with_own_check(shared: Measurement, own: Measurement | None) -> Measurement:
+    """Equal subgraphs share their times, but each has the status and the errors of its own check."""
+    if shared.check in (None, "reference"):
+        return shared
+    if own is None or own.status == "skipped":
+        return dataclasses.replace(shared, check="unchecked", max_error=None, relative_error=None)
+    checked = {name: getattr(own, name) for name in ("status", "error", "max_error", "relative_error")}
+    ratio = shared.ratio if own.status == "ok" else None
+    return dataclasses.replace(shared, **checked, check=own.check or "unchecked", ratio=ratio)
 
 
 def _columns(results: Results, backend: str, measurement: Measurement) -> Row:

@@ -1,0 +1,106 @@
+"""Runs a workload for its results, and stores them so that a check never holds two sets in memory."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from workbench.compat.runtime import subclasses
+from workbench.compat.runtime.dispatch import has_strided_data, plain_parts
+from workbench.measure.correctness.distance import Scale, spans, tier_limits
+from workbench.measure.workload import Results, Runner
+from workbench.state.tensor_store import TensorStore
+
+_SAMPLE_SIZE = 2**14
+
+
+class Key(NamedTuple):
+    phase: str
+    name: str
+    number: int
+    """The number of earlier results with this name."""
+
+    @property
+    def is_gradient(self) -> bool:
+        return self.name.startswith("the gradient")
+
+    @property
+    def is_output(self) -> bool:
+        return self.name.startswith("output")
+
+
+class StoredResult:
+    def __init__(self, tensor: Tensor, tensor_store: TensorStore) -> None:
+        self.shape, self.dtype, self.count = tuple(tensor.shape), tensor.dtype, tensor.numel()
+        flat = tensor.reshape(-1).contiguous()
+        self._bytes = tensor_store.keep(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+        self._sample = strided_sample(flat)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self._bytes.read(start * self.dtype.itemsize, stop * self.dtype.itemsize).view(self.dtype)
+
+    def equals(self, tensor: Tensor) -> bool:
+        flat = tensor.reshape(-1)
+        return all(torch.equal(flat[start:stop], self.read(start, stop)) for start, stop in spans(self.count))
+
+    def is_zero(self) -> bool:
+        return not any(self.read(*span).any() for span in spans(self.count))
+
+    @functools.cached_property
+    def scale(self) -> Scale:
+        return Scale(self.read, self.shape, self._sample.double().nan_to_num(0, 0, 0))
+
+    @functools.cached_property
+    def _smallest_mask(self) -> float:
+        return min(tier_limits(self._sample.double().nan_to_num(0, 0, 0))[1], 1e30)
+
+    def sample(self, like: Tensor | None = None) -> Tensor:
+        """Evenly spaced elements of this result or of one `like` it, with 0 for masks, NaN and infinity."""
+        values = (self._sample if like is None else strided_sample(like.reshape(-1))).double()
+        return values.where(values.abs() <= self._smallest_mask, 0)
+
+
+def stored_results(run: Runner, tensor_store: TensorStore, **options: Any) -> dict[Key, StoredResult]:
+    found: dict[Key, StoredResult] = {}
+    each_result(run, lambda key, tensor: found.update({key: StoredResult(tensor, tensor_store)}), **options)
+    return found
+
+
+def each_result(run: Runner, visit: Callable[[Key, Tensor], None], **options: Any) -> None:
+    """Runs once, and calls `visit` with each output, changed tensor and gradient."""
+    counts: Counter[tuple[str, str]] = Counter()
+
+    def inspect(phase: str, results: Results) -> None:
+        for name, value in results:
+            for tensor in _comparable(value):
+                visit(Key(phase, name, counts[phase, name]), tensor)
+                counts[phase, name] += 1
+
+    run(inspect=inspect, **options)
+
+
+def _comparable(value: Any) -> Iterator[Tensor]:
+    if not isinstance(value, Tensor):
+        value = torch.tensor(complex(value) if isinstance(value, complex) else float(value), device="cpu")
+    value = subclasses.awaited(value).detach()
+    if value.is_nested:
+        parts = [value.values()] if value.layout == torch.jagged else value.unbind()
+    elif value.layout != torch.strided:
+        parts = [value.to_dense()]
+    elif value.is_quantized:
+        parts = [value.dequantize()]
+    else:
+        parts = [value] if has_strided_data(value) else plain_parts(value)
+    for part in parts:
+        part = part.resolve_conj().resolve_neg()
+        yield torch.view_as_real(part) if part.is_complex() else part
+
+
+def strided_sample(flat: Tensor) -> Tensor:
+    """An odd step avoids sampling one column."""
+    return flat[:: flat.numel() // _SAMPLE_SIZE | 1].to("cpu", copy=True)
