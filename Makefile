@@ -8,15 +8,19 @@ BIN := $(VENV)/bin
 TORCH_REQUIREMENT := $(if $(filter 0% 1% 2% 3%,$(TORCH)),torch==$(TORCH),$(TORCH))
 # The name of this file depends on TORCH, so asking for another version installs again.
 INSTALLED := $(VENV)/.installed-$(shell printf %s '$(TORCH)' | cksum | cut -d' ' -f1)
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup
 ESLINT_INSTALLED := node_modules/.installed
 
-.PHONY: demo test lint notebooks screenshot lab install
+.PHONY: demo test test-slow lint notebooks screenshot lab install
 
 demo: $(INSTALLED)
 	$(BIN)/workbench demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m slow
 
 lint: $(INSTALLED) $(ESLINT_INSTALLED)
 	$(BIN)/ruff check .

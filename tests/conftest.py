@@ -4,6 +4,8 @@ import pytest
 
 from tests.economies import economize, freeze_the_heap
 
+_SLOW_FOLDERS = ("tests/browser/", "tests/distributed/", "tests/repro/")
+
 
 @pytest.fixture(autouse=True)
 def store(tmp_path, monkeypatch):
@@ -25,9 +27,13 @@ def quick_and_repeatable(monkeypatch, request):
     torch.compiler.reset()  # What one test's job has compiled or skipped must not reach the next.
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     import torch
 
+    for item in items:
+        if item.nodeid.startswith(_SLOW_FOLDERS):
+            item.add_marker(pytest.mark.slow)
     if not torch.cuda.is_available():
         for item in items:
             if "cuda" in item.keywords:

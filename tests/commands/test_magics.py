@@ -130,6 +130,7 @@ def test_the_cells_own_exception_comes_through(shell):
     assert shell.user_ns["before"] == 1
 
 
+@pytest.mark.slow
 def test_the_quick_start_notebook_runs_in_a_real_kernel(request, tmp_path, monkeypatch):
     notebook = nbformat.read(request.config.rootpath / "notebooks" / "quick_start.ipynb", as_version=4)
     for cell in notebook.cells:  # `make notebooks` runs it as it is, with Inductor.

@@ -171,7 +171,7 @@ def test_the_findings_of_a_run():
 
 
 def test_the_findings_of_a_diff():
-    source = inspect.getsource(diff_findings)
+    source = "".join(text for path, text in sources().items() if path.parent.name == "diff")
     computed = {*diff_findings._CODES.values(), *diff_findings._CAUSES.values()}
     computed |= {*re.findall(r'"(nodes-\w+)"', source), "break-added", "break-removed"}
     assert entries("Findings of a diff").keys() == codes_made_in([source]) | computed

@@ -17,6 +17,14 @@ from workbench.state.tensor_store import StoredBytes
 _PACKAGE = wb.__path__[0]
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell starts a background job with the signal ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def training():
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     optimizer, x = torch.optim.SGD(model.parameters(), 0.1), torch.randn(3, 4)

@@ -51,8 +51,8 @@ class Perturbation(OperatorObserver):
         reduced = max(sizes, default=0) if _REDUCTION.search(name) else 0
         for result in (part for tensor in results if not tensor.is_sparse for part in plain_parts(tensor)):
             if result.dtype in _JITTER and id(result.untyped_storage()) not in inputs:
-                terms = min(reduced // max(result.numel(), 1), _MOST_TERMS_IN_A_ROW)
-                self._perturb(result, terms, is_long_sum=name in _LONG_SUMS)
+                terms = max((1, *result.shape)) if name == "cumsum" else reduced // max(result.numel(), 1)
+                self._perturb(result, min(terms, _MOST_TERMS_IN_A_ROW), is_long_sum=name in _LONG_SUMS)
 
     def _perturb(self, result: Tensor, terms: int, *, is_long_sum: bool) -> None:
         if result.device not in self._generators:
