@@ -77,7 +77,7 @@ def test_the_relative_error_is_that_of_the_norm():
 
 def test_without_a_precise_reference_the_check_says_so():
     def with_bits(x):
-        return x.view(torch.int32).bitwise_and(-2).view(torch.float32).cumsum(0)
+        return x.cumsum(0) + (x.view(torch.int32) < 0)
 
     x = torch.randn(4096)
     backends = {
