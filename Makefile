@@ -45,6 +45,7 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH_REQUIREMENT)'
 	$(BIN)/pip install --quiet --editable '.[thunder,dev]'
+	$(BIN)/python -m compileall -q workbench
 	rm -f $(VENV)/.installed-*
 	touch $@
 

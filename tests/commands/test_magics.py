@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import tempfile
 import time
 import urllib.request
 
@@ -173,9 +174,16 @@ def test_the_diff_and_report_magics_take_variables_and_names(shell, tmp_path):
         shell.run_line_magic("workbench_diff", "")
 
 
-def test_the_tensorboard_magic_starts_a_server_that_has_the_run(shell, tmp_path, monkeypatch):
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+@pytest.fixture
+def short_temporary_folder(monkeypatch):
+    """torch-tb-profiler makes a Unix socket there, whose path can have at most 107 bytes."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+        monkeypatch.setattr("tempfile.tempdir", folder)
+        monkeypatch.setenv("TMPDIR", folder)
+        yield
+
+
+def test_the_tensorboard_magic_starts_a_server_that_has_the_run(shell, tmp_path, short_temporary_folder):
     imported(tmp_path, [step(1, 0, 100), span("aten::mm", 10, 30)])
     run_cell(shell, "%workbench_tensorboard trace --port 0")
     (server,) = manager.get_all()
