@@ -44,6 +44,22 @@ class RankLostError(WorkbenchError):
         return f"The run can't continue: {ranks_named(self.ranks)} {self.why.rstrip('.')}."
 
 
+class DeviceLostError(WorkbenchError):
+    """A kernel has failed in a way that ends the process's CUDA context."""
+
+    def __init__(self, cause: str, activity: str | None = None) -> None:
+        super().__init__(cause, activity)
+        self.cause, self.activity = cause, activity
+
+    def __str__(self) -> str:
+        when = f" while the workbench was {self.activity}" if self.activity else ""
+        return (
+            f"The GPU failed{when} ({self.cause}). This process can no longer use the GPU or read the "
+            "tensors "
+            "on it. Restart the process, or the notebook's kernel."
+        )
+
+
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> OptionError:
     """Builds the error for a name that isn't among `known`, and suggests the closest known name."""
     choices = list(dict.fromkeys(known))

@@ -17,6 +17,7 @@ from workbench.record.schema import DYNAMIC_SIZES_ERROR, Finding, Severity, by_s
 
 Tables = Mapping[str, pd.DataFrame]
 _LARGE_GAP = 0.25
+_LEAST_BUSY = 0.5
 
 _FAILURES: dict[str, tuple[Severity, str, str | None]] = {
     "mismatch": (
@@ -40,6 +41,7 @@ def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
     found = (
         _failures(measured),
         _parts_against_whole(tables),
+        _waiting_for_launches(measured),
         contrast_findings(tables),
         _weaker_checks(measured),
         _cached_compiles(tables),
@@ -111,6 +113,26 @@ def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
         )
 
 
+def _waiting_for_launches(measured: list[dict[str, Any]]) -> Iterator[Finding]:
+    parts = [row for row in measured if row.get("phase") and row["kernel_us"] is not None]
+    for backend in dict.fromkeys(row["backend"] for row in parts):
+        kernel_us, wall_us = (
+            sum(row[column] * row["calls"] for row in parts if row["backend"] == backend)
+            for column in ("kernel_us", "median_us")
+        )
+        if kernel_us < _LEAST_BUSY * wall_us:
+            message = (
+                f"Under {backend}, the subgraphs' kernels take {kernel_us / wall_us:.0%} of their wall time. "
+                "The "
+                "verdicts use wall time from an idle GPU, so here they mostly compare the cost of launching."
+            )
+            fix = (
+                "A real step hides some of that cost. Judge by the whole step, and compare kernels by "
+                "kernel_us."
+            )
+            yield Finding("launch-bound", "info", message, fix)
+
+
 def _weaker_checks(measured: list[dict[str, Any]]) -> Iterator[Finding]:
     rows = [row for row in measured if row["status"] == "ok"]
     if backends := _backends_with(rows, check="statistical"):
@@ -119,7 +141,8 @@ def _weaker_checks(measured: list[dict[str, Any]]) -> Iterator[Finding]:
             "results that depend on them were compared by their distribution over many seeds."
         )
         yield Finding("randomness", "info", message, "To check every element, profile with dropout set to 0.")
-    if backends := _backends_with(rows, check="unchecked"):
+    sharing = (row for row in rows if row.get("subgraph") != row.get("measured_as"))
+    if backends := _backends_with(sharing, check="unchecked"):
         message = f"Some subgraphs share the times of an equal one, but weren't checked under {backends}."
         yield Finding("unchecked", "info", message, "Their rows in `timings` have the check 'unchecked'.")
     if backends := _backends_with(rows, check="partial"):
@@ -133,8 +156,11 @@ def _weaker_checks(measured: list[dict[str, Any]]) -> Iterator[Finding]:
 
 def _cached_compiles(tables: Tables) -> Iterator[Finding]:
     if backends := _backends_with(records(tables["totals"]), compile_cached=True):
-        message = f"{backends} found code in its cache on disk, so its compile time is that of a warm start."
-        fix = "To measure a cold start, set TORCHINDUCTOR_CACHE_DIR to an empty folder."
+        message = f"{backends} found code in a cache, so its compile time is that of a warm start."
+        fix = (
+            "To measure a cold start, profile it as the only Inductor backend, with TORCHINDUCTOR_CACHE_DIR "
+            "set to an empty folder."
+        )
         yield Finding("compile-cached", "info", message, fix)
 
 

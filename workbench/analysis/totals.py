@@ -63,6 +63,8 @@ def _sum(parts: list[dict[str, Any]], baseline: list[dict[str, Any]], *, is_base
             for column in ("max_error", "relative_error")
         },
     )
+    if all(part["kernel_us"] is not None for part in parts):
+        total["kernel_us"] = sum(part["kernel_us"] * part["calls"] for part in parts)
     if all(part["ratio"] is not None for part in parts):
         weighted = [
             (base["median_us"] * base["calls"], Ratio(part["ratio"], part["ratio_low"], part["ratio_high"]))

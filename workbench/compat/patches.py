@@ -83,6 +83,10 @@ KERNEL_PROVENANCE = (
     Target("torch._inductor.codegen.cpp", _PROVENANCE_HOOK, _KERNEL_NODES),
     Target("torch._inductor.codegen.triton", _PROVENANCE_HOOK, _KERNEL_NODES),
 )
+COMPILE_KERNEL = (
+    Target("torch._inductor.async_compile", "AsyncCompile.triton", "the column compile_cached"),
+    Target("torch._inductor.async_compile", "AsyncCompile.cpp_pybinding", "the column compile_cached"),
+)
 FAKE_TENSOR_LOG_DISABLED = Target("torch._subclasses.fake_tensor", "log.disabled", "estimates")
 GLOBAL_FORWARD_PRE_HOOKS = Target("torch.nn.modules.module", "_global_forward_pre_hooks", _PLANS)
 GLOBAL_FORWARD_HOOKS = Target("torch.nn.modules.module", "_global_forward_hooks", _PLANS)

@@ -43,7 +43,7 @@ def capture_step(
         storages = storages_in(tensor)
         return all(mutations.has_read(storage) and not mutations.writes_to(storage) for storage in storages)
 
-    recorder = GraphRecorder(tensor_store, output_capture, is_left_alone)
+    recorder = GraphRecorder(tensor_store, output_capture, is_left_alone, step.fits_under)
     when_nothing_ran = "Dynamo found no tensor operation in the function, or was told to skip it"
     failures = []
     try:

@@ -38,9 +38,16 @@ That is safe if its values will be the same when it is replayed.
 
 
 class GraphRecorder:
-    """Compiled code runs as it was traced, without the user's backend."""
+    """Compiled code runs without the user's backend: as it was traced, unless there is a `compiler`."""
 
-    def __init__(self, tensor_store: TensorStore, output_capture: OutputCapture, borrow: BorrowRule) -> None:
+    def __init__(
+        self,
+        tensor_store: TensorStore,
+        output_capture: OutputCapture,
+        borrow: BorrowRule,
+        compiler: tracing.Compiler | None = None,
+    ) -> None:
+        self._compiler = compiler or tracing.as_traced
         self.tensor_store = tensor_store
         self.borrow = borrow
         self.graphs: list[CapturedGraph] = []
@@ -78,7 +85,7 @@ class GraphRecorder:
             # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
             source = _source_of(copy, trace.code, self._callers)
-        run = ddp.compile_by_bucket(tracing.as_traced, module, examples, copy)
+        run = ddp.compile_by_bucket(self._compiler, module, examples, copy)
         return _RecordedGraph(self, trace, copy, source, run, users if trace.is_users else None)
 
     def result(self, when_nothing_ran: str, job: Compiles | None = None) -> Capture:

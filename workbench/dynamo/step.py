@@ -8,10 +8,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from workbench import units
 from workbench.compat.distributed import parallel
-from workbench.compat.dynamo import callbacks, tracing
+from workbench.compat.dynamo import callbacks, routing, tracing
+from workbench.compat.fx import graph_meta
 from workbench.compat.runtime import autograd, dispatch, subclasses
 from workbench.distributed import collective_guard, lockstep
 from workbench.dynamo.gradients import GradientSeeds, dense_values
@@ -19,6 +21,7 @@ from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
 from workbench.state import interrupts
 from workbench.state.ambient import Ambient
+from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.tensor_store import TensorStore
 from workbench.state.user_state import UserState
@@ -38,6 +41,9 @@ class Step:
         self.fn = fn
         self.ambient = Ambient.current()
         self.has_dry_run = False
+        self.fits_under: tracing.Compiler | None = None
+        """The compiler that ran the dry run, if the step doesn't fit in memory without one."""
+        self._is_at_the_start = False
         self.has_backward = False
         self.records_unused_autograd = False
         self.description = ""
@@ -59,8 +65,15 @@ class Step:
             return self.fn  # type: ignore[no-any-return]
         return tracing.compile_as_traced(self.fn, self._options.dynamic)
 
-    def dry_run(self) -> None:
-        """Runs the step eagerly, to learn what it changes and whether it has a backward pass."""
+    def dry_run(self, compiler: tracing.Compiler | None = None) -> None:
+        """Runs the step, to learn what it changes and whether it has a backward pass.
+
+        It runs eagerly. If that has run out of memory, it can be called again with a compiler.
+        """
+        if compiler is not None:
+            self.close()
+            self.state = self._users_state = self._present_state()
+        self.fits_under, self._is_at_the_start = compiler, False
         self._dry_run_once()
         # The first steps create an optimizer's state and DDP's buckets, so a later step must be measured.
         for is_second in (True, False, False):
@@ -88,12 +101,24 @@ class Step:
         return UserState(roots, self._tensor_store, _require_its_ranks)
 
     def _dry_run_once(self) -> None:
-        with self._in_lockstep(), callbacks.all_eager(), self.state.dry_running():
-            output, loss = self.first_forward()
+        with self._in_lockstep(), self._dry_running() as fn:
+            output, loss = self.first_forward(fn)
             if self.has_backward:
                 self._require_own_history()
                 self.drop_gradients()
                 self.first_backward(output, loss)
+
+    @contextlib.contextmanager
+    def _dry_running(self) -> Iterator[Callable[..., Any]]:
+        if (compiler := self.fits_under) is None:
+            with callbacks.all_eager(), self.state.dry_running():
+                yield tracing.uncompiled(self.fn)
+            return
+        route = routing.Route(
+            lambda module, inputs, _: noting_inputs(compiler, self.state.mutations)(module, inputs)
+        )
+        with contextlib.closing(route), route.active(), self.state.dry_running(is_compiled=True):
+            yield self.under_dynamo()
 
     @contextlib.contextmanager
     def _in_lockstep(self) -> Iterator[None]:
@@ -109,12 +134,12 @@ class Step:
         if not lockstep.absent_ranks():
             self.state.recover()
 
-    def first_forward(self) -> tuple[Any, Tensor | None]:
-        """Calls the function eagerly, and decides from its output what the step is."""
+    def first_forward(self, fn: Callable[..., Any] | None = None) -> tuple[Any, Tensor | None]:
+        """Calls the function, eagerly by default, and decides from its output what the step is."""
         kept_graph: list[bool] = []
         with self.ambient.applied():
             with autograd.around_backward(lambda _, keeps: kept_graph.append(keeps)):
-                output = self._call(tracing.uncompiled(self.fn))
+                output = self._call(tracing.uncompiled(self.fn) if fn is None else fn)
             self.has_backward, self.description = self._plan(output, not all(kept_graph))
             any_backward = self.has_backward or kept_graph
             self.records_unused_autograd = not any_backward and bool(_differentiable(output))
@@ -148,13 +173,15 @@ class Step:
     @contextlib.contextmanager
     def from_the_start(self) -> Iterator[None]:
         interrupts.check()
-        self.state.restore()
+        self.state.restore(with_values=not self._is_at_the_start)
+        self._is_at_the_start = False
         if self.has_backward:
             self.drop_gradients()
         try:
             yield
         finally:
             self.state.restore()
+            self._is_at_the_start = True
 
     def runs_eagerly(self) -> bool:
         try:
@@ -244,6 +271,22 @@ class Step:
                 f"The function reads a tensor of shape {list(tensor.shape)} that has autograd history from "
                 "before the call, which a backward pass would free. Detach it, or pass it as an argument."
             )
+
+
+def noting_inputs(compiler: tracing.Compiler, mutations: MutationTracker) -> tracing.Compiler:
+    """Wraps a compiler for `MutationTracker.dry_running_compiled`."""
+
+    def compile(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+        attributes = graph_meta.attributes_of(module)
+        compiled = compiler(module, examples)
+
+        def run(*inputs: Any) -> Any:
+            mutations.note_graph_inputs([inputs, attributes])
+            return compiled(*inputs)
+
+        return run
+
+    return compile
 
 
 def name_of(fn: Any) -> str:

@@ -11,18 +11,28 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
+from workbench.backends.backend import Backend
 from workbench.compat.dynamo import compile_phases
-from workbench.compat.inductor import compilers
+from workbench.compat.inductor import compilers, kernel_reuse
 from workbench.compat.runtime.allocations import recording_snapshot
 from workbench.distributed import lockstep, own_work
 from workbench.measure import clock
 from workbench.measure.correctness.checker import Checker, CheckResult
 from workbench.measure.failures import classify
-from workbench.measure.memory import measure_peaks, with_residents
+from workbench.measure.memory import NoPeaks, measure_peaks, with_residents
 from workbench.measure.outcome import Measurement, Outcome
 from workbench.measure.settings import OUT_OF_BUDGET, Settings
 from workbench.measure.variant import Variant
 from workbench.measure.workload import Runner, phases_of
+
+WARM_CALLS_OF_CUDA_GRAPHS = 3
+"""Inductor warms up in the first call, and records the forward and backward graphs in the next ones."""
+
+
+def release_cuda_graphs(backend: Backend, run: Runner) -> None:
+    """Their memory pools would stay reserved."""
+    if backend.cuda_graphs:
+        run.compiled.close()
 
 
 class Candidate:
@@ -37,18 +47,27 @@ class Candidate:
         self.run: Runner | None = None
         self._label, self._backend, self._workload = variant.label, variant.backend, variant.workload
         self._settings, self._is_reference = settings, is_reference
-        self._first_call_s: dict[str, float] = {}
+        self._first_calls_s: dict[str, float] = {}
+        self._first_calls = 1
 
     @functools.cached_property
+    def _devices(self) -> list[torch.device]:
+        return self._workload.mutations.devices()
+
+    @property
     def _device(self) -> torch.device:
-        return self._workload.mutations.device()
+        return self._devices[0]
 
     def prepare(self, checker: Checker | None) -> None:
-        """Compiles the variant, measures its peak and, if there is a checker, checks its results."""
+        """Compiles the variant, measures its peak and, if there is a checker, checks its results.
+
+        A variant that asks for a check has no checker if eager ran out of memory.
+        """
         if self._settings.is_out_of_time():
             self.outcome = Outcome.unmeasured(phases_of(self._workload), "skipped", OUT_OF_BUDGET)
             return
         self.outcome = Outcome({phase: Measurement() for phase in phases_of(self._workload)})
+        self.outcome.devices = tuple(map(str, self._devices))
         with self._failures_contained():
             self._start_backend()
             with compile_phases.timing() as self.outcome.compile_phases:
@@ -62,6 +81,10 @@ class Candidate:
                 self._check(self.run, checker)
                 if self.is_compiled and self._has_written():
                     self.mark_as_writing()
+            elif self.run is not None and self.variant.check is not None:
+                self.outcome.lacks_reference = True
+                for measurement in self._working_phases().values():
+                    measurement.check = "unchecked"
 
     @property
     def is_compiled(self) -> bool:
@@ -93,7 +116,7 @@ class Candidate:
         assert self.run is not None
         while not self.run.guard.is_free:  # A guarded execution waits before each collective.
             self.run()
-        stopwatch = clock.stopwatch(self._device)
+        stopwatch = clock.stopwatch(self._devices, flushes_cache=not self._workload.is_whole_step)
         self.run(stopwatch)
         return stopwatch.read_us()
 
@@ -108,7 +131,7 @@ class Candidate:
                 measurement = self.outcome.phases[phase]
                 measurement.median_us, measurement.rounds = statistics.median(times), len(times)
                 # Backends delay some compiling, such as that of the backward pass, until the first call.
-                extra_s = max(self._first_call_s[phase] - measurement.median_us / 1e6, 0)
+                extra_s = max(self._first_calls_s[phase] - self._first_calls * measurement.median_us / 1e6, 0)
                 measurement.compile_s = 0.0 if self._backend.compile is None else extra_s
 
     def measure_own_work(self) -> None:
@@ -118,14 +141,14 @@ class Candidate:
 
     def leave(self) -> None:
         """Ends the comparison. The compiled code stays with its workload's cache, for later comparisons."""
-        if self._backend.cuda_graphs:  # Their memory pools would stay reserved.
-            self._drop_out()
+        if self.run is not None:
+            release_cuda_graphs(self._backend, self.run)
         self.run = None
 
     def _drop_out(self) -> None:
         if self.run is not None:
             self.run.compiled.close()
-        self.run = None
+        self.leave()
 
     def _start_backend(self) -> None:
         settings = self._settings
@@ -138,30 +161,42 @@ class Candidate:
     def _compile(self) -> None:
         if self._backend.compile is not None:
             self._settings.announce(f"compiling and checking {self._workload.title} under {self._label}")
+            self._workload.mutations.undo_drift()  # The backend may fold the weights into its code.
         hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
-        stopwatch, context = clock.HostStopwatch(self._device), self.variant.context
+        with kernel_reuse.watching(self._backend.name or self._label) as reused:
+            run = self._compile_and_call()
+        run.compiled.confirm()
+        self.outcome.code = run.compiled.code()
+        refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals
+        self.outcome.without_cuda_graphs = self._backend.cuda_graphs and refused
+        for measurement in self._working_phases().values():
+            measurement.compile_cached = compilers.cache_hits() > hits or bool(reused)
+
+    def _compile_and_call(self) -> Runner:
+        stopwatch, context = clock.HostStopwatch(self._devices), self.variant.context
+        if self._backend.cuda_graphs and self._device.type == "cuda":
+            self._first_calls = WARM_CALLS_OF_CUDA_GRAPHS
         with lockstep.attempt("the compile"), stopwatch(next(iter(self.outcome.phases))):
             self.run = run = Runner(self._workload, self._workload.compile(self._backend, context), context)
         try:
             with run.compiled.first_call():
-                run(stopwatch)
+                for _ in range(self._first_calls):
+                    run(stopwatch)
         except Exception as error:
             if lockstep.anyone("where it failed", run.phase != "backward"):
                 raise
             self._mark_failed(["backward"], error)
             run.with_backward = False
-        run.compiled.confirm()
-        self._first_call_s = {phase: time_us / 1e6 for phase, time_us in stopwatch.read_us().items()}
-        self.outcome.code = run.compiled.code()
-        refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals
-        self.outcome.without_cuda_graphs = self._backend.cuda_graphs and refused
-        for measurement in self._working_phases().values():
-            measurement.compile_cached = compilers.cache_hits() > hits
+        self._first_calls_s = {phase: time_us / 1e6 for phase, time_us in stopwatch.read_us().items()}
+        return run
 
     def _measure_peak(self, run: Runner) -> None:
         if self._backend.cuda_graphs and self._device.type == "cuda":
-            run()  # This call records the graph. The allocator doesn't count its pool, so there is no peak.
-        elif peaks := measure_peaks(run, self._device, with_history=self._workload.with_history):
+            return  # A replay allocates nothing, so the allocator's peak doesn't show the graph's pool.
+        peaks = measure_peaks(run, with_history=self._workload.with_history and self._settings.may_profile)
+        if isinstance(peaks, NoPeaks):
+            self.outcome.why_no_peak = peaks.why
+        else:
             for phase, peak_bytes in peaks.by_phase.items():
                 self.outcome.phases[phase].peak_bytes = peak_bytes
             if run.with_backward == self._workload.has_backward:
@@ -169,8 +204,12 @@ class Candidate:
                 if peaks.history is not None:
                     self.outcome.history = with_residents(peaks.history, self._workload)
                 if self._settings.snapshots and self._workload.with_history and self._device.type == "cuda":
-                    with recording_snapshot(self._device) as self.outcome.snapshot:
-                        run()
+                    self._record_snapshot(run)
+
+    def _record_snapshot(self, run: Runner) -> None:
+        if torch.cuda.get_allocator_backend() == "native":  # The others raise.
+            with recording_snapshot(self._device) as self.outcome.snapshot:
+                run()
 
     def _check(self, run: Runner, checker: Checker) -> None:
         working = self._working_phases()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import torch
@@ -20,15 +20,24 @@ class Stopwatch(Protocol):
     def read_us(self) -> dict[str, float]: ...
 
 
-def stopwatch(device: torch.device) -> Stopwatch:
-    return _EventStopwatch(device) if device.type == "cuda" else HostStopwatch(device)
+def stopwatch(devices: Sequence[torch.device], *, flushes_cache: bool = False) -> Stopwatch:
+    """With `flushes_cache`, each phase on a GPU starts with nothing of its own in the L2 cache."""
+    if len(devices) == 1 and devices[0].type == "cuda":
+        return _EventStopwatch(devices[0], flushes_cache)
+    return HostStopwatch(devices)  # Events would time the work of only one GPU.
+
+
+def flush_cache(device: torch.device) -> None:
+    """Overwrites a GPU's L2 cache. In a real step, the other subgraphs do that between two calls of one."""
+    size_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+    torch.zeros(size_bytes // 4, dtype=torch.int32, device=device)
 
 
 class HostStopwatch:
-    """Measures wall time. On an accelerator, it synchronises the device at the start and at the end."""
+    """Measures wall time. On an accelerator, it synchronises each device at the start and at the end."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        self._accelerators = [device for device in devices if device.type not in ("cpu", "meta")]
         self._elapsed_us: dict[str, float] = defaultdict(float)
 
     def __call__(self, phase: str) -> HostStopwatch:
@@ -44,8 +53,8 @@ class HostStopwatch:
         self._elapsed_us[self._phase] += max((time.perf_counter_ns() - self._start_ns) / 1000, _FINEST_US)
 
     def _wait(self) -> None:
-        if self._device.type not in ("cpu", "meta"):
-            torch.accelerator.synchronize(self._device)
+        for device in self._accelerators:
+            torch.accelerator.synchronize(device)
 
     def read_us(self) -> dict[str, float]:
         return dict(self._elapsed_us)
@@ -54,8 +63,8 @@ class HostStopwatch:
 class _EventStopwatch:
     """Each phase starts on an idle device, so its time includes the cost of launching its kernels."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, flushes_cache: bool) -> None:
+        self._device, self._flushes_cache = device, flushes_cache
         self._intervals: list[tuple[str, torch.cuda.Event, torch.cuda.Event]] = []
 
     @contextlib.contextmanager
@@ -64,6 +73,8 @@ class _EventStopwatch:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         # Within a whole step the host may run ahead from forward into backward, as it does in training.
         if not self._intervals or self._intervals[-1][0] != phase:
+            if self._flushes_cache:
+                flush_cache(self._device)
             torch.cuda.synchronize(self._device)
         start.record(stream)
         yield

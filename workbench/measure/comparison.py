@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from workbench.backends.backend import EAGER
+from workbench.backends.backend import EAGER, Backend
 from workbench.distributed import lockstep
 from workbench.measure import paired
 from workbench.measure.candidate import Candidate
 from workbench.measure.correctness.checker import Checker
 from workbench.measure.correctness.summary import summarize
-from workbench.measure.failures import classify
+from workbench.measure.failures import classify, is_out_of_memory
 from workbench.measure.outcome import Outcome, Outcomes
+from workbench.measure.profiled_passes import trace
 from workbench.measure.settings import Settings
-from workbench.measure.traced_pass import Traced, run_traced
 from workbench.measure.variant import CheckRule, Variant
 from workbench.measure.workload import Runner, Workload, phases_of
 from workbench.state import interrupts
@@ -35,38 +35,64 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
         tensor_store = stack.enter_context(contextlib.closing(TensorStore()))
         checkers: dict[CheckRule | None, Checker] = {}
         for workload in dict.fromkeys(variant.workload for variant in variants):
-            rules = [variant.check for variant in variants if variant.check and workload is reference]
+            own = [variant for variant in variants if variant.workload is workload]
+            checked = [variant for variant in variants if variant.check and workload is reference]
             settings.announce(f"running {workload.title} eagerly")
+            has_dry_run = False
             try:
                 with lockstep.attempt("the eager run"):
-                    workload.dry_run()
-                    if any(v.backend.compile is not None for v in variants if v.workload is workload):
+                    dry_run_somehow(workload.dry_run, [variant.backend for variant in own], settings.log)
+                    has_dry_run = True
+                    if any(variant.backend.compile is not None for variant in own):
                         workload.mutations.guard_all()
                         stack.callback(interrupts.deferred()(workload.mutations.undo_stray_writes))
-                    checkers |= {
-                        rule: Checker(
-                            Runner(workload, workload.compile(EAGER)), tensor_store, rule, settings.log
-                        )
-                        for rule in dict.fromkeys(rules)
-                    }
+                    stack.enter_context(workload.mutations.drifting(workload.may_drift))
+                    for rule in dict.fromkeys(variant.check for variant in checked if variant.check):
+                        eager = Runner(workload, workload.compile(EAGER))
+                        checkers[rule] = Checker(eager, tensor_store, rule, settings.log)
             except Exception as error:
                 settings.log("".join(traceback.format_exception(error)))
                 status, text = classify(error)
-                for variant in variants:
-                    if variant.workload is workload or (variant.check and workload is reference):
+                others_may_fit = status == "oom" and has_dry_run and lockstep.team() is None
+                for variant in (*own, *checked):
+                    if not others_may_fit or _is_plain_eager(variant, workload):
                         failed = Outcome.unmeasured(phases_of(variant.workload), status, f"in eager: {text}")
                         candidates[variant.label].outcome = failed
+                traceback.clear_frames(error.__traceback__)
         for candidate in candidates.values():
             if candidate.outcome.first_problem() is None:
                 stack.callback(candidate.leave)
                 candidate.prepare(checkers.get(candidate.variant.check))
         if reference.is_whole_step and (checker := checkers.get(variants[0].check)) is not None:
+            reference.mutations.undo_drift()
             candidates[variants[0].label].outcome.output_summary = summarize(checker, reference)
         if settings.is_timed:
-            _time(candidates, settings)
-        if reference.to_trace:
-            _trace(candidates, reference, settings)
-    return {label: candidate.outcome for label, candidate in candidates.items()}
+            with reference.mutations.copies_on_device():
+                _time(candidates, settings)
+        outcomes = {label: candidate.outcome for label, candidate in candidates.items()}
+        if settings.may_profile:
+            runs = {label: c.run for label, c in candidates.items() if c.run and c.run.workload is reference}
+            trace(reference, runs, outcomes, settings)
+    return outcomes
+
+
+def dry_run_somehow(
+    dry_run: Callable[[Backend | None], None], backends: Iterable[Backend], log: Callable[[str], None]
+) -> None:
+    """Does a dry run eagerly or, if that runs out of memory, under the first backend with which it fits."""
+    try:
+        return dry_run(None)
+    except Exception as error:
+        if not is_out_of_memory(error) or lockstep.team() is not None:
+            raise
+        traceback.clear_frames(error.__traceback__)  # They hold the failed run's tensors.
+        for backend in sorted((b for b in backends if b.compile), key=lambda backend: backend.cuda_graphs):
+            try:
+                return dry_run(backend)
+            except Exception as other:
+                log(f"Eager ran out of memory, and under a backend: {classify(other)[1]}")
+                traceback.clear_frames(other.__traceback__)
+        raise
 
 
 def _is_plain_eager(variant: Variant, workload: Workload) -> bool:
@@ -104,25 +130,3 @@ def _find_late_writers(compiled: Sequence[Candidate]) -> None:
     if lockstep.anyone("late writes", sum(workload.mutations.undo_stray_writes() for workload in workloads)):
         for candidate in [each for each in compiled if each.writes_in_one_run()] or compiled:
             candidate.mark_as_writing()
-
-
-def _trace(candidates: Mapping[str, Candidate], workload: Workload, settings: Settings) -> None:
-    runs = {
-        label: c.run for label, c in candidates.items() if c.run is not None and c.run.workload is workload
-    }
-    if not runs:
-        return
-    settings.announce(f"tracing {workload.title}")
-    time_us = sum(m.median_us or 0 for c in candidates.values() for m in c.outcome.phases.values())
-    try:
-        with lockstep.attempt("the traced pass"):
-            results = run_traced(workload, runs, time_us)
-    except Exception as error:  # A failure of the profiler leaves the measurements as they are.
-        results = dict.fromkeys(runs, Traced(error=error))
-    for label, traced in results.items():
-        outcome = candidates[label].outcome
-        outcome.excerpts = traced.excerpts
-        if traced.error is not None:
-            details = "".join(traceback.format_exception(traced.error))
-            settings.log(f"Tracing {label} on {workload.title}:\n{details}")
-            outcome.trace_error = classify(traced.error)[1]

@@ -7,6 +7,7 @@ import torch
 from workbench.compat.fx.graph_meta import is_about_dynamic_sizes
 from workbench.compat.inductor.compilers import underlying_error
 from workbench.errors import OtherRankError, RankLostError, UnavailableError, describe
+from workbench.measure.device_health import require_working_gpu
 from workbench.measure.whole_step import NotRunError
 from workbench.record.schema import DYNAMIC_SIZES_ERROR, Status
 from workbench.state import interrupts
@@ -22,6 +23,7 @@ def classify(error: BaseException) -> tuple[Status, str]:
         raise interrupt  # Thunder's interpreter turns an interrupt into an error of its own
     if isinstance(error, RankLostError):
         raise error
+    require_working_gpu()
     if isinstance(error, OtherRankError):
         return "skipped", str(error)
     if isinstance(error, UnavailableError):
@@ -32,7 +34,10 @@ def classify(error: BaseException) -> tuple[Status, str]:
         return "unavailable", describe(error)
     if is_about_dynamic_sizes(error):
         return "failed", f"{DYNAMIC_SIZES_ERROR} ({describe(error)})."
+    return "oom" if is_out_of_memory(error) else "failed", describe(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    error = underlying_error(error)
     says_so = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in _OUT_OF_MEMORY)
-    if says_so or isinstance(error, MemoryError | torch.OutOfMemoryError):
-        return "oom", describe(error)
-    return "failed", describe(error)
+    return says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)

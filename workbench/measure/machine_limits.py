@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import functools
-import time
+import math
+import statistics
 from collections.abc import Callable
 
 import torch
 
-from workbench.measure.clock import HostStopwatch
+from workbench.measure import clock
 
-_ENOUGH_S = 0.1
-_SIDES = {"cpu": 1024, "cuda": 4096}
+_SIDES = {"cpu": 1024, "cuda": 8192}
 _COPIED_BYTES = {"cpu": 64 * 2**20, "cuda": 256 * 2**20}
+_BATCH_US = 20_000
+"""Calls are timed in batches of this length, so that launching them and waiting for them counts little."""
+_BATCHES = {"cpu": 4, "cuda": 15}
+# A GPU lowers its clock under load, so its first batches are too good. On a CPU, a slow batch was disturbed.
+_TYPICAL: dict[str, Callable[[list[float]], float]] = {"cpu": min, "cuda": statistics.median}
 
 
 @functools.cache
@@ -20,18 +25,28 @@ def machine_limits(device: torch.device, dtype: torch.dtype, settings: object) -
     """`settings` is only a cache key. It holds whatever else affects the rates, such as the thread count."""
     side = _SIDES[device.type] // (4 if device.type == "cpu" and dtype.itemsize < 4 else 1)
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        matrix, product = torch.ones(2, side, side, dtype=dtype, device=device)
-        product_s = _best_s(lambda: torch.mm(matrix, matrix, out=product), device)
-        source, target = torch.ones(2, _COPIED_BYTES[device.type] // 4, dtype=torch.float32, device=device)
-        copy_s = _best_s(lambda: torch.neg(source, out=target), device)
+        # Equal values flip few bits. A GPU then draws less power and runs faster than it does on real data.
+        matrix, product = (_random((side, side), dtype, device) for _ in range(2))
+        product_s = _seconds(functools.partial(torch.mm, matrix, matrix, out=product), device)
+        del matrix, product
+        source = _random((_COPIED_BYTES[device.type] // 4,), torch.float32, device)
+        copy_s = _seconds(functools.partial(torch.neg, source, out=torch.empty_like(source)), device)
     return {"flops_per_s": 2 * side**3 / product_s, "bytes_per_s": 2 * source.nbytes / copy_s}
 
 
-def _best_s(work: Callable[[], object], device: torch.device) -> float:
-    times_us: list[float] = []
-    end_s = time.perf_counter() + _ENOUGH_S
-    while len(times_us) < 3 or time.perf_counter() < end_s:
-        with (stopwatch := HostStopwatch(device))("work"):
-            work()
-        times_us.append(stopwatch.read_us()["work"])
-    return min(times_us) / 1e6
+def _random(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    generator = torch.Generator(device).manual_seed(0)
+    values = torch.empty(shape, dtype=torch.float32, device=device).uniform_(-2, 2, generator=generator)
+    return values.to(dtype)
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    def time_us(calls: int) -> float:
+        with (stopwatch := clock.stopwatch([device]))("work"):
+            for _ in range(calls):
+                work()
+        return stopwatch.read_us()["work"] / calls
+
+    work()
+    calls = math.ceil(_BATCH_US / time_us(1))
+    return _TYPICAL[device.type]([time_us(calls) for _ in range(_BATCHES[device.type])]) / 1e6

@@ -12,6 +12,7 @@ import torch
 from workbench.compat.runtime import profiling
 from workbench.compat.runtime.allocations import OWN, AllocationLog, ProfilerSpan, logging_allocations
 from workbench.compat.runtime.frames import Locator, Place
+from workbench.measure import gpu_allocator
 from workbench.measure.allocation_history import LineTracker, history_of, levels_bytes
 from workbench.measure.workload import Runner, Workload
 from workbench.record.memory_history import INPUTS, Block, History, Origin
@@ -20,6 +21,12 @@ _PHASE = f"{OWN}phase "
 # The profiler misses memory that gloo's own threads free. After this pause they have released a collective's
 # tensors, so that this thread is the one to free them.
 _GLOO_PAUSE_S = 0.005
+
+
+@dataclass(frozen=True)
+class NoPeaks:
+    why: str
+    history: None = None
 
 
 @dataclass(frozen=True)
@@ -39,17 +46,27 @@ class _Interval:
     peak_bytes: int
 
 
-def measure_peaks(run: Runner, device: torch.device, *, with_history: bool = False) -> Peaks | None:
-    """Returns None on devices other than the CPU and CUDA, and on the CPU while the user's profiler runs."""
-    intervals, history = _on_cuda(run, device) if device.type == "cuda" else None, None
-    is_wanted = device.type == "cpu" or (device.type == "cuda" and with_history)
-    if is_wanted and not profiling.profiler_is_busy():
+def measure_peaks(run: Runner, *, with_history: bool = False) -> Peaks | NoPeaks:
+    """On the CPU this needs the profiler. On a GPU, only the history does."""
+    device, *others = run.workload.mutations.devices()
+    intervals, history, why_not_profiled = None, None, profiling.why_not_profiled(device)
+    if others:
+        return NoPeaks("the work is spread over several devices")
+    if device.type == "cuda":
+        if (counter := gpu_allocator.byte_counter(device)) is None:
+            return NoPeaks(gpu_allocator.WHY_NO_COUNTER)
+        intervals = _on_cuda(run, device, counter)
+    elif device.type != "cpu":
+        return NoPeaks(f"memory isn't measured on {device.type}")
+    if why_not_profiled is None and (with_history or not intervals):
         log, places = _logged(run, device, Locator(run.compiled.graphs()) if with_history else None)
         phases = [span for span in log.own if span.name.startswith(_PHASE)]
         history = history_of(log, phases[0].start_ns, phases[-1].end_ns, places)
         intervals = intervals or [_interval(history, span, phases[0].start_ns) for span in phases]
+        if not log.allocations and _added(intervals):  # cudaMallocAsync tells the profiler nothing.
+            history = None
     if not intervals:
-        return None
+        return NoPeaks(str(why_not_profiled))
     by_phase = {
         phase: _added(list(group)) for phase, group in itertools.groupby(intervals, lambda s: s.phase)
     }
@@ -72,19 +89,19 @@ def _added(intervals: Sequence[_Interval]) -> int:
     return max(interval.peak_bytes for interval in intervals) - intervals[0].start_bytes
 
 
-def _on_cuda(run: Runner, device: torch.device) -> list[_Interval]:
+def _on_cuda(run: Runner, device: torch.device, counter: str) -> list[_Interval]:
     intervals = []
 
     @contextlib.contextmanager
     def around(phase: str) -> Iterator[None]:
         torch.cuda.synchronize(device)
         torch.cuda.reset_peak_memory_stats(device)
-        start_bytes = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+        start_bytes = torch.cuda.memory_stats(device)[f"{counter}.all.current"]
         yield
         torch.cuda.synchronize(device)
-        intervals.append(
-            _Interval(phase, start_bytes, torch.cuda.memory_stats(device)["requested_bytes.all.peak"])
-        )
+        # After a reset, cudaMallocAsync's peak may be 0 until its next allocation.
+        peak_bytes = max(torch.cuda.memory_stats(device)[f"{counter}.all.peak"], start_bytes)
+        intervals.append(_Interval(phase, start_bytes, peak_bytes))
 
     run(around)
     return intervals

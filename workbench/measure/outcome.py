@@ -23,6 +23,7 @@ class Measurement:
     max_error: float | None = None
     relative_error: float | None = None
     median_us: float | None = None
+    kernel_us: float | None = None
     ratio: Ratio | None = None
     rounds: int | None = None
     compile_s: float | None = None
@@ -44,6 +45,12 @@ class Outcome:
     """Describes a result that passed the check although it is far from eager's."""
     output_summary: dict[str, Any] | None = None
     """For the first variant of a whole step, what a diff needs to compare the results of two runs."""
+    lacks_reference: bool = False
+    """Whether its results are unchecked because eager ran out of memory."""
+    lacks_kernels: bool = False
+    """Whether the profiler lost some of the kernels that it launched."""
+    why_no_peak: str | None = None
+    devices: tuple[str, ...] = ()
     trace_error: str | None = None
     excerpts: Excerpts = field(default_factory=dict)
     rounds_us: Mapping[str, list[float]] = field(default_factory=dict)

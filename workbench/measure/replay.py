@@ -22,14 +22,16 @@ from workbench.compat.runtime import subclasses
 from workbench.compat.runtime.dispatch import plain_parts, unobserved
 from workbench.distributed import lockstep
 from workbench.dynamo.gradients import GradientSeeds, dense_values
+from workbench.dynamo.step import noting_inputs
 from workbench.measure.compile_cache import CompileCache
-from workbench.measure.workload import Compiled, Context, Results, Runner
+from workbench.measure.workload import Compiled, Context, DriftRule, Results, Runner, never
 from workbench.record.memory_history import PARAMETERS
 from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.residents import Kinds
 from workbench.state.tensor_store import TensorStore
+from workbench.state.user_state import live_tensors
 from workbench.transforms import ranges
 
 
@@ -45,11 +47,12 @@ class SubgraphWorkload:
         *,
         with_history: bool = False,
         equal_module: GraphModule | None = None,
+        may_drift: DriftRule = never,
     ) -> None:
         """`equal_module` is compiled in place of the subgraph's own, so that its code is found in `cache`."""
         self.subgraph = subgraph = replay.subgraph
         self.title = subgraph.title
-        self.to_trace, self.with_history = to_trace, with_history
+        self.to_trace, self.with_history, self.may_drift = to_trace, with_history, may_drift
         self.module = equal_module or subgraph.fx.module
         if to_trace or with_history:
             self.module = provenance.annotate(graph_meta.copy_graph(self.module))
@@ -58,19 +61,26 @@ class SubgraphWorkload:
         self.mutations = MutationTracker(tensor_store)
         self.seeds = GradientSeeds()
         self._snapshot = replay.inputs
-        self._cache = cache
+        self._cache, self._tensor_store = cache, tensor_store
         self._has_dry_run = False
         self.may_wait = lockstep.team() is not None
 
-    def dry_run(self) -> None:
+    def dry_run(self, backend: Backend | None = None) -> None:
         if self._has_dry_run:
             return
-        self._inputs = self._snapshot.load()
+        self._inputs, self.mutations = self._snapshot.load(), MutationTracker(self._tensor_store)
+        if backend is None or backend.compile is None:
+            run, tracking = self.running(self.subgraph.fx.eager), self.mutations.dry_running()
+        else:
+            compiler, inputs = noting_inputs(backend.compile, self.mutations), self.fresh_inputs()
+            with self.ambient.applied():
+                run = self.running(compile_standalone(self.module, inputs, compiler).call)
+            tracking = self.mutations.dry_running_compiled(live_tensors())
         try:
-            with self.mutations.dry_running():
-                Runner(self, self.compile(EAGER))()
-        finally:
+            with tracking:
+                run()
             self._has_dry_run = True
+        finally:
             self.mutations.restore()
 
     def fresh_inputs(self) -> list[Any]:

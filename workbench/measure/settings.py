@@ -21,6 +21,8 @@ class Settings:
     is_timed: bool = True
     """If it is false, the variants are only compiled, checked and measured for their peak memory."""
     measures_peak: bool = True
+    may_profile: bool = True
+    """If it is false, what needs the profiler on a GPU is left to `profile_after_timing`."""
     announce: Callable[[str], None] = lambda activity: None
     log: Callable[[str], None] = lambda text: None
     startup_s: dict[str, float] = field(default_factory=dict)

@@ -11,11 +11,10 @@ from typing import Any
 
 from workbench.compat.fx import graph_meta
 from workbench.importers.chrome_trace.event import Mark
+from workbench.measure.gpu_work import ON_GPU, Event, GpuWork, gpu_work
 from workbench.split.subgraphs import Subgraph
 from workbench.transforms.ranges import TOKEN, Note
 
-Event = dict[str, Any]
-_ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _LEFT_OUT = ("Trace", "gpu_user_annotation", "cuda_sync", "overhead", "ac2g")
 
 
@@ -26,6 +25,8 @@ class Excerpt:
     length_ns: int
     recording: Mapping[str, Any]
     """The recording's metadata, and under `traceEvents` the names of its threads."""
+    is_complete: bool = True
+    """It is false if the profiler lost some of the phase's kernels."""
 
 
 def _nanoseconds(time_us: float) -> int:
@@ -36,8 +37,8 @@ def _nanoseconds(time_us: float) -> int:
 class ProfilerTrace:
     """A profiler trace. The workbench's ranges are named by number, to keep user text out of its JSON."""
 
-    def __init__(self, trace: dict[str, Any], notes: Sequence[Note]) -> None:
-        self._notes = notes
+    def __init__(self, trace: dict[str, Any], notes: Sequence[Note], *, is_of_gpu: bool = False) -> None:
+        self._notes, self._is_of_gpu = notes, is_of_gpu
         self._host: list[Event] = []
         self._launched: dict[object, list[Event]] = {}
         names = []
@@ -45,7 +46,7 @@ class ProfilerTrace:
             category = event.get("cat")
             if event["ph"] == "M":
                 names.append({**event, "ts": 0})
-            elif category in _ON_GPU or category == "ac2g":
+            elif category in ON_GPU or category == "ac2g":
                 self._launched.setdefault(event.get("id") or event["args"].get("correlation"), []).append(
                     event
                 )
@@ -60,16 +61,28 @@ class ProfilerTrace:
     def length_us(self, number: int) -> float:
         return float(self._host[self._positions[f"{TOKEN}{number}"]]["dur"])
 
-    def excerpt(self, number: int, subgraph: Subgraph, phase: str) -> Excerpt:
+    def gpu_work(self, numbers: Sequence[int]) -> GpuWork:
+        """What was launched inside the ranges with these numbers."""
+        return gpu_work((event for number in numbers for event in self._inside(number)), self._launched)
+
+    def is_complete(self, numbers: Sequence[int]) -> bool:
+        return not self._is_of_gpu or self.gpu_work(numbers).is_complete
+
+    def _inside(self, number: int) -> list[Event]:
+        """The range comes first."""
         first = self._positions[f"{TOKEN}{number}"]
         outer = self._host[first]
-        events = self._host[first : bisect.bisect_left(self._starts, outer["ts"] + outer["dur"])]
+        return self._host[first : bisect.bisect_left(self._starts, outer["ts"] + outer["dur"])]
+
+    def excerpt(self, number: int, subgraph: Subgraph, phase: str) -> Excerpt:
+        events = self._inside(number)
+        outer = events[0]
         self._name_ranges(events, _Marks(subgraph, phase))
         launches = (event.get("args", {}).get("correlation") for event in events)
         events += [work for key in launches if key is not None for work in self._launched.get(key, ())]
         origin_ns = _nanoseconds(outer["ts"])
         shifted = [{**event, "ts": _nanoseconds(event["ts"]) - origin_ns} for event in events]
-        return Excerpt(shifted, _nanoseconds(outer["dur"]), self._metadata)
+        return Excerpt(shifted, _nanoseconds(outer["dur"]), self._metadata, self.is_complete([number]))
 
     def _name_ranges(self, events: list[Event], marks: _Marks) -> None:
         evaluation: Event | None = None

@@ -14,6 +14,7 @@ import torch
 
 from workbench.compat.runtime import profiling
 from workbench.distributed import lockstep
+from workbench.measure import clock
 from workbench.measure.trace_excerpts import Excerpt, ProfilerTrace
 from workbench.measure.workload import Runner, Workload
 from workbench.split.subgraphs import Subgraph
@@ -23,6 +24,8 @@ Excerpts = dict[tuple[Subgraph, str], Excerpt]
 """The excerpts by subgraph and phase."""
 _ROUNDS = 3
 _QUICK_US = 50_000
+_SPARE_KERNELS = 20
+"""A profiler can lose its first kernels, so it is given some that don't matter."""
 
 
 @dataclass
@@ -40,7 +43,7 @@ def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -
     node.
     """
     device, equals = workload.mutations.device(), workload.to_trace
-    tracer = _Tracer(device, equals[0], runs)
+    tracer = _Tracer(equals[0], runs)
     # NVTX ranges nest within a thread, and on a GPU the backward pass would run in another.
     with torch.autograd.set_multithreading_enabled(False), contextlib.closing(tracer):
         tracer.prepare(workload)
@@ -50,15 +53,50 @@ def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -
             return tracer.results
         # A single execution may be stalled. If more are cheap, the one with the median time is kept.
         is_quick = lockstep.everyone("more traces", len(equals) < _ROUNDS and time_us < _QUICK_US)
-        options = {"use_device": "cuda"} if device.type == "cuda" else {}
-        with profiling.profiling(**options) as profiler, ranges.noting() as notes:
-            torch.empty(0, device=device)  # The first event pays for the profiler's buffers.
+        with recording(device) as recorded:
             for turn in range(_ROUNDS if is_quick else 1):
                 for subgraph in equals:
                     with ranges.without_nvtx() if turn else contextlib.nullcontext():
                         tracer.run(subgraph)
-    tracer.cut(ProfilerTrace(_exported(profiler), notes))
+    tracer.cut(recorded[0])
     return tracer.results
+
+
+@contextlib.contextmanager
+def recording(device: torch.device) -> Iterator[list[ProfilerTrace]]:
+    """Runs the profiler. Yields a list, to which the trace is added at the end."""
+    is_of_gpu, recorded = device.type == "cuda", list[ProfilerTrace]()
+    with (
+        profiling.profiling(**{"use_device": "cuda"} if is_of_gpu else {}) as profiler,
+        ranges.noting() as notes,
+    ):
+        torch.empty(0, device=device)  # The first event pays for the profiler's buffers.
+        for _ in range(_SPARE_KERNELS if is_of_gpu else 0):
+            torch.ones(1, device=device)
+            torch.cuda.synchronize(device)
+        yield recorded
+    recorded.append(ProfilerTrace(_exported(profiler), notes, is_of_gpu=is_of_gpu))
+
+
+def phase_ranges(run: Runner) -> dict[str, list[int]]:
+    """Runs once, as a timed run would. Gives the numbers of each phase's ranges, which hold its GPU work."""
+    numbers: dict[str, list[int]] = {}
+    gpus = [device for device in run.workload.mutations.devices() if device.type == "cuda"]
+
+    @contextlib.contextmanager
+    def phase(name: str) -> Iterator[None]:
+        for gpu in gpus:
+            if not run.workload.is_whole_step:
+                clock.flush_cache(gpu)
+            torch.cuda.synchronize(gpu)
+        with ranges.named(f"phase {name}") as number:
+            numbers.setdefault(name, []).append(number)
+            yield
+            for gpu in gpus:
+                torch.cuda.synchronize(gpu)
+
+    run(phase)
+    return numbers
 
 
 def _exported(profiler: torch.autograd.profiler.profile) -> dict[str, Any]:
@@ -71,9 +109,9 @@ def _exported(profiler: torch.autograd.profiler.profile) -> dict[str, Any]:
 
 
 class _Tracer:
-    def __init__(self, device: torch.device, original: Subgraph, runs: Mapping[str, Runner]) -> None:
+    def __init__(self, original: Subgraph, runs: Mapping[str, Runner]) -> None:
         self.results = {label: Traced() for label in runs}
-        self._device, self._original, self._runs = device, original, dict(runs)
+        self._original, self._runs = original, dict(runs)
         self._stack = contextlib.ExitStack()
         self._rounds: dict[tuple[str, Subgraph], list[dict[str, int]]] = {}
 
@@ -95,35 +133,20 @@ class _Tracer:
         ):
             for label, run in list(self._runs.items()):
                 with self._contained(label), ranges.named(f"backend {label}"):
-                    self._rounds.setdefault((label, subgraph), []).append(self._run_phases(run))
+                    self._rounds.setdefault((label, subgraph), []).append(
+                        {phase: number for phase, (number,) in phase_ranges(run).items()}
+                    )
 
-    def cut(self, recording: ProfilerTrace) -> None:
+    def cut(self, trace: ProfilerTrace) -> None:
         for (label, subgraph), rounds in self._rounds.items():
             if label in self._runs:
-                lengths = [sum(map(recording.length_us, phases.values())) for phases in rounds]
+                rounds = [each for each in rounds if trace.is_complete([*each.values()])] or rounds
+                lengths = [sum(map(trace.length_us, phases.values())) for phases in rounds]
                 for phase, number in rounds[lengths.index(statistics.median_low(lengths))].items():
-                    self.results[label].excerpts[subgraph, phase] = recording.excerpt(number, subgraph, phase)
+                    self.results[label].excerpts[subgraph, phase] = trace.excerpt(number, subgraph, phase)
 
     def close(self) -> None:
         self._stack.close()
-
-    def _run_phases(self, run: Runner) -> dict[str, int]:
-        """Gives the number of each phase's range."""
-        numbers = {}
-
-        @contextlib.contextmanager
-        def phase(name: str) -> Iterator[None]:
-            self._synchronize()
-            with ranges.named(f"phase {name}") as numbers[name]:
-                yield
-                self._synchronize()
-
-        run(phase)
-        return numbers
-
-    def _synchronize(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
 
     @contextlib.contextmanager
     def _contained(self, label: str) -> Iterator[None]:

@@ -16,7 +16,7 @@ from workbench.compat.fx import graph_meta
 from workbench.compat.inductor import provenance
 from workbench.dynamo.step import Step
 from workbench.measure.compile_cache import CompileCache
-from workbench.measure.workload import Compiled, Context, Results
+from workbench.measure.workload import Compiled, Context, DriftRule, Results, never
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.residents import Kinds
@@ -31,7 +31,10 @@ class StepWorkload:
     is_whole_step = True
     to_trace: Sequence[Any] = ()
 
-    def __init__(self, step: Step, cache: CompileCache, *, with_history: bool = False) -> None:
+    def __init__(
+        self, step: Step, cache: CompileCache, *, with_history: bool = False, may_drift: DriftRule = never
+    ) -> None:
+        self.may_drift = may_drift
         self.with_history = with_history
         self.ambient = step.ambient
         self.seeds = step.seeds
@@ -45,10 +48,10 @@ class StepWorkload:
     def has_backward(self) -> bool:
         return self._step.has_backward
 
-    def dry_run(self) -> None:
+    def dry_run(self, backend: Backend | None = None) -> None:
         if not self._step.has_dry_run:
             try:
-                self._step.dry_run()
+                self._step.dry_run(backend.compile if backend else None)
             finally:
                 self._step.state.restore()
 

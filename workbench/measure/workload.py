@@ -8,10 +8,11 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
-import torch
+from torch import UntypedStorage
 from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
+from workbench.compat.inductor import cuda_graph_steps
 from workbench.distributed.collective_guard import CollectiveGuard
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.split.subgraphs import Subgraph
@@ -25,6 +26,12 @@ Results = Iterable[tuple[str, Any]]
 Around = Callable[[str], contextlib.AbstractContextManager[object]]
 Context = Callable[[], contextlib.AbstractContextManager[object]]
 """Makes a context manager, such as ``torch.autocast(...)`` or a patch of a compiler's config."""
+DriftRule = Callable[[UntypedStorage], bool]
+"""Says whether a storage that is written to may keep its new values from one timed run to the next."""
+
+
+def never(storage: UntypedStorage) -> bool:
+    return False
 
 
 class Execution(Protocol):
@@ -82,6 +89,7 @@ class Workload(Protocol):
     """The equal subgraphs that it represents in the traced pass."""
     with_history: bool
     """Whether the history of its memory is wanted, besides the peak."""
+    may_drift: DriftRule
 
     @property
     def mutations(self) -> MutationTracker: ...
@@ -89,8 +97,11 @@ class Workload(Protocol):
     @property
     def has_backward(self) -> bool: ...
 
-    def dry_run(self) -> None:
-        """Runs it once eagerly to fill `mutations` and `has_backward`, unless that has been done."""
+    def dry_run(self, backend: Backend | None = None) -> None:
+        """Runs it once to fill `mutations` and `has_backward`, unless that has been done.
+
+        It runs eagerly, or under `backend` if it doesn't fit in memory that way.
+        """
 
     def kinds(self) -> Kinds:
         """Gives the category and module of the tensors that it reads."""
@@ -127,9 +138,11 @@ class Runner:
         """Runs one forward pass and its backward pass. `around` encloses each of them, and nothing else."""
         interrupts.check()
         self.phase = self._names[0]
-        torch.compiler.cudagraph_mark_step_begin()
+        if inspect is not None:
+            self.workload.mutations.undo_drift()
         try:
-            self._execute(around, inspect, seed)
+            with cuda_graph_steps.one_step():
+                self._execute(around, inspect, seed)
         except Exception:
             self.compiled.recover()
             raise

@@ -158,6 +158,6 @@ def measure_stage(
 def _times_us(step: Callable[[Any], None], device: torch.device) -> tuple[float, float]:
     runs: list[dict[str, float]] = []
     while len(runs) < _TIMED_RUNS and sum(sum(run.values()) for run in runs) < _ENOUGH_US:
-        step(stopwatch := HostStopwatch(device))
+        step(stopwatch := HostStopwatch([device]))
         runs.append(stopwatch.read_us())
     return min(run["forward"] for run in runs), min(run["backward"] for run in runs)

@@ -59,12 +59,12 @@ _TABLES: dict[str, dict[str, str]] = {
     },
     "timings": {
         **_columns(_TEXT, "graph subgraph backend phase status error"),
-        **_columns(_NUMBER, "max_error relative_error median_us"),
+        **_columns(_NUMBER, "max_error relative_error median_us kernel_us"),
         **_COMPARISON,
     },
     "totals": {
         **_columns(_TEXT, "backend status error basis"),
-        **_columns(_NUMBER, "step_us parts_us"),
+        **_columns(_NUMBER, "step_us parts_us kernel_us"),
         **_COMPARISON,
         **_columns(_NUMBER, "max_error relative_error predicted_peak_bytes prediction_error items_per_s"),
     },

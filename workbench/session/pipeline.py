@@ -12,17 +12,19 @@ from typing import TYPE_CHECKING, Any
 from workbench.compat import patches
 from workbench.compat.distributed import collectives
 from workbench.compat.dynamo import callbacks
-from workbench.compat.runtime import job_hooks
+from workbench.compat.inductor import cuda_graph_steps
+from workbench.compat.runtime import job_hooks, profiling
 from workbench.distributed import lockstep
 from workbench.distributed.coordinator import Coordinator
 from workbench.dynamo.step import name_of
-from workbench.errors import OptionError, OtherRankError, WorkbenchError, describe
+from workbench.errors import DeviceLostError, OptionError, OtherRankError, WorkbenchError, describe
+from workbench.measure.device_health import require_working_gpu
 from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.options import Options
 from workbench.record import store
 from workbench.record.schema import OBSERVED, Finding
 from workbench.session.own_backend import OwnBackendCheck
-from workbench.session.results import Contrast, Results
+from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Session
 from workbench.split.subgraphs import Replay
 from workbench.state import interrupts
@@ -42,6 +44,13 @@ _GRAPHS_ALONE = Finding(
     "of DDP or FSDP.",
     "The table `observed` has each rank's real steps, and wb.profile replays a whole step.",
 )
+_PROFILER_ATTACHED = Finding(
+    "profiler-attached",
+    "info",
+    "The profiler had recorded the GPU in this process before these times were measured. Its hooks stay, and "
+    "slow every launch. Eager launches the most kernels, so a speed-up on small kernels may be overstated.",
+    "For the most exact times, make wb.profile the first use of a profiler in a new process.",
+)
 
 
 class Pipeline:
@@ -49,7 +58,10 @@ class Pipeline:
 
     def __init__(self, options: Options, progress: Progress) -> None:
         self._options = options
-        self._session = session = Session(options, lambda activity: self.recorder.announce(activity))
+        self._session = session = Session(options, self._announce)
+        self._activity: str | None = None
+        self._lost: DeviceLostError | None = None
+        self._has_job_failed = False
         shared = {"backends": list(session.backends), **{n: getattr(options, n) for n in _SAME_ON_ALL_RANKS}}
         self._coordinator = Coordinator(options.all_ranks, shared)
         self._progress, self._start_s = progress, time.perf_counter()
@@ -71,6 +83,10 @@ class Pipeline:
             self._store,
             self._start_s,
         )
+
+    def _announce(self, activity: str) -> None:
+        self._activity = activity
+        self.recorder.announce(activity)
 
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         for name in ("steps", "shapes"):
@@ -109,8 +125,10 @@ class Pipeline:
         with collectives.deferring_destroy() as keeping_the_group, self._running() as start_recording:
             try:
                 try:
+                    self._has_job_failed = True
                     with keeping_the_group, session.watching(on_window_end):
                         yield
+                    self._has_job_failed = False
                 finally:
                     start_recording()
                 with _outside_any_capture(), self._coordinator.as_team(), session.output_capture.diverted():
@@ -130,6 +148,7 @@ class Pipeline:
     def _running(self) -> Iterator[Callable[[], None]]:
         """Gives a function that starts the recording. From then on, the workbench handles Ctrl-C."""
         with (
+            self._reporting_a_lost_gpu(),
             one_thread_at_a_time(),
             interrupts.handling() as handle_interrupts,
             interrupts.ExitStack() as cleanup,
@@ -145,9 +164,25 @@ class Pipeline:
                     handle_interrupts()
                     with interrupts.deferred():
                         stack.enter_context(self.recorder.recording())
+                        stack.enter_context(self._reporting_a_lost_gpu())
                         stack.enter_context(interrupts.surfacing())
 
                 yield start_recording
+
+    @contextlib.contextmanager
+    def _reporting_a_lost_gpu(self) -> Iterator[None]:
+        """Once the CUDA context has ended, cleaning up fails too. One error then stands for all of them."""
+        try:
+            yield
+        except Exception as error:
+            if error is self._lost or self._has_job_failed:
+                raise
+            try:
+                require_working_gpu()
+            except DeviceLostError as lost:
+                self._lost = self._lost or DeviceLostError(lost.cause, self._activity)
+                raise self._lost from error
+            raise
 
     def end_step(self) -> None:
         if self._session.watcher is None:
@@ -190,7 +225,10 @@ class Pipeline:
         results = Results(partition, list(session.backends), options, replays_graphs=session.step is None)
         self.recorder.add_findings(session.backend_remarks())
         self.recorder.add_split(results, session.settings.startup_s)
-        jobs = self._jobs(results) if session.backends else []
+        later: list[tuple[str, Job]] = []
+        jobs = self._jobs(results, later) if session.backends else []
+        if jobs and not session.settings.may_profile and profiling.has_profiled_gpu():
+            self.recorder.add_findings([_PROFILER_ATTACHED])
         for done, (position, team) in enumerate(lockstep.schedule("the jobs", [name for name, _ in jobs])):
             try:
                 with team, lockstep.attempt("a job"):
@@ -201,9 +239,16 @@ class Pipeline:
                     jobs[position][1]()
             except OtherRankError as error:
                 results.pending_reason = str(error)
+        if session.backends and not session.settings.may_profile:
+            for position, team in lockstep.schedule("the profiler's passes", [name for name, _ in later]):
+                with contextlib.suppress(OtherRankError), team, lockstep.attempt("a job"):
+                    later[position][1]()
 
-    def _jobs(self, results: Results) -> list[tuple[str, Job]]:
-        """Each with a name that is the same on all the ranks that can do it together."""
+    def _jobs(self, results: Results, later: list[tuple[str, Job]]) -> list[tuple[str, Job]]:
+        """Each with a name that is the same on all the ranks that can do it together.
+
+        A comparison adds to `later` the job that completes it with the profiler.
+        """
         from workbench.session import contrasts
 
         session, options, partition = self._session, self._options, results.partition
@@ -212,11 +257,21 @@ class Pipeline:
             subgraph = replay.subgraph
             if lockstep.anyone("a comparison", subgraph.fingerprint not in results.by_fingerprint):
                 with self._containing(subgraph.title, results, subgraph.graph):
-                    self.recorder.add_compared(session.compare_subgraph(replay, is_whole=is_whole))
+                    self.recorder.add_compared(found := session.compare_subgraph(replay, is_whole=is_whole))
+                    later.append(
+                        (partition.keys[subgraph], functools.partial(profile, replay, found, is_whole))
+                    )
 
         def compare_step() -> None:
             with self._containing("the whole step", results):
-                self.recorder.add_compared(session.compare_step())
+                self.recorder.add_compared(found := session.compare_step())
+                later.append(("step", functools.partial(profile, None, found, False)))
+
+        def profile(replay: Replay | None, compared: Compared, is_whole: bool) -> None:
+            with self._containing(replay.subgraph.title if replay else "the whole step", results):
+                self.recorder.add_profiled(
+                    session.profile_after_timing(replay, compared.outcomes, is_whole=is_whole)
+                )
 
         def contrast(name: str, measure: Callable[[], Iterator[Contrast]]) -> None:
             with self._containing(f"the contrast {name}", results):
@@ -255,6 +310,7 @@ class Pipeline:
             raise
         except Exception as error:
             interrupts.check()
+            require_working_gpu()
             message = f"The workbench couldn't measure {part}: {describe(error)}"
             if lockstep.team() is not None:  # The other ranks have gone on.
                 raise WorkbenchError(message) from error
@@ -273,6 +329,7 @@ def _outside_any_capture() -> Iterator[None]:
     with interrupts.ExitStack() as stack:
         for context in (
             generators_kept(),
+            cuda_graph_steps.count_kept(),
             callbacks.unrouted(),
             job_hooks.suspended(),
             Ambient.current().applied(),

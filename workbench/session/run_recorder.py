@@ -24,7 +24,7 @@ from workbench.analysis.memory import memory_findings
 from workbench.backends.backend import Backend
 from workbench.compat.runtime.profiling import why_not_profiled
 from workbench.distributed.coordinator import Coordinator
-from workbench.errors import OtherRankError, RankLostError, WorkbenchError, describe
+from workbench.errors import DeviceLostError, OtherRankError, RankLostError, WorkbenchError, describe
 from workbench.measure.optimizers import OptimizerMemory, state_findings
 from workbench.measure.outcome import Outcomes
 from workbench.options import Options
@@ -82,6 +82,8 @@ class RunRecorder:
         self._options, self._backends, self._progress = options, backends, progress
         self._output_capture, self._coordinator = output_capture, coordinator
         self._position = (0, 0)
+        self._gpu: torch.device | None = None
+        self._is_gpu_lost = False
         self._writer: RunWriter | None = None
         self._results: Results | None = None
         self._profiled_steps: ProfiledSteps | None = None
@@ -192,6 +194,8 @@ class RunRecorder:
         assert writer is not None and results is not None
         results.add(compared)
         self._findings += compared.findings
+        if self._gpu is not None:  # It is asked once more now, because an idle GPU has lower clocks.
+            writer.meta["gpu"], self._gpu = environment.describe_gpu(self._gpu), None
         is_news = sum(map(self._has_new_kind, [outcomes, *compared.equals.values()]))
         if compared.subgraph is None:
             writer.meta["output_summary"] = next(
@@ -213,6 +217,14 @@ class RunRecorder:
             waiting.discard(fingerprint)
         if is_news or completes_a_sum:
             self._write(self._derived_tables(results))
+
+    @interrupts.deferred()
+    def add_profiled(self, compared: Compared) -> None:
+        """Its outcomes are those of an earlier comparison, which now have their traces and kernel times."""
+        assert self._results is not None
+        self._findings += compared.findings
+        if compared.timelines is not None:
+            self._results.timelines.append(compared.timelines)
 
     @interrupts.deferred()
     def add_contrast(self, contrast: Contrast) -> None:
@@ -255,8 +267,11 @@ class RunRecorder:
             },
             "options": self._options.recorded(),
             **environment.describe_device(device),
-            **environment.describe_software(),
+            **environment.describe_software(uses_gpu=device.type == "cuda"),
         }
+        self._gpu = device if device.type == "cuda" else None
+        if self._gpu is not None:
+            meta["gpu"] = environment.describe_gpu(device)
         self._writer = self._coordinator.new_writer(self._store, self._options.name or default_name, meta)
         return self._writer
 
@@ -287,6 +302,13 @@ class RunRecorder:
                 "stopped_by": f"{units.ranks_named(error.ranks)} {error.why}",
                 "lost": {"ranks": error.ranks, "why": error.why},
             }
+        if isinstance(error, DeviceLostError):
+            self._is_gpu_lost, meta = True, {"stopped_by": "the GPU failed"}
+            fix = (
+                "Run it again with CUDA_LAUNCH_BLOCKING=1, so that the error is raised by the kernel at "
+                "fault."
+            )
+            self._findings.append(Finding("device-lost", "error", str(error), fix))
         if self._writer is None and (is_interrupt or "lost" in meta):  # Nothing has been captured yet.
             self._open(self._coordinator.purpose or "capture", "unknown", torch.device("cpu"))
         if self._writer is not None:
@@ -296,11 +318,13 @@ class RunRecorder:
         self, results: Results, events: Mapping[str, pd.DataFrame], writer: RunWriter
     ) -> None:
         """Adds the memory and the costs of nodes, which are joined from all comparisons."""
-        by_node = (label for label, b in self._backends.items() if b.name in ("eager", "dynamo-eager"))
+        by_node = next(
+            (label for label, b in self._backends.items() if b.name in ("eager", "dynamo-eager")), None
+        )
         histories = memory.joined_histories(results.timelines, self._optimizers)
         tables = self._derived_tables(results)
         tables.update(
-            nodes=memory.with_costs(self._tables["nodes"], results, events.get(next(by_node, ""))),
+            nodes=memory.with_costs(self._tables["nodes"], results, by_node, events.get(by_node or "")),
             memory=memory_table(histories | self._real_memory, writer.meta["device"]),
             totals=memory.with_peaks(tables["totals"], histories, self._optimizers),
             optimizers=schema.make_table("optimizers", self._optimizers.sizes),
@@ -327,7 +351,12 @@ class RunRecorder:
         self._write_the_rest(writer, meta)
         if meta.get("status") == "complete":
             self._coordinator.join_parts(self._store, writer)
-        if self.recorded is not None and self._results is not None and self._backends:
+        if (
+            self.recorded is not None
+            and self._results is not None
+            and self._backends
+            and not self._is_gpu_lost
+        ):
             # If the disk has no room for it, the run is still whole.
             with contextlib.suppress(WorkbenchError):
                 live_state = LiveState(self._results, self._backends)

@@ -25,7 +25,9 @@ import torch
 from workbench.backends import registry
 from workbench.backends.backend import Backend
 from workbench.backends.warmup import BackgroundWarmup
+from workbench.compat.dynamo.compile_ids import compile_id_of
 from workbench.compat.inductor import provenance
+from workbench.diagnostics.break_causes import CAUSES, OTHER
 from workbench.distributed import lockstep
 from workbench.distributed.fsdp_check import FsdpCheck
 from workbench.dynamo import compile_report
@@ -33,19 +35,20 @@ from workbench.dynamo.captured import Capture
 from workbench.dynamo.graph_capture import capture_step
 from workbench.dynamo.step import Step
 from workbench.errors import UnavailableError
-from workbench.measure.comparison import compare
+from workbench.measure.comparison import compare, dry_run_somehow
 from workbench.measure.compile_cache import CompileCache
 from workbench.measure.optimizers import OptimizerMemory, state_sizes
 from workbench.measure.outcome import Outcomes
+from workbench.measure.profiled_passes import profile_after_timing
 from workbench.measure.replay import SubgraphWorkload
 from workbench.measure.settings import Settings
 from workbench.measure.variant import CheckRule, Variant, backend_variants
 from workbench.measure.whole_step import StepWorkload
-from workbench.measure.workload import Workload
+from workbench.measure.workload import DriftRule, Workload, never
 from workbench.options import Options
 from workbench.record.schema import Finding
 from workbench.session.equal_subgraphs import check_equals
-from workbench.session.memory_profile import MemoryProfiler
+from workbench.session.memory_profile import MemoryProfiler, Timelines
 from workbench.session.results import Compared
 from workbench.split.partition import Partition, partition
 from workbench.split.subgraphs import Replay, Subgraph
@@ -123,7 +126,9 @@ class Session:
         self.step = step = Step(fn, args, kwargs, self.options, self._tensor_store)
         # The user sees the output of this first call. That of the later ones goes to the log.
         with self._fsdp.watching():
-            step.dry_run()
+            dry_run_somehow(
+                lambda b: step.dry_run(b.compile if b else None), self.backends.values(), self.settings.log
+            )
         device = step.state.mutations.device()
         optimizers = OptimizerMemory(state_sizes(step.state.optimizers() if self.wants_memory else ()))
 
@@ -190,6 +195,7 @@ class Session:
             captured.capture, findings=self._fsdp.explaining(captured.capture.findings)
         )
         self.captured = dataclasses.replace(captured, capture=capture)
+        self.settings = dataclasses.replace(self.settings, may_profile=not profiles_last(captured.device))
         return self.captured
 
     def split(self) -> Partition:
@@ -224,12 +230,31 @@ class Session:
         """Gives a subgraph as a workload, to make variants of. Its inputs are in memory only meanwhile."""
         with contextlib.closing(TensorStore()) as tensor_store:
             yield SubgraphWorkload(
-                replay, tensor_store, self._compile_cache, to_trace, with_history=with_history
+                replay,
+                tensor_store,
+                self._compile_cache,
+                to_trace,
+                with_history=with_history,
+                may_drift=self._drift_rule(replay.subgraph),
             )
 
     def step_workload(self, *, with_history: bool = False) -> StepWorkload:
         assert self.step is not None
-        return StepWorkload(self.step, self._compile_cache, with_history=with_history)
+        may_drift = self._drift_rule(None)
+        return StepWorkload(self.step, self._compile_cache, with_history=with_history, may_drift=may_drift)
+
+    def _drift_rule(self, subgraph: Subgraph | None) -> DriftRule:
+        """What an optimizer updates may drift in a subgraph, and in a step that no value can steer."""
+        if self.captured is None:
+            return never
+        if self.step is None:
+            assert subgraph is not None
+            is_optimizers = compile_id_of(subgraph.fx.module) in self.captured.optimizers.compile_ids
+            return lambda storage: is_optimizers
+        causes = (CAUSES.get(row.cause, OTHER) for row in self.captured.capture.breaks)
+        is_steered = self.step.state.mutations.reads_own_results or not all(c.is_expected for c in causes)
+        updated = set() if is_steered and subgraph is None else self.step.state.updated_by_optimizers()
+        return lambda storage: id(storage) in updated
 
     def compare(self, variants: Sequence[Variant], **changes: Any) -> Outcomes:
         """`changes` replace fields of the session's `settings`."""
@@ -244,15 +269,11 @@ class Session:
         """`is_whole` says that it is an unsplit graph, and that the unsplit graphs stand for the step."""
         split, key = self.split(), replay.subgraph.fingerprint
         patience = max(HEADLINE_PATIENCE / len(split.unsplit), 1) if is_whole else 1
-        to_trace, with_history = (
-            split.equals(key) if self.options.trace else (),
-            is_whole and self.wants_memory,
-        )
-        with self.replaying(split.replays.get(key, replay), to_trace, with_history=with_history) as workload:
+        with self._replaying_for_all(replay, is_whole) as workload:
             outcomes, findings = self.compare_backends(workload, self.backends, patience), list[Finding]()
-            timelines = self._memory.timelines(workload, outcomes, findings) if with_history else None
+            timelines = self._timelines(workload, outcomes, findings) if self.settings.may_profile else None
             has_costs = self.wants_memory and lockstep.anyone(
-                "costs", key in split.replays and _any_ran(outcomes)
+                "costs", key in split.replays and _runs_eagerly(outcomes)
             )
             costs = self._memory.node_costs(workload, findings) if has_costs else None
         first, module = workload.subgraph, workload.module
@@ -271,9 +292,46 @@ class Session:
             return Compared(None, {})
         workload, findings = self.step_workload(with_history=self.wants_memory), list[Finding]()
         outcomes = self.compare_backends(workload, backends, HEADLINE_PATIENCE)
-        timelines = self._memory.timelines(workload, outcomes, findings) if self.wants_memory else None
+        timelines = self._timelines(workload, outcomes, findings) if self.settings.may_profile else None
         return Compared(None, outcomes, timelines, findings=findings)
 
+    def profile_after_timing(
+        self, replay: Replay | None, outcomes: Outcomes, *, is_whole: bool = False
+    ) -> Compared:
+        """Completes a comparison of a subgraph or of the step, if `settings.may_profile` was false for it."""
+        with contextlib.ExitStack() as stack:
+            workload: Workload = (
+                self.step_workload(with_history=self.wants_memory)
+                if replay is None
+                else stack.enter_context(self._replaying_for_all(replay, is_whole))
+            )
+            findings = list[Finding]()
+            if outcomes and (self.options.trace or workload.with_history):
+                variants = backend_variants(
+                    workload, {label: self.backends[label] for label in outcomes}, self.check
+                )
+                profile_after_timing(variants, outcomes, self.settings, with_kernel_times=self.options.trace)
+            timelines = self._timelines(workload, outcomes, findings) if outcomes else None
+        return Compared(replay.subgraph if replay else None, outcomes, timelines, findings=findings)
 
-def _any_ran(outcomes: Outcomes) -> bool:
-    return any(m.median_us is not None for outcome in outcomes.values() for m in outcome.phases.values())
+    def _replaying_for_all(
+        self, replay: Replay, is_whole: bool
+    ) -> contextlib.AbstractContextManager[SubgraphWorkload]:
+        """Replays the subgraph that stands for all those equal to this one."""
+        split, key = self.split(), replay.subgraph.fingerprint
+        to_trace = split.equals(key) if self.options.trace else ()
+        return self.replaying(
+            split.replays.get(key, replay), to_trace, with_history=is_whole and self.wants_memory
+        )
+
+    def _timelines(self, workload: Workload, outcomes: Outcomes, findings: list[Finding]) -> Timelines | None:
+        return self._memory.timelines(workload, outcomes, findings) if workload.with_history else None
+
+
+def profiles_last(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def _runs_eagerly(outcomes: Outcomes) -> bool:
+    checked = (outcome for outcome in outcomes.values() if not outcome.lacks_reference)
+    return any(m.median_us is not None for outcome in checked for m in outcome.phases.values())

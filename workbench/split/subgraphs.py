@@ -15,7 +15,7 @@ from torch import Tensor
 
 from workbench.compat.fx import graph_meta
 from workbench.compat.runtime import autograd, subclasses
-from workbench.compat.runtime.dispatch import plain_parts, unobserved
+from workbench.compat.runtime.dispatch import plain_parts, storages_in, unobserved
 from workbench.compat.runtime.profiling import settled_time_s
 from workbench.distributed import collective_guard, lockstep
 from workbench.dynamo import gradients
@@ -114,6 +114,8 @@ class SplitGraph:
             raise
         except Exception as error:
             self.error = describe(error)
+            if len(fx_subgraphs) == 1 and backward is not False:  # A backend may run what eager can't.
+                self._seen[fx_subgraphs[0]].record.outputs = set(use.gradients.outputs)
         self.subgraphs = [
             self._subgraph(f"{graph}.s{first_number + n}", fx) for n, fx in enumerate(fx_subgraphs)
         ]
@@ -173,7 +175,9 @@ class SplitGraph:
         with self._undoing_writes() as (inputs, mutations), mutations.dry_running():
             self._seen[self._whole].note_inputs(self._whole, inputs)
             outputs = run_subgraphs(self._whole, self._fx_subgraphs, inputs, run)
-        self._written = [storage for storage in self.use.inputs.borrowed() if mutations.writes_to(storage)]
+        # An optimizer's graph holds the state that it updates as attributes, and not among its inputs.
+        shared = [*self.use.inputs.borrowed(), *storages_in(graph_meta.attributes_of(self._whole.module))]
+        self._written = [storage for storage in shared if mutations.writes_to(storage)]
         roots = {i for i, value in enumerate(outputs) if isinstance(value, Tensor) and value.requires_grad}
         if not self._backward:
             roots &= self.use.gradients.outputs if self._backward is None else set()

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-_AUTOCAST_DEVICES = ("cpu", "cuda")
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_CUDNN_NAMES = re.compile(r"conv(olution|\dd|_t)|rnn|lstm|gru")
 _cuda, _cudnn = torch.backends.cuda, torch.backends.cudnn
 
 
@@ -100,11 +102,14 @@ class Ambient:
             if wanted != actual and wanted is not None:
                 _SETTINGS[name][1](wanted)
 
-    def uses_tf32(self, device: torch.device) -> bool:
-        """Whether float32 products may be computed with about half of float32's digits."""
+    def uses_tf32(self, *, with_cudnn: bool) -> bool:
+        """Whether float32 products may be computed with about half of float32's digits.
+
+        By default only cuDNN does that. `with_cudnn` says that the work has a convolution or an RNN on a GPU.
+        """
         settings = dict(self.settings)
-        in_convolutions = device.type == "cuda" and settings["cudnn_tf32"] is not False
-        return in_convolutions or settings["matmul_precision"] != "highest"
+        in_cudnn = with_cudnn and settings["cudnn"] and settings["cudnn_tf32"] is not False
+        return in_cudnn or settings["matmul_precision"] != "highest"
 
     def as_code(self) -> list[str]:
         """The grad mode and autocast state, as context managers in a script."""
@@ -118,6 +123,11 @@ class Ambient:
         grad = "inference mode" if self.inference_mode else "grad" if self.grad_enabled else "no grad"
         casts = (f"autocast {device} {str(dtype).removeprefix('torch.')}" for device, dtype in self.autocast)
         return ", ".join([grad, *casts])
+
+
+def is_cudnn_work(name: str, devices: Iterable[torch.device]) -> bool:
+    """Whether an operator or function of this name, with tensors on these devices, may run in cuDNN."""
+    return bool(_CUDNN_NAMES.search(name)) and any(device.type == "cuda" for device in devices)
 
 
 def _autocast_depth() -> int:

@@ -19,7 +19,19 @@ from torch import Tensor, UntypedStorage
 
 from workbench.compat.distributed.collectives import GlooCopies
 from workbench.compat.runtime import autograd
-from workbench.compat.runtime.dispatch import OperatorObserver, is_sparse, plain_parts, refill_sparse
+from workbench.compat.runtime.dispatch import (
+    OperatorObserver,
+    exposes_values,
+    is_sparse,
+    operator_name,
+    plain_parts,
+    refill_sparse,
+    storages_in,
+    tensors_in,
+    unobserved,
+)
+from workbench.state import interrupts
+from workbench.state.ambient import is_cudnn_work
 from workbench.state.layout import Layout, place_of
 from workbench.state.randomness import RandomState
 from workbench.state.tensor_store import StoredBytes, TensorStore, bytes_of
@@ -27,6 +39,12 @@ from workbench.state.tensor_store import StoredBytes, TensorStore, bytes_of
 # Small tensors are copied even if eager only reads them. That catches writes that no schema declares.
 _GUARDED_BYTES = 16 * 2**20
 _GUARDED_PARAMETER_BYTES = 256 * 2**10
+# Counters such as Adam's `step` never drift, and nothing does in a model that is quick to restore.
+_SMALLEST_DRIFTING_BYTES, _LEAST_DRIFTING_BYTES = 2**10, 16 * 2**20
+MOST_DRIFTING_RUNS = 50
+
+_latest_copies: weakref.WeakValueDictionary[int, StoredBytes] = weakref.WeakValueDictionary()
+"""By the id of the storage. A step and its subgraphs write to the same weights, and can share one copy."""
 
 
 @dataclass
@@ -87,6 +105,14 @@ class MutationTracker(OperatorObserver):
         self.random_state = RandomState()
         self.is_random = False
         self.dtypes: set[torch.dtype] = set()
+        self.uses_cudnn = False
+        """Whether the code runs a convolution or an RNN on a GPU."""
+        self.reads_own_results = False
+        """Whether a computed value goes to Python or decides a shape, so that it may steer the code."""
+        self._drifting: set[int] = set()
+        self._drifted_runs = 0
+        self._older: weakref.WeakSet[UntypedStorage] | None = None
+        """During a dry run of compiled code, all the storages that existed before it."""
         self._tensor_store = tensor_store
         self._created: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._views: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -109,6 +135,27 @@ class MutationTracker(OperatorObserver):
             self._changing = [seen for seen in self._seen.values() if seen.has_changed()]
             for memory in self._unexpected_writes():
                 memory.written = True
+                if self._older is not None and memory.copy is not None and not memory.copy.is_in_memory:
+                    memory.copy = self._tensor_store.keep(bytes_of(memory.copy.load()), "often")
+
+    @contextlib.contextmanager
+    def dry_running_compiled(self, live_tensors: Iterable[Tensor]) -> Iterator[None]:
+        """A dry run of code with compiled graphs, whose inputs must be passed to `note_graph_inputs`.
+
+        A graph's kernels are no operators. So all that is read is copied, to find afterwards what has
+        changed.
+        """
+        self._older = weakref.WeakSet(storages_in(list(live_tensors)))
+        try:
+            with self.dry_running():
+                yield
+        finally:
+            self._older = None
+
+    def note_graph_inputs(self, inputs: Any) -> None:
+        with unobserved():
+            self.before(tensors := tensors_in(inputs), [], None)
+        self._results_by_device.update(tensor.device for tensor in tensors)
 
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
         if generator is not None:
@@ -121,8 +168,15 @@ class MutationTracker(OperatorObserver):
                 seen.sparse_copy = seen.tensor.detach().clone()
         for part in (part for tensor in written if not is_sparse(tensor) for part in plain_parts(tensor)):
             if (memory := self._memory.get(id(part.untyped_storage()))) is not None:
-                memory.copy = memory.copy or self._tensor_store.keep(bytes_of(memory.storage))
+                memory.copy = memory.copy or self._copy_to_restore(memory.storage)
                 memory.written = True
+
+    def _copy_to_restore(self, storage: UntypedStorage) -> StoredBytes:
+        copy, data = _latest_copies.get(id(storage)), bytes_of(storage)
+        is_alike = copy is not None and (copy.size_bytes, copy.device) == (data.numel(), data.device)
+        if copy is None or not (is_alike and copy.is_in_memory and copy.equals(data)):
+            copy = _latest_copies[id(storage)] = self._tensor_store.keep(data, "often")
+        return copy
 
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
@@ -131,6 +185,9 @@ class MutationTracker(OperatorObserver):
             del self._memory[id(self._newest)], self._seen[id(read[0])]
             self._created.add(self._newest)
         self._newest = None
+        self.uses_cudnn |= is_cudnn_work(operator_name(func), (tensor.device for tensor in results))
+        if exposes_values(func, read):
+            self.reads_own_results |= any(storage in self._created for storage in storages_in(read))
         for whole, part in ((tensor, part) for tensor in results for part in plain_parts(tensor)):
             self.dtypes.add(part.dtype)
             self._results_by_device[part.device] += 1
@@ -152,7 +209,8 @@ class MutationTracker(OperatorObserver):
         """Counts `tensor` as read, unless the tracked code created it."""
         for part in plain_parts(tensor):
             storage = part.untyped_storage()
-            if id(storage) not in self._memory and self._is_foreign(part):
+            is_new = self._older is not None and storage not in self._older
+            if id(storage) not in self._memory and (is_new or self._is_foreign(part)):
                 self._created.add(storage)
             if storage in self._created:
                 continue
@@ -166,6 +224,8 @@ class MutationTracker(OperatorObserver):
             memory.span_bytes = min(start, memory.span_bytes[0]), max(end, memory.span_bytes[1])
 
     def _guard(self, tensor: Tensor) -> StoredBytes | None:
+        if self._older is not None:
+            return self._tensor_store.keep(bytes_of(tensor.untyped_storage()), "rarely")
         size_bytes = tensor.untyped_storage().nbytes()
         large_parameter = isinstance(tensor, torch.nn.Parameter) and size_bytes > _GUARDED_PARAMETER_BYTES
         if large_parameter or self._guarded_bytes + size_bytes > _GUARDED_BYTES:
@@ -181,13 +241,65 @@ class MutationTracker(OperatorObserver):
         """Copies all that the code reads, so that `undo_stray_writes` covers tensors of any size."""
         for memory in self._memory.values():
             if memory.copy is None and memory.span_copy is None and memory.storage.nbytes():
-                memory.span_copy = self._tensor_store.keep(memory.span(), on_disk=True)
+                memory.span_copy = self._tensor_store.keep(memory.span(), "rarely")
 
-    def restore(self) -> None:
-        """Undoes the changes that the dry run showed."""
-        for memory in self._memory.values():
+    @contextlib.contextmanager
+    def drifting(self, may_drift: Callable[[UntypedStorage], bool]) -> Iterator[None]:
+        """Inside, `restore` lets the values of some large storages go on from run to run.
+
+        That is meant for what an optimizer updates, whose values don't affect the time. They are put back
+        after `MOST_DRIFTING_RUNS` runs, by `undo_drift`, and at the end.
+        """
+        sizes = {
+            key: m.storage.nbytes() for key, m in self._memory.items() if m.written and may_drift(m.storage)
+        }
+        if sum(sizes.values()) >= _LEAST_DRIFTING_BYTES:
+            self._drifting = {key for key, size in sizes.items() if size >= _SMALLEST_DRIFTING_BYTES}
+        try:
+            yield
+        finally:
+            with interrupts.deferred():
+                self.undo_drift()
+                self._drifting = set()
+
+    def undo_drift(self) -> None:
+        if self._drifted_runs:
+            self._copy_back(self._drifting)
+            self._drifted_runs = 0
+
+    @contextlib.contextmanager
+    def copies_on_device(self) -> Iterator[None]:
+        """Inside, the copies that every run needs are on their GPU, in up to half of its free memory.
+
+        It should be entered once all variants have run, when the allocator holds all that they need.
+        """
+        written = (m for key, m in self._memory.items() if m.written and key not in self._drifting)
+        elsewhere = [(m, m.copy) for m in written if m.copy is not None and not m.copy.is_on_its_device]
+        gpus = {copy.device for _, copy in elsewhere if copy.device.type == "cuda"}
+        room_bytes = Counter({gpu: torch.cuda.mem_get_info(gpu)[0] // 2 for gpu in gpus})
+        try:
+            for memory, copy in elsewhere:
+                if copy.size_bytes <= room_bytes[copy.device]:
+                    room_bytes[copy.device] -= copy.size_bytes
+                    with contextlib.suppress(torch.OutOfMemoryError):  # The process may have a lower limit.
+                        memory.copy = copy.on_its_device()
+            yield
+        finally:
+            for memory, copy in elsewhere:
+                memory.copy = copy
+
+    def _copy_back(self, keys: Iterable[int]) -> None:
+        for memory in map(self._memory.__getitem__, keys):
             if memory.written and memory.copy is not None:
                 memory.copy.copy_into(memory.storage)
+
+    def restore(self, *, with_values: bool = True) -> None:
+        """Undoes the changes that the dry run showed. The values may be left out if they are right."""
+        if with_values:
+            self._drifted_runs += bool(self._drifting)
+            self._copy_back(key for key in self._memory if key not in self._drifting)
+            if self._drifted_runs >= MOST_DRIFTING_RUNS:
+                self.undo_drift()
         for seen in self._changing:
             seen.restore()
         self.random_state.restore()
@@ -230,10 +342,13 @@ class MutationTracker(OperatorObserver):
                 yield memory.span().view(memory.dtype)
         yield from (seen.tensor for seen in self._changing if seen.sparse_copy is not None)
 
-    def device(self) -> torch.device:
-        """Where the work happens: the busiest accelerator, else the CPU."""
+    def devices(self) -> list[torch.device]:
+        """Where the work happens: the accelerators with the busiest first, or else the CPU."""
         busiest_first = (device for device, _ in self._results_by_device.most_common())
-        return next((device for device in busiest_first if device.type != "cpu"), torch.device("cpu"))
+        return [device for device in busiest_first if device.type != "cpu"] or [torch.device("cpu")]
+
+    def device(self) -> torch.device:
+        return self.devices()[0]
 
     def resident_bytes(self) -> int:
         return sum(self.residents().values())

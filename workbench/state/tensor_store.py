@@ -1,19 +1,31 @@
-"""Stores copies of tensors, on disk if necessary, so that profiling adds little to the model's memory."""
+"""Stores copies of tensors where they add least to the memory that the model needs.
+
+Small copies stay on their device. Larger ones from a GPU go to host memory, and so do those that are restored
+after every run. The rest, and whatever the host has no room for, go to an anonymous temporary file.
+"""
 
 from __future__ import annotations
 
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from io import BufferedRandom
+from typing import Literal
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from workbench.errors import WorkbenchError
+from workbench.state import host_memory
 
 MEMORY_LIMIT_BYTES = 64 * 2**20
 _CHUNK_BYTES = 4 * 2**20
+# The share of host memory that copies leave free. A step on the CPU needs some of it for its activations.
+_FREE_SHARE, _FREE_SHARE_BESIDE_A_GPU = 0.5, 0.25
+
+traffic: Counter[str] = Counter()
+"""The bytes that this process has moved: `disk_written`, `disk_read`, and `copied` within memory."""
 
 
 def bytes_of(storage: UntypedStorage) -> Tensor:
@@ -23,9 +35,13 @@ def bytes_of(storage: UntypedStorage) -> Tensor:
 
 
 class TensorStore:
-    """Copies stay in memory up to a limit. The rest go to an anonymous temporary file."""
+    """`memory_limit_bytes` is for the copies that stay on their device. With 0, all go to the file."""
 
-    def __init__(self, memory_limit_bytes: int = MEMORY_LIMIT_BYTES) -> None:
+    def __init__(
+        self,
+        memory_limit_bytes: int = MEMORY_LIMIT_BYTES,
+    ) -> None:
+        self._uses_host = memory_limit_bytes > 0
         self._free_bytes = memory_limit_bytes
         self.bytes_on_disk = 0
         self._file: BufferedRandom | None = None
@@ -33,11 +49,24 @@ class TensorStore:
     def has_memory_for(self, size_bytes: int) -> bool:
         return size_bytes <= self._free_bytes
 
-    def keep(self, data: Tensor, *, on_disk: bool = False) -> StoredBytes:
-        """Copies a one-dimensional uint8 tensor."""
-        if not data.numel() or (not on_disk and self.has_memory_for(data.numel())):
-            self._free_bytes -= data.numel()
-            return StoredBytes(data.numel(), data.device, data.clone())
+    def keep(self, data: Tensor, read: Literal["rarely", "sometimes", "often"] = "sometimes") -> StoredBytes:
+        """Copies a one-dimensional uint8 tensor. `read` says how often the copy will be read."""
+        size_bytes, free_share = data.numel(), _FREE_SHARE if data.is_cpu else _FREE_SHARE_BESIDE_A_GPU
+        if not size_bytes or (read != "rarely" and self.has_memory_for(size_bytes)):
+            self._free_bytes -= size_bytes
+            copy = data.clone()
+        elif (
+            self._uses_host
+            and (read == "often" or not data.is_cpu)
+            and host_memory.has_room_for(size_bytes, free_share)
+        ):
+            copy = data.to("cpu", copy=True)
+        else:
+            return self._write(data)
+        traffic["copied"] += size_bytes
+        return StoredBytes(size_bytes, data.device, copy)
+
+    def _write(self, data: Tensor) -> StoredBytes:
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
@@ -47,6 +76,7 @@ class TensorStore:
                 self._file.write(chunk.to("cpu", copy=True).numpy().data)
             self._file.flush()
             self.bytes_on_disk += data.numel()
+            traffic["disk_written"] += data.numel()
         except OSError as error:
             raise WorkbenchError(
                 f"Can't save tensors in {tempfile.gettempdir()}: {error.strerror}. "
@@ -65,10 +95,25 @@ class StoredBytes:
     device: torch.device
     _place: Tensor | tuple[BufferedRandom, int]
 
+    @property
+    def is_in_memory(self) -> bool:
+        return isinstance(self._place, Tensor)
+
+    @property
+    def is_on_its_device(self) -> bool:
+        return isinstance(self._place, Tensor) and self._place.device == self.device
+
+    def on_its_device(self) -> StoredBytes:
+        """The same bytes, where they are quickest to read."""
+        if self.is_on_its_device:
+            return self
+        return StoredBytes(self.size_bytes, self.device, bytes_of(self.load()))
+
     def read(self, start: int, stop: int) -> Tensor:
         """The caller must not write to the result."""
+        traffic["copied" if self.is_in_memory else "disk_read"] += min(stop, self.size_bytes) - start
         if isinstance(self._place, Tensor):
-            return self._place[start:stop]
+            return self._place[start:stop].to(self.device)
         file, offset = self._place
         content = bytearray(min(stop, self.size_bytes) - start)
         file.seek(offset + start)
@@ -86,6 +131,10 @@ class StoredBytes:
         self.write_to(bytes_of(storage))
 
     def write_to(self, target: Tensor) -> None:
+        if isinstance(self._place, Tensor):
+            traffic["copied"] += self.size_bytes
+            target[: self.size_bytes].copy_(self._place)
+            return
         for start, chunk in self.chunks():
             target[start : start + chunk.numel()].copy_(chunk)
 

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench import units
 from workbench.compat.distributed import parallel
-from workbench.compat.runtime.dispatch import plain_parts
+from workbench.compat.runtime.dispatch import plain_parts, storages_in
 from workbench.errors import WorkbenchError
 from workbench.record.schema import Finding
 from workbench.state import interrupts, saved
@@ -62,15 +62,18 @@ class UserState:
         self._grads = {id(t): (t, t.grad) for t in leaves if t.grad is not None}
 
     @contextlib.contextmanager
-    def dry_running(self) -> Iterator[None]:
-        with self.mutations.dry_running(), self.watching_objects():
+    def dry_running(self, *, is_compiled: bool = False) -> Iterator[None]:
+        mutations = self.mutations
+        tracking = mutations.dry_running_compiled(live_tensors()) if is_compiled else mutations.dry_running()
+        with tracking, self.watching_objects(is_compiled=is_compiled):
             yield
 
     @contextlib.contextmanager
-    def watching_objects(self) -> Iterator[None]:
+    def watching_objects(self, *, is_compiled: bool = False) -> Iterator[None]:
+        include = torch.compiler.disable(self._include_optimizer) if is_compiled else self._include_optimizer
         with (
             register_module_forward_pre_hook(self._include_module),
-            register_optimizer_step_pre_hook(self._include_optimizer),
+            register_optimizer_step_pre_hook(include),
             warnings.catch_warnings(),
         ):
             warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hooks")
@@ -147,9 +150,16 @@ class UserState:
         tensors = {id(tensor): tensor for tensor in (*self.mutations.existing_tensors(), *shards)}
         return [t for t in tensors.values() if t.is_leaf and t.requires_grad]
 
-    def restore(self) -> None:
+    def updated_by_optimizers(self) -> set[int]:
+        """The ids of the storages of the stepped optimizers' parameters and state."""
+        held = [
+            (*o.state.values(), *(group["params"] for group in o.param_groups)) for o in self.optimizers()
+        ]
+        return set(map(id, storages_in(held)))
+
+    def restore(self, *, with_values: bool = True) -> None:
         self._settle()
-        self.mutations.restore()
+        self.mutations.restore(with_values=with_values)
         for leaf in self.leaves():
             leaf.grad = None if id(leaf) in self._known_leaves else self.mutations.first_gradient_of(leaf)
         self._objects.restore()
@@ -200,6 +210,12 @@ def live_instances(base: type[_T]) -> list[_T]:
         kinds.extend(kind.__subclasses__())
     is_wanted, everything = set(map(id, kinds)).__contains__, gc.get_objects()
     return list(itertools.compress(everything, map(is_wanted, map(id, map(type, everything)))))
+
+
+def live_tensors() -> list[Tensor]:
+    """All tensors of the process that Python knows, and their gradients."""
+    gradients = (leaf.grad for leaf in live_leaves() if leaf.grad is not None)
+    return [*gradients, *live_instances(Tensor)]
 
 
 def live_leaves() -> list[Tensor]:

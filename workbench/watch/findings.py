@@ -56,7 +56,15 @@ def job_findings(job: Observation, options: Options) -> Iterator[Finding]:
     yield from _memory_growth(job)
     yield from _slow_steps(job)
     yield from _unsampled_calls(job)
-    if job.why_no_memory and job.rows:
+    if len(job.devices) > 1 and job.rows:
+        message = (
+            f"The job's models use {', '.join(sorted(map(str, job.devices)))}. The real steps are timed as "
+            f"{job.device} sees them, and their memory is left out."
+        )
+        yield Finding(
+            "several-devices", "warning", message, "The workbench measures one device in each process."
+        )
+    elif job.why_no_memory and job.rows:
         message = f"The memory of the real steps is unknown, because {job.why_no_memory}."
         fix = "On the CPU, measuring it needs a C++ compiler. Set CXX if yours isn't called c++."
         yield Finding("no-observed-memory", "warning", message, fix if job.device.type == "cpu" else None)

@@ -12,6 +12,7 @@ from workbench.compat import patches
 from workbench.compat.runtime.allocations import Allocation
 from workbench.compat.runtime.cpu_allocator import CpuCounter
 from workbench.compat.runtime.dispatch import plain_parts
+from workbench.measure import gpu_allocator
 
 
 class MemoryMeter:
@@ -111,8 +112,8 @@ class CudaMeter(MemoryMeter):
             self._own_bytes += self.current_bytes() - before_bytes
             self._reset_peaks(self._device.index)
 
-    def take_log(self, from_profiler: list[Allocation]) -> list[Allocation]:
-        return from_profiler
+    def take_log(self, from_profiler: list[Allocation]) -> list[Allocation] | None:
+        return from_profiler or None  # cudaMallocAsync tells the profiler nothing.
 
     def _save_peaks(self) -> None:
         stats = self._read_stats(self._device.index)
@@ -133,6 +134,15 @@ class CudaMeter(MemoryMeter):
             self._save_peaks()
             self._jobs_peaks.clear()
         self._reset_peaks(index)
+
+
+def meter_of(accelerator: torch.device) -> tuple[MemoryMeter, str | None]:
+    """Gives the meter, and the reason if it can't measure anything."""
+    if accelerator.type != "cuda":
+        return MemoryMeter(), f"memory isn't measured on {accelerator.type}"
+    if gpu_allocator.byte_counter(accelerator) is None:
+        return MemoryMeter(), gpu_allocator.WHY_NO_COUNTER
+    return CudaMeter(accelerator), None
 
 
 def _with_peaks(stats: dict[str, Any]) -> Iterator[tuple[tuple[str, str], dict[str, int]]]:

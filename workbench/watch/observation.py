@@ -36,6 +36,8 @@ class Observation:
     """How many steps the job made, inside the window or not."""
     boundary: Boundary = Boundary.CALL
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    devices: set[torch.device] = field(default_factory=set)
+    """All the accelerators that the job's models use. Only `device` is measured."""
     samples: list[Sample] = field(default_factory=list)
     counts: Counter[Any] = field(default_factory=Counter)
     """The calls in the window by `Sample` and `Unsampled`, and their backward passes by `BackwardOf`."""

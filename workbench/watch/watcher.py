@@ -28,7 +28,7 @@ from workbench.options import Options, Window
 from workbench.state.user_state import live_instances
 from workbench.watch import models
 from workbench.watch.compile_listener import CompileListener
-from workbench.watch.memory_meter import CpuMeter, CudaMeter, MemoryMeter
+from workbench.watch.memory_meter import CpuMeter, MemoryMeter, meter_of
 from workbench.watch.observation import DataSource, Observation
 from workbench.watch.optimizer_log import OptimizerLog
 from workbench.watch.phase_clock import IN_OPTIMIZER, OWN_WORK, PhaseClock
@@ -105,6 +105,10 @@ class Watcher:
         found.compiles = self._compiles.result(steps.counts, self._later_compiles, error)
         found.optimizers = self._optimizers.result(self._modules.values(), self._device)
         found.profiled, found.why_not_profiled = self._profiler.result, self._profiler.why_not
+        if len(found.devices) > 1:  # One device's share would pass for the whole.
+            found.rows = [{**row, "peak_bytes": None, "end_bytes": None} for row in found.rows]
+            if found.profiled is not None:
+                found.profiled.has_allocations, found.profiled.holder = False, None
         return found
 
     # What the hooks report.
@@ -255,28 +259,26 @@ class Watcher:
         with self._aside():
             weights = models.weights_of(modules)
             self._modules.update({id(module): module for module in modules if weights})
-            devices = (
+            devices = dict.fromkeys(
                 tensor.device for tensor in (*weights, *inputs) if not (tensor.is_cpu or tensor.is_meta)
             )
-            device = next(devices, None)
             # A batch in shared memory or in a NumPy array isn't torch's allocation, and isn't counted.
             allocated = [tensor for tensor in inputs if models.is_allocated_by_torch(tensor)]
             gradients = [weight.grad for weight in weights if weight.is_leaf and weight.grad is not None]
             self._steps.add_resident(self._meter.include([*weights, *gradients, *allocated]))
-        if device is not None and self._device.type == "cpu":
-            self._move_to(device)
+        if devices and self._device.type == "cpu":
+            self._move_to(next(iter(devices)))
+        self._found.devices.update(devices)
 
     def _move_to(self, device: torch.device) -> None:
         self._stop_profiler()
         self._profiler.steps_renumbered()
         self._meter.close()
         self._device, self._steps.running.peak_bytes = device, None
+        self._meter, self._found.why_no_memory = meter_of(device)
+        self._meter.take_peak_bytes()
         if device.type == "cuda":
-            self._meter, self._found.why_no_memory = CudaMeter(device), None
-            self._meter.take_peak_bytes()
             self._clock.follow_device(lambda: _recorded_event(device))
-        else:
-            self._meter, self._found.why_no_memory = MemoryMeter(), f"memory isn't measured on {device.type}"
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._take_over()

@@ -3,6 +3,7 @@ import torch
 from torch import nn
 
 from tests.models import Block, assert_all_ok, distorting, finding, profile, statuses
+from workbench.measure.correctness.perturbation import PROBES, Perturbation
 from workbench.state import tensor_store
 
 
@@ -168,3 +169,27 @@ def test_a_long_sum_that_is_added_up_in_order_is_not_a_mismatch():
     run = against(in_order, lambda x: x.sum(0), torch.rand(300).expand(4096, 300), end_to_end=False)
     assert run.timings.relative_error[1] > 2e-5
     assert run.timings[["status", "check"]].iloc[1].tolist() == ["ok", "rounding"]
+
+
+@pytest.mark.parametrize("probe", PROBES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: torch.nn.functional.binary_cross_entropy(x.sigmoid(), torch.ones_like(x)),
+        lambda x: torch.nn.functional.binary_cross_entropy(x.sigmoid() * 0.3 + 0.7, x.sigmoid()),
+        lambda x: torch.bernoulli(x.tanh().abs()),
+        lambda x: torch.multinomial(x.exp()[:, None] @ x.new_ones(1, 3).softmax(1), 1),
+        lambda x: torch.ones(4).index_select(0, (x.sigmoid().clamp(max=0.996) * 4).long()),
+        lambda x: torch._assert_async(x.sin().sum() == x.sin().sum()),
+    ],
+    ids=["cross entropy", "mixture", "bernoulli", "multinomial", "index", "assert"],
+)
+def test_a_perturbed_run_trips_no_check_that_would_be_a_device_assert_on_a_gpu(use, dtype, probe):
+    x = torch.linspace(-20, 20, 4001).to(dtype)
+    use(x)
+    with Perturbation(*probe):
+        use(x)
+        perturbed = x.sigmoid()
+    assert not torch.equal(perturbed, x.sigmoid())
+    assert 0 <= perturbed.min() <= perturbed.max() <= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import traceback
 from collections.abc import Mapping
@@ -74,6 +75,11 @@ def attribute_of(node: Node) -> Any:
 
 def example_value(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def attributes_of(module: GraphModule) -> list[Any]:
+    """The values that the graph reads from its own module."""
+    return [operator.attrgetter(node.target)(module) for node in module.graph.find_nodes(op="get_attr")]
 
 
 def is_weight(node: Node) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -64,6 +66,14 @@ def inductor_warmup() -> Callable[[], None]:
         CppPythonBindingsCodeCache.load_pybinding_async(["float*"], 'extern "C" void kernel(float*) {}')
 
     return prepare
+
+
+def wait_for_compile_workers() -> None:
+    """Until its pool of processes is ready, Inductor compiles Triton kernels one after another."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    with contextlib.suppress(concurrent.futures.TimeoutError):  # Inductor then goes on without the pool.
+        AsyncCompile.wait_pool_ready()
 
 
 def require_cuda(device: torch.device) -> None:

@@ -164,6 +164,14 @@ def operator_name(func: Any) -> str:
     return str(getattr(func, "overloadpacket", func).__name__)
 
 
+def exposes_values(func: Any, read: Sequence[Tensor]) -> bool:
+    """Whether the operator gives its inputs' values to Python, or a result whose shape depends on them."""
+    if func is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in read[1:])
+    tags = getattr(func, "tags", ())
+    return torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+
+
 def is_view(func: Any) -> bool:
     return bool(getattr(func, "is_view", False)) or func is torch.ops.aten._unsafe_view.default
 

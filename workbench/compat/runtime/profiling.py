@@ -17,6 +17,14 @@ _KINETOS_LINE = re.compile(
 )
 
 
+_has_profiled_gpu = False
+
+
+def has_profiled_gpu() -> bool:
+    """Whether the workbench has attached CUPTI to this process, which slows launches from then on."""
+    return _has_profiled_gpu
+
+
 def profiler_is_busy() -> bool:
     return bool(torch._C._autograd._profiler_enabled())
 
@@ -43,6 +51,8 @@ def cheap_range(name: str) -> Any:
 
 @contextlib.contextmanager
 def profiling(**options: Any) -> Iterator[torch.autograd.profiler.profile]:
+    global _has_profiled_gpu
+    _has_profiled_gpu |= options.get("use_device") == "cuda"
     profiler = torch.autograd.profiler.profile(use_kineto=True, **options)
     with native_stderr_closed():
         profiler.__enter__()

@@ -41,7 +41,9 @@ class Checker:
     ) -> None:
         self._eager, self._rule, mutations = eager, rule, eager.workload.mutations
         self._is_explicit = rule.rtol is not None or rule.atol is not None
-        self.dtype = tolerances.least_precise(mutations.dtypes, eager.workload.ambient, mutations.device())
+        self.dtype = tolerances.least_precise(
+            mutations.dtypes, eager.workload.ambient, with_cudnn=mutations.uses_cudnn
+        )
         self._rtol = tolerances.default_rtol(self.dtype) if rule.rtol is None else rule.rtol
         self.reference = Reference(eager, tensor_store)
         self._rounding = Rounding(eager, self.reference, self.dtype, tensor_store, log)

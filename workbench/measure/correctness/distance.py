@@ -41,6 +41,11 @@ class Distance:
         return float(self.figures[:, OVERALL].max())
 
 
+def in_float64(values: Tensor) -> Tensor:
+    """Only the CPU and CUDA are sure to have float64. Apple's GPUs and many of Intel's don't."""
+    return (values if values.device.type in ("cpu", "cuda") else values.cpu()).double()
+
+
 def reader(tensor: Tensor) -> Read:
     flat = tensor.reshape(-1)
     return lambda start, stop: flat[start:stop]
@@ -169,7 +174,7 @@ class Scale:
         return spans(self._count, _CHUNK - _CHUNK % (self._width or 1))
 
     def _rows(self, read: Read, span: tuple[int, int]) -> Tensor:
-        return read(*span).double().reshape(-1, self._width or span[1] - span[0])
+        return in_float64(read(*span)).reshape(-1, self._width or span[1] - span[0])
 
     def _magnitudes(self, span: tuple[int, int]) -> Tensor:
         return self._rows(self._eager, span).abs().nan_to_num_(0, 0).clamp_(max=_LARGEST)

@@ -23,6 +23,9 @@ _LONG_SUMS = frozenset(("mm", "addmm", "bmm", "mv", "addmv", "convolution"))
 # Eager adds in a tree. A compiler may add up to this many terms one after another, with more error.
 _MOST_TERMS_IN_A_ROW = 4096
 _REDUCTION = re.compile("sum|mean|var|std|norm|loss|convolution_backward")
+_ASSERTS = frozenset(("_assert_async",))
+_PROBABILITIES = {"binary_cross_entropy": (0, 1), "bernoulli": (0,)}
+_DRAWS_BY_WEIGHT = frozenset(("multinomial", "poisson"))
 # Each probe is a seed and a sign. A value just beside zero crosses it in only one direction, so each
 # perturbation is also tried with the opposite sign.
 PROBES = ((0, 1), (0, -1), (1, 1), (1, -1))
@@ -34,6 +37,17 @@ class Perturbation(OperatorObserver):
         self._seed, self._sign = seed, sign
         self._constants: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
         self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A failed assert in a kernel would end the GPU's context, so no perturbed value may reach one."""
+        name = operator_name(func)
+        if name in _ASSERTS:
+            return None
+        for position in _PROBABILITIES.get(name, ()):  # A sum of perturbed probabilities can exceed 1.
+            args = (*args[:position], args[position].clamp(0, 1), *args[position + 1 :])
+        if name in _DRAWS_BY_WEIGHT:
+            args = (args[0].clamp(min=0), *args[1:])
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
@@ -67,7 +81,12 @@ class Perturbation(OperatorObserver):
         noise = noise.add_(noise.sign()).div_(2)  # No value is moved by less than half of its reach.
         perturbed = noise.mul_(reach).mul_(self._sign).add_(result)
         # Whole numbers are masks, counts and positions, which rounding leaves exact.
-        result.copy_(torch.where(result == result.round(), result, perturbed))
+        stays = result == result.round()
+        if result.numel() and not is_long_sum:
+            # The whole numbers around a result may be limits that later operators assert, as 0 and 1 are for
+            # a probability, and the size of a table is for a position.
+            stays |= (perturbed <= result.min().floor()) | (perturbed >= result.max().ceil())
+        result.copy_(torch.where(stays, result, perturbed))
 
 
 def _has_fractions(tensor: Tensor) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor
 from workbench.compat.distributed import collectives
 from workbench.compat.runtime.dispatch import has_strided_data, unobserved
 from workbench.compat.runtime.widening import NotWidenedError, widened
-from workbench.measure.correctness.distance import Read
+from workbench.measure.correctness.distance import Read, in_float64
 from workbench.measure.correctness.results import Key, StoredResult, stored_results
 from workbench.measure.workload import Runner
 from workbench.state.layout import Layout
@@ -24,7 +24,8 @@ _SMALLEST_OFFLOADED_BYTES = 2**18
 def precise_dtype(eager: Runner) -> torch.dtype:
     mutations, ambient = eager.workload.mutations, eager.workload.ambient
     has_halves = bool(mutations.dtypes & {torch.float16, torch.bfloat16})
-    return torch.float32 if has_halves and not ambient.uses_tf32(mutations.device()) else torch.float64
+    uses_tf32 = ambient.uses_tf32(with_cudnn=mutations.uses_cudnn)
+    return torch.float32 if has_halves and not uses_tf32 else torch.float64
 
 
 def precise_results(eager: Runner, tensor_store: TensorStore) -> dict[Key, StoredResult]:
@@ -48,9 +49,9 @@ def with_eagers_masks(precise: StoredResult, eager: StoredResult) -> Read:
     """Code that masks with ``finfo(x.dtype).min`` gets another value in another dtype."""
 
     def read(start: int, stop: int) -> Tensor:
-        values = precise.read(start, stop).double()
+        values = in_float64(precise.read(start, stop))
         is_mask = (values.abs() > 1e30) & values.isfinite()
-        return eager.read(start, stop).double().where(is_mask, values) if is_mask.any() else values
+        return in_float64(eager.read(start, stop)).where(is_mask, values) if is_mask.any() else values
 
     return read
 

@@ -63,10 +63,11 @@ class Reference:
             return Difference(False, problem=f"is {tensor.dtype}, not {expected.dtype}")
         if tuple(tensor.shape) != expected.shape:
             return Difference(False, problem=f"has shape {list(tensor.shape)}, not {list(expected.shape)}")
-        if expected.equals(tensor := tensor.contiguous()):
-            return Difference(True)
-        distance = expected.scale.distance(reader(tensor), expected.read)
-        return Difference(tensor.is_floating_point() and rule(tensor, expected, distance), distance)
+        with expected.loaded():
+            if expected.equals(tensor := tensor.contiguous()):
+                return Difference(True)
+            distance = expected.scale.distance(reader(tensor), expected.read)
+            return Difference(tensor.is_floating_point() and rule(tensor, expected, distance), distance)
 
 
 def _absent(key: Key, is_zero: bool, problem: str) -> Difference:

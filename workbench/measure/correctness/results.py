@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from workbench.measure.workload import Results, Runner
 from workbench.state.tensor_store import TensorStore
 
 _SAMPLE_SIZE = 2**14
+_MOST_LOADED_BYTES = 64 * 2**20
 
 
 class Key(NamedTuple):
@@ -43,6 +45,17 @@ class StoredResult:
 
     def read(self, start: int, stop: int) -> Tensor:
         return self._bytes.read(start * self.dtype.itemsize, stop * self.dtype.itemsize).view(self.dtype)
+
+    @contextlib.contextmanager
+    def loaded(self) -> Iterator[None]:
+        """Comparing reads the result several times. Inside, one of moderate size is fetched only once."""
+        stored = self._bytes
+        try:
+            if stored.size_bytes <= _MOST_LOADED_BYTES:
+                self._bytes = stored.on_its_device()
+            yield
+        finally:
+            self._bytes = stored
 
     def equals(self, tensor: Tensor) -> bool:
         flat = tensor.reshape(-1)

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from workbench.measure.correctness.distance import absolute_errors, spans
+from workbench.measure.correctness.distance import absolute_errors, in_float64, spans
 from workbench.measure.correctness.results import StoredResult
 from workbench.state.ambient import Ambient
 
@@ -15,10 +15,10 @@ _FLOORS = {torch.float64: 1e-9, torch.float32: 1e-5, torch.float16: 2**-10, torc
 _RTOLS = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
-def least_precise(dtypes: Collection[torch.dtype], ambient: Ambient, device: torch.device) -> torch.dtype:
+def least_precise(dtypes: Collection[torch.dtype], ambient: Ambient, *, with_cudnn: bool) -> torch.dtype:
     """The least precise dtype used, which under autocast isn't the results'. TF32 counts as float16."""
     used = [dtype for dtype in dtypes if dtype in _FLOORS]
-    if torch.float32 in dtypes and ambient.uses_tf32(device):
+    if torch.float32 in dtypes and ambient.uses_tf32(with_cudnn=with_cudnn):
         used.append(torch.float16)
     return max(used, key=_FLOORS.__getitem__, default=torch.float32)
 
@@ -38,8 +38,8 @@ def is_close(actual: Tensor, eager: StoredResult, rtol: float, atol: float | Non
     atol = rtol * eager.scale.largest_unmasked if atol is None else atol
     flat = actual.reshape(-1)
     for start, stop in spans(eager.count):
-        wanted = eager.read(start, stop).double()
+        wanted = in_float64(eager.read(start, stop))
         allowed = atol + rtol * wanted.abs().nan_to_num_(0, 0)
-        if not (absolute_errors(flat[start:stop].double(), wanted) <= allowed).all():
+        if not (absolute_errors(in_float64(flat[start:stop]), wanted) <= allowed).all():
             return False
     return True

@@ -12,6 +12,7 @@ from workbench.record.sources import quoted_lines
 from workbench.record.writer import RunWriter
 from workbench.repro.blueprint import blueprint
 from workbench.split.subgraphs import Subgraph
+from workbench.state.ambient import is_cudnn_work
 
 
 def store_subgraphs(
@@ -31,8 +32,11 @@ def store_subgraphs(
 def _blueprint(subgraph: Subgraph) -> dict[str, object]:
     module = subgraph.fx.module
     tensors = [v for v in map(example_value, module.graph.nodes) if isinstance(v, torch.Tensor)]
-    device = next((t.device for t in tensors if t.device.type != "cpu"), torch.device("cpu"))
-    rtol = default_rtol(least_precise({tensor.dtype for tensor in tensors}, subgraph.ambient, device))
+    devices = {tensor.device for tensor in tensors}
+    with_cudnn = any(is_cudnn_work(str(node.target), devices) for node in subgraph.fx.nodes)
+    rtol = default_rtol(
+        least_precise({tensor.dtype for tensor in tensors}, subgraph.ambient, with_cudnn=with_cudnn)
+    )
     # This is wider than our own, because a script can't tell rounding from error as the workbench does.
     tolerance = min(10 * rtol, 0.1)
     return {

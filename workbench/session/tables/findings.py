@@ -27,6 +27,7 @@ def result_findings(results: Results, tables: Iterable[pd.DataFrame]) -> Iterato
         message = f"The budget of {options.budget_s:g} s was spent, and what remained was skipped."
         yield Finding("budget-spent", "warning", message, "Raise budget_s, or pick subgraphs with only=.")
     yield from _far_from_eager(results)
+    yield from _missing_figures(results)
     for outcomes in (*results.by_fingerprint.values(), results.step or {}):
         for backend, outcome in outcomes.items():
             if outcome.without_cuda_graphs:
@@ -36,6 +37,38 @@ def result_findings(results: Results, tables: Iterable[pd.DataFrame]) -> Iterato
             if outcome.trace_error is not None:
                 message = f"{backend} failed in the traced pass, so it lacks ranges: {outcome.trace_error}"
                 yield Finding("trace-failed", "warning", message, "Its measurements are unaffected.")
+
+
+def _missing_figures(results: Results) -> Iterator[Finding]:
+    measured = [
+        pair for each in (*results.by_fingerprint.values(), results.step or {}) for pair in each.items()
+    ]
+    if (
+        len(devices := sorted({device for _, o in measured if len(o.devices) > 1 for device in o.devices}))
+        > 1
+    ):
+        message = (
+            f"The work is spread over {', '.join(devices)}. Its times come from the host's clock, and "
+            "include waiting for all of them."
+        )
+        fix = "The workbench measures memory on one device in each process. Profile one device's part alone."
+        yield Finding("several-devices", "warning", message, fix)
+    for why in dict.fromkeys(outcome.why_no_peak for _, outcome in measured if outcome.why_no_peak):
+        yield Finding("no-peak", "warning", f"Some peaks of memory are missing, because {why}.")
+    if backends := " and ".join(dict.fromkeys(label for label, o in measured if o.lacks_reference)):
+        message = (
+            f"Eager runs out of memory, so there was nothing to compare the results of {backends} with. The "
+            "times and peaks are measured, but those rows have the check 'unchecked'."
+        )
+        yield Finding("unchecked", "warning", message, "To check the results, profile a smaller batch too.")
+    if backends := " and ".join(dict.fromkeys(label for label, o in measured if o.lacks_kernels)):
+        message = (
+            f"The profiler recorded no kernel for some launches of {backends}. The traces lack that work, "
+            "and "
+            "the times of kernels and nodes that need it are missing. Wall times are unaffected."
+        )
+        fix = "If all are missing, check that CUPTI loads and that no other profiler is using the GPU."
+        yield Finding("missing-kernels", "warning", message, fix)
 
 
 def _far_from_eager(results: Results) -> Iterator[Finding]:

@@ -68,20 +68,29 @@ def with_peaks(totals: pd.DataFrame, histories: Histories, optimizers: Optimizer
     return schema.make_table("totals", rows)
 
 
-def with_costs(nodes: pd.DataFrame, results: Results, events: pd.DataFrame | None) -> pd.DataFrame:
-    """`events` are those of a backend that runs each node eagerly."""
+def with_costs(
+    nodes: pd.DataFrame, results: Results, backend: str | None, events: pd.DataFrame | None
+) -> pd.DataFrame:
+    """`events` are those of `backend`, which runs each node eagerly."""
     costs: list[dict[str, Any]] = []
     for subgraph in results.partition.subgraphs:
         counted = results.node_costs.get(subgraph.fingerprint)
         costs += counted.rows if counted else [{}] * len(subgraph.fx.nodes)
     table = nodes.assign(**pd.DataFrame(costs, index=nodes.index))
-    if events is not None:
+    if backend is not None and events is not None:
+        excerpts = (
+            pair for each in results.by_fingerprint.values() for pair in each[backend].excerpts.items()
+        )
+        incomplete = {
+            (subgraph.id, phase) for (subgraph, phase), excerpt in excerpts if not excerpt.is_complete
+        }
         is_gpu = events["device"] != "cpu"
         work = events[is_gpu if is_gpu.any() else events["kind"].isin(["op", "kernel"])]
         for phase, column in (("forward", "fwd_us"), ("backward", "bwd_us")):
             by_node = work[work["phase"] == phase].groupby(["subgraph", "nodes"], observed=True)
             times_us = by_node["self_us"].sum().to_dict()
             traced = set(events.loc[events["phase"] == phase, "subgraph"].dropna())
+            traced = {subgraph for subgraph in traced if (subgraph, phase) not in incomplete}
             keys = zip(table["subgraph"], table["node"], strict=True)
             table[column] = [times_us.get(key, 0.0) if key[0] in traced else None for key in keys]
     return schema.conform("nodes", table)

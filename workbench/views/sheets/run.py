@@ -57,9 +57,10 @@ def context(run: AnalyzedRun) -> list[str]:
         f"{units.counted(len(subgraphs), 'subgraph')} ({subgraphs['fingerprint'].nunique()} distinct)",
     ]
     machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
+    clock = " Verdicts use wall time, not the kernels' time." if meta["device"].startswith("cuda") else ""
     rank = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
     return [
-        f"{'Replays' if 'job' in meta else 'Step'}: {meta['step']}.",
+        f"{'Replays' if 'job' in meta else 'Step'}: {meta['step']}.{clock}",
         f"{rank}{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}.",
     ]
 
@@ -80,6 +81,7 @@ def totals(run: AnalyzedRun) -> Sheet:
         time(_STEP_TITLES[rows[0]["basis"]] if rows else "Step", "step_us"),
         RATIO,
         RESULT,
+        time("Kernels", "kernel_us"),
         time("Sum of parts", "parts_us"),
         size("Peak memory", "peak_bytes"),
         Column("Predicted", _prediction),
@@ -118,6 +120,7 @@ def timings(run: AnalyzedRun, *, in_full: bool = False) -> Sheet:
         words("Phase", "phase"),
         words("Backend", "backend"),
         time("One call", "median_us"),
+        time("Kernels", "kernel_us"),
         RATIO,
         RESULT,
         size("Memory added", "peak_bytes"),
