@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from workbench.diagnostics.source_lines import SourceLine, is_torch_file
+from workbench.diagnostics.source_lines import SourceLine, is_torch_file, with_slashes
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ CAUSES = {
     "optimizer": Cause(
         "torch's optimizers end the graph around zero_grad() and step()",
         f"{_NOTHING_TO_FIX} To avoid the break, call the optimizer outside the compiled function.",
-        report=r"\bOptimizer\.\w+|/torch/optim/|\bLRScheduler\.",
+        report=r"\bOptimizer\.\w+|[/\\]torch[/\\]+optim[/\\]|\bLRScheduler\.",
         files=r"/torch/optim/",
         is_expected=True,
     ),
@@ -104,10 +104,11 @@ def cause_of(report: str, beneath: Sequence[SourceLine]) -> str:
     """Names the cause of a break. `beneath` holds the frames between the user's line and the break."""
     # A wrapper such as FSDP is also on the stack while the module that it wraps runs, so only the frames
     # after the last call of a module count.
+    paths = [with_slashes(frame.file) for frame in beneath]
     layers = [
-        i for i, frame in enumerate(beneath) if is_torch_file(frame.file) and "/nn/modules/" in frame.file
+        i for i, frame in enumerate(beneath) if is_torch_file(frame.file) and "/nn/modules/" in paths[i]
     ]
-    files = "\n".join(frame.file for frame in beneath[layers[-1] + 1 if layers else 0 :])
+    files = "\n".join(paths[layers[-1] + 1 if layers else 0 :])
     for name, cause in CAUSES.items():
         if (cause.report and re.search(cause.report, report)) or (
             cause.files and re.search(cause.files, files)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 import sysconfig
@@ -10,15 +11,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parents[1]) + "/"
-_COMPAT = _PACKAGE + "compat/"
-_DEMO_MODEL = _PACKAGE + "demo.py"
-ROUTING_FILE = _COMPAT + "dynamo/routing.py"
+_PACKAGE = Path(__file__).parents[1]
+_COMPAT = str(_PACKAGE / "compat")
+_DEMO_MODEL = str(_PACKAGE / "demo.py")
+ROUTING_FILE = str(_PACKAGE / "compat" / "dynamo" / "routing.py")
 """The file whose frames lie between the callers of a compiled function and Dynamo."""
-_REPLAY = _PACKAGE + "watch/sample_tracing.py", "replayed_call"
+_REPLAY = str(_PACKAGE / "watch" / "sample_tracing.py"), "replayed_call"
+_ON_WINDOWS = re.compile(r"[A-Za-z]:[/\\]|\\\\")
 _FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
-_STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + "/", "<frozen")
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w+)")
 
 
@@ -61,20 +63,36 @@ def parse_stack(text: str) -> list[SourceLine]:
     return [frame for frame in frames if not is_torch_file(frame.file)] or frames
 
 
+def with_slashes(text: str) -> str:
+    """Turns the separators of Windows paths into slashes. It does so on any system, as runs get copied."""
+    return text.replace("\\", "/")
+
+
+@functools.lru_cache(maxsize=4096)
+def _comparable(path: str) -> str:
+    """Windows ignores the case of a path, and Python doesn't always report the same one."""
+    return with_slashes(path).lower() if _ON_WINDOWS.match(path) else path
+
+
+def _is_inside(file: str, folder: str) -> bool:
+    return _comparable(file).startswith(f"{_comparable(folder)}/")
+
+
 def is_torch_file(file: str) -> bool:
     """Whether the file is part of the loaded torch, or of the workbench's patches to it."""
-    folders = (f"{folder}/" for folder in getattr(sys.modules.get("torch"), "__path__", ()))
-    return file.startswith((*folders, _COMPAT))
+    folders = getattr(sys.modules.get("torch"), "__path__", ())
+    return any(_is_inside(file, folder) for folder in (*folders, _COMPAT))
 
 
 def library_of(file: str) -> str | None:
     """The installed package that the file belongs to."""
-    return names[-1] if (names := _INSTALLED.findall(file)) else None
+    return names[-1] if (names := _INSTALLED.findall(with_slashes(file))) else None
 
 
 def is_machinery(file: str) -> bool:
-    is_standard = file.startswith(_STANDARD_LIBRARY) and library_of(file) is None
-    return is_standard or is_torch_file(file) or (file.startswith(_PACKAGE) and file != _DEMO_MODEL)
+    is_standard = file.startswith("<frozen") or (_is_inside(file, _STANDARD_LIBRARY) and not library_of(file))
+    is_ours = _is_inside(file, str(_PACKAGE)) and _comparable(file) != _comparable(_DEMO_MODEL)
+    return is_standard or is_ours or is_torch_file(file)
 
 
 def innermost(stack: Sequence[SourceLine]) -> SourceLine | None:

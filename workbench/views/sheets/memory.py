@@ -11,6 +11,7 @@ from workbench import units
 from workbench.analysis import memory
 from workbench.analysis.rollup import with_places
 from workbench.analysis.run import AnalyzedRun
+from workbench.diagnostics.source_lines import with_slashes
 from workbench.record.memory_history import CATEGORIES
 from workbench.record.schema import records
 from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, amount, count, place, size, time, words
@@ -58,7 +59,7 @@ def optimizers(run: AnalyzedRun) -> Sheet:
 
 def owner_columns() -> list[Column]:
     def callers(row: Row) -> str:
-        frames = (frame.rpartition("/")[2] for frame in (row.get("frames") or "").splitlines())
+        frames = (frame.rpartition("/")[2] for frame in with_slashes(row.get("frames") or "").splitlines())
         return units.shortened(
             " ← ".join(frame for frame in frames if not frame.startswith("module.py:")), 200
         )
