@@ -80,3 +80,35 @@ def test_a_rank_that_hangs_on_a_silent_one_is_ended(tmp_path):
     assert done.returncode == 1
     assert "rank 1 died, or sent no heartbeat" in done.stderr
     assert "without rank 1" in finding(wb.load("frozen"), "incomplete").message
+
+
+def test_a_rank_that_cannot_finish_a_failed_steps_collectives_tells_the_one_that_waits(tmp_path):
+    """Rank 1 stays alive afterwards, as in a notebook, so no broken connection wakes rank 0."""
+    path = script(
+        tmp_path,
+        """
+        import itertools
+        import workbench as wb
+        from workbench.compat.distributed.collectives import Collective
+        def out_of_memory(*arguments):
+            raise torch.OutOfMemoryError("no room")
+        Collective.issue_with_zeros = out_of_memory
+        def failing_late(gm, example_inputs):
+            calls = itertools.count()
+            return lambda *inputs: 1 / 0 if rank == 1 and next(calls) >= 4 else gm(*inputs)
+        try:
+            wb.profile(step, torch.ones(4), backends={"late": failing_late}, trace=False, memory=False)
+        finally:
+            time.sleep(1000 * rank)
+        """,
+    )
+    store = loopback_store()
+    settings = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    settings |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORKBENCH_RANK_TIMEOUT_S": "4"}
+    code = f"import runpy; runpy.run_path({str(path)!r})"
+    waiting, failing = (Python(code, env={**ENVIRONMENT, **settings, "RANK": str(rank)}) for rank in (0, 1))
+    with waiting, failing:
+        done = waiting.wait()
+    assert done.returncode == 1
+    assert "rank 1 failed with ZeroDivisionError" in done.stderr
+    assert "OutOfMemoryError: no room" in done.stderr

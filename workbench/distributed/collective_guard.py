@@ -2,21 +2,25 @@
 
 The first executions are guarded: before each collective, its members confirm that they will all issue it.
 Once the same collectives repeat, executions run unguarded, which timing requires. A rank that fails after
-that issues the remaining known collectives with zeros, so that the others can finish.
+that issues the remaining known collectives with zeros, so that the others can finish. If it can't, it
+tells them through the heartbeat, and the run ends.
 """
 
 from __future__ import annotations
 
 import contextlib
+import gc
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from workbench.compat.distributed import collectives
 from workbench.compat.distributed.collectives import Collective
 from workbench.compat.runtime.profiling import settled_time_s
 from workbench.distributed import lockstep
-from workbench.errors import RankLostError
+from workbench.errors import RankLostError, describe
 
 # Guarding ends after this many executions, even if the collectives differ each time.
 _MOST_GUARDED = 5
@@ -92,17 +96,17 @@ class CollectiveGuard:
             _align()
             starts.update(counts)
 
+        handled_outside = sys.exc_info()[1]
         with lockstep.attempt("an execution"):
             try:
                 with self._finishing_each():
                     yield start
             except RankLostError:
                 raise
-            except Exception:
-                with contextlib.suppress(RuntimeError):  # The first error is the one to report.
-                    for call, earlier in sequence if starts else ():
-                        if call.issued_so_far() - starts[call.group] <= earlier:
-                            call.issue_with_zeros()
+            except Exception as error:
+                if starts:
+                    _free_tensors_of(error, handled_outside)
+                    _issue_remaining(sequence, starts, error)
                 raise
 
     def _guard(self) -> Iterator[Callable[[], None]]:
@@ -131,6 +135,35 @@ class CollectiveGuard:
         repeating, communicating, pairing = zip(*votes, strict=True)
         self.communicates, self.has_pairs = any(communicating), any(pairing)
         self.is_free = all(repeating) or self._guarded >= _MOST_GUARDED
+
+
+def _free_tensors_of(error: BaseException, handled_outside: BaseException | None) -> None:
+    """The tracebacks' frames hold the failed step's tensors, and the step may have run out of memory."""
+    pending, seen = [error], {id(error), id(handled_outside)}
+    while pending:
+        traceback.clear_frames((current := pending.pop()).__traceback__)
+        for earlier in (current.__cause__, current.__context__):
+            if earlier is not None and id(earlier) not in seen:
+                seen.add(id(earlier))
+                pending.append(earlier)
+    gc.collect()
+
+
+def _issue_remaining(
+    sequence: Sequence[tuple[Collective, int]], starts: Mapping[Any, int], failure: Exception
+) -> None:
+    """Issues the collectives that `failure` cut off. If that fails too, it ends the run on all ranks."""
+    try:
+        for call, earlier in sequence:
+            if call.issued_so_far() - starts[call.group] <= earlier:
+                call.issue_with_zeros()
+    except Exception as error:
+        # A broken connection means that another rank has died, and the heartbeat will name it.
+        if not (lockstep.is_broken_connection(failure) or lockstep.is_broken_connection(error)):
+            raise lockstep.give_up(
+                f"failed with {describe(failure)}, and then couldn't join the collectives that the other "
+                f"ranks wait in ({describe(error)})"
+            ) from error
 
 
 def _summaries(sequence: Sequence[tuple[Collective, int]]) -> list[tuple[str, list[int]]]:

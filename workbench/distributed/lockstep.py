@@ -161,6 +161,19 @@ def attempt(topic: str) -> Iterator[None]:
         del failure  # Its traceback holds this frame and the failed run's tensors.
 
 
+def give_up(why: str) -> RankLostError:
+    """Tells the other ranks at once that this one can't keep in step, and returns the error to raise.
+
+    No vote could tell them, because they may be waiting in a collective.
+    """
+    assert _team is not None
+    loss = RankLostError([_team.rank], why)
+    if _team.channel is not None:
+        _team.channel.heartbeat.leave(loss.ranks, why)
+        _team.channel.heartbeat.loss = loss  # Any later vote raises it, and doesn't wait.
+    return loss
+
+
 def _origin_of(failure: Exception | None) -> tuple[bool, str | None]:
     """Returns whether the failure began on this rank, and the message to send to the others."""
     if failure is None:
