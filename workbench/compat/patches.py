@@ -83,6 +83,22 @@ KERNEL_PROVENANCE = (
     Target("torch._inductor.codegen.cpp", _PROVENANCE_HOOK, _KERNEL_NODES),
     Target("torch._inductor.codegen.triton", _PROVENANCE_HOOK, _KERNEL_NODES),
 )
+TRITON_KERNEL_COMMENT = Target(
+    "torch._inductor.codegen.triton", "TritonScheduling.codegen_comment", _KERNEL_NODES
+)
+CALLS_WITHOUT_PROVENANCE = tuple(
+    Target("torch._inductor.ir", f"{kind}.codegen", _KERNEL_NODES)
+    for kind in (
+        "DeviceCopy",
+        "DynamicScalar",
+        "IndexPutFallback",
+        "InplaceBernoulliFallback",
+        "InplaceCopyFallback",
+        "MutatingFirstArgExternKernel",
+        "ScatterFallback",
+        "SubgraphBuffer",
+    )
+)
 FAKE_TENSOR_LOG_DISABLED = Target("torch._subclasses.fake_tensor", "log.disabled", "estimates")
 GLOBAL_FORWARD_PRE_HOOKS = Target("torch.nn.modules.module", "_global_forward_pre_hooks", _PLANS)
 GLOBAL_FORWARD_HOOKS = Target("torch.nn.modules.module", "_global_forward_hooks", _PLANS)

@@ -200,6 +200,18 @@ def fused_kernels_call_the_provenance_hook() -> None:
 
 
 @assumption(_KERNEL_NODES)
+def mix_order_reductions_are_commented_without_a_name() -> None:
+    comment = find("torch._inductor.codegen.triton.TritonScheduling").codegen_comment
+    expect_parameters(comment, "self", "node_schedule", "kernel_name")
+    # Generating such a kernel needs a GPU, so this only reads the source.
+    source = inspect.getsource(
+        find("torch._inductor.codegen.simd.SIMDScheduling")._codegen_mix_order_reduction
+    )
+    expect("self.codegen_comment(" in source, "a mix-order reduction no longer calls codegen_comment")
+    expect(".{opname}(dim=0)" in source, "its partial results are reduced by another expression")
+
+
+@assumption(_KERNEL_NODES)
 def extra_attribute_changes_the_cache_key() -> None:
     codecache = find("torch._inductor.codecache")
     expect_parameters(codecache.FxGraphHashDetails.__init__, "self", "gm")

@@ -29,12 +29,17 @@ Push = Callable[[str, Sequence[str], bool], None]
 """Opens a range. It takes the callee's name, its FX nodes, and whether it is a generated CPU kernel."""
 
 _KEY = "workbench_node"
-_VERSION = 1
+_VERSION = 2
 """This is part of the cache's key. Raise it when the comments change."""
 _COMMENT = "# FX nodes: "
 _SETUP_CALLS = re.compile(
     r"get_\w*stream|empty_strided|reinterpret_tensor|alloc_from_pool|assert_|copy_\w*misaligned"
 )
+_KERNEL_SIZE = re.compile(r"\w+numel(_\w+)?")
+_ZEROING = re.compile(r"(workspace|semaphores)_\w+\.zero_")
+"""Clears a kernel's scratch memory, between the comment and the launch."""
+_FINAL_REDUCTION = re.compile(r"(workspace_\d+)\[.*?\]\.view\(.*?\)(\.\w+)\(dim=0\)")
+"""Follows the launch of a mix-order reduction, and reduces its partial results."""
 
 
 def annotate(module: GraphModule) -> GraphModule:
@@ -95,8 +100,11 @@ def commenting(modules: list[ModuleType]) -> Iterator[None]:
         stack.enter_context(patches.wrapped(patches.GRAPH_CACHE_KEY, _with_names_in_key))
         for target in patches.KERNEL_PROVENANCE:
             stack.enter_context(
-                patches.replaced(target, functools.partial(_comment, patches.original(target)))
+                patches.replaced(target, functools.partial(_comment_in_hook, patches.original(target)))
             )
+        stack.enter_context(patches.observed(patches.TRITON_KERNEL_COMMENT, _comment_if_unnamed))
+        for target in patches.CALLS_WITHOUT_PROVENANCE:
+            stack.enter_context(patches.observed(target, lambda call, wrapper: _comment(call, True)))
         yield
 
 
@@ -115,7 +123,20 @@ def load_inductor() -> None:
         importlib.import_module(target.module)
 
 
-def _comment(hook: Callable[..., Any], scheduled: Any, kernel_name: str, is_extern: bool = False) -> Any:
+def _comment_in_hook(
+    hook: Callable[..., Any], scheduled: Any, kernel_name: str, is_extern: bool = False
+) -> Any:
+    _comment(scheduled, is_extern)
+    return hook(scheduled, kernel_name, is_extern=is_extern)
+
+
+def _comment_if_unnamed(scheduling: Any, node_schedule: Any, kernel_name: str | None = None) -> None:
+    """Inductor calls its hook only for a kernel whose name it passes. A mix-order reduction passes none."""
+    if not kernel_name:
+        _comment(node_schedule, False)
+
+
+def _comment(scheduled: Any, is_extern: bool) -> None:
     from torch._inductor.virtualized import V
 
     if is_extern:
@@ -134,7 +155,6 @@ def _comment(hook: Callable[..., Any], scheduled: Any, kernel_name: str, is_exte
     names = _names(first, name_of) or _names(computing, name_of) or _names(origins, origin_of)
     if names and not V.graph.cpp_wrapper:
         V.graph.wrapper_code.writeline(_COMMENT + ", ".join(names))
-    return hook(scheduled, kernel_name, is_extern=is_extern)
 
 
 def _is_view(node: Node) -> bool:
@@ -197,27 +217,42 @@ def _ranged_code(file: str) -> dict[tuple[str, int], CodeType]:
 
 
 class _AddRanges(ast.NodeTransformer):
-    """Puts a push and a pop around the first call after each comment, passing over allocations and checks."""
+    """Puts a push and a pop around the first call after each comment, passing over allocations and checks.
+
+    The calls that clear a kernel's workspace before it, or reduce it afterwards, get that kernel's nodes too.
+    """
 
     def __init__(self, comments: dict[int, str]) -> None:
         self._comments = sorted(comments.items(), reverse=True)
+        self._nodes: tuple[str, ...] = ()
+        self._awaits_launch = False
         self.calls: dict[int, tuple[str, ...]] = {}
 
     def visit_Assign(self, statement: ast.Assign | ast.Expr) -> Any:
-        if not isinstance(statement.value, ast.Call) or _SETUP_CALLS.match(
-            callee := ast.unparse(statement.value.func)
-        ):
+        if not isinstance(statement.value, ast.Call) or _is_setup(statement, statement.value):
             return statement
-        comment = None
         while self._comments and self._comments[-1][0] < statement.lineno:
-            comment = self._comments.pop()[1]
-        if comment is None:
+            self._nodes = tuple(self._comments.pop()[1].removeprefix(_COMMENT).split(", "))
+            self._awaits_launch = True
+        callee = ast.unparse(statement.value.func)
+        if self._nodes and (reduction := _FINAL_REDUCTION.match(ast.unparse(statement.value))):
+            callee = reduction[1] + reduction[2]
+        elif self._awaits_launch:
+            self._awaits_launch = bool(_ZEROING.fullmatch(callee))
+        else:
+            self._nodes = ()
             return statement
-        arguments = callee.removesuffix(".run"), tuple(comment.removeprefix(_COMMENT).split(", "))
-        self.calls[statement.lineno] = arguments[1]
+        arguments = callee.removesuffix(".run"), self._nodes
+        self.calls[statement.lineno] = self._nodes
         opening, closing = ast.parse(
             f"_workbench_push(*{arguments}, {callee.startswith('cpp_')})\n_workbench_pop()"
         ).body
         return [opening, statement, closing]
 
     visit_Expr = visit_Assign  # type: ignore[assignment]
+
+
+def _is_setup(statement: ast.Assign | ast.Expr, call: ast.Call) -> bool:
+    """Whether the call launches nothing: it allocates, checks, or computes a kernel's dynamic size."""
+    is_size = isinstance(statement, ast.Assign) and _KERNEL_SIZE.fullmatch(ast.unparse(statement.targets[0]))
+    return bool(is_size or _SETUP_CALLS.match(ast.unparse(call.func)))
