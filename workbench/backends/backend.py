@@ -41,6 +41,11 @@ class Backend:
     script: Script | None = None
     warmup: Callable[[], Callable[[], None]] | None = None
     """Returns a job that does the CPU part of `start`, which a background thread may run in advance."""
+    release: Callable[[], None] | None = None
+    """Frees every CUDA graph that the backend has recorded. Its compiled code records anew if it runs again.
+
+    Inductor and Dynamo's ``cudagraphs`` have none, because their graphs share one pool with the user's own.
+    """
 
 
 EAGER = Backend(None)

@@ -60,6 +60,12 @@ class MixedBackend:
         }
         return compose(gm, example_inputs, choices)
 
+    def release(self) -> None:
+        """Frees the CUDA graphs of the backends in the mix."""
+        for backend in self._backends.values():
+            if backend.release is not None:
+                backend.release()
+
 
 def _align(signatures: Sequence[Signature], known: Sequence[tuple[Signature, str]]) -> dict[int, str]:
     """The backend for each position in `signatures` that has a counterpart in `known`."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 import functools
 import inspect
 import operator
@@ -20,12 +21,14 @@ from workbench.compat.inductor import compilers
 from workbench.compat.thunder import api as thunder_api
 from workbench.compat.thunder import loader as thunder_import
 from workbench.compat.thunder import symbol_ranges
+from workbench.compat.thunder.cuda_graphs import CudaGraphTransforms
 from workbench.record.schema import Finding
 from workbench.split.fx_subgraph import operations
 from workbench.split.strategies import target_name
 from workbench.transforms import ranges
 
 _ALL_FALL_BACK = "thunderfx-checkpoint-fallback"
+_WITH_CUDA_GRAPHS = "thunder-cudagraph"
 _WITHOUT_COMPILE = (
     "executors=[e for e in thunder.get_default_executors() if not e.name.startswith('torchcompile')]"
 )
@@ -35,15 +38,11 @@ _JIT_OPTIONS: dict[str, tuple[Callable[[], dict[str, Any]], str]] = {
         lambda: {"executors": thunder_api.executors_without_torch_compile()},
         _WITHOUT_COMPILE,
     ),
-    "thunder-cudagraph": (
-        lambda: {"transforms": [thunder_api.cuda_graph_transform()]},
-        "transforms=[CUDAGraphTransform()]",
-    ),
 }
 
 
 def names() -> list[str]:
-    return [*_JIT_OPTIONS, "thunderfx", _ALL_FALL_BACK]
+    return [*_JIT_OPTIONS, _WITH_CUDA_GRAPHS, "thunderfx", _ALL_FALL_BACK]
 
 
 def create(name: str) -> Backend:
@@ -54,26 +53,33 @@ def create(name: str) -> Backend:
         return Backend(
             _falling_back(_thunderfx, _unsupported_regions), _start, remarks=_remarks, script=script
         )
+    if name == _WITH_CUDA_GRAPHS:
+        transforms = CudaGraphTransforms()
+        backend = _jit_backend(
+            lambda module: thunder_api.load().jit(module, transforms=[transforms.new()]),
+            "transforms=[CUDAGraphTransform()]",
+        )
+        return dataclasses.replace(
+            backend, start=_start_on_cuda, cuda_graphs=True, release=transforms.release
+        )
     options, options_text = _JIT_OPTIONS[name]
-    needs_cuda = name == "thunder-cudagraph"
-    return _jit_backend(lambda module: thunder_api.load().jit(module, **options()), options_text, needs_cuda)
+    return _jit_backend(lambda module: thunder_api.load().jit(module, **options()), options_text)
 
 
 def from_users_jit(jit: Callable[..., Any]) -> Backend | None:
     """The backend for ``thunder.jit`` or a partial of it; None for any other function."""
     if not thunder_api.is_jit(getattr(jit, "func", jit)):
         return None
-    return _jit_backend(jit, _options_text(getattr(jit, "keywords", {})), needs_cuda=False)
+    return _jit_backend(jit, _options_text(getattr(jit, "keywords", {})))
 
 
-def _jit_backend(jit: Callable[..., Any], options_text: str | None, needs_cuda: bool) -> Backend:
+def _jit_backend(jit: Callable[..., Any], options_text: str | None) -> Backend:
     def compile(module: GraphModule, example_inputs: Sequence[Any]) -> Any:
         return jit(thunder_api.for_jit(module))
 
     return Backend(
         _falling_back(compile, _unsupported_regions),
-        _start_on_cuda if needs_cuda else _start,
-        cuda_graphs=needs_cuda,
+        _start,
         remarks=_remarks,
         script=None if options_text is None else _jit_script(options_text),
     )

@@ -29,6 +29,7 @@ _MODULES = (
     "fx",
     "inductor",
     "runtime",
+    "cuda_graphs",
     "watching",
     "distributed",
     "thunder",

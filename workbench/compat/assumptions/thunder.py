@@ -37,6 +37,15 @@ def executors_and_transforms_exist() -> None:
     expect_accepts(find("thunder.transforms.cudagraph.CUDAGraphTransform"))
 
 
+@assumption("freeing the CUDA graphs of thunder-cudagraph")
+def cuda_graph_runner_builds_into_a_cache() -> None:
+    _thunder()
+    runner = find("thunder.transforms.cudagraph.CUDAGraphTransform")().cuda_graph_runner
+    expect_accepts(runner.build_cuda_graph, "function", "arguments", "is_static")
+    expect(runner.cuda_graph_cache == {}, "the runner's cache isn't an empty dict")
+    expect(runner.mem_pool is None and runner.stream is None, "the runner's graphs share a pool by default")
+
+
 @assumption(_BACKENDS)
 def checkpoints_can_be_converted() -> None:
     utils = _thunder().dynamo.utils

@@ -84,6 +84,12 @@ def is_weight(node: Node) -> bool:
     return bool(marked) or isinstance(example_value(node), torch.nn.Parameter)
 
 
+def is_written(node: Node) -> bool:
+    """Whether an operator wrote to the node's tensor while Dynamo traced, and declared that it did."""
+    value = example_value(node)
+    return isinstance(value, torch.Tensor) and not value.is_inference() and value._version > 0
+
+
 def is_symbolic(node: Node) -> bool:
     """Whether the node's value is a dynamic size, or a tensor that has one. This adds no guard."""
     value = example_value(node)

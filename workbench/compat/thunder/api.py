@@ -50,13 +50,6 @@ def executors_without_torch_compile() -> list[Any]:
     return [executor for executor in executors if not executor.name.startswith("torchcompile")]
 
 
-def cuda_graph_transform() -> Any:
-    load()
-    from thunder.transforms.cudagraph import CUDAGraphTransform
-
-    return CUDAGraphTransform()
-
-
 def convert_checkpoints(module: GraphModule) -> None:
     """Rewrites the torch calls in checkpointed regions as Thunder's, in place. ``thunder.jit`` doesn't."""
     load().dynamo.utils.checkpoint_converter(module, module)
