@@ -86,6 +86,21 @@ KERNEL_PROVENANCE = (
 COMPILE_KERNEL = (
     Target("torch._inductor.async_compile", "AsyncCompile.triton", "the column compile_cached"),
     Target("torch._inductor.async_compile", "AsyncCompile.cpp_pybinding", "the column compile_cached"),
+TRITON_KERNEL_COMMENT = Target(
+    "torch._inductor.codegen.triton", "TritonScheduling.codegen_comment", _KERNEL_NODES
+)
+CALLS_WITHOUT_PROVENANCE = tuple(
+    Target("torch._inductor.ir", f"{kind}.codegen", _KERNEL_NODES)
+    for kind in (
+        "DeviceCopy",
+        "DynamicScalar",
+        "IndexPutFallback",
+        "InplaceBernoulliFallback",
+        "InplaceCopyFallback",
+        "MutatingFirstArgExternKernel",
+        "ScatterFallback",
+        "SubgraphBuffer",
+    )
 )
 FAKE_TENSOR_LOG_DISABLED = Target("torch._subclasses.fake_tensor", "log.disabled", "estimates")
 GLOBAL_FORWARD_PRE_HOOKS = Target("torch.nn.modules.module", "_global_forward_pre_hooks", _PLANS)
