@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from workbench import units
@@ -15,8 +16,9 @@ from workbench.api.run import Run
 from workbench.dynamo.step import Step
 from workbench.measure.optimizers import state_findings
 from workbench.options import Options
+from workbench.prediction import devices
 from workbench.prediction.data_parallel import DDP, FSDP, FSDP_NO_RESHARD, EstimatedWorld
-from workbench.prediction.estimator import estimate_step
+from workbench.prediction.estimator import Estimate, estimate_step
 from workbench.prediction.fsdp_units import UnitChoice
 from workbench.prediction.optimizers import OptimizerChoice
 from workbench.record import schema, store
@@ -38,6 +40,7 @@ def estimate(
     kwargs: Mapping[str, Any] | None = None,
     optimizer: OptimizerChoice = None,
     *,
+    device: devices.DeviceChoice = None,
     world_size: int = 1,
     fsdp_units: UnitChoice | Sequence[UnitChoice] | None = None,
     backward: bool | None = None,
@@ -49,15 +52,20 @@ def estimate(
 
     It may be on the meta device. `optimizer` is an optimizer, its class or its name; its step follows.
 
+    ``device="cuda"`` predicts the step on a GPU, with CUDA's kernels, autocast and optimizers, wherever the
+    tensors are now. It needs no GPU and no CUDA build of torch. By default the step is predicted on the
+    device of its tensors, and meta tensors alone count as being on the CPU.
+
     With a `world_size` above 1, it predicts one rank under DDP, and under FSDP with and without resharding
     after forward. The arguments are one rank's. FSDP shards each repeated block and the root, unless
     `fsdp_units` names the blocks: as modules, their classes, or paths such as ``"layers.*"``.
 
-    >>> estimate(model, (tokens,), {"labels": tokens}, optimizer="adamw").totals
+    >>> estimate(model, (tokens,), {"labels": tokens}, optimizer="adamw", device="cuda").totals
     """
     options = Options(name=name, backward=backward, loss=loss, store=store)
     world = EstimatedWorld.of(world_size, fsdp_units)
-    return _store_estimate(fn, *checked_arguments(fn, args, kwargs), optimizer, world, options)
+    target = devices.resolve(device)
+    return _store_estimate(fn, *checked_arguments(fn, args, kwargs), optimizer, world, target, options)
 
 
 @one_thread_at_a_time()
@@ -68,13 +76,14 @@ def _store_estimate(
     kwargs: Mapping[str, Any],
     optimizer: OptimizerChoice,
     world: EstimatedWorld,
+    device: torch.device | None,
     options: Options,
 ) -> Run:
     root = store.locate(options.store)
     store.require_writable(root)
     with contextlib.closing(TensorStore()) as tensor_store:
         step = Step(fn, args, kwargs, options, tensor_store)
-        found = estimate_step(step, optimizer, world)
+        found = estimate_step(step, optimizer, world, device)
     peaks = {label: history.peak_bytes() for label, history in found.histories.items()}
     subgraph = {
         **_SUBGRAPH,
@@ -110,7 +119,7 @@ def _store_estimate(
         "step": step.description + (f", then {found.optimizer}" if found.optimizer else ""),
         "headline": f"{_peaks_in_words(peaks, world)}, for {units.flops(flops)} a step.",
         "options": {"optimizer": found.optimizer, **({"world_size": world.size} if world.size > 1 else {})},
-        **environment.describe_device(found.device),
+        **_describe_device(found),
         **environment.describe_software(),
     }
     with all_or_nothing(root, options.name or step.name, meta) as writer:
@@ -118,6 +127,12 @@ def _store_estimate(
             writer.write_table(name, table)
         writer.update()
     return Run(root / writer.id)
+
+
+def _describe_device(found: Estimate) -> Mapping[str, Any]:
+    if found.gpu is None:
+        return environment.describe_device(found.device)
+    return {"device": str(found.device), "device_name": found.gpu.name}
 
 
 def _peaks_in_words(peaks: Mapping[str, int], world: EstimatedWorld) -> str:

@@ -53,6 +53,7 @@ _KERNEL_NODES = "the nodes and source lines of Inductor's kernels"
 _WATCHING = "watching a job with capture"
 _PLANS = "checkpoint plans"
 _AFTER_DESTROY = "capturing a script that destroys its process group"
+_GPU_ESTIMATES = "estimates for a GPU"
 _PROVENANCE_HOOK = "set_kernel_post_grad_provenance_tracing"
 
 FRAME_CALLBACK = Target("torch._dynamo.eval_frame", "_callback_from_stance", _CAPTURE)
@@ -84,6 +85,27 @@ KERNEL_PROVENANCE = (
     Target("torch._inductor.codegen.triton", _PROVENANCE_HOOK, _KERNEL_NODES),
 )
 FAKE_TENSOR_LOG_DISABLED = Target("torch._subclasses.fake_tensor", "log.disabled", "estimates")
+FAKE_TENSOR_DEVICE = Target("torch._subclasses.fake_tensor", "FakeTensor.device", _GPU_ESTIMATES)
+AUTOCAST_INIT = Target("torch.amp", "autocast.__init__", _GPU_ESTIMATES)
+AUTOCAST_ENTER = Target("torch.amp", "autocast.__enter__", _GPU_ESTIMATES)
+AUTOCAST_EXIT = Target("torch.amp", "autocast.__exit__", _GPU_ESTIMATES)
+CLEAR_AUTOCAST_CACHE = Target("torch", "clear_autocast_cache", _GPU_ESTIMATES)
+PUSH_SAVED_TENSOR_HOOKS = Target("torch._C._autograd", "_push_saved_tensors_default_hooks", _GPU_ESTIMATES)
+HIGHER_ORDER_KEYS = Target("torch._ops", "_compute_keyset", _GPU_ESTIMATES)
+GROUP_BY_DEVICE = Target("torch._C", "_group_tensors_by_device_and_dtype", _GPU_ESTIMATES)
+FOREACH_TYPES = (
+    Target("torch.optim.optimizer", "_foreach_supported_types", _GPU_ESTIMATES),
+    Target("torch.utils._foreach_utils", "_foreach_supported_types", _GPU_ESTIMATES),
+)
+FLATTEN_RNN_WEIGHTS = Target("torch.nn", "RNNBase.flatten_parameters", _GPU_ESTIMATES)
+CUDA_CALLS_WITHOUT_MEMORY = (
+    Target("torch.cuda", "synchronize", _GPU_ESTIMATES),
+    Target("torch.cuda", "_exchange_device", _GPU_ESTIMATES),
+    Target("torch.cuda", "_maybe_exchange_device", _GPU_ESTIMATES),
+    Target("torch.cuda.nvtx", "range_push", _GPU_ESTIMATES),
+    Target("torch.cuda.nvtx", "range_pop", _GPU_ESTIMATES),
+)
+CUDA_CURRENT_DEVICE = Target("torch.cuda", "current_device", _GPU_ESTIMATES)
 GLOBAL_FORWARD_PRE_HOOKS = Target("torch.nn.modules.module", "_global_forward_pre_hooks", _PLANS)
 GLOBAL_FORWARD_HOOKS = Target("torch.nn.modules.module", "_global_forward_hooks", _PLANS)
 IS_IN_DISPATCH_MODE = Target(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from workbench.compat.distributed import collectives, parallel
 from workbench.compat.dynamo import callbacks
+from workbench.compat.fake_cuda import autocast_regions
+from workbench.compat.fake_cuda.fakes import CudaFakes
+from workbench.compat.fake_cuda.notices import Notice
 from workbench.compat.runtime.dispatch import tensors_in, unobserved
 from workbench.compat.runtime.fake_tensors import Fakes
 from workbench.compat.runtime.frames import Place
@@ -20,7 +24,7 @@ from workbench.compat.runtime.subclasses import is_distributed, is_wrapper, loca
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError, describe
 from workbench.measure.optimizers import state_sizes
-from workbench.prediction import optimizers
+from workbench.prediction import devices, optimizers
 from workbench.prediction.calls import Calls, cannot_estimate
 from workbench.prediction.data_parallel import DDP, FSDP, EstimatedWorld, Rank
 from workbench.prediction.hook_events import HookEventTracker
@@ -37,6 +41,13 @@ _FUSED_ATTENTION = Finding(
     "Measure it with wb.profile, or turn the fused operator off with "
     "torch.backends.mha.set_fastpath_enabled(False).",
 )
+_CUDNN_RNN = Finding(
+    "workspace-unknown",
+    "warning",
+    "On a GPU, cuDNN runs recurrent layers with buffers whose sizes can't be derived from shapes. The "
+    "estimate counts the tensors of the CPU's implementation instead, and may be too low.",
+    "Measure it with wb.profile.",
+)
 _WRAPPED = Finding(
     "wrapped-model",
     "warning",
@@ -52,21 +63,31 @@ class Estimate:
     """The memory histories, keyed by the label of their row in `totals`."""
     has_backward: bool
     device: torch.device
+    gpu: devices.Gpu | None
+    """The GPU that `device=` asked for, which this machine need not have."""
     findings: list[Finding]
     optimizer: str | None
     optimizers: list[dict[str, Any]]
 
 
-def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: EstimatedWorld) -> Estimate:
+def estimate_step(
+    step: Step, optimizer: optimizers.OptimizerChoice, world: EstimatedWorld, device: torch.device | None
+) -> Estimate:
     choice = optimizers.resolve(optimizer)
-    tracker = HookEventTracker() if world.size > 1 else NodeTracker()
+    gpu = devices.Gpu.at(device) if device is not None and device.type == "cuda" else None
     findings: list[Finding] = []
     unknown_reads: list[tuple[str, Place]] = []
+    noticed: set[tuple[Notice, str]] = set()
 
     def guessed(is_drawn: bool) -> None:
         findings.append(_value_finding(place := calls.place(), is_drawn))
         if not is_drawn:
             unknown_reads.append((calls.running, place))
+
+    def notify(notice: Notice, detail: str = "") -> None:
+        if (notice, detail) not in noticed:
+            noticed.add((notice, detail))
+            findings.append(devices.finding_for(notice, detail, calls.place()))
 
     def entering(module: torch.nn.Module, _: Any) -> None:
         _require_plain(module, world)
@@ -76,18 +97,27 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
             findings.append(_WRAPPED)
         if _may_be_fused(module):
             findings.append(_FUSED_ATTENTION)
+        if gpu and isinstance(module, torch.nn.RNNBase):
+            findings.append(_CUDNN_RNN)
 
-    devices = (tensor.device for tensor in step.tensors() if tensor.device.type not in ("cpu", "meta"))
-    fakes = Fakes(next(devices, torch.device("cpu")), guessed)
+    if gpu:
+        fakes: Fakes = CudaFakes(gpu.device, gpu.capability, guessed, notify)
+    else:
+        fakes = Fakes(device or _own_device(step), guessed, moves_all=device is not None)
+    tracker = (HookEventTracker if world.size > 1 else NodeTracker)(fakes.device_of)
     calls = Calls(tracker, fakes)
+    if gpu and (dtype := autocast_regions.dtype_around(notify)):
+        autocast = tuple((name, dtype) for name in autocast_regions.DEVICES)
+        step.ambient = dataclasses.replace(step.ambient, autocast=autocast)
     for module in step.fn.modules() if isinstance(step.fn, torch.nn.Module) else ():
         _require_plain(module, world)
     with (
+        devices.explaining_missing_cuda() if gpu else contextlib.nullcontext(),
         callbacks.all_eager(),
         step.with_substitutes(fakes.substitute_for, fakes.originals),
     ):
         with register_module_forward_pre_hook(entering), fakes.active(), tracker.tracking():
-            with calls, _explaining_nan_failures(unknown_reads):
+            with fakes.users_code(), calls, _explaining_nan_failures(unknown_reads):
                 output, loss = tracker.call(step.first_forward)
             if step.has_backward:
                 step.first_backward(output, loss)
@@ -112,14 +142,25 @@ def estimate_step(step: Step, optimizer: optimizers.OptimizerChoice, world: Esti
             ]
     nodes = calls.rows(has_backward=bool(history.backward))
     for row in nodes:
-        if "rnn" in (row["uncounted"] or ""):
+        if "rnn" in (row["uncounted"] or "") and _CUDNN_RNN not in findings:
             message = (
                 f"{row['node']} keeps a workspace whose size can't be derived from shapes, so the estimate "
                 "is too low."
             )
             findings.append(Finding("workspace-unknown", "warning", message, None, row["file"], row["line"]))
     name = type(tracker.optimizers[-1]).__name__ if choice is not None else None
-    return Estimate(nodes, histories, bool(history.backward), tracker.device(), findings, name, sizes)
+    if gpu:
+        histories = {label: devices.in_whole_blocks(each) for label, each in histories.items()}
+        findings.append(gpu.finding())
+    elif device is None and tracker.device().type == "cpu" and any(t.is_meta for t in fakes.originals()):
+        findings.append(devices.CPU_ASSUMED)
+    device = device or tracker.device()
+    return Estimate(nodes, histories, bool(history.backward), device, gpu, findings, name, sizes)
+
+
+def _own_device(step: Step) -> torch.device:
+    found = (tensor.device for tensor in step.tensors() if tensor.device.type not in ("cpu", "meta"))
+    return next(found, torch.device("cpu"))
 
 
 def _trained(step: Step, fakes: Fakes) -> list[Any]:

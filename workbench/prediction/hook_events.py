@@ -16,6 +16,7 @@ from workbench.compat.runtime import autograd
 from workbench.compat.runtime.autograd import after_this_backward
 from workbench.compat.runtime.global_hooks import after_every_module
 from workbench.prediction.node_costs import NodeTracker
+from workbench.prediction.tracker import DeviceOf
 from workbench.record.memory_history import Block
 from workbench.state.objects import leaves
 
@@ -43,8 +44,8 @@ class HookEvent(NamedTuple):
 
 
 class HookEventTracker(NodeTracker):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, device_of: DeviceOf) -> None:
+        super().__init__(device_of)
         self.hook_events: list[HookEvent] = []
         self.function = Module()
         """A placeholder module that represents the user's function in the events that `call` records."""

@@ -17,7 +17,7 @@ from workbench.compat.fx import checkpoints, graph_meta
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.dispatch import operator_name, tensors_in
 from workbench.prediction.flops import flops_of, touches_no_data
-from workbench.prediction.tracker import Tracker
+from workbench.prediction.tracker import DeviceOf, Tracker, own_device
 from workbench.record.memory_history import PARAMETERS, Block
 
 
@@ -67,8 +67,8 @@ class NodeCost:
 class NodeTracker(Tracker):
     """A tracker that also attributes each operator to the node whose forward or backward it is part of."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, device_of: DeviceOf = own_device) -> None:
+        super().__init__(device_of)
         self.weights: list[Tensor] = []
         """The running node's weights.
 

@@ -37,7 +37,8 @@ def resolve(choice: OptimizerChoice) -> Optimizer | Callable[..., Optimizer] | N
 def take_step(choice: Optimizer | Callable[..., Optimizer], weights: list[Any], fakes: Fakes) -> None:
     """Runs one optimizer step. `weights` are the parameters that have a gradient."""
     try:
-        made = choice if isinstance(choice, Optimizer) else choice(weights)
+        with fakes.users_code():
+            made = choice if isinstance(choice, Optimizer) else choice(weights)
         if not isinstance(made, Optimizer):
             raise OptionError(f"optimizer= must return an optimizer, but it returned {type(made).__name__}.")
         copy = _like(made, fakes.substitute_for)
@@ -53,12 +54,7 @@ def take_step(choice: Optimizer | Callable[..., Optimizer], weights: list[Any], 
 
 
 def _step(optimizer: Optimizer, fakes: Fakes) -> None:
-    for group in optimizer.param_groups:
-        # foreach is the default on a GPU, but torch doesn't choose it for fake tensors.
-        is_cuda = any(weight.is_cuda for weight in group["params"])
-        if is_cuda and group.get("foreach", False) is None and not group.get("fused"):
-            group["foreach"] = True
-    with fakes.only_tables_real():
+    with fakes.only_tables_real(), fakes.users_code():
         optimizer.step()
 
 
@@ -88,7 +84,7 @@ def step_on_shards(
 
     with fakes.active():
         copy = _like(optimizer, shard_of)
-        with (tracker := Tracker()).tracking():
+        with (tracker := Tracker(fakes.device_of)).tracking():
             try:
                 _step(copy, fakes)
             except Exception as error:

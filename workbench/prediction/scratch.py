@@ -1,7 +1,7 @@
 """Estimates the scratch memory that an operator needs while it runs, which its results' shapes don't show.
 
-The formulas were derived from the CPU allocator's events. Other operators and devices are assumed to need no
-scratch memory.
+The formulas were derived from the CPU allocator's events. Other operators are assumed to need no scratch
+memory, and `cuda_scratch` has the formulas for a GPU.
 """
 
 from __future__ import annotations
@@ -24,17 +24,20 @@ def scratch_bytes(func: Any, args: Sequence[Any], results: Sequence[Tensor]) -> 
     if not results or results[0].device.type != "cpu":
         return 0
     if name == "convolution":
-        return max(_convolution(args[0], args[1], results[0], args[3:9]) - _bytes(results[0]), 0)
+        return max(_convolution(args[0], args[1], results[0], args[3:9]) - tensor_bytes(results[0]), 0)
     if name == "convolution_backward":
         peak_bytes = _convolution_backward(args[1], args[2], args[0], args[4:10], args[10])
-        return max(peak_bytes - sum(map(_bytes, results)), 0)
-    if name in ("mm", "addmm"):
-        return sum(_bytes(matrix) for matrix in args[-2:] if not _blas_can_read(matrix))
-    if name in _MADE_CONTIGUOUS:
-        return sum(_bytes(args[n]) for n in _MADE_CONTIGUOUS[name] if not args[n].is_contiguous())
+        return max(peak_bytes - sum(map(tensor_bytes, results)), 0)
     if name == "native_batch_norm_backward":
-        return _bytes(args[1]) * bool(args[-1][0])
-    return 0
+        return tensor_bytes(args[1]) * bool(args[-1][0])
+    return input_copies_bytes(name, args)
+
+
+def input_copies_bytes(name: str, args: Sequence[Any]) -> int:
+    """Returns the size of the inputs that an operator copies for their strides, on the CPU or on a GPU."""
+    if name in ("mm", "addmm"):
+        return sum(tensor_bytes(matrix) for matrix in args[-2:] if not _blas_can_read(matrix))
+    return sum(tensor_bytes(args[n]) for n in _MADE_CONTIGUOUS.get(name, ()) if not args[n].is_contiguous())
 
 
 _MADE_CONTIGUOUS = {
@@ -45,7 +48,7 @@ _MADE_CONTIGUOUS = {
 }
 
 
-def _bytes(tensor: Tensor) -> int:
+def tensor_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
 
@@ -71,7 +74,7 @@ def _columns(source: Tensor, weight: Tensor, result: Tensor) -> int:
 
 def _convolution(source: Tensor, weight: Tensor, result: Tensor, settings: Sequence[Any]) -> int:
     """oneDNN works on copies in a layout of its own, and copies its result back."""
-    x, w, y = map(_bytes, (source, weight, result))
+    x, w, y = map(tensor_bytes, (source, weight, result))
     if not convolution_backend(source, weight, settings).startswith("Mkldnn"):
         return y + _columns(source, weight, result)
     if _is_channels_last(source, weight):
@@ -82,7 +85,7 @@ def _convolution(source: Tensor, weight: Tensor, result: Tensor, settings: Seque
 def _convolution_backward(
     source: Tensor, weight: Tensor, gradient: Tensor, settings: Sequence[Any], wanted: Sequence[bool]
 ) -> int:
-    x, w, y = map(_bytes, (source, weight, gradient))
+    x, w, y = map(tensor_bytes, (source, weight, gradient))
     if not convolution_backend(source, weight, settings).startswith("Mkldnn"):
         return x * wanted[0] + w + _columns(source, weight, gradient)
     if _is_channels_last(source, weight):

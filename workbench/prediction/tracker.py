@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.dispatch import OperatorObserver, is_dense, plain_parts
 from workbench.compat.runtime.frames import NOWHERE, Locator, Place
+from workbench.prediction.cuda_scratch import cuda_scratch_bytes
 from workbench.prediction.scratch import scratch_bytes
 from workbench.record.memory_history import (
     BEFORE,
@@ -35,6 +36,11 @@ from workbench.state.layout import Layout
 from workbench.state.residents import Kinds
 
 _Result = TypeVar("_Result")
+DeviceOf = Callable[[Tensor], torch.device]
+
+
+def own_device(tensor: Tensor) -> torch.device:
+    return tensor.device
 
 
 class Tracker(OperatorObserver):
@@ -45,8 +51,9 @@ class Tracker(OperatorObserver):
     >>> tracker.history(kinds, seeds)
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device_of: DeviceOf = own_device) -> None:
         super().__init__()
+        self._device_of = device_of
         self.locator = Locator()
         self.optimizers: list[torch.optim.Optimizer] = []
         self.tick = 0
@@ -102,12 +109,16 @@ class Tracker(OperatorObserver):
         place, first = self._place(), len(self.blocks)
         for part in (part for tensor in results for part in plain_parts(tensor, fakes=True)):
             if id(storage := part.untyped_storage()) not in self._known:
-                self._follow(storage, self._allocate(storage.nbytes(), place, part.device))
-        if len(self.blocks) > first and (size_bytes := scratch_bytes(func, args, results)):
-            scratch = self._allocate(size_bytes, place, results[0].device)
+                self._follow(storage, self._allocate(storage.nbytes(), place, self._device_of(part)))
+        if len(self.blocks) > first and (size_bytes := self._scratch_bytes(func, args, results)):
+            scratch = self._allocate(size_bytes, place, self._device_of(results[0]))
             scratch.died = self._next_tick()
         if func is torch.ops.aten.add.Tensor and self._step[0] is not None and len(self.blocks) == first + 1:
             self._note_sum(args[0], self.blocks[first])
+
+    def _scratch_bytes(self, func: Any, args: Any, results: list[Tensor]) -> int:
+        is_on_gpu = self._device_of(results[0]).type == "cuda"
+        return (cuda_scratch_bytes if is_on_gpu else scratch_bytes)(func, args, results)
 
     def _place(self) -> Place:
         place, position = self.locator.place(inspect.currentframe()), autograd.running_position()
@@ -129,9 +140,11 @@ class Tracker(OperatorObserver):
             if id(storage) not in self._known:
                 block = Block(0, category=PARAMETERS if isinstance(tensor, torch.nn.Parameter) else INPUTS)
                 self.blocks.append(block)
-                self._devices[block], self._spans[block] = part.device, (start, end)
+                self._spans[block] = start, end
                 self._follow(storage, block)
-            if (block := self._known[id(storage)][1]).born == BEFORE:
+            block = self._known[id(storage)][1]
+            self._devices[block] = self._device_of(part)
+            if block.born == BEFORE:
                 start, end = self._spans[block] = (
                     min(start, self._spans[block][0]),
                     max(end, self._spans[block][1]),

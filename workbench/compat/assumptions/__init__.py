@@ -29,6 +29,7 @@ _MODULES = (
     "fx",
     "inductor",
     "runtime",
+    "fake_cuda",
     "watching",
     "distributed",
     "thunder",

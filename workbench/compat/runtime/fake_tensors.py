@@ -6,10 +6,11 @@ positions and counters. Libraries branch on their values, and some take another 
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from workbench.compat.runtime.dispatch import (
     has_strided_data,
     is_view,
     map_leaves,
+    operator_name,
     plain_parts,
     tensors_in,
     unobserved,
@@ -31,12 +33,35 @@ from workbench.compat.runtime.dispatch import (
 from workbench.compat.runtime.subclasses import is_wrapper
 
 _LARGEST_REAL_BYTES, _LARGEST_TABLE_BYTES = 16 * 2**20, 64 * 2**10
+_WITHOUT_META_KERNEL = ("_fused_sgd_", "_fused_adagrad_")
+"""These update their arguments in place, and return nothing."""
 NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
 NO_SHAPE_RULE = (fake_tensor.UnsupportedOperatorException, fake_tensor.UnsupportedFakeTensorException)
 
 
+class _WithFakeTensor(collections.UserList[type]):
+    """A view of one of torch's lists of types. DTensor appends itself to those when it is imported."""
+
+    def __init__(self, types: list[type]) -> None:
+        self.data = types
+
+    def __contains__(self, kind: object) -> bool:
+        return kind is FakeTensor or kind in self.data
+
+
+@contextlib.contextmanager
+def foreach_takes_fakes() -> Iterator[None]:
+    """Lets optimizers and gradient clipping choose foreach for fake tensors, as they do for real ones."""
+    with contextlib.ExitStack() as stack:
+        for target in patches.FOREACH_TYPES:
+            stack.enter_context(patches.wrapped(target, _WithFakeTensor))
+        yield
+
+
 class Fakes(TorchDispatchMode):
     """A dispatch mode that substitutes fake tensors for the user's. Meta tensors count as being on `device`.
+
+    With `moves_all`, so do the tensors of every other device.
 
     ``guessed(False)`` is called when the code reads a number from a fake tensor, and gets NaN instead.
     ``guessed(True)`` is called when it reads a number that was drawn at random.
@@ -48,9 +73,11 @@ class Fakes(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    def __init__(self, device: torch.device, guessed: Callable[[bool], None]) -> None:
+    def __init__(
+        self, device: torch.device, guessed: Callable[[bool], None], *, moves_all: bool = False
+    ) -> None:
         super().__init__()
-        self._device, self._guessed = device, guessed
+        self._device, self._guessed, self._moves_all = device, guessed, moves_all
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self._largest_real_bytes = _LARGEST_REAL_BYTES
         self._substitutes: dict[int, tuple[Tensor, Tensor]] = {}
@@ -61,6 +88,14 @@ class Fakes(TorchDispatchMode):
 
     def originals(self) -> list[Tensor]:
         return [original for original, _ in self._substitutes.values()]
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        """Returns the device whose memory the tensor would take in a real step."""
+        return tensor.device
+
+    def users_code(self) -> contextlib.AbstractContextManager[None]:
+        """Returns a context for the code that is estimated, as opposed to the workbench's own."""
+        return contextlib.nullcontext()
 
     def substitute_for(self, value: Any) -> Any:
         """Returns the fake tensor or small real copy for a user's tensor. Other values are unchanged."""
@@ -83,13 +118,14 @@ class Fakes(TorchDispatchMode):
         )
         if not is_plain:
             return self._mode.from_tensor(tensor, static_shapes=True)
+        device = self._device if tensor.is_meta or self._moves_all else tensor.device
         is_integer_or_scalar = not (tensor.is_floating_point() or tensor.is_complex()) or tensor.dim() == 0
         if (
             is_integer_or_scalar
             and not (tensor.is_meta or tensor.requires_grad)
             and tensor.nbytes <= _LARGEST_REAL_BYTES
         ):
-            copy = tensor.detach().clone()
+            copy = tensor.detach().to(device, copy=True)
             self._real[copy.untyped_storage()] = True
             return copy
         storage = tensor.untyped_storage()
@@ -97,7 +133,7 @@ class Fakes(TorchDispatchMode):
             self._storages[storage._cdata] = UntypedStorage(storage.nbytes(), device="meta")
         meta = torch.empty(0, dtype=tensor.dtype, device="meta")
         meta.set_(self._storages[storage._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
-        fake = FakeTensor(self._mode, meta, self._device if tensor.is_meta else tensor.device)
+        fake = FakeTensor(self._mode, meta, device)
         if isinstance(tensor, torch.nn.Parameter):
             return torch.nn.Parameter(fake, tensor.requires_grad)
         return fake.requires_grad_(tensor.requires_grad)
@@ -105,7 +141,8 @@ class Fakes(TorchDispatchMode):
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
         # Fake tensors log a traceback for each error, which they also raise.
-        with patches.replaced(patches.FAKE_TENSOR_LOG_DISABLED, True), self:
+        foreach = contextlib.nullcontext() if self._device.type == "cpu" else foreach_takes_fakes()
+        with patches.replaced(patches.FAKE_TENSOR_LOG_DISABLED, True), foreach, self:
             yield
 
     @contextlib.contextmanager
@@ -125,14 +162,15 @@ class Fakes(TorchDispatchMode):
         args, kwargs = map_leaves(self.substitute_for, (args, kwargs or {}))
         if kwargs.get("device") is not None and kwargs["device"].type == "meta":
             kwargs["device"] = self._device
+        if func.namespace == "aten" and operator_name(func) in _WITHOUT_META_KERNEL:
+            return None
         inputs = tensors_in((args, kwargs))
         are_real = not any(isinstance(tensor, FakeTensor) or is_wrapper(tensor) for tensor in inputs)
         if func.namespace == "profiler" or (are_real and inputs and is_view(func)):
             return func(*args, **kwargs)
-        # A collective never runs: its result depends on the other ranks, which would wait for it.
         are_known = (
             are_real
-            and "c10d" not in func.namespace
+            and self._can_run(func, args)
             and all(self._real.get(t.untyped_storage(), False) for t in inputs if has_strided_data(t))
         )
         try:
@@ -155,6 +193,10 @@ class Fakes(TorchDispatchMode):
                 self._real[tensor.untyped_storage()] = False
                 result = tensor if isinstance(result, Tensor) else result
         return result
+
+    def _can_run(self, func: Any, args: Sequence[Any]) -> bool:
+        """A collective never runs: its result depends on the other ranks, which would wait for it."""
+        return "c10d" not in func.namespace
 
     def _run_on_real_tensors(self, func: Any, args: Any, kwargs: Any) -> Any:
         result = func(*args, **kwargs)

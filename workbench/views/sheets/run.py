@@ -47,9 +47,10 @@ def context(run: AnalyzedRun) -> list[str]:
         world = f"; rank {units.shortened(ranks, 60)} of {meta['world_size']}" if meta["world_size"] else ""
         return [f"Imported {meta['imported']}; {machine}{world}."]
     if "estimated" in meta:
+        model = f" ({meta['device_name']})" if meta["device"].startswith("cuda") else ""
         return [
             f"Step: {meta['step']}.",
-            f"Estimated for {meta['device']}; torch {meta['versions']['torch']}.",
+            f"Estimated for {meta['device']}{model}; torch {meta['versions']['torch']}.",
         ]
     counts = [
         units.counted(len(run.graphs), "graph"),
