@@ -30,6 +30,7 @@ _MODULES = (
     "inductor",
     "runtime",
     "cuda_graphs",
+    "fake_cuda",
     "watching",
     "distributed",
     "thunder",
