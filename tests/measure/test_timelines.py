@@ -135,3 +135,20 @@ def test_on_a_gpu_a_timeline_has_reserved_memory_and_a_snapshot_is_stored(tmp_pa
         wb.import_snapshot(run.write_snapshot("eager", tmp_path / "s.pickle")).totals.peak_bytes[0]
         > ROWS * WIDE
     )
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(64, 64), (16, 64), (64, 16)])
+@pytest.mark.parametrize("is_causal", [True, False])
+def test_the_rate_of_causal_attention_leaves_out_the_scores_that_it_skips(queries, keys, is_causal):
+    inputs = [torch.randn(1, 2, length, 8, requires_grad=True) for length in (queries, keys, keys)]
+
+    def attend(*inputs):
+        return torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=is_causal)
+
+    (node,) = (
+        profile(attend, *inputs, backends=("eager",), trace=True, memory=True).rollup("node").itertuples()
+    )
+    visible = float(torch.ones(queries, keys).tril().mean()) if is_causal else 1
+    assert node.fwd_flops == 2 * 2 * 2 * queries * keys * 8
+    done = node.flops_per_s * (node.fwd_us + node.bwd_us) / 1e6
+    assert done == pytest.approx(visible * (node.fwd_flops + node.bwd_flops), rel=1e-4)

@@ -9,7 +9,7 @@ import pandas as pd
 from workbench.errors import unknown_name
 
 _KEYS = {"node": ["subgraph", "node"], "subgraph": ["subgraph"], "module": ["module"]}
-_BY_CALL = ("flops", "us", "moved_bytes")
+_BY_CALL = ("flops", "us", "moved_bytes", "masked_flops")
 _HELD = ["fwd_in_bytes", "fwd_tmp_bytes", "fwd_out_bytes", "bwd_out_bytes"]
 
 
@@ -37,8 +37,13 @@ def rollup(
     flops = ["fwd_flops", "bwd_flops"]
     table.loc[(table[flops].sum(axis=1) == 0) & (table["uncounted_nodes"] > 0), flops] = float("nan")
     time_s = table[times].sum(axis=1, min_count=1).where(lambda time_us: time_us > 0) / 1e6
-    for name, measure in (("flops", "flops"), ("bytes", "moved_bytes")):
-        table[f"{name}_per_s"] = table[[f"fwd_{measure}", f"bwd_{measure}"]].sum(axis=1, min_count=1) / time_s
+    done = {
+        "flops": table[flops].sum(axis=1, min_count=1)
+        - table[["fwd_masked_flops", "bwd_masked_flops"]].sum(axis=1),
+        "bytes": table[["fwd_moved_bytes", "bwd_moved_bytes"]].sum(axis=1, min_count=1),
+    }
+    for name, amount in done.items():
+        table[f"{name}_per_s"] = amount / time_s
         table[f"{name}_share"] = table[f"{name}_per_s"] / limits.get(f"{name}_per_s", float("nan"))
     return table.reset_index()
 

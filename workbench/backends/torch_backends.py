@@ -47,6 +47,8 @@ def create(name: str) -> Backend:
 def _start_inductor(device: torch.device) -> None:
     if lack := compilers.what_inductor_lacks(device):
         raise UnavailableError(lack)
+    if device.type != "cpu":
+        compilers.wait_for_compile_workers()
     _compile_a_first_kernel(device)
 
 

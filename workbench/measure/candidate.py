@@ -14,6 +14,7 @@ import torch
 from workbench.backends.backend import Backend
 from workbench.compat.dynamo import compile_phases
 from workbench.compat.inductor import compilers, kernel_reuse
+from workbench.compat.runtime import cuda_capture
 from workbench.compat.runtime.allocations import recording_snapshot
 from workbench.distributed import lockstep, own_work
 from workbench.measure import clock
@@ -33,6 +34,8 @@ def release_cuda_graphs(backend: Backend, run: Runner) -> None:
     """Their memory pools would stay reserved."""
     if backend.cuda_graphs:
         run.compiled.close()
+    if backend.release is not None:
+        backend.release()
 
 
 class Candidate:
@@ -180,8 +183,10 @@ class Candidate:
             self.run = run = Runner(self._workload, self._workload.compile(self._backend, context), context)
         try:
             with run.compiled.first_call():
-                for _ in range(self._first_calls):
-                    run(stopwatch)
+                run(stopwatch)
+                for _ in range(1, self._first_calls):
+                    with cuda_capture.failure_contained(self._device):
+                        run(stopwatch)
         except Exception as error:
             if lockstep.anyone("where it failed", run.phase != "backward"):
                 raise

@@ -118,7 +118,8 @@ class SubgraphWorkload:
         is_symbolic = any(graph_meta.is_symbolic(node) for node in subgraph.fx.inputs)
         names = tuple(provenance.names_in(self.module))
         key = subgraph.family if is_symbolic else subgraph.fingerprint, backend, id(compiler), context, names
-        is_kept = is_symbolic or not backend.cuda_graphs  # A CUDA graph's memory pool would stay reserved.
+        # Inductor's CUDA graphs keep their memory pool for as long as their code lives.
+        is_kept = not backend.cuda_graphs or backend.release is not None
         earlier = self._cache.subgraphs[key] if is_kept else []
         standalone = next((code for code in earlier if not is_symbolic or code.accepts(inputs)), None)
         if standalone is None:

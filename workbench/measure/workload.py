@@ -141,16 +141,21 @@ class Runner:
         if inspect is not None:
             self.workload.mutations.undo_drift()
         try:
-            with cuda_graph_steps.one_step():
-                self._execute(around, inspect, seed)
+            # Only `_execute` holds the run's tensors. After a failure, the guard may need their memory.
+            with cuda_graph_steps.one_step(), self.guard.execution() as start:
+                self._execute(start, around, inspect, seed)
         except Exception:
             self.compiled.recover()
             raise
 
     def _execute(
-        self, around: Around, inspect: Callable[[str, Results], None] | None, seed: int | None
+        self,
+        start: Callable[[], object],
+        around: Around,
+        inspect: Callable[[str, Results], None] | None,
+        seed: int | None,
     ) -> None:
-        with self.guard.execution() as start, self.compiled.execution() as execution:
+        with self.compiled.execution() as execution:
             if seed is not None:
                 self.workload.mutations.random_state.reseed(seed)
             start()

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.flop_counter import flop_registry
 
-from workbench.compat.runtime.dispatch import is_view, operator_name
+from workbench.compat.runtime.dispatch import is_view, named_arguments, operator_name
 
 # These move or make data, and compute nothing.
 _FREE = frozenset(
@@ -35,6 +35,19 @@ def flops_of(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any
     if (registered := flop_registry.get(getattr(func, "overloadpacket", None))) is not None:
         return int(registered(*args, **kwargs, out_val=result))
     return None
+
+
+def masked_share(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    """The share of an operator's FLOPs that it skips. Fused causal attention skips the masked scores."""
+    name = operator_name(func)
+    if func.namespace != "aten" or not name.startswith("_scaled_dot_product") or "math" in name:
+        return 0
+    named = named_arguments(func, args, kwargs)
+    queries, keys = named["query"].shape[-2], named["key"].shape[-2]
+    if not (named.get("is_causal") and queries and keys):
+        return 0
+    side = min(queries, keys)
+    return float(1 - (side * (side + 1) / 2 + (queries - side) * keys) / (queries * keys))
 
 
 def _product(position: int) -> Callable[[Sequence[Any], Any], int]:

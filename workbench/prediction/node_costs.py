@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from workbench.compat.fx import checkpoints, graph_meta
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.dispatch import operator_name, tensors_in
-from workbench.prediction.flops import flops_of, touches_no_data
+from workbench.prediction.flops import flops_of, masked_share, touches_no_data
 from workbench.prediction.tracker import DeviceOf, Tracker, own_device
 from workbench.record.memory_history import PARAMETERS, Block
 
@@ -24,6 +24,7 @@ from workbench.record.memory_history import PARAMETERS, Block
 @dataclass
 class _Work:
     flops: int = 0
+    masked_flops: int = 0
     moved_bytes: int = 0
     uncounted: dict[str, None] = field(default_factory=dict)
     operators: int = 0
@@ -46,6 +47,7 @@ class NodeCost:
     def columns(self, has_backward: bool) -> dict[str, Any]:
         row = {
             "fwd_flops": self.forward.counted(),
+            "fwd_masked_flops": self.forward.masked_flops,
             "fwd_moved_bytes": self.forward.moved_bytes,
             "fwd_in_bytes": self.in_bytes,
             "fwd_tmp_bytes": self.tmp_bytes,
@@ -59,7 +61,9 @@ class NodeCost:
             ]
             peak_bytes = max(itertools.accumulate(size for _, size in sorted(events)), default=0)
             out_bytes = sum(block.size_bytes for block in work.blocks if block.died >= work.last_tick)
-            row.update(bwd_flops=work.counted(), bwd_moved_bytes=work.moved_bytes)
+            row.update(
+                bwd_flops=work.counted(), bwd_masked_flops=work.masked_flops, bwd_moved_bytes=work.moved_bytes
+            )
             row.update(bwd_tmp_bytes=peak_bytes - out_bytes, bwd_out_bytes=out_bytes)
         return row
 
@@ -132,6 +136,7 @@ class NodeTracker(Tracker):
         if flops and read[0].is_floating_point():
             self.flops_by_dtype[read[0].dtype] += flops
         work.flops += flops or 0
+        work.masked_flops += round(flops * masked_share(func, args, kwargs)) if flops else 0
         if not touches_no_data(func):
             work.moved_bytes += _moved_bytes(func, read, results)
 

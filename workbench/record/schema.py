@@ -139,7 +139,7 @@ _TABLES: dict[str, dict[str, str]] = {
         **_SOURCE,
         **_columns(_NUMBER, "fwd_flops bwd_flops fwd_us bwd_us"),
         **_columns(_NUMBER, "fwd_in_bytes fwd_tmp_bytes fwd_out_bytes bwd_tmp_bytes bwd_out_bytes"),
-        **_columns(_NUMBER, "fwd_moved_bytes bwd_moved_bytes"),
+        **_columns(_NUMBER, "fwd_moved_bytes bwd_moved_bytes fwd_masked_flops bwd_masked_flops"),
         "uncounted": _TEXT,
     },
     "optimizers": {

@@ -69,7 +69,7 @@ def _draw(tensor: Tensor) -> str:
     steps = (
         slice(None, None, max(size // round(_SAMPLE_SIZE ** (1 / tensor.dim())), 1)) for size in tensor.shape
     )
-    sample = tensor[tuple(steps)].double()
+    sample = tensor[tuple(steps)].cpu().double()
     sample = sample[sample.abs() < 1e30]
     scale = float(f"{float(sample.square().mean().sqrt()) if sample.numel() else 0:.0e}")
     if bool((sample >= 0).all()):

@@ -66,7 +66,8 @@ def _gain_of_mix(session: Session, results: Results) -> Iterator[Contrast]:
         nothing = Measurement("skipped", why)
         yield Contrast("mix", None, "mixed", single, "step", nothing, nothing)
         return
-    mixed = Backend(MixedBackend(best, tables["nodes"], session.backends, single))
+    compiler = MixedBackend(best, tables["nodes"], session.backends, single)
+    mixed = Backend(compiler, release=compiler.release)
     pair = {single: session.backends[single], "the best mix": mixed}
     outcomes = session.compare_backends(session.step_workload(), pair, HEADLINE_PATIENCE)
     yield from _by_phase("mix", None, "mixed", single, *outcomes.values())

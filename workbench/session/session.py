@@ -15,8 +15,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -113,6 +114,7 @@ class Session:
                 watcher.close()
             if step is not None:
                 step.close()
+        _free_cuda_graph_pools(self.backends.values())
         self._tensor_store = TensorStore()
 
     def start_budget(self) -> None:
@@ -258,7 +260,10 @@ class Session:
 
     def compare(self, variants: Sequence[Variant], **changes: Any) -> Outcomes:
         """`changes` replace fields of the session's `settings`."""
-        return compare(variants, dataclasses.replace(self.settings, **changes))
+        try:
+            return compare(variants, dataclasses.replace(self.settings, **changes))
+        finally:
+            _free_cuda_graph_pools(variant.backend for variant in variants)
 
     def compare_backends(
         self, workload: Workload, backends: Mapping[str, Backend], patience: float = 1
@@ -330,6 +335,13 @@ class Session:
 
 def profiles_last(device: torch.device) -> bool:
     return device.type == "cuda"
+
+
+def _free_cuda_graph_pools(backends: Iterable[Backend]) -> None:
+    """Inductor's CUDA graphs end with their code, which is in reference cycles."""
+    if torch.cuda.is_initialized() and any(b.cuda_graphs and b.release is None for b in backends):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _runs_eagerly(outcomes: Outcomes) -> bool:

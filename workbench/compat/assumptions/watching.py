@@ -10,6 +10,7 @@ import torch
 
 from workbench.compat.assumptions.compiling import dynamo_state_restored
 from workbench.compat.assumptions.registry import assumption, expect, expect_equal, find
+from workbench.compat.runtime import frame_result
 
 _WATCHING = "watching a job with capture"
 
@@ -53,11 +54,16 @@ def compiled_call_shows_its_arguments_and_result() -> None:
     eval_frame, seen = find("torch._dynamo.eval_frame"), {}
     callback_for = eval_frame._callback_from_stance
 
+    def keep_result(result: Any) -> None:
+        seen.update(result=result)
+
     def note(callback: Any) -> Any:
         variables = sys._getframe(1).f_locals
         if callback:
             seen.update({name: variables.get(name) for name in ("fn", "args", "kwargs")})
-            variables["cleanups"].append(lambda: seen.update(result=sys._getframe(1).f_locals.get("result")))
+            variables["cleanups"].append(
+                lambda: frame_result.report(sys._getframe(1), keep_result, None, False)
+            )
         return callback_for(callback)
 
     def double(number: int) -> int:

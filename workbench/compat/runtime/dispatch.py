@@ -101,11 +101,16 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def named_arguments(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the arguments that have their default."""
+    return {**dict(zip((argument.name for argument in func._schema.arguments), args, strict=False)), **kwargs}
+
+
 def written_by(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
     schema = getattr(func, "_schema", None)
     if schema is None:
         return []
-    values = {**dict(zip((argument.name for argument in schema.arguments), args, strict=False)), **kwargs}
+    values = named_arguments(func, args, kwargs)
     names = [a.name for a in schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     # Collectives write to their first argument without declaring it.
     if schema.name.startswith("c10d::") and schema.name != "c10d::send":

@@ -22,6 +22,7 @@ from torch.nn import Module
 
 from workbench.compat import patches
 from workbench.compat.dynamo import callbacks, frame_observer, tracing
+from workbench.compat.runtime import frame_result
 
 FAILED = object()
 End = Callable[[Any], None]
@@ -227,6 +228,7 @@ class JobHooks:
         is_nested = _thread.compiled_depth or _thread.is_in_module or self._listener.is_inside_a_call()
         is_users = not (is_nested or callbacks.needs_dynamo() or _is_only_tracing())
         end = self._listener.compiled_called(CompiledCall(frame)) if is_users else None
+        handled = id(sys.exc_info()[1])  # The call may come from an `except` block.
 
         def leave() -> None:
             _thread.compiled_depth -= 1
@@ -234,7 +236,7 @@ class JobHooks:
                 self._set_hiding(False)
             if end is not None:
                 # The frame is looked up again, because holding it would keep its tensors alive in a cycle.
-                end(sys._getframe(1).f_locals.get("result", FAILED))
+                frame_result.report(sys._getframe(1), end, FAILED, id(sys.exc_info()[1]) != handled)
 
         _thread.compiled_depth += 1
         frame.f_locals["cleanups"].append(leave)
