@@ -18,6 +18,7 @@ from workbench.session import environment, session
 from workbench.state import randomness
 from workbench.state.ambient import Ambient, is_cudnn_work
 from workbench.state.mutations import MutationTracker
+from workbench.views import sheets
 
 GPU = torch.device("cuda", 0)
 
@@ -111,7 +112,7 @@ def test_kernel_times_stand_beside_wall_times_and_add_up_over_a_step(monkeypatch
     assert set(run.timings.kernel_us) == {1}
     assert set(run.totals.kernel_us) == {2}, "one range for the forward pass, and one for the backward pass"
     assert "verdicts use wall time" in run.findings.set_index("code").message["launch-bound"].iloc[0]
-    assert "Kernels" in str(run)
+    assert "Kernels" in [column.title for column in sheets.run.timings(run).columns]
     parts = profile(Tower(), torch.randn(8, 4), trace=True, split="module", end_to_end=False)
     assert set(parts.totals.kernel_us) == {2 * len(parts.subgraphs)}
 

@@ -1,6 +1,7 @@
 """Steps whose state is too large to restore after every run, and steps that fit in memory only compiled."""
 
 import copy
+import ctypes
 
 import pytest
 import torch
@@ -8,13 +9,13 @@ from torch import nn
 
 import workbench as wb
 from tests.models import assert_all_ok, distorting, finding, profile
-from workbench.state import mutations, tensor_store
+from workbench.state import storage_copies, tensor_store
 
 
 @pytest.fixture
 def everything_is_large(monkeypatch):
-    monkeypatch.setattr(mutations, "_LEAST_DRIFTING_BYTES", 0)
-    monkeypatch.setattr(mutations, "_GUARDED_BYTES", 0)
+    monkeypatch.setattr(storage_copies, "_LEAST_DRIFTING_BYTES", 0)
+    monkeypatch.setattr(storage_copies, "_GUARDED_BYTES", 0)
     monkeypatch.setattr(tensor_store.TensorStore, "has_memory_for", lambda self, size_bytes: False)
 
 
@@ -63,8 +64,8 @@ def test_timed_rounds_go_on_training_but_checks_and_the_user_get_the_first_state
 
 
 def test_training_goes_on_only_for_a_bounded_number_of_runs(everything_is_large, monkeypatch):
-    monkeypatch.setattr(mutations, "MOST_DRIFTING_RUNS", 3)
-    assert 1 < len(set(first_weights_seen(Training()))) <= 3
+    monkeypatch.setattr(storage_copies, "MOST_DRIFTING_RUNS", 3)
+    assert 1 < len({round(value, 6) for value in first_weights_seen(Training())}) <= 3
 
 
 @pytest.mark.parametrize(
@@ -196,3 +197,33 @@ def test_a_model_that_fits_under_no_backend_raises_eagers_error():
     with pytest.raises(RuntimeError, match="can't allocate memory"):
         profile(model, torch.randn(8, 64), backends={"eager": None, "same": distorting(lambda y: y)})
     assert model.calls == 0
+
+
+def add_one_at(address):
+    ctypes.c_float.from_address(address).value += 1
+
+
+class ExtensionOptimizer(torch.optim.Optimizer):
+    def step(self):
+        add_one_at(self.param_groups[0]["params"][0].untyped_storage().data_ptr())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda weight: add_one_at(weight.data_ptr()),
+        lambda weight: weight.detach().numpy().__iadd__(1),
+        lambda weight: ExtensionOptimizer([weight], {}).step(),
+    ],
+    ids=["address", "numpy", "optimizer"],
+)
+def test_a_write_that_is_no_operator_is_undone_and_not_blamed_on_a_backend(everything_is_large, write):
+    layer, write = nn.Linear(32, 32), torch.compiler.disable(write)
+    before = layer.weight.detach().clone()
+
+    def step(x):
+        layer(x).sum().backward()
+        write(layer.weight)
+
+    assert_all_ok(profile(step, torch.randn(4, 32)))
+    assert torch.equal(layer.weight, before)

@@ -104,6 +104,10 @@ CALLS_WITHOUT_PROVENANCE = tuple(
         "SubgraphBuffer",
     )
 )
+RAW_ACCESS = tuple(
+    Target("torch", f"Tensor.{name}", "undoing the writes of Triton kernels and of NumPy")
+    for name in ("data_ptr", "numpy", "__dlpack__")
+)
 FAKE_TENSOR_LOG_DISABLED = Target("torch._subclasses.fake_tensor", "log.disabled", "estimates")
 FAKE_TENSOR_DEVICE = Target("torch._subclasses.fake_tensor", "FakeTensor.device", _GPU_ESTIMATES)
 AUTOCAST_INIT = Target("torch.amp", "autocast.__init__", _GPU_ESTIMATES)

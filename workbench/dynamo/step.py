@@ -137,8 +137,13 @@ class Step:
     def first_forward(self, fn: Callable[..., Any] | None = None) -> tuple[Any, Tensor | None]:
         """Calls the function, eagerly by default, and decides from its output what the step is."""
         kept_graph: list[bool] = []
+
+        def note_backward(roots: Any, keeps_graph: bool) -> None:
+            if not torch.compiler.is_compiling():  # AOTAutograd runs a backward pass to trace it.
+                kept_graph.append(keeps_graph)
+
         with self.ambient.applied():
-            with autograd.around_backward(lambda _, keeps: kept_graph.append(keeps)):
+            with autograd.around_backward(note_backward):
                 output = self._call(tracing.uncompiled(self.fn) if fn is None else fn)
             self.has_backward, self.description = self._plan(output, not all(kept_graph))
             any_backward = self.has_backward or kept_graph

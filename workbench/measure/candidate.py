@@ -164,7 +164,7 @@ class Candidate:
     def _compile(self) -> None:
         if self._backend.compile is not None:
             self._settings.announce(f"compiling and checking {self._workload.title} under {self._label}")
-            self._workload.mutations.undo_drift()  # The backend may fold the weights into its code.
+            self._workload.mutations.copies.undo_drift()  # The backend may fold the weights into its code.
         hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
         with kernel_reuse.watching(self._backend.name or self._label) as reused:
             run = self._compile_and_call()

@@ -46,7 +46,7 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
                     if any(variant.backend.compile is not None for variant in own):
                         workload.mutations.guard_all()
                         stack.callback(interrupts.deferred()(workload.mutations.undo_stray_writes))
-                    stack.enter_context(workload.mutations.drifting(workload.may_drift))
+                    stack.enter_context(workload.mutations.copies.drifting(workload.may_drift))
                     for rule in dict.fromkeys(variant.check for variant in checked if variant.check):
                         eager = Runner(workload, workload.compile(EAGER))
                         checkers[rule] = Checker(eager, tensor_store, rule, settings.log)
@@ -64,10 +64,10 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
                 stack.callback(candidate.leave)
                 candidate.prepare(checkers.get(candidate.variant.check))
         if reference.is_whole_step and (checker := checkers.get(variants[0].check)) is not None:
-            reference.mutations.undo_drift()
+            reference.mutations.copies.undo_drift()
             candidates[variants[0].label].outcome.output_summary = summarize(checker, reference)
         if settings.is_timed:
-            with reference.mutations.copies_on_device():
+            with reference.mutations.copies.on_device():
                 _time(candidates, settings)
         outcomes = {label: candidate.outcome for label, candidate in candidates.items()}
         if settings.may_profile:

@@ -53,7 +53,7 @@ def profile_after_timing(
     settings.announce(f"profiling {workload.title}")
     with contextlib.ExitStack() as stack:
         workload.dry_run(timed[0].backend if outcomes[timed[0].label].lacks_reference else None)
-        stack.enter_context(workload.mutations.drifting(workload.may_drift))
+        stack.enter_context(workload.mutations.copies.drifting(workload.may_drift))
         for variant in timed:
             with _failure_noted([outcomes[variant.label]], workload, settings):
                 runs[variant.label] = _warm_runner(variant, outcomes[variant.label], stack)

@@ -139,7 +139,7 @@ class Runner:
         interrupts.check()
         self.phase = self._names[0]
         if inspect is not None:
-            self.workload.mutations.undo_drift()
+            self.workload.mutations.copies.undo_drift()
         try:
             # Only `_execute` holds the run's tensors. After a failure, the guard may need their memory.
             with cuda_graph_steps.one_step(), self.guard.execution() as start:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from workbench import units
 from workbench.compat.distributed import parallel
-from workbench.compat.runtime.dispatch import plain_parts, storages_in
+from workbench.compat.runtime.dispatch import plain_parts, storages_in, tensors_in
 from workbench.errors import WorkbenchError
 from workbench.record.schema import Finding
 from workbench.state import interrupts, saved
@@ -106,6 +106,10 @@ class UserState:
             return
         self._objects.include(optimizer, "the optimizer")
         self._stepped[id(optimizer)] = optimizer
+        # An optimizer from a C++ extension, such as Apex's, writes without any operator.
+        weights = [p for group in optimizer.param_groups for p in group["params"] if p.grad is not None]
+        updated = tensors_in([weights, [optimizer.state.get(weight) for weight in weights]])
+        self.mutations.note_exposed(updated, is_write_likely=True)
         if not optimizer.state:
             self._unused_optimizers.append(optimizer)
 

@@ -51,7 +51,7 @@ def optimizers_and_loaders_open_named_ranges() -> None:
 
 @assumption(_WATCHING)
 def compiled_call_shows_its_arguments_and_result() -> None:
-    eval_frame, seen = find("torch._dynamo.eval_frame"), {}
+    eval_frame, seen = find("torch._dynamo.eval_frame"), dict[str, Any]()
     callback_for = eval_frame._callback_from_stance
 
     def keep_result(result: Any) -> None:

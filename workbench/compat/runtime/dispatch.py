@@ -51,6 +51,10 @@ class OperatorObserver(TorchDispatchMode):
         # Without this, compiled code that is called inside the mode runs eagerly, and does so from then on.
         return True
 
+    def is_observing(self) -> bool:
+        """It isn't in other threads, under `unobserved`, or inside `before` and `ran`."""
+        return self in _python_dispatch._get_current_dispatch_mode_stack()
+
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
         pass
 

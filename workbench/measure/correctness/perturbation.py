@@ -46,7 +46,7 @@ class Perturbation(OperatorObserver):
         for position in _PROBABILITIES.get(name, ()):  # A sum of perturbed probabilities can exceed 1.
             args = (*args[:position], args[position].clamp(0, 1), *args[position + 1 :])
         if name in _DRAWS_BY_WEIGHT:
-            args = (args[0].clamp(min=0), *args[1:])
+            args = (args[0].abs(), *args[1:])
         return super().__torch_dispatch__(func, types, args, kwargs)
 
     def ran(

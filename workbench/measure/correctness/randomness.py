@@ -36,7 +36,9 @@ def equal_in_distribution(
                 continue
             floor = rtol * theirs[key][:, 1].mean() + atol
             varies = any(bool((side[key].std(0) > floor).any()) for side in (theirs, ours))
-            gap = ours[key] - theirs[key]
+            # The statistics of a large result hardly vary, even if each of its elements does.
+            varies |= bool(theirs[key][:, -1].mean() > floor)
+            gap = (ours[key] - theirs[key])[:, :-1]
             allowed = floor + threshold * gap.std(0) / math.sqrt(len(seeds))
             if not varies:
                 suspects.remove(key)
@@ -52,7 +54,7 @@ def _statistics(reference: Reference, run: Runner, keys: Collection[Key], seeds:
     """Summarises each result that every seed yields, with one row for each seed.
 
     A row holds the mean, the RMS, the projection onto eager's result, whether any value is NaN or infinite,
-    and the number of elements.
+    the number of elements, and the RMS of the difference from eager's result.
     """
     rows: dict[Key, list[Tensor]] = {key: [] for key in keys}
 
@@ -64,8 +66,9 @@ def _statistics(reference: Reference, run: Runner, keys: Collection[Key], seeds:
             rms = sample.norm() / math.sqrt(count)
             comparable = tuple(tensor.shape) == expected.shape and bool(direction.any())
             likeness = sample @ direction / direction.norm() / math.sqrt(count) if comparable else 0.0
+            moved = (sample - direction).norm() / math.sqrt(count) if comparable else 0.0
             not_finite = float((~tensor.isfinite()).any()) if tensor.is_floating_point() else 0.0
-            row = [sample.sum() / count, rms, likeness, not_finite, tensor.numel()]
+            row = [sample.sum() / count, rms, likeness, not_finite, tensor.numel(), moved]
             rows[key].append(torch.tensor([float(value) for value in row], dtype=torch.float64, device="cpu"))
 
     for seed in seeds:
