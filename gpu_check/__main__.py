@@ -80,7 +80,7 @@ def _parse(arguments: Sequence[str] | None, names: Sequence[str]) -> argparse.Na
 
 
 if __name__ == "__main__":
-    # The checks are in process groups of their own, so no signal reaches them unless the runner ends in order.
+    # These signals don't reach the checks, which have their own process groups. The runner must kill them.
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     sys.exit(main())

@@ -16,7 +16,7 @@ def total(run: wb.Run, backend: str, column: str) -> float:
 
 
 def statuses(run: wb.Run, backend: str, allowed: Sequence[str] = ("ok",)) -> Row:
-    """Compares the statuses of a backend's whole step and of all its subgraphs with those that are allowed."""
+    """Requires an allowed status of a backend's whole step and of each of its subgraphs."""
     tables = [table[table.backend == backend][["status", "error"]] for table in (run.totals, run.timings)]
     found = pd.concat(tables)
     wrong = found[~found.status.isin(allowed)]

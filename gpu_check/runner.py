@@ -129,7 +129,7 @@ def _environment(device_type: str, scratch: Path) -> dict[str, str]:
 
 
 def _read(path: Path) -> tuple[list[Row], dict[str, str] | None]:
-    """Returns the worker's rows, and its last record if it got that far. A line that is cut off is dropped."""
+    """Returns the worker's rows, and its last record if it got that far. It drops a line that is cut off."""
     lines = path.read_text(encoding="utf-8").split("\n")[:-1] if path.exists() else []
     records = [json.loads(line) for line in lines]
     end = records.pop() if records and "error" in records[-1] else None

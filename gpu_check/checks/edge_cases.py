@@ -90,5 +90,8 @@ def saturated_loss(device: torch.device) -> Iterator[Row]:
     profiled = wb.profile(loss, (logits, targets), backends={"eager": None, "wrong": _slightly_wrong})
     yield run_tables.statuses(profiled, "eager")
     yield run_tables.statuses(profiled, "wrong", ["mismatch"])
-    yield run_tables.no_findings(profiled, "device-lost")
+    if device.type == "cuda":
+        yield run_tables.no_findings(profiled, "device-lost")
+    else:
+        yield rows.needs_cuda("Findings device-lost")
     yield rows.equal("The loss after the profile", expected, loss(logits, targets).item())

@@ -83,7 +83,7 @@ def _counted_bytes() -> int:
 
 
 def _io_bytes() -> int:
-    """Returns what this process has read and written so far, from the page cache too, or 0 if that is unknown."""
+    """Returns what this process has read and written so far, page cache included, or 0 if it is unknown."""
     try:
         lines = Path("/proc/self/io").read_text().splitlines()
     except OSError:
