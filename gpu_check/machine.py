@@ -9,18 +9,7 @@ import sys
 from importlib.util import find_spec
 
 # The checks need less than the whole package does: no notebook, widget or TensorBoard.
-_PACKAGES = (
-    "jinja2",
-    "msgspec",
-    "numpy",
-    "pandas",
-    "plotly",
-    "pyarrow",
-    "pygments",
-    "pytest",
-    "rich",
-    "typer",
-)
+_PACKAGES = ("jinja2", "msgspec", "numpy", "pandas", "pyarrow", "pytest", "rich", "typer")
 _OLDEST_TORCH = (2, 11)
 # This runs in a process of its own, so that the runner holds no CUDA context.
 _DESCRIBE = """

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ast
 import subprocess
 import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -17,7 +19,13 @@ from gpu_check.runner import ROOT
 
 def cuda_tests(device: torch.device) -> Iterator[Row]:
     # Only the files that use the mark are collected, because others import a browser driver or IPython.
-    files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.cuda" in path.read_bytes()]
+    marked = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"mark.cuda" in path.read_bytes()]
+    files = []
+    for path in marked:
+        if missing := _missing_imports(path):
+            yield Row(str(path.relative_to(ROOT)), "", f"It needs {', '.join(missing)}.", "skipped")
+        else:
+            files.append(path)
     report, scratch = Path("junit.xml").resolve(), Path("pytest").resolve()
     options = ["-v", "-m", "cuda", "-p", "no:cacheprovider", f"--junitxml={report}", f"--basetemp={scratch}"]
     status = subprocess.run([sys.executable, "-m", "pytest", *options, *map(str, files)], cwd=ROOT).returncode
@@ -33,6 +41,17 @@ def cuda_tests(device: torch.device) -> Iterator[Row]:
     yield rows.at_least("Tests that pass", 1, len(cases) - len(failed) - len(skipped), str)
     for case, reason in skipped.items():
         yield Row(case.attrib["name"], "", reason.get("message", ""), "skipped")
+
+
+def _missing_imports(path: Path) -> list[str]:
+    """Names the packages, such as transformers, that a file imports at its top and that aren't installed."""
+    modules = []
+    for statement in ast.parse(path.read_bytes()).body:
+        if isinstance(statement, ast.Import):
+            modules += [alias.name for alias in statement.names]
+        elif isinstance(statement, ast.ImportFrom) and statement.module:
+            modules.append(statement.module)
+    return sorted(name for name in {module.partition(".")[0] for module in modules} if not find_spec(name))
 
 
 def doctor(device: torch.device) -> Iterator[Row]:
