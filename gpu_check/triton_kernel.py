@@ -15,4 +15,5 @@ def _add_one(pointer, count, BLOCK: tl.constexpr):  # type: ignore[no-untyped-de
 
 
 def add_one(tensor: Tensor) -> None:
-    _add_one[(triton.cdiv(tensor.numel(), _BLOCK),)](tensor, tensor.numel(), BLOCK=_BLOCK)
+    blocks = (tensor.numel() + _BLOCK - 1) // _BLOCK
+    _add_one[(blocks,)](tensor, tensor.numel(), BLOCK=_BLOCK)
