@@ -18,7 +18,8 @@ from workbench import units
 from workbench.state import tensor_store
 
 _MOST_PROFILE_US = 60e6
-_MOST_DISK_PER_WEIGHT_BYTE = 24
+_MOST_DISK_PER_WEIGHT_BYTE = 28
+"""This is a tenth of what the step on the CPU moves if its state is restored from a file in every round."""
 _OTHER_IO_BYTES = 256 * 2**20
 """Imports, traces and the run's own tables are read and written too."""
 _TIME_TOLERANCE = 0.15
