@@ -20,14 +20,14 @@ _PEAK_TOLERANCE = 0.05
 
 
 def triton_write(device: torch.device) -> Iterator[Row]:
-    """A step updates a weight with a Triton kernel. On the CPU, an operator of torch does that."""
+    """A step updates a weight with a Triton kernel. On the CPU, NumPy does that."""
     if device.type == "cuda":
         from gpu_check.triton_kernel import add_one
     else:
         yield rows.needs_cuda("The write by a Triton kernel")
 
         def add_one(tensor: Tensor) -> None:
-            tensor.add_(1)
+            torch.compiler.disable(lambda: tensor.numpy().__iadd__(1))()
 
     # The weight is too large to be among the small tensors that the workbench copies as a precaution.
     model = nn.Linear(4096, 2048, bias=False, device=device).requires_grad_(False)

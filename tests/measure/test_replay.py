@@ -229,6 +229,16 @@ def test_dropout_under_inductor_is_recognised_as_randomness():
     assert "inductor" in finding(run, "randomness").message
 
 
+@pytest.mark.parametrize(("scale", "status"), [(1, "ok"), (1.1, "mismatch")])
+def test_a_large_random_result_in_bfloat16_is_compared_in_distribution(scale, status):
+    def step(x):
+        return nn.functional.dropout(x.sin(), 0.1)
+
+    backends = {"eager": None, "other": with_other_random_numbers(distorting(lambda y: y * scale))}
+    run = profile(step, torch.randn(256, 256, dtype=torch.bfloat16), backends=backends)
+    assert run.totals.status.tolist() == ["ok", status]
+
+
 def with_other_random_numbers(backend):
     def compile(gm, example_inputs):
         compiled = backend(gm, example_inputs)

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 TARGETS: list[Target] = []
+_INHERITED = object()
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,9 @@ class Target:
     """What users lose if a release of torch no longer has the attribute."""
     is_optional: bool = False
     """Whether some supported releases or builds lack the attribute, and then need no patch."""
+
+    is_inherited: bool = False
+    """Whether the class gets the attribute from a base in C++, so that undoing the patch deletes it."""
 
     def __post_init__(self) -> None:
         TARGETS.append(self)
@@ -105,8 +109,8 @@ CALLS_WITHOUT_PROVENANCE = tuple(
     )
 )
 RAW_ACCESS = tuple(
-    Target("torch", f"Tensor.{name}", "undoing the writes of Triton kernels and of NumPy")
-    for name in ("data_ptr", "numpy", "__dlpack__")
+    Target("torch", f"Tensor.{name}", "undoing the writes of Triton kernels and of NumPy", is_inherited=True)
+    for name in ("data_ptr", "numpy")
 )
 FAKE_TENSOR_LOG_DISABLED = Target("torch._subclasses.fake_tensor", "log.disabled", "estimates")
 FAKE_TENSOR_DEVICE = Target("torch._subclasses.fake_tensor", "FakeTensor.device", _GPU_ESTIMATES)
@@ -246,7 +250,7 @@ def _apply(patch: _Patch) -> None:
         return
     with _lock:
         value = getattr(target.owner, target.name)
-        patch.covered = _Value(vars(target.owner)[target.name], value)
+        patch.covered = _Value(vars(target.owner).get(target.name, _INHERITED), value)
         _patches.append(patch)
         setattr(target.owner, target.name, _wrap(patch).stored)
 
@@ -283,4 +287,7 @@ def _put_under_newer_patches(patch: _Patch, current: _Value) -> None:
         if newer.target is target:
             newer.covered = current
             current = _wrap(newer)
-    setattr(target.owner, target.name, current.stored)
+    if current.stored is not _INHERITED:
+        setattr(target.owner, target.name, current.stored)
+    elif target.name in vars(target.owner):
+        delattr(target.owner, target.name)

@@ -19,7 +19,9 @@ def _check(target: patches.Target) -> None:
     if target.is_optional and not hasattr(owner, target.name):
         raise Skip(f"this torch has no {target}, and needs no patch there")
     expect(hasattr(owner, target.name), f"{target} doesn't exist")
-    expect(target.name in vars(owner), f"{target} is inherited or computed, so it can't be patched there")
+    is_own = target.name in vars(owner)
+    expect(is_own or target.is_inherited, f"{target} is inherited or computed, so it can't be patched there")
+    expect(not (is_own and target.is_inherited), f"{target} is no longer inherited")
 
 
 REGISTERED.extend(
