@@ -31,6 +31,15 @@ def app_script() -> str:
 
 
 @functools.cache
+def app_style() -> str:
+    """`workbench.css`, and then the style sheets of single views."""
+    names = sorted(
+        (path.name for path in _APP.glob("*.css")), key=lambda name: (name != "workbench.css", name)
+    )
+    return "".join(map(read_app_file, names))
+
+
+@functools.cache
 def gzipped_plotly() -> bytes:
     from plotly.offline import get_plotlyjs
 

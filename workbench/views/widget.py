@@ -27,7 +27,7 @@ _WIDGETS: weakref.WeakKeyDictionary[Subject, tuple[Workbench, object]] = weakref
 
 @functools.cache
 def _app() -> bytes:
-    return encoded({"script": assets.app_script(), "style": assets.read_app_file("workbench.css")})
+    return encoded({"script": assets.app_script(), "style": assets.app_style()})
 
 
 class Workbench(anywidget.AnyWidget):
