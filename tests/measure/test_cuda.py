@@ -77,7 +77,7 @@ def test_large_state_is_restored_from_the_gpu_and_never_touches_the_disk():
         with tracker.dry_running():
             x.mul_(2)
         allocated_bytes = torch.cuda.memory_allocated()
-        with tracker.copies.on_device():
+        with tracker.copies.on_device(0):
             assert torch.cuda.memory_allocated() == allocated_bytes + x.nbytes
             tracker.restore()
         assert torch.cuda.memory_allocated() == allocated_bytes

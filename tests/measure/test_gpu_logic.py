@@ -1,11 +1,14 @@
 """The logic around the calls to a GPU. Those calls are imitated here; test_cuda.py makes the real ones."""
 
+import contextlib
 import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import nn
+from torch._higher_order_ops.triton_kernel_wrap import triton_kernel_wrapper_mutation
 from torch._inductor.cudagraph_trees import MarkStepBox
 
 import workbench as wb
@@ -15,10 +18,12 @@ from workbench.measure import clock, gpu_allocator, kernel_time, profiled_passes
 from workbench.measure.candidate import Candidate
 from workbench.measure.gpu_work import GpuWork, gpu_work
 from workbench.session import environment, session
-from workbench.state import randomness
+from workbench.state import randomness, step_counters
 from workbench.state.ambient import Ambient, is_cudnn_work
 from workbench.state.mutations import MutationTracker
+from workbench.state.tensor_store import TensorStore
 from workbench.views import sheets
+from workbench.watch.phase_clock import PhaseClock
 
 GPU = torch.device("cuda", 0)
 
@@ -256,3 +261,78 @@ def test_a_mode_that_reuses_another_modes_kernel_says_that_it_was_cached():
         backends = ("inductor", "inductor-max-autotune-no-cudagraphs")
         run = profile(nn.Hardshrink(0.3217), torch.randn(19), backends=backends)
     assert run.totals.compile_cached.tolist() == [False, True]
+
+
+def test_eager_keeps_its_own_step_counters_when_dynamo_moves_them(monkeypatch):
+    """A change of dtype stands in for the move to a GPU."""
+
+    def move(self):
+        for state in self.value.state.values():
+            state["step"] = state["step"].double()
+
+    monkeypatch.setattr("torch._dynamo.variables.optimizer.OptimizerVariable.move_step_if_cpu", move)
+    monkeypatch.setattr(step_counters, "_is_moved", lambda now, own: now.dtype != own.dtype)
+    model, x, in_eager = nn.Linear(4, 4), torch.randn(2, 4), set()
+    optimizer, get_value = (
+        torch.optim.AdamW(model.parameters(), lr=0.01),
+        sys.modules["torch.optim.adam"]._get_value,
+    )
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(x)
+    monkeypatch.setattr(
+        sys.modules["torch.optim.adam"],
+        "_get_value",
+        lambda n: (in_eager.add((n.dtype, n.item())), get_value(n))[1],
+    )
+    run = profile(step, x, backends=("eager", "dynamo-eager"))
+    assert run.totals.check.tolist() == ["reference", "elementwise"]
+    assert in_eager == {(torch.float32, 2)}
+    assert optimizer.state[model.weight]["step"] == 1
+
+
+def test_a_triton_kernel_in_a_graph_may_write_to_a_large_weight(monkeypatch):
+    def launch(*, kwargs, **settings):
+        kwargs["pointer"].numpy()[0] += 1
+
+    kernel, weight = triton_kernel_wrapper_mutation, torch.zeros(2**23)
+    monkeypatch.setitem(kernel.py_kernels, torch._C.DispatchKey.CompositeExplicitAutograd, launch)
+    monkeypatch.setattr(kernel, "_dispatch_cache", {})
+    with contextlib.closing(TensorStore()) as store:
+        tracker = MutationTracker(store)
+        with tracker.dry_running():
+            kernel(
+                kernel_idx=0,
+                constant_args_idx=0,
+                grid=[(1,)],
+                tma_descriptor_metadata={},
+                kwargs={"pointer": weight},
+            )
+        assert weight[0] == 1
+        tracker.restore()
+    assert weight[0] == 0
+
+
+def test_a_jobs_clock_keeps_its_earlier_readings_after_a_device_assert():
+    errors = []
+
+    def answer(value):
+        if errors:
+            raise errors[0]
+        return value
+
+    event = SimpleNamespace(
+        query=lambda: answer(True), synchronize=lambda: answer(None), elapsed_time=lambda end: answer(2.0)
+    )
+    phases = PhaseClock()
+    phases.follow_device(lambda: answer(event))
+    phases.switch("forward")
+    earlier = phases.read()
+    errors.append(RuntimeError("CUDA error: device-side assert triggered"))
+    later = phases.read()
+    phases.finish()
+    assert (earlier["forward"], later) == (2000, {})

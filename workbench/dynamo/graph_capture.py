@@ -17,6 +17,7 @@ from workbench.errors import WorkbenchError, describe
 from workbench.record.schema import Finding
 from workbench.state import interrupts
 from workbench.state.output_capture import OutputCapture
+from workbench.state.step_counters import MovedCounters
 from workbench.state.tensor_store import TensorStore
 from workbench.state.user_state import lost_change_findings
 
@@ -49,11 +50,11 @@ def capture_step(
     try:
         with recorder.recording():
             with recorder.standing_for(1):
-                step.run(compiled := step.under_dynamo())
+                step.run(compiled := step.under_dynamo(), counters := MovedCounters())
             settle()
             for _ in range(warm_runs if decide(recorder.observer.has_reached_breaks) else 0):
                 with recorder.observer.repeating():
-                    step.run(compiled)
+                    step.run(compiled, counters)
     except Exception as error:
         if recorder.observer.has_raised():
             keep(recorder.result(when_nothing_ran))

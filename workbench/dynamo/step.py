@@ -23,6 +23,7 @@ from workbench.state import interrupts
 from workbench.state.ambient import Ambient
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
+from workbench.state.step_counters import MovedCounters
 from workbench.state.tensor_store import TensorStore
 from workbench.state.user_state import UserState
 
@@ -176,14 +177,15 @@ class Step:
             self.state.restore()
 
     @contextlib.contextmanager
-    def from_the_start(self) -> Iterator[None]:
+    def from_the_start(self, counters: MovedCounters | None = None) -> Iterator[None]:
         interrupts.check()
         self.state.restore(with_values=not self._is_at_the_start)
         self._is_at_the_start = False
         if self.has_backward:
             self.drop_gradients()
         try:
-            yield
+            with counters.installed(self.state.optimizers()) if counters else contextlib.nullcontext():
+                yield
         finally:
             self.state.restore()
             self._is_at_the_start = True
@@ -196,8 +198,8 @@ class Step:
             return False
         return True
 
-    def run(self, fn: Callable[..., Any]) -> None:
-        with self._in_lockstep(), self.from_the_start():
+    def run(self, fn: Callable[..., Any], counters: MovedCounters | None = None) -> None:
+        with self._in_lockstep(), self.from_the_start(counters):
             with self.ambient.applied():
                 output, loss = self.forward(fn)
             if self.has_backward:

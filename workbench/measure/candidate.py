@@ -7,7 +7,7 @@ import functools
 import statistics
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -36,6 +36,11 @@ def release_cuda_graphs(backend: Backend, run: Runner) -> None:
         run.compiled.close()
     if backend.release is not None:
         backend.release()
+
+
+def in_recording_order(variants: Sequence[Variant]) -> list[Variant]:
+    """Our own CUDA graphs come last. When Inductor records one, it frees their cuBLAS workspace."""
+    return sorted(variants, key=lambda variant: variant.backend.release is not None)
 
 
 class Candidate:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from workbench.backends.backend import EAGER, Backend
 from workbench.distributed import lockstep
 from workbench.measure import paired
-from workbench.measure.candidate import Candidate
+from workbench.measure.candidate import Candidate, in_recording_order
 from workbench.measure.correctness.checker import Checker
 from workbench.measure.correctness.summary import summarize
 from workbench.measure.failures import classify, is_out_of_memory
@@ -59,7 +59,7 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
                         failed = Outcome.unmeasured(phases_of(variant.workload), status, f"in eager: {text}")
                         candidates[variant.label].outcome = failed
                 traceback.clear_frames(error.__traceback__)
-        for candidate in candidates.values():
+        for candidate in (candidates[variant.label] for variant in in_recording_order(variants)):
             if candidate.outcome.first_problem() is None:
                 stack.callback(candidate.leave)
                 candidate.prepare(checkers.get(candidate.variant.check))
@@ -67,7 +67,8 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
             reference.mutations.copies.undo_drift()
             candidates[variants[0].label].outcome.output_summary = summarize(checker, reference)
         if settings.is_timed:
-            with reference.mutations.copies.on_device():
+            peaks = (sum(m.peak_bytes or 0 for m in c.outcome.phases.values()) for c in candidates.values())
+            with reference.mutations.copies.on_device(max(peaks)):
                 _time(candidates, settings)
         outcomes = {label: candidate.outcome for label, candidate in candidates.items()}
         if settings.may_profile:

@@ -12,9 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from workbench.compat.runtime import cuda_capture
 from workbench.compat.runtime.profiling import why_not_profiled
 from workbench.distributed import lockstep
-from workbench.measure.candidate import WARM_CALLS_OF_CUDA_GRAPHS, release_cuda_graphs
+from workbench.measure.candidate import WARM_CALLS_OF_CUDA_GRAPHS, in_recording_order, release_cuda_graphs
 from workbench.measure.failures import classify
 from workbench.measure.kernel_time import measure_kernel_times
 from workbench.measure.memory import measure_peaks, with_residents
@@ -54,7 +55,7 @@ def profile_after_timing(
     with contextlib.ExitStack() as stack:
         workload.dry_run(timed[0].backend if outcomes[timed[0].label].lacks_reference else None)
         stack.enter_context(workload.mutations.copies.drifting(workload.may_drift))
-        for variant in timed:
+        for variant in in_recording_order(timed):
             with _failure_noted([outcomes[variant.label]], workload, settings):
                 runs[variant.label] = _warm_runner(variant, outcomes[variant.label], stack)
         device = workload.mutations.device()
@@ -83,8 +84,11 @@ def _warm_runner(variant: Variant, outcome: Outcome, stack: contextlib.ExitStack
     run.with_backward &= all(m.median_us is not None for m in outcome.phases.values())
     stack.callback(release_cuda_graphs, backend, run)
     with run.compiled.first_call():
-        for _ in range(WARM_CALLS_OF_CUDA_GRAPHS if backend.cuda_graphs else 1):
-            run()
+        run()
+        device = workload.mutations.device()
+        for _ in range(1, WARM_CALLS_OF_CUDA_GRAPHS if backend.cuda_graphs and device.type == "cuda" else 1):
+            with cuda_capture.failure_contained(device):
+                run()
     while not run.guard.is_free:
         run()
     return run

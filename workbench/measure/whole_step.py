@@ -20,6 +20,7 @@ from workbench.measure.workload import Compiled, Context, DriftRule, Results, ne
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.residents import Kinds
+from workbench.state.step_counters import MovedCounters
 
 
 class NotRunError(Exception):
@@ -103,6 +104,7 @@ class _RoutedStep(_CompiledStep):
         self._compiler = compiler
         self._route = routing.Route(self._compile)
         self._backend_error: Exception | None = None
+        self._counters = MovedCounters()
         self._graph_calls = 0
         self._executions = 0
         self._settled_traces = 0
@@ -130,8 +132,8 @@ class _RoutedStep(_CompiledStep):
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
         commenting = provenance.commenting([]) if self._executions < 2 else contextlib.nullcontext()
-        with commenting, self._route.active(), self._step.from_the_start():
-            yield _Execution(self._step, self._fn)
+        with commenting, self._route.active(), self._step.from_the_start(self._counters):
+            yield _Execution(self._step, self._fn, self._counters)
         self._executions += 1
         # The second call may still compile: that is when Dynamo learns which values vary.
         if self._executions <= 2:
@@ -154,9 +156,8 @@ class _RoutedStep(_CompiledStep):
 
 
 class _Execution:
-    def __init__(self, step: Step, fn: Callable[..., Any]) -> None:
-        self._step = step
-        self._fn = fn
+    def __init__(self, step: Step, fn: Callable[..., Any], counters: MovedCounters | None = None) -> None:
+        self._step, self._fn, self._counters = step, fn, counters
         self._output: Any = None
         self._loss: Tensor | None = None
 
@@ -164,6 +165,8 @@ class _Execution:
         self._output, self._loss = self._step.forward(self._fn)
 
     def outputs(self) -> Results:
+        if self._counters is not None:
+            self._counters.copy_to_own()
         return leaves(self._output, "output", into_objects=True)
 
     def backward(self) -> Callable[[], object]:

@@ -316,6 +316,7 @@ class Session:
                     workload, {label: self.backends[label] for label in outcomes}, self.check
                 )
                 profile_after_timing(variants, outcomes, self.settings, with_kernel_times=self.options.trace)
+                _free_cuda_graph_pools(self.backends.values())
             timelines = self._timelines(workload, outcomes, findings) if outcomes else None
         return Compared(replay.subgraph if replay else None, outcomes, timelines, findings=findings)
 

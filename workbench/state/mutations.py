@@ -141,6 +141,10 @@ class MutationTracker(OperatorObserver):
             self.before(tensors := tensors_in(inputs), [], None)
         self._results_by_device.update(tensor.device for tensor in tensors)
 
+    def before_opaque(self, tensors: list[Tensor]) -> None:
+        for storage in storages_in(tensors):
+            self.copies.note_possible_write(storage, is_likely=False)
+
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
         if generator is not None:
             self.random_state.include(generator)

@@ -125,15 +125,16 @@ class StorageCopies:
             self._drifted_runs = 0
 
     @contextlib.contextmanager
-    def on_device(self) -> Iterator[None]:
+    def on_device(self, peak_bytes: int) -> Iterator[None]:
         """Inside, the copies that every run needs are on their GPU, in up to half of its free memory.
 
-        It should be entered once all variants have run, when the allocator holds all that they need.
+        `peak_bytes` is left free besides. It is the most that a run adds, which the allocator may have
+        returned to the driver.
         """
         written = (m for key, m in self.memory.items() if m.written and key not in self._drifting)
         elsewhere = [(m, m.copy) for m in written if m.copy is not None and not m.copy.is_on_its_device]
         gpus = {copy.device for _, copy in elsewhere if copy.device.type == "cuda"}
-        room_bytes = Counter({gpu: torch.cuda.mem_get_info(gpu)[0] // 2 for gpu in gpus})
+        room_bytes = Counter({gpu: (torch.cuda.mem_get_info(gpu)[0] - peak_bytes) // 2 for gpu in gpus})
         try:
             for memory, copy in elsewhere:
                 if copy.size_bytes <= room_bytes[copy.device]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from workbench.record.schema import STEP_PHASES
@@ -31,6 +32,7 @@ class PhaseClock:
         self._totals_us = dict.fromkeys((*STEP_PHASES, OWN_WORK, IN_OPTIMIZER), 0.0)
         self._record_event: Callable[[], Any] | None = None
         self._last_event: Any = None
+        self._has_stopped = False
         self._queue: collections.deque[tuple[Any, Callable[[], object]]] = collections.deque()
         """What is to be done to the totals, each with the event that must pass first, if there is one."""
 
@@ -44,11 +46,25 @@ class PhaseClock:
             now_ns = self._now_ns()
             self._totals_us[self.phase] += (now_ns - self._since_ns) / 1000
             self._since_ns = now_ns
-        elif (event := self._record_event()) is not None:
+        else:
+            with self._stopping_on_failure():
+                self._switch_on_device(self._record_event())
+        self.phase = phase
+
+    def _switch_on_device(self, event: Any) -> None:
+        if event is not None:
             if self._last_event is not None:
                 self._do(functools.partial(self._charge, self.phase, self._last_event, event), event)
             self._last_event = event
-        self.phase = phase
+
+    @contextlib.contextmanager
+    def _stopping_on_failure(self) -> Iterator[None]:
+        """After a device assert, events raise. The job meets that error itself, and earlier steps stay."""
+        try:
+            yield
+        except RuntimeError:
+            self._record_event, self._last_event, self._has_stopped = lambda: None, None, True
+            self._queue.clear()
 
     def move(self, source: str, target: str, time_us: float = float("inf")) -> None:
         """Takes time that was charged to one phase, by default all of it, and charges it to another."""
@@ -63,11 +79,14 @@ class PhaseClock:
 
     def finish(self) -> None:
         """Waits for the device once, so that every reading is known."""
-        if self._last_event is not None:
-            self._last_event.synchronize()
-        self._catch_up()
+        with self._stopping_on_failure():
+            if self._last_event is not None:
+                self._last_event.synchronize()
+            self._catch_up()
 
     def _do(self, action: Callable[[], object], after: Any = None) -> None:
+        if self._has_stopped:
+            return
         self._queue.append((after, action))
         if after is not None or len(self._queue) == 1:
             self._catch_up()

@@ -58,6 +58,9 @@ class OperatorObserver(TorchDispatchMode):
     def before(self, read: list[Tensor], written: list[Tensor], generator: torch.Generator | None) -> None:
         pass
 
+    def before_opaque(self, tensors: list[Tensor]) -> None:
+        """Follows `before` for a Triton kernel in a graph, which may write to any of its arguments."""
+
     def ran(
         self, func: Any, args: Any, kwargs: Any, result: Any, read: list[Tensor], results: list[Tensor]
     ) -> None:
@@ -71,6 +74,8 @@ class OperatorObserver(TorchDispatchMode):
         if func is torch.ops.aten.lift_fresh.default and args[0].untyped_storage().resizable():
             read = []  # The argument is the new tensor of torch.tensor(...), so nothing is read.
         self.before(read, written_by(func, args, kwargs), kwargs.get("generator"))
+        if operator_name(func) == "triton_kernel_wrapper_mutation":
+            self.before_opaque(read)
         result = func(*args, **kwargs)
         self.ran(func, args, kwargs, result, read, tensors_in(result))
         return result
