@@ -85,6 +85,7 @@ class Options:
     trace: bool = _option(True, bool, "Trace each subgraph, inside NVTX ranges. Default: on.")
     memory: bool = _option(True, bool, "Store memory timelines and the costs of nodes. Default: on.")
     snapshot: bool = _option(False, bool, "On CUDA, store the allocator's snapshot for each backend.")
+    compile_ahead: bool = _option(True, bool, "Compile the whole step on spare cores meanwhile. Default: on.")
     only: str | None = _option(None, str, "Measure only subgraphs whose label matches this pattern.")
     steps: str | None = _option(None, str, "Under capture, record only these steps, as in 10:13.")
     shapes: int | None = _option(None, int, "Under capture, measure only this many shapes of each graph.")
@@ -128,7 +129,9 @@ class Options:
 
     def recorded(self) -> dict[str, Any]:
         """Gives the options that affect a result, as JSON values. A function is recorded by its name."""
-        shaping = (name for name in FLAGS if name not in ("name", "store", "backends", "all_ranks"))
+        shaping = (
+            name for name in FLAGS if name not in ("name", "store", "backends", "all_ranks", "compile_ahead")
+        )
         return {name: _recordable(getattr(self, name)) for name in shaping}
 
 

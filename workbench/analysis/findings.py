@@ -87,7 +87,7 @@ def _failures(measured: list[dict[str, Any]]) -> Iterator[Finding]:
 
 def _parts_against_whole(tables: Tables) -> Iterator[Finding]:
     for row in records(tables["totals"]):
-        if row["step_us"] is None or row["parts_us"] is None:
+        if row["step_us"] is None or row["parts_us"] is None or row["basis"] == "parts":
             continue
         share = row["parts_us"] / row["step_us"]
         if share > 1 + _LARGE_GAP:

@@ -25,7 +25,7 @@ class BackgroundWarmup:
         self._labels = {b.warmup: label for label, b in reversed(list(backends.items())) if b.warmup}
 
     def begin(self, device: torch.device) -> None:
-        if self._labels and device.type == "cpu" and _has_a_spare_core():
+        if self._labels and device.type == "cpu" and has_a_spare_core():
             jobs = {label: warmup() for warmup, label in self._labels.items()}
             # torch's settings are context variables.
             context = contextvars.copy_context()
@@ -49,6 +49,6 @@ class BackgroundWarmup:
             self.seconds[label] = time.perf_counter() - start_s
 
 
-def _has_a_spare_core() -> bool:
+def has_a_spare_core() -> bool:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return cores > int(os.environ.get("LOCAL_WORLD_SIZE", 1)) and hasattr(signal, "pthread_sigmask")

@@ -108,6 +108,7 @@ CALLS_WITHOUT_PROVENANCE = tuple(
         "SubgraphBuffer",
     )
 )
+BUILD_KERNEL = Target("torch._inductor.cpp_builder", "CppBuilder.build", "compiling on spare cores")
 RAW_ACCESS = tuple(
     Target("torch", f"Tensor.{name}", "undoing the writes of Triton kernels and of NumPy", is_inherited=True)
     for name in ("data_ptr", "numpy")

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
+from torch.fx import GraphModule
 
 from workbench.compat.runtime.dispatch import storages_in
 from workbench.diagnostics import source_lines
@@ -30,13 +33,14 @@ def capture_step(
     warm_runs: int = 3,
     decide: Callable[[bool], bool] = bool,
     keep: Callable[[Capture], object] = lambda partial: None,
-    settle: Callable[[], None] = lambda: None,
+    quiet: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext,
+    on_traced: Callable[[GraphModule, Sequence[Any]], None] | None = None,
 ) -> Capture:
     """Runs the step once under Dynamo, and `warm_runs` more times to time its graph breaks, if it has any.
 
     The step must have had its dry run. `decide` is told whether this rank found breaks, and returns whether
     to repeat, so that ranks can agree. If a failure in Dynamo ends the step, `keep` receives what was
-    captured until then. `settle` is called after tracing, before anything is timed.
+    captured until then. Whatever is timed runs inside `quiet`.
     """
     mutations = step.state.mutations
 
@@ -45,15 +49,15 @@ def capture_step(
         return all(mutations.has_read(storage) and not mutations.writes_to(storage) for storage in storages)
 
     recorder = GraphRecorder(tensor_store, output_capture, is_left_alone, step.fits_under)
+    recorder.on_traced = on_traced or recorder.on_traced
     when_nothing_ran = "Dynamo found no tensor operation in the function, or was told to skip it"
     failures = []
     try:
         with recorder.recording():
             with recorder.standing_for(1):
                 step.run(compiled := step.under_dynamo(), counters := MovedCounters())
-            settle()
             for _ in range(warm_runs if decide(recorder.observer.has_reached_breaks) else 0):
-                with recorder.observer.repeating():
+                with quiet(), recorder.observer.repeating():
                     step.run(compiled, counters)
     except Exception as error:
         if recorder.observer.has_raised():

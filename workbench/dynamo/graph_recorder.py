@@ -52,6 +52,8 @@ class GraphRecorder:
         self.borrow = borrow
         self.graphs: list[CapturedGraph] = []
         self.observer = CompileObserver(output_capture)
+        self.on_traced: Callable[[GraphModule, Sequence[Any]], None] = lambda module, examples: None
+        """Is called with each graph as a backend would be."""
         self.calls = self.calls_at_once = 1
         self._callers: Sequence[SourceLine] = ()
         self._dynamo_is_off = tracing.why_dynamo_is_off()
@@ -84,6 +86,7 @@ class GraphRecorder:
         with self.observer.excluding_own_work(trace, module):
             # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
+            self.on_traced(module, examples)
             source = _source_of(copy, trace.code, self._callers)
         run = ddp.compile_by_bucket(self._compiler, module, examples, copy)
         return _RecordedGraph(self, trace, copy, source, run, users if trace.is_users else None)

@@ -78,8 +78,12 @@ class Candidate:
         self.outcome.devices = tuple(map(str, self._devices))
         with self._failures_contained():
             self._start_backend()
-            with compile_phases.timing() as self.outcome.compile_phases:
+            with (
+                compile_phases.timing() as self.outcome.compile_phases,
+                kernel_reuse.watching(self._backend.name or self._label) as kernels,
+            ):
                 self._compile()
+            self._account_for(kernels)
         with self._failures_contained():
             if self.run is not None and self._settings.measures_peak:
                 self._measure_peak(self.run)
@@ -171,14 +175,27 @@ class Candidate:
             self._settings.announce(f"compiling and checking {self._workload.title} under {self._label}")
             self._workload.mutations.copies.undo_drift()  # The backend may fold the weights into its code.
         hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
-        with kernel_reuse.watching(self._backend.name or self._label) as reused:
-            run = self._compile_and_call()
+        run = self._compile_and_call()
         run.compiled.confirm()
         self.outcome.code = run.compiled.code()
         refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals
         self.outcome.without_cuda_graphs = self._backend.cuda_graphs and refused
         for measurement in self._working_phases().values():
-            measurement.compile_cached = compilers.cache_hits() > hits or bool(reused)
+            measurement.compile_cached = compilers.cache_hits() > hits
+
+    def _account_for(self, kernels: kernel_reuse.Kernels) -> None:
+        build_s, phases_s = self._settings.kernel_build_s, dict(self.outcome.compile_phases)
+        for measurement in self._working_phases().values():
+            measurement.compile_cached = measurement.compile_cached or kernels.has_another_backends
+        if self._settings.counts_earlier_kernels and (
+            spared_s := sum(build_s.get(k, 0) for k in kernels.asked)
+        ):
+            self._first_calls_s[next(iter(self._first_calls_s))] += spared_s
+            self.outcome.compile_phases = {
+                **phases_s,
+                "kernel_build": phases_s.get("kernel_build", 0) + spared_s,
+            }
+        build_s.update({key: phases_s.get("kernel_build", 0) / len(kernels.new) for key in kernels.new})
 
     def _compile_and_call(self) -> Runner:
         stopwatch, context = clock.HostStopwatch(self._devices), self.variant.context

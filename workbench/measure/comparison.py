@@ -68,9 +68,10 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
             candidates[variants[0].label].outcome.output_summary = summarize(checker, reference)
         if settings.is_timed:
             peaks = (sum(m.peak_bytes or 0 for m in c.outcome.phases.values()) for c in candidates.values())
-            with reference.mutations.copies.on_device(max(peaks)):
+            with settings.quiet(), reference.mutations.copies.on_device(max(peaks)):
                 _time(candidates, settings)
         outcomes = {label: candidate.outcome for label, candidate in candidates.items()}
+        settings.on_timed(outcomes)
         if settings.may_profile:
             runs = {label: c.run for label, c in candidates.items() if c.run and c.run.workload is reference}
             trace(reference, runs, outcomes, settings)

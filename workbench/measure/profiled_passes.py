@@ -32,7 +32,7 @@ def trace(workload: Workload, runs: Mapping[str, Runner], outcomes: Outcomes, se
         return
     settings.announce(f"tracing {workload.title}")
     time_us = sum(m.median_us or 0 for outcome in outcomes.values() for m in outcome.phases.values())
-    with _failure_noted([outcomes[label] for label in runs], workload, settings):
+    with settings.quiet(), _failure_noted([outcomes[label] for label in runs], workload, settings):
         for label, traced in run_traced(workload, runs, time_us).items():
             outcomes[label].excerpts = traced.excerpts
             outcomes[label].lacks_kernels |= not all(e.is_complete for e in traced.excerpts.values())

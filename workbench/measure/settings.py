@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from workbench.distributed import lockstep
+from workbench.measure.outcome import Outcomes
 
 OUT_OF_BUDGET = "budget_s was spent"
 
@@ -25,6 +27,14 @@ class Settings:
     """If it is false, what needs the profiler on a GPU is left to `profile_after_timing`."""
     announce: Callable[[str], None] = lambda activity: None
     log: Callable[[str], None] = lambda text: None
+    quiet: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+    """Inside this context, nothing compiles in the background."""
+    on_timed: Callable[[Outcomes], None] = lambda outcomes: None
+    """Is called as soon as the verdicts exist, before any trace."""
+    kernel_build_s: dict[int, float] = field(default_factory=dict)
+    """How long each kernel took to build, as its share of the compile that built it."""
+    counts_earlier_kernels: bool = False
+    """Whether a compile time includes building the kernels that an earlier comparison has built."""
     startup_s: dict[str, float] = field(default_factory=dict)
     """How long each backend took to start, by label. The first comparison to use a backend fills it in."""
     warmup_s: Mapping[str, float] = field(default_factory=dict)

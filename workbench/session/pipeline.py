@@ -225,6 +225,15 @@ class Pipeline:
         results = Results(partition, list(session.backends), options, replays_graphs=session.step is None)
         self.recorder.add_findings(session.backend_remarks())
         self.recorder.add_split(results, session.settings.startup_s)
+        self.recorder.show_run()
+        if (
+            len(partition.subgraphs) > 1
+            and options.end_to_end
+            and options.budget_s is None
+            and lockstep.team() is None
+        ):
+            with self._containing("the whole step", results):
+                self.recorder.add_rough_time(session.time_eagerly())
         later: list[tuple[str, Job]] = []
         jobs = self._jobs(results, later) if session.backends else []
         if jobs and not session.settings.may_profile and profiling.has_profiled_gpu():
@@ -257,14 +266,18 @@ class Pipeline:
             subgraph = replay.subgraph
             if lockstep.anyone("a comparison", subgraph.fingerprint not in results.by_fingerprint):
                 with self._containing(subgraph.title, results, subgraph.graph):
-                    self.recorder.add_compared(found := session.compare_subgraph(replay, is_whole=is_whole))
+                    found = session.compare_subgraph(
+                        replay, is_whole=is_whole, on_timed=self.recorder.add_verdicts
+                    )
+                    self.recorder.add_compared(found)
                     later.append(
                         (partition.keys[subgraph], functools.partial(profile, replay, found, is_whole))
                     )
 
         def compare_step() -> None:
             with self._containing("the whole step", results):
-                self.recorder.add_compared(found := session.compare_step())
+                self.recorder.add_verdicts(found := session.compare_step())
+                self.recorder.add_compared(found)
                 later.append(("step", functools.partial(profile, None, found, False)))
 
         def profile(replay: Replay | None, compared: Compared, is_whole: bool) -> None:
@@ -282,8 +295,13 @@ class Pipeline:
             with self._containing("your own backend", results):
                 self.recorder.add_findings(check())
 
+        stand_for_the_step = partition.unsplit if options.end_to_end and results.replays_graphs else []
+        unsplit = {replay.subgraph.fingerprint for replay in stand_for_the_step}
         parts: list[tuple[str, Job]] = [
-            (partition.keys[replay.subgraph], functools.partial(compare_subgraph, replay, False))
+            (
+                partition.keys[replay.subgraph],
+                functools.partial(compare_subgraph, replay, replay.subgraph.fingerprint in unsplit),
+            )
             for replay in partition.costliest_first()
         ]
         whole: list[tuple[str, Job]] = []
@@ -293,9 +311,10 @@ class Pipeline:
                 whole.append((f"whole {partition.keys[replay.subgraph]}", job))
         elif options.end_to_end:
             whole.append(("step", compare_step))
-        # The whole goes first, so that the kernels of its parts are in no cache when its compile is timed.
-        # Under a budget it goes last, because it alone could use the budget up.
-        jobs = whole + parts if options.budget_s is None else parts + whole
+        # The whole step goes last, because its compile is the longest. If it is the only part too, it answers
+        # just as soon.
+        is_only_part = len(partition.subgraphs) == 1 and options.budget_s is None
+        jobs = whole + parts if is_only_part else parts + whole
         jobs += [(name, functools.partial(note, check)) for name, check in OwnBackendCheck(session).wanted()]
         return jobs + [
             (name, functools.partial(contrast, name, job)) for name, job in contrasts.wanted(session, results)

@@ -53,6 +53,8 @@ class Results:
     checked: dict[Subgraph, Outcomes] = field(default_factory=dict)
     """The outcomes on each subgraph's own inputs. Only one of equal subgraphs has times."""
     step: Outcomes | None = None
+    rough_step_us: float | None = None
+    """Eager's time by itself, which stands in until the whole step is compared."""
     contrasts: list[Contrast] = field(default_factory=list)
     timelines: list[Timelines] = field(default_factory=list)
     node_costs: dict[str, NodeCosts] = field(default_factory=dict)

@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import pandas as pd
 import torch
@@ -54,7 +54,14 @@ class Progress(Protocol):
     def show(self, activity: str, done: int, total: int) -> None:
         """`total` is 0 until the number of comparisons is known."""
 
-    def close(self, last_line: str | None) -> None: ...
+    def show_verdicts(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """`rows` have the columns of `timings`, for one comparison."""
+
+    def show_run(self, folder: Path) -> None:
+        """Is called when the run's folder has something new to show. Nothing is being timed meanwhile."""
+
+    def close(self, last_line: str | None, folder: Path | None) -> None:
+        """`folder` is that of the run, if one was stored."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,7 @@ class RunRecorder:
             self._finish(status="complete", activity=None)
         finally:
             self._results, self._profiled_steps, self._real_memory, self._scopes = None, None, {}, {}
-            self._progress.close(last_line)
+            self._progress.close(last_line, self.recorded.folder if self.recorded else None)
 
     @property
     def has_begun(self) -> bool:
@@ -188,6 +195,33 @@ class RunRecorder:
             {**tables, "sources": sources_table(self._tables, self._quoted), **self._derived_tables(results)}
         )
 
+    def add_rough_time(self, time_us: float | None) -> None:
+        assert self._results is not None
+        if time_us is not None:
+            self._results.rough_step_us = time_us
+            with interrupts.deferred():
+                self._write(self._derived_tables(self._results))
+            row = {
+                "backend": self._results.backends[0],
+                "phase": "step",
+                "status": "ok",
+                "median_us": time_us,
+            }
+            self._progress.show_verdicts("the whole step", [row])
+            self.show_run()
+
+    def add_verdicts(self, compared: Compared) -> None:
+        """Stores and shows a comparison's verdicts. The rest of it may still be missing."""
+        assert self._results is not None
+        self.add_compared(Compared(compared.subgraph, compared.outcomes))
+        title = compared.subgraph.title if compared.subgraph else "the whole step"
+        self._progress.show_verdicts(title, timings.outcome_rows(self._results, compared.outcomes))
+        self.show_run()
+
+    def show_run(self) -> None:
+        if self._writer is not None and not self._coordinator.is_distributed:
+            self._progress.show_run(self._writer.folder)
+
     @interrupts.deferred()
     def add_compared(self, compared: Compared) -> None:
         writer, results, outcomes = self._writer, self._results, compared.outcomes
@@ -212,7 +246,9 @@ class RunRecorder:
             "compiles": list(compiles.compile_rows(outcomes, *self._scopes[fingerprint])),
         }
         writer.append_rows(fingerprint, rows)
-        completes_a_sum = {fingerprint} in self._unmeasured
+        completes_a_sum = {fingerprint} in self._unmeasured or (
+            bool(compared.equals) and not self._unmeasured[0]
+        )
         for waiting in self._unmeasured:
             waiting.discard(fingerprint)
         if is_news or completes_a_sum:

@@ -26,6 +26,7 @@ import torch
 from workbench.backends import registry
 from workbench.backends.backend import Backend
 from workbench.backends.warmup import BackgroundWarmup
+from workbench.compat.distributed import collectives
 from workbench.compat.dynamo.compile_ids import compile_id_of
 from workbench.compat.inductor import provenance
 from workbench.diagnostics.break_causes import CAUSES, OTHER
@@ -42,12 +43,14 @@ from workbench.measure.optimizers import OptimizerMemory, state_sizes
 from workbench.measure.outcome import Outcomes
 from workbench.measure.profiled_passes import profile_after_timing
 from workbench.measure.replay import SubgraphWorkload
+from workbench.measure.rough_time import rough_time_us
 from workbench.measure.settings import Settings
 from workbench.measure.variant import CheckRule, Variant, backend_variants
 from workbench.measure.whole_step import StepWorkload
-from workbench.measure.workload import DriftRule, Workload, never
+from workbench.measure.workload import DriftRule, Runner, Workload, never
 from workbench.options import Options
 from workbench.record.schema import Finding
+from workbench.session.compile_ahead import CompileAhead
 from workbench.session.equal_subgraphs import check_equals
 from workbench.session.memory_profile import MemoryProfiler, Timelines
 from workbench.session.results import Compared
@@ -86,11 +89,13 @@ class Session:
         self.output_capture = OutputCapture()
         self.check = CheckRule(options.rtol, options.atol)
         self.wants_memory = options.memory and bool(self.backends)
+        self._ahead = CompileAhead(self.backends)
         self._warmup = BackgroundWarmup(self.backends)
         self.settings = Settings(
             snapshots=options.snapshot,
             announce=announce,
             log=self.output_capture.add,
+            quiet=self._quiet,
             warmup_s=self._warmup.seconds,
         )
         self.step: Step | None = None
@@ -108,6 +113,7 @@ class Session:
     def close(self) -> None:
         """Puts the user's state back, and lets go of their model and of all that was made from it."""
         with contextlib.closing(self._tensor_store), contextlib.closing(self._compile_cache):
+            self._ahead.close()
             step, self.step, self.captured, self._partition = self.step, None, None, None
             watcher, self.watcher, self.observation = self.watcher, None, None
             if watcher is not None:
@@ -148,9 +154,39 @@ class Session:
                 warm_runs=_WARM_RUNS if self.backends else 1,
                 decide=functools.partial(lockstep.anyone, "the times of breaks"),
                 keep=keep,
-                settle=self._warmup.wait,
+                quiet=self._quiet,
+                on_traced=self._compiling_ahead(step, device),
             )
+        self._warmup.wait()
         return keep(capture)
+
+    def _compiling_ahead(self, step: Step, device: torch.device) -> Callable[..., None] | None:
+        options = self.options
+        is_wanted = options.compile_ahead and options.end_to_end and options.budget_s is None
+        if not is_wanted or device.type != "cpu" or step.fits_under or collectives.world():
+            return None
+        return functools.partial(
+            self._ahead.offer,
+            has_backward=not step.records_unused_autograd,
+            annotates=self.wants_memory,
+            settle=self._warmup.wait,
+        )
+
+    @contextlib.contextmanager
+    def _quiet(self) -> Iterator[None]:
+        self._warmup.wait()
+        with self._ahead.paused():
+            yield
+
+    def time_eagerly(self) -> float | None:
+        """The step's rough time in microseconds, from a few runs. It is None unless eager is the baseline."""
+        baseline = next(iter(self.backends.values()), None)
+        if self.step is None or self.step.fits_under or baseline is None or baseline.compile is not None:
+            return None
+        self.settings.announce("timing the whole step eagerly")
+        workload = self.step_workload()
+        with self._quiet():
+            return rough_time_us(Runner(workload, workload.compile(baseline)))
 
     @contextlib.contextmanager
     def watching(self, on_window_end: Callable[[], None] | None = None) -> Iterator[None]:
@@ -266,22 +302,39 @@ class Session:
             _free_cuda_graph_pools(variant.backend for variant in variants)
 
     def compare_backends(
-        self, workload: Workload, backends: Mapping[str, Backend], patience: float = 1
+        self, workload: Workload, backends: Mapping[str, Backend], patience: float = 1, **changes: Any
     ) -> Outcomes:
-        return self.compare(backend_variants(workload, backends, self.check), patience=patience)
+        return self.compare(backend_variants(workload, backends, self.check), patience=patience, **changes)
 
-    def compare_subgraph(self, replay: Replay, *, is_whole: bool = False) -> Compared:
-        """`is_whole` says that it is an unsplit graph, and that the unsplit graphs stand for the step."""
+    def compare_subgraph(
+        self,
+        replay: Replay,
+        *,
+        is_whole: bool = False,
+        on_timed: Callable[[Compared], None] = lambda early: None,
+    ) -> Compared:
+        """`is_whole` says that it is an unsplit graph, and that the unsplit graphs stand for the step.
+
+        `on_timed` gets the verdicts as soon as they exist, before the traces and the checks of equal
+        subgraphs.
+        """
         split, key = self.split(), replay.subgraph.fingerprint
         patience = max(HEADLINE_PATIENCE / len(split.unsplit), 1) if is_whole else 1
         with self._replaying_for_all(replay, is_whole) as workload:
-            outcomes, findings = self.compare_backends(workload, self.backends, patience), list[Finding]()
+            first, module, findings = workload.subgraph, workload.module, list[Finding]()
+            outcomes = self.compare_backends(
+                workload,
+                self.backends,
+                patience,
+                counts_earlier_kernels=is_whole,
+                on_timed=lambda outcomes: on_timed(Compared(first, outcomes)),
+            )
             timelines = self._timelines(workload, outcomes, findings) if self.settings.may_profile else None
             has_costs = self.wants_memory and lockstep.anyone(
                 "costs", key in split.replays and _runs_eagerly(outcomes)
             )
-            costs = self._memory.node_costs(workload, findings) if has_costs else None
-        first, module = workload.subgraph, workload.module
+            with self._quiet():  # This measures the machine's limits too.
+                costs = self._memory.node_costs(workload, findings) if has_costs else None
         del workload  # Its inputs may be large.
         others = {split.keys[s]: each for s, each in split.with_inputs[key].items() if s is not first}
         equals = check_equals(
@@ -290,13 +343,16 @@ class Session:
         return Compared(first, outcomes, timelines, costs, findings, equals)
 
     def compare_step(self) -> Compared:
-        backends = self.backends
-        if not lockstep.anyone("the whole step", self.split().subgraphs):  # There is nothing to compile.
-            backends = {label: backend for label, backend in backends.items() if backend.compile is None}
-        if not backends:
-            return Compared(None, {})
-        workload, findings = self.step_workload(with_history=self.wants_memory), list[Finding]()
-        outcomes = self.compare_backends(workload, backends, HEADLINE_PATIENCE)
+        workload = self.step_workload(with_history=self.wants_memory)
+        with self._ahead.taking_over() as backends:
+            if not lockstep.anyone("the whole step", self.split().subgraphs):  # There is nothing to compile.
+                backends = {label: backend for label, backend in backends.items() if backend.compile is None}
+            if not backends:
+                return Compared(None, {})
+            outcomes = self.compare_backends(
+                workload, backends, HEADLINE_PATIENCE, counts_earlier_kernels=True
+            )
+        findings = self._ahead.correct(outcomes)
         timelines = self._timelines(workload, outcomes, findings) if self.settings.may_profile else None
         return Compared(None, outcomes, timelines, findings=findings)
 

@@ -1,4 +1,8 @@
-"""Shows what a long run is doing: one line that updates in a notebook or terminal, plain lines in a log."""
+"""Shows what a long run is doing, and its results as they come.
+
+A notebook gets a line that updates and the live widget. A terminal gets such a line, and a line for each
+verdict. A log gets plain lines.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +11,16 @@ import os
 import shutil
 import sys
 import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.views.console import plain
+from workbench.views.verdict_lines import verdict_lines
 
 if TYPE_CHECKING:
     from workbench.session.run_recorder import Progress
+    from workbench.views.live import LiveView
 
 _QUIET_S = 2.0
 
@@ -38,13 +46,27 @@ def _line(activity: str, done: int, total: int) -> str:
 class _NotebookProgress:
     def __init__(self) -> None:
         self._handle: Any = None
+        self._live: LiveView | None = None
 
     def show(self, activity: str, done: int, total: int) -> None:
         line = _line(activity, done, total)
         bar = f'<progress value="{done}" max="{total}"></progress>' if total else "<progress></progress>"
         self._publish({"text/html": f"{bar} {html.escape(line)}", "text/plain": line})
+        if self._live is None:
+            from workbench.views.live import LiveView
 
-    def close(self, last_line: str | None) -> None:
+            self._live = LiveView()
+
+    def show_verdicts(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """The widget shows them."""
+
+    def show_run(self, folder: Path) -> None:
+        if self._live is not None:
+            self._live.update(folder)
+
+    def close(self, last_line: str | None, folder: Path | None) -> None:
+        if self._live is not None:
+            self._live.close(folder)
         if self._handle is not None or last_line:
             self._publish({"text/plain": last_line} if last_line else {"text/html": "", "text/plain": ""})
 
@@ -77,7 +99,18 @@ class _TerminalProgress:
         elif elapsed_s >= _QUIET_S:
             self._write(f"{line}\n")
 
-    def close(self, last_line: str | None) -> None:
+    def show_verdicts(self, title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+        """A run that ends at once prints nothing."""
+        elapsed_s = time.perf_counter() - self._start_s
+        if self._is_first_rank and elapsed_s >= _QUIET_S:
+            for line in verdict_lines(title, rows):
+                erase = "\r\x1b[K" if self._drawn else ""
+                self._write(f"{erase}workbench {elapsed_s:3.0f} s  {plain(line).plain}\n")
+
+    def show_run(self, folder: Path) -> None:
+        """A terminal gets only the verdicts."""
+
+    def close(self, last_line: str | None, folder: Path | None) -> None:
         self._write(("\r\x1b[K" if self._drawn else "") + (f"{last_line}\n" if last_line else ""))
 
     def _write(self, text: str) -> None:

@@ -80,7 +80,9 @@ def compile_standalone(module: GraphModule, inputs: Sequence[Any], compiler: Com
         real if isinstance(real, Tensor) else fake for real, fake in zip(inputs, symbolic, strict=True)
     ]
     code = GeneratedCode()
-    with tracing(context), code.listening():
+    # With a cache key of its own, this compile can't make a later one of the whole step look short.
+    tag = f"{torch.compiler.config.cache_key_tag} standalone"
+    with tracing(context), code.listening(), torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
         compiled = compiler(module, examples)
     if not callable(compiled):
         raise TypeError(f"the backend returned {type(compiled).__name__}, which can't be called")

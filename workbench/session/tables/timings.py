@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.totals import add_up
-from workbench.measure.outcome import Measurement, Outcome
+from workbench.measure.outcome import Measurement, Outcome, Outcomes
 from workbench.record.schema import make_table
 from workbench.record.statistics import ratio_columns
 from workbench.session.results import NOT_REACHED, Contrast, Results
@@ -70,11 +70,26 @@ def totals_table(results: Results, timings: pd.DataFrame, subgraphs: pd.DataFram
         time_us = row["parts_us"] if row["basis"] == "parts" else step_us
         if items_per_step is not None and time_us is not None and row["status"] == "ok":
             row["items_per_s"] = items_per_step / time_us * 1e6
+        if (
+            backend == results.backends[0]
+            and row["basis"] == "parts"
+            and results.pending_reason == NOT_REACHED
+        ):
+            row["step_us"] = results.rough_step_us
         # This table isn't stored after every comparison, so the subgraph that it names may have been reached.
         if (row.get("error") or "").endswith(NOT_REACHED):
             row["error"] = NOT_REACHED
         rows.append(row)
     return make_table("totals", rows)
+
+
+def outcome_rows(results: Results, outcomes: Outcomes) -> list[Row]:
+    """The columns of `timings` for one comparison."""
+    return [
+        {"backend": backend, "phase": phase, **_columns(results, backend, measurement)}
+        for backend, outcome in outcomes.items()
+        for phase, measurement in outcome.phases.items()
+    ]
 
 
 def _wholes(results: Results) -> dict[str, Row] | None:

@@ -49,7 +49,7 @@ export async function load(element, make) {
   element.setAttribute("aria-busy", "true");
   const content = await Promise.resolve()
     .then(make)
-    .catch((error) => h("p.wb-failure", { role: "alert" }, error.message));
+    .catch((error) => (error.isExpected ? quiet(error.message) : h("p.wb-failure", { role: "alert" }, error.message)));
   if (element.latestCall !== latestCall) return;
   fill(element, content).removeAttribute("aria-busy");
 }

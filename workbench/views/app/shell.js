@@ -1,8 +1,8 @@
 // The frame around the views: title, tabs, theme and export.
 //
 // A host (widget.js or report.js) provides `document(address)` and `plotly()`, which return promises. The
-// notebook's host also has `request` and `publish`. The report's host has `switchTheme`, and `urlHash`, which
-// reads and writes the name of the open tab.
+// notebook's host also has `request` and `publish`, and the report's has `switchTheme`. The report's `urlHash`
+// and the notebook's `openTab` read and write the name of the open tab.
 import { viewer } from "./blocks.js";
 import { button, fill, h, load, menu } from "./dom.js";
 import { inspector } from "./inspector.js";
@@ -45,7 +45,7 @@ export async function mount(parent, host, firstPage) {
     "keydown",
     ({ key, target }) => key === "Escape" && !target.matches("input") && selection.set(null),
   );
-  await open(firstPage, { tab: host.urlHash?.read() });
+  await open(firstPage, { tab: (host.urlHash ?? host.openTab)?.read() });
   if (host.urlHash) addEventListener("hashchange", () => pages[0].goTo(host.urlHash.read()));
   return {
     /** Applies a selection that was made in Python, or in another view of the same widget. */
@@ -95,7 +95,7 @@ function pageOf(outline, address, { host, selection, open, back }) {
     });
     if (body.contains(document.activeElement)) tabs[titles.indexOf(active)].focus();
     body.setAttribute("aria-label", active);
-    if (!back && title) host.urlHash?.write(active);
+    if (!back && title) (host.urlHash ?? host.openTab)?.write(active);
     show(addresses.get(active));
     if (target)
       whenDrawn(body, `${target} .wb-listing`, () =>

@@ -1,5 +1,5 @@
 // The host for a notebook, which requests everything from the kernel. The app and plotly.js are requested
-// only once for each browser page.
+// only once for each browser page. While a run is measured the kernel is busy, and sends what it can unasked.
 
 const SHARED_LOAD_TIMEOUT_MS = 20_000;
 const shared = (globalThis[Symbol.for("dynamo-workbench")] ??= new Map());
@@ -14,6 +14,10 @@ async function once(key, make) {
   return shared.set(key, make()).get(key);
 }
 
+const NOT_YET = "This view opens when the run has ended.";
+const gunzip = (buffers) =>
+  new Response(new Blob(buffers).stream().pipeThrough(new DecompressionStream("gzip"))).text();
+
 function channel(model) {
   const pending = new Map();
   const receive = (message, buffers) => pending.get(message.id)?.(message, buffers);
@@ -24,10 +28,7 @@ function channel(model) {
       pending.set(id, ({ error }, buffers) => {
         pending.delete(id);
         if (error) reject(new Error(error));
-        else
-          resolve(
-            new Response(new Blob(buffers).stream().pipeThrough(new DecompressionStream("gzip"))).text(),
-          );
+        else resolve(gunzip(buffers));
       });
       try {
         model.send({ id, kind, arguments: given });
@@ -37,8 +38,16 @@ function channel(model) {
     });
 }
 
-async function start(model, el) {
-  const text = channel(model);
+/** Draws the page that the kernel has now. `ask` sends a request, and `openTab` outlives the page. */
+async function start(model, ask, openTab) {
+  const pushed = { ...model.get("_scripts"), ...model.get("_pushed") };
+  const text = async (...given) => {
+    if (given.join(" ") in pushed) return gunzip([pushed[given.join(" ")]]);
+    if (!pushed.isMeasuring || given[0] === "plotly") return ask(...given);
+    // A kernel that answers in another thread would disturb the times.
+    if (given[0] === "export") throw new Error("A report can be saved when the run has ended.");
+    throw Object.assign(new Error(NOT_YET), { isExpected: true });
+  };
   const request = (...given) => text(...given).then(JSON.parse);
   const { firstPage, version } = await request("hello");
   const { mount, style } = await once(version, async () => {
@@ -50,6 +59,7 @@ async function start(model, el) {
   let [plotly, lastSynced] = [null, null];
   const host = {
     request,
+    openTab,
     document: (address) =>
       documents.get(address) ??
       documents.set(address, request("document", address).catch(forgetting(address))).get(address),
@@ -68,8 +78,10 @@ async function start(model, el) {
   // The static summary above is hidden now that the widget is live. A saved notebook shows it again.
   const summary = `.wb-static-${model.get("_token")}`;
   const textContent = `${style}\n${summary}, .jp-OutputArea-child:has(${summary}) { display: none; }`;
-  el.replaceChildren(Object.assign(document.createElement("style"), { textContent }));
-  const app = await mount(el, host, firstPage);
+  const element = document.createElement("div");
+  element.append(Object.assign(document.createElement("style"), { textContent }));
+  if (pushed.plotly) host.plotly(); // Later widgets count on finding it.
+  const app = await mount(element, host, firstPage);
   const follow = () => {
     const selection = model.get("selection");
     if (JSON.stringify(selection) !== lastSynced) app.select(selection);
@@ -77,15 +89,30 @@ async function start(model, el) {
   };
   model.on("change:selection", follow);
   follow();
-  return app;
+  return { element, stop: () => (model.off("change:selection", follow), app.stop()) };
 }
 
 export default {
   render({ model, el }) {
     el.textContent = "The interactive views open when the kernel answers.";
-    const started = start(model, el).catch((error) => {
-      el.textContent = `The workbench can't open: ${error.message}`;
-    });
-    return () => started.then((app) => app?.stop());
+    const ask = channel(model);
+    let [tab, shown] = [null, Promise.resolve()];
+    const openTab = { read: () => tab, write: (title) => (tab = title) };
+    const draw = () => {
+      shown = shown.then(async (earlier) => {
+        try {
+          const app = await start(model, ask, openTab);
+          el.replaceChildren(app.element);
+          return app;
+        } catch (error) {
+          el.textContent = `The workbench can't open: ${error.message}`;
+        } finally {
+          earlier?.stop();
+        }
+      });
+    };
+    model.on("change:_pushed", draw);
+    draw();
+    return () => (model.off("change:_pushed", draw), shown.then((app) => app?.stop()));
   },
 };
