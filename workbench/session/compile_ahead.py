@@ -42,7 +42,7 @@ class CompileAhead:
         self._has_backward = False
         self._result: ForkedCompile | None = None
         self._waited_s = self._loaded_s = 0.0
-        self._own_hits = self._earlier_hits = 0
+        self._own_hits = self._other_hits = 0
 
     def offer(
         self,
@@ -82,7 +82,6 @@ class CompileAhead:
         if self._label is None or self._process is None:
             yield self._backends
             return
-        self._earlier_hits = compilers.cache_hits()
         try:
             yield {
                 **self._backends,
@@ -102,8 +101,7 @@ class CompileAhead:
         else:
             changes_s = dict(self._result.phases_s)
             changes_s["backend"] = changes_s.get("backend", 0) - self._waited_s - self._loaded_s
-            other_hits = compilers.cache_hits() - self._earlier_hits - self._own_hits
-            step.compile_cached = self._result.was_cached or other_hits > 0
+            step.compile_cached = self._result.was_cached or self._other_hits > 0
         phases_s.update(changes_s)
         outcome.compile_phases = {phase: time_s for phase, time_s in phases_s.items() if time_s > 0}
         step.compile_s = max(step.compile_s + sum(changes_s.values()), 0)
@@ -119,9 +117,11 @@ class CompileAhead:
         assert self._label is not None
         compiler = self._backends[self._label].compile
         assert compiler is not None
-        if self._process is None or module.code != self._code:
-            return compiler(module, examples)
         start_s, hits = time.perf_counter(), compilers.cache_hits()
+        if self._process is None or module.code != self._code:
+            compiled = compiler(module, examples)
+            self._other_hits += compilers.cache_hits() - hits
+            return compiled
         self._result, self._process = self._process.result(), None
         self._waited_s = time.perf_counter() - start_s
         if self._result is None:

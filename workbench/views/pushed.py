@@ -19,7 +19,8 @@ def first_documents(site: Site, page: str) -> dict[str, bytes]:
         documents[index] = site.document(index)
     pending = [address for title, address in outline["tabs"] if title in _TABS]
     while pending:
-        documents[address] = site.document(address := pending.pop())
+        address = pending.pop()
+        documents[address] = site.document(address)
         pending += _first_choices(json.loads(documents[address]))
     return documents
 
