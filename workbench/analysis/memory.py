@@ -87,4 +87,5 @@ def memory_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
             f"{whose} peak of {size(peak_bytes)}."
         ) + (f" This line allocates the most, {size(top['size_bytes'])}:" if top else "")
         fix = "Use wb.plan_checkpoints to find the fastest checkpointing that fits a memory limit."
-        yield Finding("activation-memory", "info", message, fix, top.get("file"), top.get("line"))
+        place, saved_bytes = (top.get("file"), top.get("line")), float(saved["size_bytes"].sum())
+        yield Finding("activation-memory", "info", message, fix, *place, cost_bytes=saved_bytes)

@@ -79,10 +79,20 @@ def describe_saving(rows: Sequence[Row], job: Row, totals: Sequence[Row], names:
         if job.get("backend") is None:
             return "Only parts of the job are compiled, so the saving for the real step is unknown."
         return f"The job itself runs under {job['backend']}, so add that backend to learn the saving."
-    if best["ratio_high"] >= own["ratio_low"] or best["ratio"] > 0.98 * own["ratio"]:
+    if not is_clearly_faster(best, own):
         return f"No backend would clearly shorten the real step, which runs under {own['backend']}."
-    replayed_us = own["parts_us" if own["basis"] == "parts" else "step_us"] / len(rows)
-    in_graphs_us = min(replayed_us, typical.phases_us["forward"] + typical.phases_us["backward"])
-    saved_us = in_graphs_us * (1 - best["ratio"] / own["ratio"])
+    saved_us = saving_us(typical, len(rows), own, best)
     share = saved_us / typical.wall_us
     return f"{best['backend']} would save about {units.duration(saved_us)} ({share:.0%}) of the real step."
+
+
+def is_clearly_faster(row: Row, other: Row) -> bool:
+    """Compares two rows of `totals` by their ratios to the baseline."""
+    return bool(row["ratio_high"] < other["ratio_low"] and row["ratio"] <= 0.98 * other["ratio"])
+
+
+def saving_us(typical: TypicalStep, step_count: int, own: Row, best: Row) -> float:
+    """What the typical step would save if its graphs ran under the backend `best` instead of `own`."""
+    replayed_us = own["parts_us" if own["basis"] == "parts" else "step_us"] / step_count
+    in_graphs_us = min(replayed_us, typical.phases_us["forward"] + typical.phases_us["backward"])
+    return float(in_graphs_us * (1 - best["ratio"] / own["ratio"]))

@@ -22,16 +22,25 @@ _NUMBERS = re.compile(r"\d[\d.,]*\s?(?:[kMGT]i?B|[nµum]?s\b|%|×)")
 
 def joint_headline(run: StoredRun) -> str:
     """Returns the slowest rank's headline. A backend that is wrong on any rank counts as wrong."""
+    rows = joint_totals(run)
+    observed = run.rank(slowest_rank(run)).observed
+    return headline(make_table("totals", rows), len(run.graphs), observed, run.meta)
+
+
+def slowest_rank(run: StoredRun) -> int | None:
     rows = records(run.totals)
-    if not rows:
-        return headline(run.totals, len(run.graphs), run.rank().observed, run.meta)
     baselines = [row for row in rows if row["backend"] == rows[0]["backend"]]
-    slowest = max(baselines, key=lambda row: row["step_us"] or row["parts_us"] or 0)["rank_id"]
-    chosen = []
+    slowest = max(baselines, key=lambda row: row["step_us"] or row["parts_us"] or 0, default=None)
+    return None if slowest is None else int(slowest["rank_id"])
+
+
+def joint_totals(run: StoredRun) -> list[dict[str, Any]]:
+    """Returns the slowest rank's totals, but another rank's row for a backend that isn't `ok` there."""
+    rows, slowest, chosen = records(run.totals), slowest_rank(run), []
     for own in (row for row in rows if row["rank_id"] == slowest):
         bad = [row for row in rows if row["backend"] == own["backend"] and row["status"] != "ok"]
         chosen.append(min(bad, key=lambda row: row["status"] == "skipped", default=own))
-    return headline(make_table("totals", chosen), len(run.graphs), run.rank(slowest).observed, run.meta)
+    return chosen
 
 
 def programs(nodes: pd.DataFrame, ranks: list[int]) -> dict[int, str]:
@@ -88,7 +97,8 @@ def _straggler(ranks: list[dict[str, Any]], subgraphs: pd.DataFrame) -> Iterator
             f"Its inputs differ: it has {shapes[0]} where another rank has {shapes[1]}. Divide the work "
             "evenly between the ranks."
         )
-    yield rank, Finding("straggler", "warning", f"Rank {rank} is the straggler: it {evidence}.", fix)
+    message = f"Rank {rank} is the straggler: it {evidence}."
+    yield rank, Finding("straggler", "warning", message, fix, cost_us=last["own_us"] - usual_us)
 
 
 def _differing(ranks: list[dict[str, Any]], nodes: pd.DataFrame) -> Iterator[RankFinding]:

@@ -40,8 +40,13 @@ class AnalyzedRun(StoredRun):
 
     def _read_table(self, name: str) -> pd.DataFrame:
         table = super()._read_table(name)
-        if not self._parts:
-            return table
-        from workbench.analysis.joined import across_ranks
+        if self._parts:
+            from workbench.analysis.joined import across_ranks
 
-        return across_ranks(self, name, table)
+            table = across_ranks(self, name, table)
+        if name == "findings" and len(table):
+            from workbench.analysis.finding_costs import ranked, with_costs
+
+            # The costs are joined by line, so they come from the tables as stored, whatever a subclass hides.
+            table = ranked(table if self._parts else with_costs(table, super()._read_table), self)
+        return table

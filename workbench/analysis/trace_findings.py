@@ -47,9 +47,18 @@ def derive(steps: pd.DataFrame) -> Iterator[Finding]:
     def share(name: str, of: str) -> str:
         return f"{mean[name] / mean[of]:.0%} of the time ({duration(mean[name])} in {_unit(steps)})"
 
+    def per_step_us(name: str) -> float | None:
+        return mean[name] if count_steps(steps) else None
+
     if mean["data_loading_us"] > _LARGE_SHARE * mean["duration_us"]:
         message = f"Data loading takes {share('data_loading_us', 'duration_us')}."
-        yield Finding("data-loading", "warning", message, "Raise the DataLoader's num_workers.")
+        yield Finding(
+            "data-loading",
+            "warning",
+            message,
+            "Raise the DataLoader's num_workers.",
+            cost_us=per_step_us("data_loading_us"),
+        )
     if mean["exposed_communication_us"] > _LARGE_SHARE * mean["window_us"]:
         message = (
             "Communication that doesn't overlap with compute takes "
@@ -60,13 +69,25 @@ def derive(steps: pd.DataFrame) -> Iterator[Finding]:
             "of all ranks."
         )
         alone = steps["rank_id"].nunique() == 1
-        yield Finding("exposed-communication", "warning", message, fix if alone else None)
+        yield Finding(
+            "exposed-communication",
+            "warning",
+            message,
+            fix if alone else None,
+            cost_us=per_step_us("exposed_communication_us"),
+        )
     if mean["idle_us"] > _MOSTLY_IDLE * mean["window_us"]:
         fix = (
             "The CPU doesn't launch work fast enough. Check data loading and synchronisation, or try CUDA "
             "graphs."
         )
-        yield Finding("gpu-idle", "warning", f"The GPU is idle for {share('idle_us', 'window_us')}.", fix)
+        yield Finding(
+            "gpu-idle",
+            "warning",
+            f"The GPU is idle for {share('idle_us', 'window_us')}.",
+            fix,
+            cost_us=per_step_us("idle_us"),
+        )
     if not count_steps(steps):
         message = "The trace has no step markers, so the time of a step is unknown."
         yield Finding(
@@ -99,7 +120,9 @@ def straggler(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
     among = f" Only {ranks} of {world_size} ranks were imported." if world_size and world_size > ranks else ""
     if abs(own_us - others_us) > _CLEAR_LAG * by_rank["duration_us"].mean():
         fix = "Diff its trace against another rank's, to see what it does while the others wait."
-        yield Finding("straggler", "warning", f"Rank {rank_id} is the straggler: it {evidence}.{among}", fix)
+        message = f"Rank {rank_id} is the straggler: it {evidence}.{among}"
+        lag_us = abs(own_us - others_us) if count_steps(steps) else None
+        yield Finding("straggler", "warning", message, fix, cost_us=lag_us)
     else:
         message = f"No rank is a clear straggler. The slowest, rank {rank_id}, {evidence}.{among}"
         yield Finding("straggler", "info", message)

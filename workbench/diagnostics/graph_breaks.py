@@ -22,6 +22,7 @@ _CAUSE = re.compile(r"^(?:Graph Break Reason: )?(?P<title>.+)\n\s+Explanation: (
 _FIRST_LINE = re.compile(r"Graph Break Reason: (?P<title>.*)")
 _USER_STACK = re.compile(r"(?:User code traceback|following user code):\n(.*?)\n\n", re.DOTALL)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+NOT_COMPILED = "The job doesn't compile this code, so this is what would happen if it did."
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ def findings(
         if costs_us := [each.cost_us for each in group if each.cost_us is not None]:
             message += f" Time outside graphs: {units.duration(sum(costs_us))} {period}."
         if all(each in hypothetical for each in group):
-            message += " The job doesn't compile this code, so this is what would happen if it did."
+            message += f" {NOT_COMPILED}"
         fix = cause.cure
         if row.library and not cause.is_expected:
             fix = (

@@ -127,10 +127,13 @@ def _recompile_finding(
     if followers := sum(len(chain) - 1 for chain in chains):
         verb = "led" if first.row.observed else "would lead"
         message += f" That {verb} to {units.counted(followers, 'more recompile')} after its graph breaks."
-    lost = units.seconds(sum(change.row.compile_s or 0 for chain in chains for change in chain))
-    message += f" Compile time lost: {lost}" + ("." if call.is_compiled else ", in Dynamo alone.")
+    lost_s = sum(change.row.compile_s or 0 for chain in chains for change in chain)
+    message += f" Compile time lost: {units.seconds(lost_s)}" + (
+        "." if call.is_compiled else ", in Dynamo alone."
+    )
     severity: Severity = "info" if len(firsts) == 1 else "warning"
-    return Finding("recompile", severity, message, _cure(firsts, call), first.row.file, first.row.line)
+    place, cost_s = (first.row.file, first.row.line), (lost_s or None) if first.row.observed else None
+    return Finding("recompile", severity, message, _cure(firsts, call), *place, cost_once_s=cost_s)
 
 
 def limit_finding(

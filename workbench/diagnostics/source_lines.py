@@ -95,6 +95,11 @@ def is_machinery(file: str) -> bool:
     return is_standard or is_ours or is_torch_file(file)
 
 
+def is_workbench_driver(file: str) -> bool:
+    """Whether the file is of the workbench's own code that runs a step, and not of its patches to torch."""
+    return _is_inside(file, str(_PACKAGE)) and is_machinery(file) and not is_torch_file(file)
+
+
 def innermost(stack: Sequence[SourceLine]) -> SourceLine | None:
     """The last line that is the user's or a library's."""
     return next((frame for frame in reversed(stack) if not is_machinery(frame.file)), None)

@@ -45,6 +45,8 @@ class CapturedGraph:
     uses: list[GraphUse]
     own_backend: Compiler | None = None
     """The backend of the user's own ``torch.compile``, if the graph comes from one."""
+    callers: tuple[SourceLine, ...] = ()
+    """The lines of the step that led to the graph's function at its first call, outermost first."""
 
 
 @dataclass(frozen=True)

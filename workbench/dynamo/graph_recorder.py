@@ -18,6 +18,7 @@ from workbench.compat.fx import graph_meta
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.dispatch import has_strided_data, unobserved
 from workbench.diagnostics import source_lines
+from workbench.diagnostics.frame_callers import callers_in_step
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.source_lines import SourceLine
 from workbench.dynamo import compile_report, gradients
@@ -53,7 +54,7 @@ class GraphRecorder:
         self.graphs: list[CapturedGraph] = []
         self.observer = CompileObserver(output_capture)
         self.calls = self.calls_at_once = 1
-        self._callers: Sequence[SourceLine] = ()
+        self.job_callers: Sequence[SourceLine] = ()
         self._dynamo_is_off = tracing.why_dynamo_is_off()
         self._route = routing.Route(self._compile, self.observer)
 
@@ -74,7 +75,7 @@ class GraphRecorder:
         self, calls: int, callers: Sequence[SourceLine] = (), at_once: int = 1
     ) -> Iterator[None]:
         """Encloses a run that counts as `calls` calls, of which `at_once` came before one backward pass."""
-        self.calls, self._callers, self.calls_at_once = calls, callers, max(at_once, 1)
+        self.calls, self.job_callers, self.calls_at_once = calls, callers, max(at_once, 1)
         with self.observer.counting(calls, callers):
             yield
 
@@ -84,7 +85,7 @@ class GraphRecorder:
         with self.observer.excluding_own_work(trace, module):
             # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
-            source = _source_of(copy, trace.code, self._callers)
+            source = _source_of(copy, trace.code, self.job_callers)
         run = ddp.compile_by_bucket(self._compiler, module, examples, copy)
         return _RecordedGraph(self, trace, copy, source, run, users if trace.is_users else None)
 
@@ -130,6 +131,7 @@ class _RecordedGraph:
         self._trace = trace
         self._module = module
         self._source = source
+        self._job_callers = recorder.job_callers
         self._run, self._own_backend = run, own_backend
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._varying = [i for i, node in enumerate(self._placeholders) if graph_meta.is_symbolic(node)]
@@ -167,8 +169,9 @@ class _RecordedGraph:
             (node.name, float(value)) for node, value in named if graph_meta.is_wrapped_float(node)
         )
         if self._graph is None:
+            callers = callers_in_step(self._trace, self._job_callers)
             self._graph = CapturedGraph(
-                f"g{len(recorder.graphs)}", self._module, self._source, [], self._own_backend
+                f"g{len(recorder.graphs)}", self._module, self._source, [], self._own_backend, callers
             )
             recorder.graphs.append(self._graph)
             recorder.observer.graph_ids[self._trace] = self._graph.id

@@ -142,6 +142,7 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "fwd_moved_bytes bwd_moved_bytes fwd_masked_flops bwd_masked_flops"),
         "uncounted": _TEXT,
     },
+    "callers": {**_columns(_TEXT, "graph node"), "depth": _COUNT, **_SOURCE},
     "optimizers": {
         "optimizer": _TEXT,
         **_columns(_COUNT, "parameters elements"),
@@ -160,7 +161,11 @@ _TABLES: dict[str, dict[str, str]] = {
         "compile_s": _NUMBER,
     },
     "sources": {**_SOURCE, "text": _TEXT},
-    "findings": {**_columns(_TEXT, "code severity message fix"), **_SOURCE},
+    "findings": {
+        **_columns(_TEXT, "code severity message fix"),
+        **_SOURCE,
+        **_columns(_NUMBER, "cost_us cost_once_s cost_bytes"),
+    },
 }
 TABLES = {name: {**columns, "rank_id": _COUNT} for name, columns in _TABLES.items()}
 
@@ -175,6 +180,12 @@ class Finding:
     fix: str | None = None
     file: str | None = None
     line: int | None = None
+    cost_us: float | None = None
+    """The time that it takes in each step."""
+    cost_once_s: float | None = None
+    """The time that it took apart from the usual steps, as a recompile does."""
+    cost_bytes: float | None = None
+    """The memory that it holds. For `memory-growth`, this is what each step adds."""
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:

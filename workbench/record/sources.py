@@ -18,6 +18,7 @@ from workbench.record.schema import make_table
 _QUOTED = re.compile(r"^ *# File: (.*?):(\d+) in .*?, code: (.*)$", re.MULTILINE)
 _IN_A_FUNCTION, _OUTSIDE = 60, 2
 """The most lines to keep on each side of a line. The rest of the user's script stays out of reports."""
+_INSTALLED = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 
 
 def quoted_lines(graph: str) -> dict[tuple[str, int], str]:
@@ -41,10 +42,12 @@ def _rows(file: str, named: Iterable[int]) -> Iterator[dict[str, object]]:
     lines = linecache.getlines(file)  # linecache also has the cells of a notebook.
     functions = _functions("".join(lines))
     kept: set[int] = set()
+    # A library's function is kept whole. Its docstring alone can be longer than the limit.
+    reach = len(lines) if _INSTALLED.search(file) else _IN_A_FUNCTION
     for line in named:
         around = [(first, last) for first, last in functions if first <= line <= last]
         first, last = max(around, default=(line - _OUTSIDE, line + _OUTSIDE))
-        kept.update(range(max(first, line - _IN_A_FUNCTION, 1), min(last, line + _IN_A_FUNCTION) + 1))
+        kept.update(range(max(first, line - reach, 1), min(last, line + reach) + 1))
     for line in sorted(line for line in kept if line <= len(lines)):
         yield {"file": file, "line": line, "text": units.printable(lines[line - 1].rstrip("\r\n"))}
 

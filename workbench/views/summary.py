@@ -15,6 +15,7 @@ from workbench.analysis.diff import DiffTables
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_profiled
 from workbench.views import figures, sheets, static_svg
+from workbench.views.sentences import sentences, stored_headline
 from workbench.views.sheets.columns import Row, Sheet
 from workbench.views.subjects import Subject
 
@@ -94,7 +95,8 @@ class Summary:
     """The parts that `templates/summary.html` shows, from top to bottom."""
 
     about: str
-    headline: str
+    headline: str = ""
+    sentences: Sequence[Row] = ()
     context: Sequence[str] = ()
     tables: Sequence[Sheet] = ()
     findings: Sequence[Row] = ()
@@ -123,8 +125,8 @@ def summary_html(subject: Subject) -> str:
 def _of_run(run: AnalyzedRun) -> Summary:
     return Summary(
         f"{run.name} · {about(run)}",
-        headline(run),
-        context=sheets.run.context(run),
+        sentences=sentences(run),
+        context=[*stored_headline(run), *sheets.run.context(run)],
         tables=tables(run),
         findings=sheets.run.findings_of(run),
         chart=main_figure(run),

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rich.console import Console
+from rich.table import Table
 
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_profiled
 from workbench.record.schema import OBSERVED
 from workbench.views import sheets
 from workbench.views.console import STYLES, plain, table
+from workbench.views.sentences import sentences, stored_headline
 from workbench.views.sheets.columns import Row, Sheet, words
 
 if TYPE_CHECKING:
@@ -24,13 +26,13 @@ _TOO_WIDE = ("Why", "Nodes", "Stack")
 
 def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None:
     out.print(plain(f"{run.name} · {run.id} · {run.meta['status']}", "dim"))
-    out.print(plain(run.meta.get("headline", ""), "bold"))
+    _print_sentences(out, sentences(run))
     if len(run.rank().observed):
         _print_sheets(out, [sheets.real_steps.steps(run, _MOST_STEPS, with_bars=True)])
         out.print(plain(sheets.real_steps.legend(run, _MOST_STEPS), "dim"))
         if (run.rank().memory["backend"] == OBSERVED).any():
             _print_sheets(out, [sheets.memory.owners(run, _MOST_OWNERS, "At the real peak")])
-    for line in sheets.run.context(run):
+    for line in (*stored_headline(run), *sheets.run.context(run)):
         out.print(plain(line, "dim"))
 
     shown = (sheets.run.timings, sheets.run.contrasts, sheets.compiles.phases) if subgraphs else ()
@@ -59,6 +61,15 @@ def print_diff(out: Console, diff: DiffTables) -> None:
     _print_sheets(out, [sheets.diff.summary(diff), changes, owners, sheets.diff.environment(diff)])
 
 
+def _print_sentences(out: Console, rows: Sequence[Row]) -> None:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for row in rows:
+        grid.add_row(plain(row["topic"], "bold"), plain(f"{row['text']} {row['place']}".strip()))
+    out.print(grid)
+
+
 def _print_sheets(out: Console, shown: Sequence[Sheet]) -> None:
     for sheet in shown:
         if sheet.rows:
@@ -70,6 +81,7 @@ def _print_sheets(out: Console, shown: Sequence[Sheet]) -> None:
 def _print_findings(out: Console, findings: Sequence[Row]) -> None:
     for finding in findings:
         label = plain(f"{finding['severity']}: ", STYLES[finding["severity"]])
+        label += plain(f"[{finding['cost']}] " if finding["cost"] else "", "bold")
         out.print(label + plain(f"{finding['message']} {finding['place']}".strip()))
         if finding["fix"]:
             out.print(plain(f"  {finding['fix']}", "dim"))

@@ -120,7 +120,7 @@ def _data_loading(job: Observation) -> Iterator[Finding]:
             else "The DataLoader has no workers, so every batch is waited for. Set num_workers to 2 or more"
         )
         fix = f"{workers}, or make the items of {source.dataset} cheaper to get."
-        yield Finding("data-loading", "warning", message, fix, *_place(source.line))
+        yield Finding("data-loading", "warning", message, fix, *_place(source.line), cost_us=data_us)
 
 
 def growth_bytes(rows: Sequence[Row]) -> float:
@@ -161,7 +161,14 @@ def _memory_growth(job: Observation) -> Iterator[Finding]:
             fix = "Keep only what you need, such as a number from item(), or limit the size of the container."
         elif job.boundary is Boundary.CALL and "cache" in source.file:
             fix, severity = "This is normal for a key-value cache, which grows with every token.", "info"
-    yield Finding("memory-growth", "info" if severity == "info" else "warning", message, fix, *place)
+    yield Finding(
+        "memory-growth",
+        "info" if severity == "info" else "warning",
+        message,
+        fix,
+        *place,
+        cost_bytes=rise_bytes,
+    )
 
 
 def _slow_steps(job: Observation) -> Iterator[Finding]:
@@ -220,7 +227,10 @@ def _slow_steps_finding(
         "data_us": job.data_source and job.data_source.line,
     }.get(cause)
     severity: Severity = "warning" if any(row["step"] for _, row in slow) else "info"
-    return Finding("slow-steps", severity, message, fix, *_place(line or _model_line(job)))
+    cost_s = sum(delay_us for delay_us, _ in slow) / 1e6
+    return Finding(
+        "slow-steps", severity, message, fix, *_place(line or _model_line(job)), cost_once_s=cost_s
+    )
 
 
 def _unsampled_calls(job: Observation) -> Iterator[Finding]:

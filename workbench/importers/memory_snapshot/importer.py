@@ -152,7 +152,11 @@ def _findings(device: Device) -> Iterator[Finding]:
         )
         is_bad = unreleasable > _FRAGMENTED * device.reserved_bytes
         yield Finding(
-            "fragmentation", "warning" if is_bad else "info", message, _EXPANDABLE if is_bad else None
+            "fragmentation",
+            "warning" if is_bad else "info",
+            message,
+            _EXPANDABLE if is_bad else None,
+            cost_bytes=unreleasable,
         )
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 from workbench.compat.fx import graph_meta
 from workbench.dynamo.captured import Capture
 from workbench.record.schema import make_table
+from workbench.session.tables.callers import callers_table
 from workbench.split.fx_subgraph import operations
 from workbench.split.partition import Partition
 from workbench.split.strategies import target_name
@@ -41,6 +42,7 @@ def capture_tables(capture: Capture) -> dict[str, pd.DataFrame]:
     )
     return {
         "graphs": make_table("graphs", graphs),
+        "callers": callers_table(capture.graphs),
         "breaks": make_table("breaks", map(dataclasses.asdict, capture.breaks)),
         "recompiles": make_table("recompiles", map(dataclasses.asdict, capture.recompiles)),
         "compiles": make_table("compiles", compiles),

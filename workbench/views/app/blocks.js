@@ -1,6 +1,8 @@
 // Draws the blocks of views/pages/blocks.py.
+import { annotatedSourceBlock } from "./annotated_source.js";
 import { chartBlock } from "./chart.js";
 import { codeBlock } from "./code.js";
+import { conclusionsBlock } from "./conclusions.js";
 import { h, load, menu, quiet } from "./dom.js";
 import { patchBlock } from "./listing.js";
 import { memoryTimelineBlock } from "./memory_timeline.js";
@@ -14,6 +16,8 @@ const DRAWERS = {
   note: ({ text }) => quiet(text),
   table: (block, context) => tableBlock(block, context),
   chart: (block, context) => chartBlock(block, context),
+  conclusions: (block, context) => conclusionsBlock(block, context),
+  source: (block, context) => loadAsync(context, () => annotatedSourceBlock(block, context)),
   cards: cardsBlock,
   links: linksBlock,
   findings: findingsBlock,
@@ -75,12 +79,13 @@ function linksBlock({ links }, { open }) {
 }
 
 function findingsBlock({ rows, clickTargets }, { selection, scope }) {
-  return rows.map(({ severity, message, fix, place }, n) => {
+  return rows.map(({ severity, message, fix, place, cost }, n) => {
     const onclick = () => selection.set({ ...scope, ...clickTargets[n] }, element);
     const link = place && h("button.wb-link", { type: "button", onclick }, place);
     const words = h(
       "p",
       {},
+      cost && h("span.wb-tag.wb-finding-cost", {}, cost),
       severity !== "info" && h("b", {}, `${severity === "error" ? "Error" : "Warning"}: `),
       message,
       " ",

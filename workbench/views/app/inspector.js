@@ -35,6 +35,7 @@ function contents(selected, { selection, scope, tabs, goTo }) {
       (subgraphInfo?.costs.length > 0 || selected.op) &&
       tabs.includes("Trace") &&
       button("Show in the trace", () => goTo("Trace")),
+    isOwn && file && tabs.includes("Source") && button("Show the source", () => goTo("Source")),
     button("✕", () => selection.set(null), { "aria-label": "Clear the selection" }),
   ];
   const costs = (subgraphInfo || selected.isWhole) && costliest(selected, selection);

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 
 from workbench import units
+from workbench.analysis.conclusions.agreement import CHECKS_HEADING
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_profiled
 from workbench.record.schema import records
@@ -12,6 +13,7 @@ from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.pages.site import Site
+from workbench.views.sheets.checks import checks
 from workbench.views.sheets.columns import Row, Sheet, words
 
 _MEASURES = {
@@ -64,6 +66,9 @@ def backends_view(site: Site, run: AnalyzedRun) -> View:
             sheets.run.timings(run, in_full=True),
             "×4 marks four identical subgraphs, which were measured once.",
             folded=True,
+        ),
+        *blocks.section(
+            CHECKS_HEADING, checks(run), "Of identical subgraphs, the worst is shown.", folded=True
         ),
         *blocks.section("Splitting, checkpointing and the best mix of backends", sheets.run.contrasts(run)),
         *blocks.section("Compile time by phase", sheets.compiles.phases(run)),

@@ -70,7 +70,7 @@ def folds(sheets: Mapping[str, Sheet]) -> View:
 
 def findings(rows: Sequence[Row], shown: int) -> View:
     def block(part: Sequence[Row]) -> Block:
-        texts = [{key: row[key] for key in ("severity", "message", "fix", "place")} for row in part]
+        texts = [{key: row[key] for key in ("severity", "message", "fix", "place", "cost")} for row in part]
         return {
             "type": "findings",
             "rows": texts,

@@ -20,7 +20,9 @@ from workbench.views.pages.diff import picker_view
 from workbench.views.pages.graphs import graphs_view
 from workbench.views.pages.memory import memory_view
 from workbench.views.pages.site import Exportable, Site
+from workbench.views.pages.source import source_view
 from workbench.views.pages.trace import trace_view
+from workbench.views.sentences import sentences, stored_headline
 
 _MOST_RANKS_IN_A_REPORT, _MOST_STEPS = 4, 500
 _TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, estimated from subgraphs"}
@@ -36,6 +38,7 @@ def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
             "Summary": site.link(lambda: _summary_view(whole, run)),
             "Backends": site.link(lambda: backends_view(site, run)),
             "Graphs": site.link(lambda: graphs_view(site, run)),
+            "Source": site.link(lambda: source_view(run)),
             "Trace": site.link(lambda: trace_view(site, whole, run)),
             "Trace diff": site.link(lambda: picker_view(site, whole, run)),
             "Memory": site.link(lambda: memory_view(site, run, plan)),
@@ -66,14 +69,15 @@ def _summary_view(whole: AnalyzedRun, run: AnalyzedRun) -> View:
     no_findings = blocks.note("No findings: no graph break, recompile, failure or mismatch.")
     title, figure = summary.main_figure(run)
     return [
-        {"type": "headline", "text": summary.headline(whole)},
-        *[{"type": "cards", "cards": cards} for cards in [_cards(run)] if cards],
+        {"type": "conclusions", "rows": sentences(whole, run)},
+        *[{"type": "cards", "cards": cards} for cards in [_cards(whole, run)] if cards],
         *_real_steps(run),
+        *([blocks.heading("Findings")] if found else []),
         *blocks.findings(found, 3),
         *([no_findings] if is_profiled(run) and not found else []),
         *([blocks.heading(title, _hint(run)), blocks.chart(figure, title)] if figure.data else []),
         *(blocks.table(sheet) for sheet in summary.tables(whole) if sheet.rows),
-        *map(blocks.note, sheets.run.context(run)),
+        *map(blocks.note, [*stored_headline(whole), *sheets.run.context(run)]),
     ]
 
 
@@ -95,12 +99,13 @@ def _hint(run: AnalyzedRun) -> str:
     return "Click a bar to find it in the trace." if run.meta.get("imported") == "trace" else ""
 
 
-def _cards(run: AnalyzedRun) -> list[dict[str, str]]:
+def _cards(whole: AnalyzedRun, run: AnalyzedRun) -> list[dict[str, str]]:
     if not is_profiled(run):
         return []
     counts = f"{units.counted(len(run.breaks), 'break')}, {units.counted(len(run.recompiles), 'recompile')}"
     cards = [("Graphs", f"{len(run.graphs):,}", counts, "Graphs")]
-    if rows := [row for row in records(run.totals) if row["status"] == "ok"]:
+    wrong = set(whole.timings.loc[whole.timings["status"] == "mismatch", "backend"])
+    if rows := [row for row in records(run.totals) if row["status"] == "ok" and row["backend"] not in wrong]:
         cards = [*_measured_cards(rows, is_replay="job" in run.meta), *cards]
     if typical := observed.typical_step(steps := records(run.observed)):
         peak = observed.peak_bytes(steps)

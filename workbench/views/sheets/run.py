@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from workbench import units
+from workbench.analysis.finding_costs import describe_cost
 from workbench.analysis.payback import Payback, payback
 from workbench.analysis.ranks import folded
 from workbench.analysis.run import AnalyzedRun
@@ -208,8 +209,8 @@ def subgraphs(run: AnalyzedRun) -> Sheet:
 
 def findings_of(run: AnalyzedRun) -> list[dict[str, Any]]:
     rows = folded(run.findings, run.meta["ranks"]) if is_distributed(run) else records(run.findings)
-    return [{**row, "place": place(row)} for row in rows]
+    return [{**row, "place": place(row), "cost": describe_cost(row)} for row in rows]
 
 
 def findings(table: pd.DataFrame) -> list[dict[str, Any]]:
-    return [{**row, "place": place(row)} for row in records(table)]
+    return [{**row, "place": place(row), "cost": describe_cost(row)} for row in records(table)]
