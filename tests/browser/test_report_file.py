@@ -16,7 +16,7 @@ from workbench.views import assets
 
 pytestmark = pytest.mark.xdist_group("report in a browser")
 expect.set_options(timeout=30_000)
-TABS = ["Summary", "Backends", "Graphs", "Trace", "Trace diff", "Memory"]
+TABS = ["Summary", "Backends", "Graphs", "Source", "Trace", "Trace diff", "Memory"]
 BLOCKS_LINE = "return x + self.norm(self.linear(x)).relu()"
 
 
@@ -60,7 +60,7 @@ def marked(view):
 
 def test_a_click_on_a_bar_shows_its_source_line_and_selects_the_subgraph_in_every_view(opened, report, run):
     app = opened(report)
-    expect(app.locator(".wb-headline-text")).to_have_text(run.meta["headline"])
+    expect(app.get_by_text(run.meta["headline"])).to_be_visible()
     row = next(n for n, text in enumerate(app.locator(".ytick").all_text_contents()) if "blocks.0 ×3" in text)
     click_on(bars(app).nth(row))
     expect(app.locator(".wb-inspector .wb-line.wb-selected")).to_have_text(
@@ -132,7 +132,7 @@ def test_the_timeline_zooms_searches_and_selects_by_mouse_and_by_keys(opened, tm
         imported(tmp_path, [*events, kernel(MARKUP_NAME, 400, 200)]).to_html(tmp_path / "trace.html")
     )
     app.get_by_role("tab", name="Summary").focus()
-    for _ in range(3):
+    for _ in range(TABS.index("Trace")):
         app.page.keyboard.press("ArrowRight")
     settle(app.page)
     stage, canvas, chip = app.locator(".wb-stage"), app.locator(".wb-track canvas"), app.locator(".wb-chip")

@@ -54,7 +54,7 @@ class GraphRecorder:
         self.graphs: list[CapturedGraph] = []
         self.observer = CompileObserver(output_capture)
         self.calls = self.calls_at_once = 1
-        self.job_callers: Sequence[SourceLine] = ()
+        self._callers: Sequence[SourceLine] = ()
         self._dynamo_is_off = tracing.why_dynamo_is_off()
         self._route = routing.Route(self._compile, self.observer)
 
@@ -75,7 +75,7 @@ class GraphRecorder:
         self, calls: int, callers: Sequence[SourceLine] = (), at_once: int = 1
     ) -> Iterator[None]:
         """Encloses a run that counts as `calls` calls, of which `at_once` came before one backward pass."""
-        self.calls, self.job_callers, self.calls_at_once = calls, callers, max(at_once, 1)
+        self.calls, self._callers, self.calls_at_once = calls, callers, max(at_once, 1)
         with self.observer.counting(calls, callers):
             yield
 
@@ -85,9 +85,14 @@ class GraphRecorder:
         with self.observer.excluding_own_work(trace, module):
             # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
-            source = _source_of(copy, trace.code, self.job_callers)
+            source = _source_of(copy, trace.code, self._callers)
         run = ddp.compile_by_bucket(self._compiler, module, examples, copy)
         return _RecordedGraph(self, trace, copy, source, run, users if trace.is_users else None)
+
+    @property
+    def job_callers(self) -> Sequence[SourceLine]:
+        """The lines that led to the real call for which the current run stands."""
+        return self._callers
 
     def result(self, when_nothing_ran: str, job: Compiles | None = None) -> Capture:
         """`job` has the real compiles, if the runs were replays of a job's samples."""

@@ -160,7 +160,7 @@ _TABLES: dict[str, dict[str, str]] = {
         "phase": _TEXT,
         "compile_s": _NUMBER,
     },
-    "sources": {**_SOURCE, "text": _TEXT},
+    "sources": {**_SOURCE, **_columns(_TEXT, "text function")},
     "findings": {
         **_columns(_TEXT, "code severity message fix"),
         **_SOURCE,

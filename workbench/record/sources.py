@@ -48,20 +48,29 @@ def _rows(file: str, named: Iterable[int]) -> Iterator[dict[str, object]]:
         around = [(first, last) for first, last in functions if first <= line <= last]
         first, last = max(around, default=(line - _OUTSIDE, line + _OUTSIDE))
         kept.update(range(max(first, line - reach, 1), min(last, line + reach) + 1))
+    names = {
+        line: name for (first, last), name in sorted(functions.items()) for line in range(first, last + 1)
+    }
     for line in sorted(line for line in kept if line <= len(lines)):
-        yield {"file": file, "line": line, "text": units.printable(lines[line - 1].rstrip("\r\n"))}
+        text = units.printable(lines[line - 1].rstrip("\r\n"))
+        yield {"file": file, "line": line, "text": text, "function": names.get(line)}
 
 
 @functools.lru_cache(maxsize=32)
-def _functions(text: str) -> list[tuple[int, int]]:
+def _functions(text: str) -> dict[tuple[int, int], str]:
+    """Returns the qualified name of each function, by its first and last line."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python has already warned about invalid escapes in this file.
             tree = ast.parse(text)
     except (SyntaxError, ValueError, RecursionError):
-        return []
-    return [
-        (node.lineno, node.end_lineno or node.lineno)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-    ]
+        return {}
+    found, pending = {}, list[tuple[ast.AST, str]]([(tree, "")])
+    while pending:
+        node, name = pending.pop()
+        if isinstance(node, ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef):
+            name = f"{name}.{node.name}" if name else node.name
+            if not isinstance(node, ast.ClassDef):
+                found[node.lineno, node.end_lineno or node.lineno] = name
+        pending += [(child, name) for child in ast.iter_child_nodes(node) if not isinstance(child, ast.expr)]
+    return found

@@ -7,7 +7,6 @@ from typing import Any
 from workbench.analysis.conclusions import Evidence, conclusions
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.run import is_profiled
-from workbench.views.privacy import RedactedRun
 from workbench.views.sheets.columns import place
 
 
@@ -15,11 +14,7 @@ def sentences(whole: AnalyzedRun, rank: AnalyzedRun | None = None) -> list[dict[
     """`place` is the line that a sentence speaks of, for the outputs that have no links."""
     rows = []
     for found in conclusions(whole, rank):
-        links = [
-            _link(each)
-            for each in found.evidence
-            if not (each.tab == "Source" and isinstance(whole, RedactedRun))
-        ]
+        links = [_link(each) for each in found.evidence]
         lines = (link["label"] for link in links if link["tab"] == "Source")
         rows.append({"topic": found.topic, "text": found.text, "place": next(lines, ""), "evidence": links})
     return rows

@@ -56,8 +56,13 @@ def _of_job(facts: Facts, typical: observed.TypicalStep) -> Conclusion:
 def _timed_backend(facts: Facts) -> str | None:
     """The baseline, unless it has no time at all."""
     rows = [*records(facts.rank.totals), *facts.timings]
-    timed = {row["backend"] for row in rows if row["status"] == "ok"}
+    timed = {row["backend"] for row in rows if row["status"] == "ok" or _has_early_time(row)}
     return next((backend for backend in facts.rank.meta["backends"] if backend in timed), None)
+
+
+def _has_early_time(row: Row) -> bool:
+    """The baseline's whole step may be timed before there is anything to compare it with."""
+    return bool(row["status"] == "skipped" and row.get("step_us"))
 
 
 def _of_step(facts: Facts) -> Conclusion:

@@ -4,7 +4,7 @@ import { coloured } from "./listing.js";
 import { locationOf, snippetOf } from "./selection.js";
 import { swatch } from "./table.js";
 
-export async function annotatedSourceBlock({ columns, files, hasCalls }, context) {
+export async function annotatedSourceBlock({ columns, files, hasCalls, withoutLine }, context) {
   const { host, scope, selection, colours } = context;
   const runIndex = await host.document(scope.index);
   const drawnRows = new Map();
@@ -25,14 +25,14 @@ export async function annotatedSourceBlock({ columns, files, hasCalls }, context
   }
 
   function lineRow(file, { number, text, spans, gap }) {
-    if (gap) return h("div.wb-source-gap", {}, "⋯");
+    const name = file.functions[number];
     const annotation = file.lines[number];
     const cells = h("span.wb-figures", {}, figures(annotation));
     cells.classList.toggle("wb-blank", !annotation?.cells.some(([each]) => each));
     const marks = annotation?.marks.map(({ label, details: texts }) =>
       h("span.wb-mark", { title: texts.join("\n") }, label),
     );
-    const code = text === undefined ? h("span.wb-quiet", {}, runIndex.noSource) : coloured(text, spans);
+    const code = text === undefined ? h("span.wb-quiet", { title: runIndex.noSource }, "(no source)") : coloured(text, spans);
     const row = h(
       `div.wb-source-line${annotation ? ".wb-selectable" : ""}`,
       { onclick: () => annotation && getSelection().isCollapsed && choose(file.file, number) },
@@ -41,7 +41,7 @@ export async function annotatedSourceBlock({ columns, files, hasCalls }, context
       h("span.wb-text", {}, code, marks),
     );
     drawnRows.set(`${number} ${file.file}`, Object.assign(row, { cells, annotation, file: file.file, number }));
-    return row;
+    return [(name || gap) && h("div.wb-source-gap", {}, name ?? "⋯"), row];
   }
 
   function section(file) {
@@ -51,7 +51,7 @@ export async function annotatedSourceBlock({ columns, files, hasCalls }, context
     };
     const marks = Object.values(file.lines).flatMap((line) => line.marks);
     const about = [file.about, ...new Set(marks.map(({ label }) => label.split(" ×")[0]))].filter(Boolean);
-    const title = h("summary", { title: file.file }, h("b", {}, file.title), " ", h("span.wb-quiet", {}, about.join(" · ")));
+    const title = h("summary", { title: file.file }, h("b", {}, titleOfFile(runIndex, file.file)), " ", h("span.wb-quiet", {}, about.join(" · ")));
     const fold = h("details", { ontoggle: draw }, title);
     fold.show = () => {
       fold.open = true;
@@ -85,7 +85,7 @@ export async function annotatedSourceBlock({ columns, files, hasCalls }, context
     );
   }
 
-  function describeLine({ marks, findings, calls }, selected) {
+  function describeLine({ marks, findings, calls, modules }, selected) {
     const { subgraphInfo } = selected;
     const isExplained = (mark) => findings.length > 0 && mark.label !== "break inside";
     const links = [
@@ -95,6 +95,7 @@ export async function annotatedSourceBlock({ columns, files, hasCalls }, context
     return [
       findings.map(({ severity, message, fix }) => h(`div.wb-finding.wb-${severity}`, {}, h("p", {}, message), quiet(fix))),
       marks.filter((mark) => !isExplained(mark)).map((mark) => mark.details.map((text) => h("p", {}, text))),
+      quiet(modules),
       calls.length > 0 && [quiet(`The costliest lines that it calls (${calls[0].under})`), calls.map(calledLine)],
       links.length > 0 && h("div.wb-controls", {}, links),
     ];
@@ -108,6 +109,13 @@ export async function annotatedSourceBlock({ columns, files, hasCalls }, context
     "div.wb-annotated",
     { tabindex: 0, role: "group", "aria-label": "Annotated source", onkeydown },
     columns.length > 0 && h("div.wb-source-head", {}, h("span.wb-figures", {}, heads)),
+    withoutLine.some(([text]) => text) &&
+      h(
+        "div.wb-source-line.wb-without-line",
+        {},
+        h("span.wb-figures", {}, figures({ cells: withoutLine })),
+        h("span.wb-text.wb-quiet", {}, " On no line, such as a backend's own work, or the weights"),
+      ),
     sections,
   );
   const counting = menu("Count", ["with the functions that a line calls", "only a line's own operations"], 0, (n) => {
@@ -138,14 +146,16 @@ export async function annotatedSourceBlock({ columns, files, hasCalls }, context
   return element;
 }
 
+const titleOfFile = (runIndex, file) =>
+  runIndex.sources.find((snippet) => snippet.file === file)?.title ?? file.split(/[\\/]/).slice(-2).join("/");
+
 /** The stored functions that have an annotated line, and the annotated lines whose text isn't stored. */
 function linesOfFile(runIndex, { file, lines }) {
   const numbers = Object.keys(lines).map(Number);
   const parts = new Set(
     numbers.map((number) => snippetOf(runIndex, file, number) ?? { first: number, lines: [undefined], spans: [] }),
   );
-  return [...parts].flatMap(({ first, lines: texts, spans }, position) => [
-    ...(position ? [{ gap: true }] : []),
-    ...texts.map((text, n) => ({ number: first + n, text, spans: spans[n] })),
-  ]);
+  return [...parts].flatMap(({ first, lines: texts, spans }, position) =>
+    texts.map((text, n) => ({ number: first + n, text, spans: spans[n], gap: position > 0 && n === 0 })),
+  );
 }

@@ -83,7 +83,7 @@ function adapted(figure, { width, textColour, highlighted, more }, isDark) {
     if (highlighted)
       Object.assign(trace, { selectedpoints: highlighted[n], unselected: { marker: { opacity: 0.4 } } });
   });
-  if (width < NARROW_PX && data[0].type === "bar") titlesAboveBars(data, layout);
+  if (width < NARROW_PX && data[0].orientation === "h") titlesAboveBars(data, layout);
   else if (width < NARROW_PX) layout.height += 20 * data.length; // The legend needs room.
   return { data, layout };
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from workbench.views import sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
 from workbench.views.privacy import HIDDEN, RedactedRun
-from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, amount, place, short_path, words
+from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, amount, place, words
 
 _COSTLIEST_LINES, _MOST_CALLED, _MOST_NAMES = 5, 6, 4
 _HOW_TIME_IS_COUNTED = (
@@ -40,6 +41,10 @@ class _Measure:
     show: Callable[[float], str]
     kind: str = "time"
 
+    @functools.cached_property
+    def _overall(self) -> float:
+        return self.costs.overall
+
     def cell(self, line: Line, *, with_calls: bool) -> tuple[str, float]:
         """Returns the text, and the share of the whole column, which is drawn as a bar."""
         costs = self.costs
@@ -47,17 +52,21 @@ class _Measure:
         if not value:
             return units.MISSING if line in costs.incomplete else "", 0
         sign = "≥" if line in costs.incomplete else "≈" if line in costs.divided else ""
-        return sign + self.show(value), round(value / costs.overall, 4)
+        return sign + self.show(value), round(value / self._overall, 4)
+
+    def cell_without_line(self) -> tuple[str, float]:
+        value = sum(self.costs.without_line.values())
+        return (self.show(value), round(value / self._overall, 4)) if value else ("", 0)
 
 
 def source_view(run: AnalyzedRun) -> View:
-    if isinstance(run, RedactedRun):
-        return [blocks.note(f"{HIDDEN} So it can't show the costs of each line.")]
     measures, marks = _measures(run), _marks(run)
     stacks = line_costs.node_stacks(run)
     lines = {line for stack in stacks.values() for line in stack}.union(
         marks, *(m.costs.total for m in measures)
     )
+    if not lines and isinstance(run, RedactedRun):
+        return [blocks.note(f"{HIDDEN} It names no line of source.")]
     if not lines:
         return [
             blocks.note(
@@ -67,6 +76,7 @@ def source_view(run: AnalyzedRun) -> View:
     block = {
         "type": "source",
         "columns": [{"title": m.title, "about": m.about, "kind": m.kind} for m in measures],
+        "withoutLine": [measure.cell_without_line() for measure in measures],
         "files": _files(run, lines, measures, marks, stacks),
         "hasCalls": any(m.costs.calls for m in measures),
     }
@@ -120,6 +130,8 @@ def _about(run: AnalyzedRun, measures: list[_Measure]) -> str:
             if is_to_come
             else "Times by line need trace=True and a backend."
         )
+    if any(measure.costs.divided for measure in measures):
+        parts.append("≈ marks a line's share of a fused kernel.")
     if "memory" in kinds:
         parts.append(f"Memory is that of {kinds['memory'].about.partition(' peak of ')[2]}.")
     if measures and not any(measure.costs.calls for measure in measures):
@@ -175,7 +187,7 @@ def _files(
     findings: dict[Line, list[Row]] = defaultdict(list)
     for row in sheets.run.findings(run.findings):
         findings[row["file"], row["line"]].append(row)
-    targets = _called_nodes(stacks)
+    targets, modules = _called_nodes(stacks), _modules(run)
     main = next((measure for measure in measures if measure.costs.own), None)
     by_file: dict[str, dict[int, Any]] = defaultdict(dict)
     for line in sorted(lines):
@@ -185,22 +197,37 @@ def _files(
             "marks": marks.get(line, []),
             "findings": [{key: row[key] for key in ("severity", "message", "fix")} for row in findings[line]],
             "calls": _calls(main, line) if main else [],
+            "modules": modules.get(line, ""),
             "selects": targets.get(line, {}),
         }
+    functions: dict[str, dict[int, str]] = defaultdict(dict)
+    for row in records(run.sources.dropna(subset="function").drop_duplicates(["file", "function"])):
+        functions[row["file"]][row["line"]] = row["function"]
     own: dict[str, float] = defaultdict(float)
     for (file, _), value in main.costs.own.items() if main else ():
         own[file] += value
     files = [
         {
             "file": file,
-            "title": short_path(file),
             "isOwn": library_of(file) is None and not is_machinery(file),
             "about": f"{main.show(own[file])} on its own lines ({main.title})" if main and own[file] else "",
+            "functions": functions[file],
             "lines": annotated,
         }
         for file, annotated in by_file.items()
     ]
     return sorted(files, key=lambda entry: (not entry["isOwn"], -own[str(entry["file"])]))
+
+
+def _modules(run: AnalyzedRun) -> dict[Line, str]:
+    """Says in which modules each line's own operations run, as one `forward` may serve many."""
+    names: dict[Line, list[str]] = defaultdict(list)
+    for row in records(run.nodes[["file", "line", "module"]].dropna().drop_duplicates()):
+        names[row["file"], row["line"]].append(row["module"])
+    return {
+        line: f"Its operations run in {units.counted(len(found), 'module')}: {units.listed(found, 160)}"
+        for line, found in names.items()
+    }
 
 
 def _called_nodes(stacks: dict[tuple[str, str], line_costs.Stack]) -> dict[Line, dict[str, Any]]:
