@@ -78,7 +78,10 @@ class Scale:
     def of(cls, run: StoredRun) -> Scale:
         totals, steps = records(run.totals), records(run.observed)
         typical = observed.typical_step(steps)
-        times_us = [typical and typical.wall_us, *(row["step_us"] or row["parts_us"] for row in totals)]
+        times_us = [
+            typical.wall_us if typical else None,
+            *(row["step_us"] or row["parts_us"] for row in totals),
+        ]
         peaks_bytes = [observed.peak_bytes(steps), *(row["peak_bytes"] for row in totals)]
         return cls(next(filter(None, times_us), None), next(filter(None, peaks_bytes), None))
 
