@@ -8,6 +8,7 @@ import workbench as wb
 from tests.browser.driving import go_to, jupyterlab, settle, watched_page
 from tests.models import Block, Tower, line_of
 from tests.reports import MARKUP_NAME, varied_run
+from tests.stored import stored_run
 from workbench import units
 
 pytestmark = pytest.mark.xdist_group("summary and source in a browser")
@@ -124,6 +125,15 @@ def test_a_watched_job_opens_in_a_narrow_window_and_its_call_of_the_model_has_th
     expect(sentence(app, "Time")).to_contain_text("A real step takes")
     call = go_to(app, "Source").locator(".wb-source-line", has_text="model(torch.ones(2, 4)).sum()")
     expect(call.locator(".wb-figure").first).to_have_text(re.compile(r"\d [µm]s"))
+
+
+def test_a_recompile_that_no_finding_on_its_line_explains_is_explained_by_its_mark(opened, store):
+    place = {"file": "a.py", "line": 3}
+    findings = [{**place, "code": "graph-break", "severity": "warning", "message": "It breaks."}]
+    run = stored_run(store, recompiles=[{**place, "summary": "a size changed"}], findings=findings)
+    view = go_to(opened(run), "Source")
+    view.get_by_text("recompile", exact=True).last.click()
+    expect(view.locator(".wb-line-details p")).to_have_text(["It breaks.", "Recompile: a size changed."])
 
 
 def test_without_source_the_sentences_stay_and_the_source_view_has_no_code(opened, run):

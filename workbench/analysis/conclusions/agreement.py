@@ -49,9 +49,7 @@ def own_backend_is_wrong(facts: Facts) -> bool:
 
 
 def _evidence(row: Row) -> Evidence:
-    return Evidence(
-        "Backends", {"backend": row["backend"], "subgraph": row.get("measured_as")}, CHECKS_HEADING
-    )
+    return Evidence("Backends", {"backend": row["backend"], "subgraph": row.get("subgraph")}, CHECKS_HEADING)
 
 
 def _wrong(backend: str, rows: list[Row]) -> str:

@@ -60,7 +60,7 @@ def _wrong_results(facts: Facts) -> Conclusion | None:
             text += (
                 f": run.write_repro({subgraph!r}, {backend!r}, 'repro.py') writes that subgraph as a script"
             )
-        target = {"backend": backend, "subgraph": first.get("measured_as")}
+        target = {"backend": backend, "subgraph": subgraph}
         return Conclusion(_TOPIC, f"{text}.", [Evidence("Backends", target, CHECKS_HEADING)])
     return None
 

@@ -50,7 +50,11 @@ def _of_job(facts: Facts, typical: observed.TypicalStep) -> Conclusion:
     if (backend := _timed_backend(facts)) and (largest := _largest_subgraph(facts, backend)):
         text += f"; in replay under {backend}, {largest[0]}"
         evidence.append(largest[1])
-    return Conclusion(_TOPIC, f"{text}.", [*evidence, *_costliest_line(facts.rank, backend)[1]])
+    line_share, line_evidence = _costliest_line(facts.rank, backend)
+    if line_share:
+        text += ", and" if evidence[1:] else f"; in replay under {backend},"
+        text += f" the costliest line has {percent(line_share)} of the traced time"
+    return Conclusion(_TOPIC, f"{text}.", [*evidence, *line_evidence])
 
 
 def _timed_backend(facts: Facts) -> str | None:

@@ -32,7 +32,10 @@ export async function annotatedSourceBlock({ columns, files, hasCalls, withoutLi
     const marks = annotation?.marks.map(({ label, details: texts }) =>
       h("span.wb-mark", { title: texts.join("\n") }, label),
     );
-    const code = text === undefined ? h("span.wb-quiet", { title: runIndex.noSource }, "(no source)") : coloured(text, spans);
+    const code =
+      text === undefined
+        ? h("span.wb-quiet", { title: runIndex.noSource }, "(no source)")
+        : coloured(text, spans);
     const row = h(
       `div.wb-source-line${annotation ? ".wb-selectable" : ""}`,
       { onclick: () => annotation && getSelection().isCollapsed && choose(file.file, number) },
@@ -40,18 +43,33 @@ export async function annotatedSourceBlock({ columns, files, hasCalls, withoutLi
       h("span.wb-gutter", {}, String(number)),
       h("span.wb-text", {}, code, marks),
     );
-    drawnRows.set(`${number} ${file.file}`, Object.assign(row, { cells, annotation, file: file.file, number }));
+    drawnRows.set(
+      `${number} ${file.file}`,
+      Object.assign(row, { cells, annotation, file: file.file, number }),
+    );
     return [(name || gap) && h("div.wb-source-gap", {}, name ?? "⋯"), row];
   }
 
   function section(file) {
     const draw = () => {
       if (fold.children.length > 1) return;
-      fold.append(h("div", {}, linesOfFile(runIndex, file).map((line) => lineRow(file, line))));
+      fold.append(
+        h(
+          "div",
+          {},
+          linesOfFile(runIndex, file).map((line) => lineRow(file, line)),
+        ),
+      );
     };
     const marks = Object.values(file.lines).flatMap((line) => line.marks);
     const about = [file.about, ...new Set(marks.map(({ label }) => label.split(" ×")[0]))].filter(Boolean);
-    const title = h("summary", { title: file.file }, h("b", {}, titleOfFile(runIndex, file.file)), " ", h("span.wb-quiet", {}, about.join(" · ")));
+    const title = h(
+      "summary",
+      { title: file.file },
+      h("b", {}, titleOfFile(runIndex, file.file)),
+      " ",
+      h("span.wb-quiet", {}, about.join(" · ")),
+    );
     const fold = h("details", { ontoggle: draw }, title);
     fold.show = () => {
       fold.open = true;
@@ -85,18 +103,22 @@ export async function annotatedSourceBlock({ columns, files, hasCalls, withoutLi
     );
   }
 
-  function describeLine({ marks, findings, calls, modules }, selected) {
+  function describeLine({ notes, findings, calls, modules }, selected) {
     const { subgraphInfo } = selected;
-    const isExplained = (mark) => findings.length > 0 && mark.label !== "break inside";
     const links = [
       subgraphInfo?.graph && button("Show the code", () => context.goTo("Graphs", ".wb-code")),
       subgraphInfo?.costs.length > 0 && button("Show in the trace", () => context.goTo("Trace")),
     ].filter(Boolean);
     return [
-      findings.map(({ severity, message, fix }) => h(`div.wb-finding.wb-${severity}`, {}, h("p", {}, message), quiet(fix))),
-      marks.filter((mark) => !isExplained(mark)).map((mark) => mark.details.map((text) => h("p", {}, text))),
+      findings.map(({ severity, message, fix }) =>
+        h(`div.wb-finding.wb-${severity}`, {}, h("p", {}, message), quiet(fix)),
+      ),
+      notes.map((text) => h("p", {}, text)),
       quiet(modules),
-      calls.length > 0 && [quiet(`The costliest lines that it calls (${calls[0].under})`), calls.map(calledLine)],
+      calls.length > 0 && [
+        quiet(`The costliest lines that it calls (${calls[0].under})`),
+        calls.map(calledLine),
+      ],
       links.length > 0 && h("div.wb-controls", {}, links),
     ];
   }
@@ -118,10 +140,15 @@ export async function annotatedSourceBlock({ columns, files, hasCalls, withoutLi
       ),
     sections,
   );
-  const counting = menu("Count", ["with the functions that a line calls", "only a line's own operations"], 0, (n) => {
-    cellsKey = ["cells", "ownCells"][n];
-    for (const row of drawnRows.values()) fill(row.cells, figures(row.annotation));
-  });
+  const counting = menu(
+    "Count",
+    ["with the functions that a line calls", "only a line's own operations"],
+    0,
+    (n) => {
+      cellsKey = ["cells", "ownCells"][n];
+      for (const row of drawnRows.values()) fill(row.cells, figures(row.annotation));
+    },
+  );
   const element = h("div", {}, hasCalls && h("div.wb-controls", {}, counting), box);
   const firstOfLibrary = files.findIndex((file) => !file.isOwn);
   files.forEach((file, n) => (file.isOwn || n === firstOfLibrary) && sections[n].show());
@@ -138,10 +165,12 @@ export async function annotatedSourceBlock({ columns, files, hasCalls, withoutLi
     marked = isOurs ? drawnRows.get(`${selected.line} ${selected.file}`) : null;
     if (!marked) return;
     marked.classList.add("wb-selected");
-    if (marked.annotation && fill(details, describeLine(marked.annotation, selected)).firstChild) marked.after(details);
+    if (marked.annotation && fill(details, describeLine(marked.annotation, selected)).firstChild)
+      marked.after(details);
     reveal(box, marked);
     if (details.isConnected && details.getBoundingClientRect().bottom > box.getBoundingClientRect().bottom)
-      box.scrollTop += marked.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 4;
+      box.scrollTop +=
+        marked.getBoundingClientRect().top - box.getBoundingClientRect().top - box.clientHeight / 4;
   });
   return element;
 }
@@ -153,7 +182,9 @@ const titleOfFile = (runIndex, file) =>
 function linesOfFile(runIndex, { file, lines }) {
   const numbers = Object.keys(lines).map(Number);
   const parts = new Set(
-    numbers.map((number) => snippetOf(runIndex, file, number) ?? { first: number, lines: [undefined], spans: [] }),
+    numbers.map(
+      (number) => snippetOf(runIndex, file, number) ?? { first: number, lines: [undefined], spans: [] },
+    ),
   );
   return [...parts].flatMap(({ first, lines: texts, spans }, position) =>
     texts.map((text, n) => ({ number: first + n, text, spans: spans[n], gap: position > 0 && n === 0 })),

@@ -11,7 +11,6 @@ import { tableBlock } from "./table.js";
 import { timelineBlock } from "./timeline.js";
 
 const DRAWERS = {
-  headline: ({ text }) => h("p.wb-headline-text", {}, text),
   heading: ({ text, about }) => [h("h3", {}, text), quiet(about)],
   note: ({ text }) => quiet(text),
   table: (block, context) => tableBlock(block, context),

@@ -15,7 +15,10 @@ export function conclusionsBlock({ rows }, { goTo, selection, scope }) {
       "dd",
       {},
       h("span.wb-sentence", { onclick: () => getSelection().isCollapsed && follow(evidence[0]) }, text),
-      evidence.map((each) => [" ", h("button.wb-link", { type: "button", onclick: () => follow(each) }, each.label)]),
+      evidence.map((each) => [
+        " ",
+        h("button.wb-link", { type: "button", onclick: () => follow(each) }, each.label),
+      ]),
     ),
   ];
   const element = h("dl.wb-conclusions", {}, rows.map(sentence));

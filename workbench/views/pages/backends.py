@@ -60,15 +60,15 @@ def backends_view(site: Site, run: AnalyzedRun) -> View:
     return [
         blocks.choice(site, controls, offered, drawn),
         *blocks.section("Failed or skipped", _failures(run), folded=True),
+        *blocks.section(
+            CHECKS_HEADING, checks(run), "Of identical subgraphs, the worst is shown.", folded=True
+        ),
         *blocks.section("When compiling pays", sheets.run.paybacks(run), _startup(run)),
         *blocks.section(
             "Subgraphs by backend",
             sheets.run.timings(run, in_full=True),
             "×4 marks four identical subgraphs, which were measured once.",
             folded=True,
-        ),
-        *blocks.section(
-            CHECKS_HEADING, checks(run), "Of identical subgraphs, the worst is shown.", folded=True
         ),
         *blocks.section("Splitting, checkpointing and the best mix of backends", sheets.run.contrasts(run)),
         *blocks.section("Compile time by phase", sheets.compiles.phases(run)),

@@ -22,6 +22,8 @@ from workbench.views.privacy import HIDDEN, RedactedRun
 from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, amount, place, words
 
 _COSTLIEST_LINES, _MOST_CALLED, _MOST_NAMES = 5, 6, 4
+_CODES = {"break": "graph-break", "would recompile": "recompile", "recompile limit": "recompile-limit"}
+"""The code of the finding that explains a mark, where it isn't the mark's label."""
 _HOW_TIME_IS_COUNTED = (
     "Times are from the trace, with forward and backward added up, so they don't add up to the timed step. "
     "The time of a fused kernel is divided among its nodes in proportion to their eager times, or equally if "
@@ -195,6 +197,7 @@ def _files(
             "cells": [measure.cell(line, with_calls=True) for measure in measures],
             "ownCells": [measure.cell(line, with_calls=False) for measure in measures],
             "marks": marks.get(line, []),
+            "notes": _unexplained(marks.get(line, []), findings[line]),
             "findings": [{key: row[key] for key in ("severity", "message", "fix")} for row in findings[line]],
             "calls": _calls(main, line) if main else [],
             "modules": modules.get(line, ""),
@@ -217,6 +220,13 @@ def _files(
         for file, annotated in by_file.items()
     ]
     return sorted(files, key=lambda entry: (not entry["isOwn"], -own[str(entry["file"])]))
+
+
+def _unexplained(marks: list[dict[str, Any]], findings: list[Row]) -> list[str]:
+    """The details of the marks that no finding on the same line explains."""
+    codes = {row["code"] for row in findings}
+    labels = ((mark["label"].partition(" ×")[0], mark["details"]) for mark in marks)
+    return [text for label, texts in labels if _CODES.get(label, label) not in codes for text in texts]
 
 
 def _modules(run: AnalyzedRun) -> dict[Line, str]:
