@@ -18,6 +18,7 @@ from workbench.compat.fx import graph_meta
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.dispatch import has_strided_data, unobserved
 from workbench.diagnostics import source_lines
+from workbench.diagnostics.frame_callers import callers_in_step
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.source_lines import SourceLine
 from workbench.dynamo import compile_report, gradients
@@ -91,6 +92,11 @@ class GraphRecorder:
         run = ddp.compile_by_bucket(self._compiler, module, examples, copy)
         return _RecordedGraph(self, trace, copy, source, run, users if trace.is_users else None)
 
+    @property
+    def job_callers(self) -> Sequence[SourceLine]:
+        """The lines that led to the real call for which the current run stands."""
+        return self._callers
+
     def result(self, when_nothing_ran: str, job: Compiles | None = None) -> Capture:
         """`job` has the real compiles, if the runs were replays of a job's samples."""
         capture = compile_report.report(self.graphs, self.observer.traced(of_samples=job is not None), job)
@@ -133,6 +139,7 @@ class _RecordedGraph:
         self._trace = trace
         self._module = module
         self._source = source
+        self._job_callers = recorder.job_callers
         self._run, self._own_backend = run, own_backend
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._varying = [i for i, node in enumerate(self._placeholders) if graph_meta.is_symbolic(node)]
@@ -170,8 +177,9 @@ class _RecordedGraph:
             (node.name, float(value)) for node, value in named if graph_meta.is_wrapped_float(node)
         )
         if self._graph is None:
+            callers = callers_in_step(self._trace, self._job_callers)
             self._graph = CapturedGraph(
-                f"g{len(recorder.graphs)}", self._module, self._source, [], self._own_backend
+                f"g{len(recorder.graphs)}", self._module, self._source, [], self._own_backend, callers
             )
             recorder.graphs.append(self._graph)
             recorder.observer.graph_ids[self._trace] = self._graph.id

@@ -1,6 +1,8 @@
 // Draws the blocks of views/pages/blocks.py.
+import { annotatedSourceBlock } from "./annotated_source.js";
 import { chartBlock } from "./chart.js";
 import { codeBlock } from "./code.js";
+import { conclusionsBlock } from "./conclusions.js";
 import { h, load, menu, quiet } from "./dom.js";
 import { patchBlock } from "./listing.js";
 import { memoryTimelineBlock } from "./memory_timeline.js";
@@ -9,11 +11,12 @@ import { tableBlock } from "./table.js";
 import { timelineBlock } from "./timeline.js";
 
 const DRAWERS = {
-  headline: ({ text }) => h("p.wb-headline-text", {}, text),
   heading: ({ text, about }) => [h("h3", {}, text), quiet(about)],
   note: ({ text }) => quiet(text),
   table: (block, context) => tableBlock(block, context),
   chart: (block, context) => chartBlock(block, context),
+  conclusions: (block, context) => conclusionsBlock(block, context),
+  source: (block, context) => loadAsync(context, () => annotatedSourceBlock(block, context)),
   cards: cardsBlock,
   links: linksBlock,
   findings: findingsBlock,
@@ -75,12 +78,13 @@ function linksBlock({ links }, { open }) {
 }
 
 function findingsBlock({ rows, clickTargets }, { selection, scope }) {
-  return rows.map(({ severity, message, fix, place }, n) => {
+  return rows.map(({ severity, message, fix, place, cost }, n) => {
     const onclick = () => selection.set({ ...scope, ...clickTargets[n] }, element);
     const link = place && h("button.wb-link", { type: "button", onclick }, place);
     const words = h(
       "p",
       {},
+      cost && h("span.wb-tag.wb-finding-cost", {}, cost),
       severity !== "info" && h("b", {}, `${severity === "error" ? "Error" : "Warning"}: `),
       message,
       " ",
