@@ -154,3 +154,59 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
     expect(views.first).to_contain_text("Rank 1 of 2")
     go_to(views.first, "Backends").locator("tr.wb-selectable").first.click()
     expect(views.locator(".wb-chip span")).to_have_count(1)
+
+
+WAITING = """\
+%load_ext workbench
+import pathlib, time, torch
+
+def waiting(gm, example_inputs):
+    "Holds the compile of the whole step, which is the largest graph, until the test lets it go on."
+    while len(gm.graph.nodes) > 20 and not pathlib.Path("go").exists():
+        time.sleep(0.05)
+    return gm
+
+class Block(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+model, x = torch.nn.Sequential(*(Block(8, 8) for _ in range(8))), torch.randn(4, 8)
+backends = {"eager": None, "waiting": waiting}"""
+
+
+@pytest.mark.parametrize(("ending", "theme", "width"), [("go", "Light", 1280), ("interrupt", "Dark", 420)])
+def test_the_widget_fills_in_while_the_cell_runs(lab, page, ending, theme, width):
+    (lab.folder / "go").unlink(missing_ok=True)
+    cells = [WAITING, f"%workbench --backends backends --name {ending} --out run model(x)", "print('free')"]
+    lab.open(page, f"{ending}.ipynb", cells)
+    lab.command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
+    page.set_viewport_size({"width": width, "height": 900})
+    lab.run(page, 0)
+    page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 1")
+    page.evaluate("void jupyterapp.commands.execute('notebook:run-cell')")
+    output = page.locator(".jp-Notebook .jp-Cell").nth(1).locator(".jp-OutputArea")
+    app = output.locator(".wb-app")
+
+    expect(output).to_contain_text("compiling and checking the whole step under waiting")
+    expect(app).to_contain_text("estimate")
+    expect(app).to_have_attribute("data-theme", theme.lower())
+    expect(bars(app).first).to_be_visible()
+    assert app.evaluate("app => app.scrollWidth <= app.clientWidth + 1")
+    assert set(wb.load(ending, lab.folder / "store").totals.basis) == {"parts"}
+    go_to(app, "Memory")
+    expect(app).to_contain_text("This view opens when the run has ended.")
+    go_to(app, "Backends")
+    expect(app).to_contain_text("Subgraphs by backend")
+
+    if ending == "go":
+        (lab.folder / "go").touch()
+    else:
+        lab.command(page, "notebook:interrupt-kernel")
+    expect(lab.run(page, 2)).to_contain_text("free")
+    expect(app).to_have_count(1)
+    expect(app.get_by_role("tab", name="Backends")).to_have_attribute("aria-selected", "true")
+    expect(app).to_contain_text("Subgraphs by backend")
+    expect(app.locator("header").get_by_text("incomplete")).to_have_count(0 if ending == "go" else 1)
+    go_to(app, "Graphs")
+    expect(app).not_to_contain_text("This view opens when the run has ended.")
+    lab.command(page, "apputils:change-theme", theme="JupyterLab Light")

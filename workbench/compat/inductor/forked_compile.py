@@ -46,8 +46,12 @@ def compile_in_child(compile: Callable[[], object]) -> ForkedCompile:
         compile_phases.timing() as phases_s,
         kernel_reuse.watching("inductor") as kernels,
         patches.observed(patches.BUILD_KERNEL, lambda *args, **kwargs: builds.append(None)),
+        # Nothing is run here, so the backward pass is lowered while the forward pass's kernels are built.
+        patches.replaced(patches.WAIT_FOR_KERNELS, lambda *args, **kwargs: None),
     ):
         compile()
+        if get_compile_threads() > 1:
+            AsyncCompile.pool().shutdown(wait=True)
     if builds:  # The parent has built some of the kernels, for its subgraphs.
         each_s = (os.times().children_user + os.times().children_system) / len(builds)
         turns = math.ceil(max(len(kernels.asked), len(builds)) / get_compile_threads())
