@@ -202,6 +202,7 @@ def test_the_widget_fills_in_while_the_cell_runs(lab, page, ending, theme, width
         (lab.folder / "go").touch()
     else:
         lab.command(page, "notebook:interrupt-kernel")
+        expect(output).to_contain_text("KeyboardInterrupt")
     expect(lab.run(page, 2)).to_contain_text("free")
     expect(app).to_have_count(1)
     expect(app.get_by_role("tab", name="Backends")).to_have_attribute("aria-selected", "true")
