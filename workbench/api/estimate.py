@@ -98,6 +98,11 @@ def _store_estimate(
             {**subgraph, "backward_calls": int(found.has_backward), "measured_as": subgraph["subgraph"]}
         ],
         "nodes": [{**_SUBGRAPH, **node} for node in found.nodes],
+        "edges": [
+            {**_SUBGRAPH, **edge, "source_subgraph": subgraph["subgraph"] if is_computed else None}
+            for edge in found.edges
+            for is_computed in [edge["kind"] in ("node", "output")]
+        ],
         "totals": [
             {**total, "backend": label, "peak_bytes": peak, "predicted_peak_bytes": peak}
             for label, peak in peaks.items()

@@ -18,6 +18,7 @@ from workbench.compat.runtime.dispatch import map_leaves, tensors_in
 from workbench.compat.runtime.fake_tensors import NEEDS_VALUES, NO_SHAPE_RULE, Fakes
 from workbench.compat.runtime.frames import Place
 from workbench.errors import WorkbenchError, describe
+from workbench.prediction.data_flow import DataFlow
 from workbench.prediction.node_costs import NodeCost, NodeTracker
 
 _BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
@@ -37,6 +38,7 @@ class Calls(TorchFunctionMode):
     def __init__(self, tracker: NodeTracker, fakes: Fakes) -> None:
         super().__init__()
         self.running = "item"
+        self.data_flow = DataFlow()
         self._nodes: list[tuple[dict[str, Any], NodeCost]] = []
         self._tracker, self._fakes = tracker, fakes
         self._counts: collections.Counter[str] = collections.Counter()
@@ -64,7 +66,11 @@ class Calls(TorchFunctionMode):
         with self._explaining_errors(self.running):
             result, cost = self._tracker.run_node(lambda: func(*args, **kwargs))
         if cost.forward.operators and (tensors_in(result) or target == "setitem"):
+            changed = args[0] if target == "setitem" else result
+            self.data_flow.add_node(self._name(target), (args, kwargs), changed)
             self._add(target, self.place(), cost)
+        else:
+            self.data_flow.pass_through((args, kwargs), result)
         return result
 
     def _note_custom_function(self) -> None:

@@ -59,6 +59,7 @@ _WRAPPED = Finding(
 @dataclass(frozen=True)
 class Estimate:
     nodes: list[dict[str, Any]]
+    edges: list[dict[str, Any]]
     histories: dict[str, History]
     """The memory histories, keyed by the label of their row in `totals`."""
     has_backward: bool
@@ -93,6 +94,7 @@ def estimate_step(
         _require_plain(module, world)
         # `Calls` doesn't see the tensors that go to a custom autograd function or a recomputed checkpoint.
         replace_weights(module, fakes.substitute_for)
+        calls.data_flow.note_buffers(module.buffers(recurse=False))
         if parallel.is_wrapper(module):
             findings.append(_WRAPPED)
         if _may_be_fused(module):
@@ -119,6 +121,7 @@ def estimate_step(
         with register_module_forward_pre_hook(entering), fakes.active(), tracker.tracking():
             with fakes.users_code(), calls, _explaining_nan_failures(unknown_reads):
                 output, loss = tracker.call(step.first_forward)
+            calls.data_flow.add_outputs(output)
             if step.has_backward:
                 step.first_backward(output, loss)
             if choice is not None:
@@ -155,7 +158,8 @@ def estimate_step(
     elif device is None and tracker.device().type == "cpu" and any(t.is_meta for t in fakes.originals()):
         findings.append(devices.CPU_ASSUMED)
     device = device or tracker.device()
-    return Estimate(nodes, histories, bool(history.backward), device, gpu, findings, name, sizes)
+    edges = calls.data_flow.rows
+    return Estimate(nodes, edges, histories, bool(history.backward), device, gpu, findings, name, sizes)
 
 
 def _own_device(step: Step) -> torch.device:

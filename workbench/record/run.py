@@ -64,6 +64,7 @@ class StoredRun:
     memory = _Table()
     segments = _Table()
     nodes = _Table()
+    edges = _Table()
     optimizers = _Table()
     ranks = _Table()
     sources = _Table()

@@ -142,6 +142,11 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "fwd_moved_bytes bwd_moved_bytes fwd_masked_flops bwd_masked_flops"),
         "uncounted": _TEXT,
     },
+    "edges": {
+        **_columns(_TEXT, "graph subgraph source target shape dtype"),
+        "size_bytes": _NUMBER,
+        **_columns(_TEXT, "kind source_subgraph argument"),
+    },
     "optimizers": {
         "optimizer": _TEXT,
         **_columns(_COUNT, "parameters elements"),

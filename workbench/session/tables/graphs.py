@@ -1,4 +1,4 @@
-"""The tables that describe what was captured: graphs, breaks, recompiles, subgraphs and nodes."""
+"""The tables that describe what was captured: graphs, breaks, recompiles, subgraphs, nodes and edges."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ import pandas as pd
 from workbench.compat.fx import graph_meta
 from workbench.dynamo.captured import Capture
 from workbench.record.schema import make_table
+from workbench.session.tables.edges import edges_table
 from workbench.split.fx_subgraph import operations
 from workbench.split.partition import Partition
 from workbench.split.strategies import target_name
@@ -50,7 +51,11 @@ def capture_tables(capture: Capture) -> dict[str, pd.DataFrame]:
 def split_tables(partition: Partition) -> dict[str, pd.DataFrame]:
     rows = (subgraph_row(subgraph, partition.measured_as(subgraph)) for subgraph in partition.subgraphs)
     nodes = (row for subgraph in partition.subgraphs for row in _node_rows(subgraph))
-    return {"subgraphs": make_table("subgraphs", rows), "nodes": make_table("nodes", nodes)}
+    return {
+        "subgraphs": make_table("subgraphs", rows),
+        "nodes": make_table("nodes", nodes),
+        "edges": edges_table(partition),
+    }
 
 
 def subgraph_row(subgraph: Subgraph, measured_as: Subgraph) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 import { chartBlock } from "./chart.js";
 import { codeBlock } from "./code.js";
 import { h, load, menu, quiet } from "./dom.js";
+import { drawingBlock } from "./drawing.js";
 import { patchBlock } from "./listing.js";
 import { memoryTimelineBlock } from "./memory_timeline.js";
 import { runsBlock } from "./runs.js";
@@ -20,6 +21,7 @@ const DRAWERS = {
   fold: foldBlock,
   choice: choiceBlock,
   code: (block, context) => loadAsync(context, () => codeBlock(block, context)),
+  drawing: (block, context) => loadAsync(context, () => drawingBlock(block, context)),
   patch: (block, context) => loadAsync(context, () => patchBlock(block, context)),
   timeline: (block, context) => loadAsync(context, () => timelineBlock(block, context)),
   memoryTimeline: (block, context) => loadAsync(context, () => memoryTimelineBlock(block, context)),

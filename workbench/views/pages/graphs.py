@@ -7,6 +7,7 @@ from workbench.record.run import is_profiled
 from workbench.views import figures, sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
+from workbench.views.pages.drawing import drawing_view
 from workbench.views.pages.site import Site
 
 
@@ -15,7 +16,8 @@ def graphs_view(site: Site, run: AnalyzedRun) -> View:
         return [
             blocks.note(
                 "This run didn't record Dynamo's graphs. For graphs and code, use wb.profile or %workbench."
-            )
+            ),
+            *drawing_view(site, run),
         ]
     timed = run.timings.loc[run.timings["status"] == "ok", "backend"].unique().tolist()
 
@@ -27,6 +29,7 @@ def graphs_view(site: Site, run: AnalyzedRun) -> View:
     breaks = sheets.compiles.breaks(run)
     return [
         *(blocks.one_of(site, "Backend", timed, picture) if timed else picture(0)),
+        *drawing_view(site, run),
         *([] if run.subgraphs.empty else code),
         *blocks.section("Graph breaks", breaks, otherwise="None was seen."),
         *blocks.section("Recompiles", sheets.compiles.recompiles(run), otherwise="None was seen."),
