@@ -28,6 +28,7 @@ _TIMED = """async ([selector, type, options]) => {
   const state = () => picture()?.childElementCount && picture().outerHTML;
   const target = [...document.querySelectorAll(selector)].find((each) =>
     each.textContent.startsWith(options.text ?? ""));
+  if (!target) throw new Error(`nothing matches ${selector}`);
   const box = target.getBoundingClientRect(), before = state();
   const where = {bubbles: true, clientX: box.x + box.width / 2, clientY: box.y + box.height / 2};
   await frame();

@@ -17,6 +17,7 @@ import { costOf, drawingTree, drawnAs, foldAsAtFirst, groupsAround } from "./dra
 import { counted, duration, size } from "./units.js";
 
 const [ZOOM_STEP, PAN_STEP_PX, READABLE_SCALE, CONTEXT_PX] = [1.3, 80, 0.75, 120];
+const DOUBLE_CLICK_MS = 300;
 const DRAWING_HINT =
   "Click a box to select it, and its + to unfold it. Drag to pan, and zoom with Ctrl and the wheel. " +
   "Keys: arrows move and fold, Enter selects, W and S zoom, Shift and arrows pan, 0 shows all.";
@@ -28,7 +29,8 @@ export async function drawingBlock(block, { host, selection, scope }) {
   const treeAt = async (n) =>
     trees.get(n) ?? trees.set(n, drawingTree(await host.document(block.graphs[n].address))).get(n);
   let tree = await treeAt(block.firstGraph);
-  let [look, picture, cursor, pressed, seen] = [null, null, null, null, null];
+  let [look, picture, cursor, seen] = [null, null, null, null];
+  let [pendingClick, wasToggle] = [0, false];
   // `chosen` are the selected items, and `unfolded` the groups that were opened only to show them.
   let [chosen, marked, unfolded] = [[], new Set(), []];
 
@@ -58,7 +60,6 @@ export async function drawingBlock(block, { host, selection, scope }) {
       tabindex: 0,
       onkeydown,
       onclick,
-      ondblclick: () => pressed?.item?.children && toggle(pressed.item),
       onpointerover: ({ target }) => tell(partAt(target)),
       onpointerleave: () => tell(null),
     },
@@ -86,7 +87,7 @@ export async function drawingBlock(block, { host, selection, scope }) {
 
   const whileBusy = (act) => load(progress, () => act().then(() => null));
   const partOf = (item) => picture.parts.find((part) => part.item === item);
-  const partAt = (target) => target.closest("svg > g > *")?.part;
+  const partAt = (target) => target.closest("svg > g > *")?.drawnPart;
   const tell = (part) => {
     part ??= cursor && partOf(cursor);
     fill(status, part ? partStatus(part, tree, look) : DRAWING_HINT);
@@ -106,6 +107,7 @@ export async function drawingBlock(block, { host, selection, scope }) {
 
   /** Lays the graph out and paints it. The caller then moves the camera, which draws it. */
   function arrange() {
+    clearTimeout(pendingClick);
     picture = layOut(tree.root);
     cursor &&= drawnAs(cursor);
     paint();
@@ -149,12 +151,12 @@ export async function drawingBlock(block, { host, selection, scope }) {
   }
 
   function shapeOf(part) {
-    part.shape ??= Object.assign(part.make(part, look), { part, id: `wb-drawn-${drawnShapes++}` });
+    part.shape ??= Object.assign(part.make(part, look), { drawnPart: part, id: `wb-drawn-${drawnShapes++}` });
     return markShape(part.shape);
   }
 
   function markShape(shape) {
-    const { item, links } = shape.part;
+    const { item, links } = shape.drawnPart;
     const touches = ({ source, targets }) =>
       marked.has(tree.boxes[source]) || targets.some((t) => marked.has(t));
     if (links) shape.classList.toggle("wb-drawn-used", links.some(touches));
@@ -198,6 +200,9 @@ export async function drawingBlock(block, { host, selection, scope }) {
     cursor = items[0];
     arrange();
     camera.scale = Math.max(camera.scale, READABLE_SCALE);
+    // The group around it is shown from side to side, if there is room.
+    const { left, right } = partOf(cursor.parent) ?? partOf(cursor);
+    camera.reveal({ ...partOf(cursor), left, right }, CONTEXT_PX);
     camera.reveal(partOf(cursor), CONTEXT_PX);
   }
 
@@ -216,13 +221,17 @@ export async function drawingBlock(block, { host, selection, scope }) {
   }
 
   function onclick({ target, detail }) {
-    if (camera.wasDragged || detail > 1) return;
-    // A double click acts on what its first click hit, because a selection may scroll the page.
-    pressed = partAt(target);
-    if (target.matches(".wb-drawn-toggle")) {
-      toggle(pressed.item);
-      pressed = null;
-    } else if (pressed && !pressed.links) select(pressed);
+    clearTimeout(pendingClick);
+    const part = partAt(target);
+    if (camera.wasDragged || !part || part.links) return;
+    const isToggle = target.matches(".wb-drawn-toggle");
+    if (detail > 1) {
+      if (part.item?.children && !wasToggle) toggle(part.item);
+    } else if (isToggle) toggle(part.item);
+    else if (!part.item?.children) select(part);
+    // A selection may scroll the page, so a group waits for the second click that would fold it instead.
+    else pendingClick = setTimeout(() => select(part), DOUBLE_CLICK_MS);
+    wasToggle = isToggle;
   }
 
   function onkeydown(event) {

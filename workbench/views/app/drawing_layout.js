@@ -61,7 +61,7 @@ export function drawingLayout(dagre) {
   };
 }
 
-/** dagre's input for one group. Its nodes are the children, and points for the ports and the branches. */
+/** dagre's input for one group. Its nodes are the children, and points for the ports. */
 function layoutProblem(group, children) {
   const nodes = children.map(({ width, height }, n) => ({ v: `${n}`, width, height }));
   const numbers = new Map(group.children.map((child, n) => [child, n]));
@@ -74,22 +74,36 @@ function layoutProblem(group, children) {
     return ports[side].get(source);
   }
 
-  function route(from, to, links, isLabelled) {
+  function edgeBetween(from, to) {
     const key = `${from} ${to}`;
     if (!edgeNumbers.has(key)) edgeNumbers.set(key, edges.push({ v: `${from}`, w: `${to}` }) - 1);
-    routes.push({ from, to, links, isLabelled, edge: edgeNumbers.get(key) });
+    return edgeNumbers.get(key);
   }
 
+  const inner = [...group.links.values()].filter(({ from, to }) => from && to);
+  const [leaving, entering] = ["from", "to"].map((end) => Map.groupBy(inner, (link) => link[end]));
   for (const links of Map.groupBy(group.links.values(), (link) => link.source).values()) {
-    const endOf = (link) => (link.to ? numbers.get(link.to) : port("out", link.source));
-    links.sort((a, b) => endOf(a) - endOf(b));
-    let from = links[0].from ? numbers.get(links[0].from) : port("in", links[0].source);
-    const hasBranches = links.length > MOST_SEPARATE_USERS;
-    links.forEach((link, n) => {
-      if (hasBranches && n < links.length - 1) route(from, (from = point()), links.slice(n), n === 0);
-      // A value that enters or leaves a group has its label outside it.
-      route(from, endOf(link), [link], !hasBranches && Boolean(link.from && link.to));
-    });
+    const from = links[0].from ? numbers.get(links[0].from) : port("in", links[0].source);
+    const users = links.flatMap(({ to }) => to ?? []).sort((a, b) => numbers.get(a) - numbers.get(b));
+    // Users on a path from the first to the last are already in the rows between them. So they need no edges
+    // in the layout, and branch off the line to the last one.
+    const hasMany = users.length > MOST_SEPARATE_USERS;
+    const after = hasMany && reachable(users[0], leaving, "to");
+    const before = hasMany && reachable(users.at(-1), entering, "from");
+    const branches = links.filter(({ to }) => hasMany && after.has(to) && before.has(to));
+    for (const link of links) {
+      const to = link.to ? numbers.get(link.to) : port("out", link.source);
+      const isBranch = branches.includes(link);
+      routes.push({
+        from,
+        to,
+        isBranch,
+        links: link.to === users.at(-1) ? [link, ...branches] : [link],
+        edge: edgeBetween(from, isBranch ? numbers.get(users.at(-1)) : to),
+        // A value that enters or leaves a group has its label outside it.
+        isLabelled: !isBranch && Boolean(link.from && link.to),
+      });
+    }
   }
   for (const [edge, each] of Map.groupBy(routes, ({ edge }) => edge)) {
     const labelled = each.filter(({ isLabelled }) => isLabelled);
@@ -105,6 +119,14 @@ function layoutProblem(group, children) {
       edges.push({ ...(side === "in" ? { v: anchor, w: `${n}` } : { v: `${n}`, w: anchor }), weight: 64 });
   }
   return { nodes, edges, routes, ports };
+}
+
+/** The items that one or more links lead to from `start`, by their `end`. */
+function reachable(start, linksOf, end) {
+  const found = new Set([start]);
+  for (const item of found) for (const link of linksOf.get(item) ?? []) found.add(link[end]);
+  found.delete(start);
+  return found;
 }
 
 /** The size of an unfolded group, and the shift from dagre's coordinates to its top left corner. */
@@ -136,7 +158,7 @@ export function boundsOf(boxes) {
 }
 
 function placeParts(arranged, left, top, parts) {
-  const { item, width, height, children, routes, ports, solution, shift } = arranged;
+  const { item, width, height, children, routes, solution, shift } = arranged;
   const [right, bottom] = [left + width, top + height];
   if (item.parent) parts.push({ item, left, top, right, bottom });
   if (!children) return;
@@ -149,19 +171,7 @@ function placeParts(arranged, left, top, parts) {
   /** The points at which a line leaves or enters one of dagre's nodes, from the top down. */
   function ends(n, side, source, towards) {
     const [child, { x, y }] = [children[n], centres[n]];
-    if (!child) {
-      const isPort = ports[side === "out" ? "in" : "out"].get(source) === n;
-      if (!isPort) return [{ x, y }];
-      return side === "out"
-        ? [
-            { x, y: top },
-            { x, y },
-          ]
-        : [
-            { x, y },
-            { x, y: bottom },
-          ];
-    }
+    if (!child) return (side === "out" ? [top, y] : [y, bottom]).map((each) => ({ x, y: each }));
     const border = y + ((side === "out" ? 1 : -1) * child.height) / 2;
     if (!child.children) {
       const reach = Math.max(child.width / 2 - 14, 0);
@@ -181,19 +191,17 @@ function placeParts(arranged, left, top, parts) {
   const through = ({ x, y }) => [-1, 1].map((sign) => ({ x, y: y + sign * reachAt(y) }));
 
   const lines = new Map();
-  for (const { from, to, links, label, edge } of routes) {
-    const middle = solution.edges[edge].points.slice(1, -1).map(moved);
+  for (const { from, to, links, label, edge, isBranch } of routes) {
     const { source } = links[0];
-    const [start, end] = [ends(from, "out", source, middle[0]), ends(to, "in", source, middle.at(-1))];
-    const points = [
-      ...start,
-      { x: start.at(-1).x, y: centres[from].y + reachAt(centres[from].y) },
-      ...middle.flatMap(through),
-      { x: end[0].x, y: centres[to].y - reachAt(centres[to].y) },
-      ...end,
-    ];
+    const rowTop = centres[to].y - reachAt(centres[to].y);
+    const along = solution.edges[edge].points.slice(1, -1).map(moved);
+    const fork = isBranch && along.findLast(({ y }) => y < rowTop);
+    const [start, end] = [ends(from, "out", source, along[0]), ends(to, "in", source, fork || along.at(-1))];
+    const rowBottom = { x: start.at(-1).x, y: centres[from].y + reachAt(centres[from].y) };
+    const upper = fork ? [fork] : [...start, rowBottom, ...along.flatMap(through)];
+    const points = [...upper, { x: end[0].x, y: rowTop }, ...end];
     // Values that go between the same two boxes are drawn as one line.
-    const key = `${edge} ${start[0].x} ${end[0].x}`;
+    const key = `${edge} ${to} ${points[0].x} ${end[0].x}`;
     if (!lines.has(key)) {
       const labelBox = label ? [{ ...solution.edges[edge], ...moved(solution.edges[edge]) }] : [];
       const hasArrow = Boolean(children[to]) && !children[to].children;

@@ -4,6 +4,7 @@ import { costOf, subtitleOf, titleOf } from "./drawing_tree.js";
 import { counted } from "./units.js";
 
 const KERNEL_COLOURS = 4;
+const [NAME_CHARACTER_PX, NAME_GAP_PX] = [6.1, 12];
 
 /** Like `h` of dom.js, for SVG. */
 export function svg(selector, attributes = {}, ...children) {
@@ -107,7 +108,7 @@ export function kernelParts(kernels, parts) {
   for (const line of parts.filter(({ links }) => links))
     for (const { source } of line.links)
       linesFrom.set(source, (linesFrom.get(source) ?? new Set()).add(line));
-  const outlinesAround = new Map();
+  const [outlinesAround, taken] = [new Map(), parts.filter(({ item }) => item && !item.isOpen)];
   const found = kernels.flatMap((kernel, n) => {
     const members = kernel.nodes.flatMap((position) => boxes.get(position) ?? []);
     if (!members.length) return [];
@@ -120,16 +121,32 @@ export function kernelParts(kernels, parts) {
     const earlier = members.map(({ item }) => outlinesAround.get(item) ?? 0);
     members.forEach(({ item }, at) => outlinesAround.set(item, earlier[at] + 1));
     const bounds = {
-      left: Math.min(...members.map(({ left }) => left)),
+      left: Math.min(...members.map(({ left }) => left)) - 200,
       top: Math.min(...members.map(({ top }) => top)) - 30,
       right: Math.max(...members.map(({ right }) => right)) + 200,
       bottom: Math.max(...members.map(({ bottom }) => bottom)),
     };
     const reached = new Set(lines.flatMap(({ links }) => links.filter(isInside).flatMap((l) => l.targets)));
-    const starts = members.flatMap(({ item }, at) => (reached.has(item) ? [] : at));
-    return { kernel, members, lines, earlier, starts, colour: n % KERNEL_COLOURS, ...bounds };
+    const name =
+      kernel.name.length > 30 ? `${kernel.name.slice(0, 20)}…${kernel.name.slice(-9)}` : kernel.name;
+    const names = members.flatMap((member, at) =>
+      reached.has(member.item) ? [] : roomFor(name, member, 10 + 12 * earlier[at], taken),
+    );
+    return { kernel, members, lines, earlier, names, colour: n % KERNEL_COLOURS, ...bounds };
   });
   return found.reverse(); // A later outline around the same node is wider, and so goes underneath.
+}
+
+/** A place for `text` to the right or left of `box` that is clear of everything `taken`, if there is one. */
+function roomFor(text, box, down, taken) {
+  const [width, bottom] = [NAME_CHARACTER_PX * text.length, box.top + down];
+  const inRow = taken.filter((each) => each.top < bottom && each.bottom > bottom - 10);
+  const left = [box.right + NAME_GAP_PX, box.left - NAME_GAP_PX - width].find((x) =>
+    inRow.every((each) => each.right < x || each.left > x + width),
+  );
+  if (left === undefined) return [];
+  taken.push({ text, left, right: left + width, top: bottom - 10, bottom });
+  return taken.at(-1);
 }
 
 export function kernelShape({ kernel, members, lines, earlier, colour }) {
@@ -153,9 +170,7 @@ export function kernelShape({ kernel, members, lines, earlier, colour }) {
 }
 
 /** A kernel's name, beside each box at which a piece of its outline starts. It lies over the lines too. */
-export function kernelNameShape({ kernel, members, earlier, starts, colour }) {
-  const name = kernel.name.length > 30 ? `${kernel.name.slice(0, 20)}…${kernel.name.slice(-9)}` : kernel.name;
-  const beside = (n) =>
-    drawnText("kernel-name", members[n].right + 12, members[n].top + 10 + 12 * earlier[n], name);
-  return svg(`g.wb-drawn-colour-${colour}`, { "aria-hidden": true }, starts.map(beside));
+export function kernelNameShape({ names, colour }) {
+  const texts = names.map(({ text, left, bottom }) => drawnText("kernel-name", left, bottom, text));
+  return svg(`g.wb-drawn-colour-${colour}`, { "aria-hidden": true }, texts);
 }

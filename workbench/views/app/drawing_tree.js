@@ -1,6 +1,6 @@
 // The tree of a drawn graph. Its items are boxes and the groups that fold them: see views/drawing/groups.py.
 
-const BOXES_AT_FIRST = 16;
+const [BOXES_AT_FIRST, LEAST_SHARE_UNFOLDED] = [16, 0.1];
 
 /**
  * Links up a graph's document. Each group gets the `links` that are drawn directly inside it. An edge that
@@ -51,13 +51,14 @@ export function drawingTree(graph) {
   return tree;
 }
 
-/** Unfolds the outer groups first, while the picture stays small. Equal blocks stay folded. */
+/** Unfolds the large groups, from the outside in, while the picture stays small. Equal blocks stay folded. */
 export function foldAsAtFirst({ root, groups }) {
   for (const group of groups) group.isOpen = group === root;
   let shown = root.children.length;
   const bySize = (a, b) => a.depth - b.depth || b.nodes.length - a.nodes.length;
   for (const group of groups.slice(1).sort(bySize)) {
-    const isWanted = group.parent.isOpen && !group.repeats && !group.has_equals;
+    const isLarge = group.nodes.length >= LEAST_SHARE_UNFOLDED * root.nodes.length;
+    const isWanted = isLarge && group.parent.isOpen && !group.repeats && !group.has_equals;
     const isAlone = group.parent.children.every((child) => child === group || !child.nodes.length);
     if (!isWanted || (!isAlone && shown + group.children.length - 1 > BOXES_AT_FIRST)) continue;
     group.isOpen = true;
