@@ -21,7 +21,7 @@ import transformers as hf
 import workbench as wb
 from tests.browser import driving
 
-LAYERS, LOADS, MOVES = 32, 5, 40
+LAYERS, LOADS, MOVES = 32, 3, 40
 _TIMED = """async ([selector, type, options]) => {
   const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
   const picture = () => document.querySelector(".wb-drawing-stage svg > g");

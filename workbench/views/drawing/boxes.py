@@ -54,7 +54,8 @@ class Graph:
 
 
 def graphs_of(run: StoredRun) -> list[Graph]:
-    nodes, edges = defaultdict(list), defaultdict(list)
+    nodes: dict[str, list[Row]] = defaultdict(list)
+    edges: dict[str, list[Row]] = defaultdict(list)
     for by_subgraph, table in ((nodes, run.nodes), (edges, run.edges)):
         for row in records(table):
             by_subgraph[row["subgraph"]].append(row)

@@ -47,7 +47,7 @@ def _paths(graph: Graph) -> list[list[tuple[str, str]]]:
     """For each node, the groups that it is in, outermost first."""
     paths = []
     for subgraph, nodes in itertools.groupby(graph.nodes, lambda node: node["subgraph"]):
-        modules = [node["module"].split(".") if node["module"] else [] for node in nodes]
+        modules: list[list[str]] = [node["module"].split(".") if node["module"] else [] for node in nodes]
         shared = len(os.path.commonprefix(modules))  # noqa: RUF071
         for parts in modules:
             path = [("module", ".".join(parts[: depth + 1])) for depth in range(len(parts))]
