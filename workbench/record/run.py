@@ -65,6 +65,7 @@ class StoredRun:
     segments = _Table()
     nodes = _Table()
     callers = _Table()
+    edges = _Table()
     optimizers = _Table()
     ranks = _Table()
     sources = _Table()

@@ -143,6 +143,11 @@ _TABLES: dict[str, dict[str, str]] = {
         "uncounted": _TEXT,
     },
     "callers": {**_columns(_TEXT, "graph node"), "depth": _COUNT, **_SOURCE},
+    "edges": {
+        **_columns(_TEXT, "graph subgraph source target shape dtype"),
+        "size_bytes": _NUMBER,
+        **_columns(_TEXT, "kind source_subgraph argument"),
+    },
     "optimizers": {
         "optimizer": _TEXT,
         **_columns(_COUNT, "parameters elements"),
