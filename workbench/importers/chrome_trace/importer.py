@@ -18,7 +18,7 @@ from workbench.analysis import trace_findings
 from workbench.analysis.operators import summarize
 from workbench.analysis.steps import step_table, whole_steps
 from workbench.errors import OptionError, WorkbenchError
-from workbench.importers import BACKEND
+from workbench.importers import BACKEND, duplicates
 from workbench.importers.chrome_trace.parser import NotATraceError, Trace, read_trace
 from workbench.options import Options
 from workbench.record import schema
@@ -46,7 +46,11 @@ def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store
     files = _files_in(path) if os.path.isdir(path) else [path]  # noqa: PTH112
     require_writable(root)
     default_name = units.printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
-    with all_or_nothing(root, name or default_name, {"backends": [BACKEND], "imported": "trace"}) as writer:
+    name, digest = name or default_name, duplicates.digest_of(files)
+    if stored := duplicates.stored_already(root, name, digest):
+        return stored
+    meta = {"backends": [BACKEND], "imported": "trace", duplicates.DIGEST: digest}
+    with all_or_nothing(root, name, meta) as writer:
         ranks = _Ranks(writer)
         with writer.table_in_parts("events") as add_events:
             for file in files:

@@ -13,7 +13,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.errors import OptionError, WorkbenchError
-from workbench.importers import BACKEND, GZIP_MAGIC
+from workbench.importers import BACKEND, GZIP_MAGIC, duplicates
 from workbench.importers.memory_snapshot.allocator import Device, devices_of
 from workbench.options import Options
 from workbench.record import schema
@@ -59,6 +59,9 @@ def import_snapshot(
         raise OptionError(f"import_snapshot needs the path of a file, not {type(path).__name__}.")
     path, root = Path(path).expanduser(), locate(store)
     require_writable(root)
+    name, digest = name or printable(path.name.partition(".")[0]) or "snapshot", duplicates.digest_of([path])
+    if stored := duplicates.stored_already(root, name, digest):
+        return stored
     devices = _read(path)
     fullest = max(devices, key=lambda device: (device.peak_bytes or 0, device.reserved_bytes))
     timelines = [d.history.rows().assign(device=d.name) for d in devices if d.history is not None]
@@ -74,6 +77,7 @@ def import_snapshot(
     meta = {
         "status": "complete",
         "imported": "snapshot",
+        duplicates.DIGEST: digest,
         "backends": [BACKEND],
         "device": ", ".join(device.name for device in devices),
         "peak_bytes": {device.name: device.peak_bytes for device in devices},
@@ -82,7 +86,7 @@ def import_snapshot(
         "versions": {},
         "options": {},
     }
-    with all_or_nothing(root, name or printable(path.name.partition(".")[0]) or "snapshot", meta) as writer:
+    with all_or_nothing(root, name, meta) as writer:
         for table_name, table in tables.items():
             writer.write_table(table_name, table)
         writer.update()
