@@ -10,6 +10,7 @@ from workbench.diagnostics.break_causes import CAUSES, OTHER
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.graph_breaks import read_report
 from workbench.diagnostics.values import TensorValue
+from workbench.record import places
 from workbench.record.schema import Finding
 
 _UNBOUND_SYMBOLS = "we only expect to bind basic symbols"
@@ -58,6 +59,7 @@ def without_users_errors(traces: Iterable[FrameTrace], error: BaseException) -> 
 
 def annotate(error: BaseException, finding: Finding) -> None:
     """Adds the user's line and the fix to the exception as a note. Its type and arguments don't change."""
-    note = f"workbench: this error comes from {finding.file}:{finding.line}. {finding.fix}"
+    place = places.written(finding.file or "", finding.line, parts=None)
+    note = f"workbench: this error comes from {place}. {finding.fix}"
     # This is what `add_note` does, but Python 3.10 doesn't have that method.
     vars(error).setdefault("__notes__", []).append(note)

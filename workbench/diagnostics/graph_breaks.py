@@ -8,13 +8,13 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from workbench import units
 from workbench.diagnostics import source_lines
 from workbench.diagnostics.break_causes import CAUSES, OTHER, cause_of
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.source_lines import SourceLine, frames_in
+from workbench.record import places
 from workbench.record.schema import Finding
 
 # The title of the cause is the line before its explanation. Earlier lines say how Dynamo continues.
@@ -183,7 +183,8 @@ def findings(
         hits = max(each.hits or 0 for each in group)
         message = "Expected graph break" if cause.is_expected else "Graph break"
         message += f" in {row.library}" if row.library else ""
-        message += f", called from {Path(row.caller_file).name}:{row.caller_line}" if row.caller_file else ""
+        if row.caller_file:
+            message += f", called from {places.written(row.caller_file, row.caller_line, parts=1)}"
         message += f", reached {'once' if hits == 1 else f'{hits:,} times'}" if hits else ""
         message += f": {cause.summary}"
         message += f" ({row.reason.rstrip('.')})." if cause is OTHER else "."

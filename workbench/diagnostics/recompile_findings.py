@@ -207,7 +207,7 @@ def _for_shapes(changes: Sequence[Change], name: str) -> str:
         for tensor, old, new in change.tensors():
             pairs = list(zip(old.shape, new.shape, strict=True)) if len(old.shape) == len(new.shape) else []
             if dimensions := {dimension for dimension, (was, now) in enumerate(pairs) if was != now}:
-                varying[tensor] |= dimensions
+                varying[tensor.replace("`", "'")] |= dimensions
                 kinds.add(new.kind)
                 is_sharded |= new.placements is not None
                 only_ones &= all(min(pairs[dimension]) < 2 for dimension in dimensions)

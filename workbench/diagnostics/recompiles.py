@@ -213,7 +213,8 @@ def _row(
 ) -> Recompile:
     subject = guard.subject or ""
     is_named = subject and not subject.startswith(("<", "___stack"))
-    argument = trace.naming(subject) if is_named else None
+    # Messages put the name between backticks, by which a report without source finds it.
+    argument = trace.naming(subject).replace("`", "'") if is_named else None
     old = _as_text(earlier.values.get(subject), guard.cause) or guard.old
     new = _as_text(trace.values.get(subject), guard.cause) or guard.new
     if old == new:

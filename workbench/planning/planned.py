@@ -20,6 +20,7 @@ from workbench.errors import WorkbenchError, describe
 from workbench.planning.chain import Schedule
 from workbench.planning.cuts import Cuts
 from workbench.planning.program import Program
+from workbench.record import places
 from workbench.split.fx_subgraph import uncut
 
 _routes_to_close: list[routing.Route] = []
@@ -90,7 +91,7 @@ class RoutedForward:
             if not tracing.is_dynamos(error):
                 raise
             frames = compile_error(error).stack
-            where = f" at {frames[-1].file}:{frames[-1].line}" if frames else ""
+            where = f" at {places.written(frames[-1].file, frames[-1].line, parts=None)}" if frames else ""
             raise WorkbenchError(
                 f"A checkpoint plan needs one graph, and Dynamo stopped{where}: {describe(error)}"
             ) from error

@@ -19,6 +19,7 @@ from workbench.compat.runtime.fake_tensors import NEEDS_VALUES, NO_SHAPE_RULE, F
 from workbench.compat.runtime.frames import Place
 from workbench.errors import WorkbenchError, describe
 from workbench.prediction.node_costs import NodeCost, NodeTracker
+from workbench.record import places
 
 _BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 
@@ -26,7 +27,7 @@ _BACKWARD_CALLS = (Tensor.backward, torch.autograd.backward, torch.autograd.grad
 def cannot_estimate(node: str, place: Place, why: str) -> WorkbenchError:
     where = f" in {place.module}" if place.module else ""
     if place.file:
-        where += f", at {place.file}:{place.line}"
+        where += f", at {places.written(place.file, place.line, parts=None)}"
     return WorkbenchError(
         f"The estimate can't continue past the node {node}{where}: {why}. Measure it with wb.profile, or "
         "estimate the parts before and after it."

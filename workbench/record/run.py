@@ -75,8 +75,7 @@ class StoredRun:
         self._updated_rows = updates.apply_to_manifest(self.path, self._manifest)
         self.id: str = self._manifest["id"]
         labels = layout.read_labels(self.path)
-        self.name: str = labels.get("name", self._manifest["name"])
-        self.tags: tuple[str, ...] = tuple(labels.get("tags", ()))
+        self._label(labels.get("name", self._manifest["name"]), tuple(labels.get("tags", ())))
         self.meta: Mapping[str, Any] = self._manifest["meta"]
         self._home: int | None = None
         folders = {
@@ -157,6 +156,9 @@ class StoredRun:
     def __repr__(self) -> str:
         return f"<Run {self.name!r} {self.id} ({self.meta['status']})>"
 
+    def _label(self, name: str, tags: tuple[str, ...]) -> None:
+        self.name, self.tags = name, tags
+
     def _code_path(self, file_name: str | None, subgraph: str) -> Path:
         if file_name is None:
             raise WorkbenchError(f"Run {self.id} holds no code for {subgraph}.")
@@ -226,7 +228,7 @@ def reopened(run: StoredRun, kind: type[AnyRun]) -> AnyRun:
     again = kind(run.path)
     again._home = run._home  # noqa: SLF001
     if "rank_id" in run.meta:
-        again.name, again.tags = run.name, run.tags
+        again._label(run.name, run.tags)  # noqa: SLF001
     return again
 
 

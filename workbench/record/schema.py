@@ -214,6 +214,10 @@ def _types(name: str) -> dict[str, Any]:
     return {column: pd.api.types.pandas_dtype(kind) for column, kind in kinds.items()}
 
 
+def text_columns(name: str) -> list[str]:
+    return [column for column, kind in TABLES[name].items() if kind == _TEXT]
+
+
 def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
     """Returns `frame` with all the columns of the table `name`, in order and with the right types.
 

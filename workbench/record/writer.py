@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 from pyarrow import parquet
 
-from workbench.record import files, schema
+from workbench.record import cells, files, schema
 from workbench.record import folder as layout
 from workbench.record.store import new_id
 
@@ -70,6 +70,7 @@ class RunWriter:
 
     def append_rows(self, result: str, rows: Mapping[str, Sequence[Mapping[str, Any]]]) -> None:
         """Publishes new rows by table. They replace those that were appended for the same `result`."""
+        rows = {name: [cells.in_row(dict(row)) for row in table] for name, table in rows.items()}
         self._append({"result": result, "rows": rows})
 
     def _append(self, update: dict[str, Any]) -> None:
@@ -89,6 +90,7 @@ class RunWriter:
             path.unlink(missing_ok=True)
 
     def write_table(self, name: str, table: pd.DataFrame) -> None:
+        table = cells.in_table(table)
         files.write(
             layout.table_path(self.folder, name), table.to_parquet(index=False, write_page_checksum=True)
         )
@@ -105,6 +107,7 @@ class RunWriter:
         ):
 
             def add(rows: pd.DataFrame) -> None:
+                rows = cells.in_table(rows)
                 for first in range(0, len(rows), _ROWS_IN_A_GROUP):
                     stream.write_table(schema.to_arrow(name, rows.iloc[first : first + _ROWS_IN_A_GROUP]))
 
@@ -130,9 +133,9 @@ class RunWriter:
         """Stores a subgraph's FX text (`backend` None), or what a backend generated for it."""
         entry = self._entry(subgraph)
         if backend is None:
-            entry["fx"] = self._write_text(text)
+            entry["fx"] = self._write_text(cells.in_code(text))
         else:
-            entry["backends"][backend] = self._write_text(text)
+            entry["backends"][backend] = self._write_text(cells.in_code(text))
 
     def write_blueprint(self, subgraph: str, blueprint: Mapping[str, Any]) -> None:
         """Stores what a repro script needs of a subgraph."""

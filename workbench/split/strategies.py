@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import torch
@@ -17,6 +16,7 @@ from workbench.compat.fx import checkpoints, graph_meta
 from workbench.compat.fx.graph_meta import ModuleCall
 from workbench.compat.thunder import api as thunder_api
 from workbench.errors import UnavailableError
+from workbench.record import places
 from workbench.split import blocks
 from workbench.split.fx_subgraph import FxSubgraph, Group, cut, operations, uncut
 
@@ -123,7 +123,7 @@ def _by_thunder_support(nodes: Sequence[Node]) -> dict[Node, Group] | str:
 
 def _describe_node(node: Node) -> str:
     stack = graph_meta.source_stack(node)
-    place = f" at {PurePath(stack[-1].file).name}:{stack[-1].line}" if stack else ""
+    place = f" at {places.written(stack[-1].file, stack[-1].line, parts=1)}" if stack else ""
     return f"node {node.name} ({target_name(node)}){place}"
 
 

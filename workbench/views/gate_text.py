@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from workbench import units
 from workbench.analysis.gate.check import Check
+from workbench.record import places
 from workbench.record.run import StoredRun
 from workbench.record.schema import OBSERVED
 
@@ -36,7 +37,11 @@ def _unchecked(checks: Sequence[Check]) -> list[str]:
 
 def _cells(check: Check) -> tuple[str, str, str]:
     rank = "" if check.rank_id is None else f"Rank {check.rank_id}: "
-    return check.outcome, rank + check.message, f"{check.file}:{check.line}" if check.file else ""
+    return (
+        check.outcome,
+        rank + check.message,
+        places.written(check.file, check.line, parts=None) if check.file else "",
+    )
 
 
 def as_text(baseline: StoredRun | None, run: StoredRun, checks: Sequence[Check]) -> str:

@@ -6,12 +6,12 @@ import itertools
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from workbench import units
 from workbench.analysis.observed import SMALLEST_GROWTH_BYTES, Row, typical_step
 from workbench.diagnostics.source_lines import SourceLine, innermost_own
 from workbench.options import Options
+from workbench.record import places
 from workbench.record.schema import STEP_PHASES, Finding, Severity
 from workbench.watch.observation import Observation
 from workbench.watch.samples import Sample, Unsampled
@@ -147,7 +147,7 @@ def _memory_growth(job: Observation) -> Iterator[Finding]:
     fix = "Look for a list, a cache or a running total that keeps a tensor of every step."
     place, severity = _place(_model_line(job)), "warning"
     if (holder := job.profiled and job.profiled.holder) and (source := holder.allocated_at).file:
-        allocated = f"{Path(source.file).name}:{source.line}"
+        allocated = places.written(source.file, source.line, parts=1)
         if (held := holder.held_at) is None:
             message, place = f"{message} This line allocates what stays alive.", (source.file, source.line)
         else:

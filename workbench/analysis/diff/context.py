@@ -16,6 +16,7 @@ from workbench.analysis.diff.side import Side
 from workbench.analysis.memory import alive, timeline
 from workbench.analysis.steps import means
 from workbench.errors import WorkbenchError
+from workbench.record import cells
 from workbench.record.schema import records
 
 _ENVIRONMENT = ("device", "device_name", "threads", "platform", "world_size", "git_commit", "step")
@@ -88,15 +89,16 @@ def _with_moved_lines_matched(table: pd.DataFrame) -> pd.DataFrame:
     If a new line holds exactly the bytes that another line of the same module no longer holds, the two are
     taken to be the same line.
     """
-    alike = ["category", "module", "file", "size_bytes"]
-    table = table.assign(size_bytes=table["size_bytes_a"] + table["size_bytes_b"])
+    alike = ["category", "module", "where", "size_bytes"]
+    where = table["file"].map(cells.unnumbered, na_action="ignore")
+    table = table.assign(size_bytes=table["size_bytes_a"] + table["size_bytes_b"], where=where)
     gone, new = (
         rows.assign(nth=rows.groupby(alike, dropna=False).cumcount()).reset_index()
         for rows in (table[table["size_bytes_b"] == 0], table[table["size_bytes_a"] == 0])
     )
     pairs = gone.merge(new, on=[*alike, "nth"], suffixes=("_gone", "_new"))
     table.loc[pairs["index_new"], "size_bytes_a"] = pairs["size_bytes"].to_numpy()
-    return table.drop(pairs["index_gone"]).drop(columns="size_bytes")
+    return table.drop(pairs["index_gone"]).drop(columns=["size_bytes", "where"])
 
 
 def environment(a: Side, b: Side) -> pd.DataFrame:

@@ -10,6 +10,7 @@ from workbench import units
 from workbench.analysis.gate.check import BAD_STATUSES, Check, Row
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
+from workbench.record import cells
 from workbench.record.schema import records
 
 
@@ -36,7 +37,7 @@ def new_breaks(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
         old,
         now,
         lambda row: (row["reason"], row["code"]),
-        lambda row: (row["reason"], PurePath(row["file"] or "").name),
+        lambda row: (row["reason"], cells.unnumbered(PurePath(row["file"] or "").name)),
     )
     for row in new:
         message = f"A graph break is new: {(row['summary'] or row['reason']).rstrip('.')}."

@@ -124,9 +124,9 @@ export function snippetOf(runIndex, file, line) {
 }
 
 export function locationOf(runIndex, { file, line }) {
-  return (
-    file && `${snippetOf(runIndex, file, line)?.title ?? file.split(/[\\/]/).slice(-2).join("/")}:${line}`
-  );
+  if (!file) return file;
+  const snippet = runIndex.sources.find((each) => each.file === file);
+  return `${snippet?.beforeLine ?? `${file.split(/[\\/]/).slice(-2).join("/")}:`}${line}`;
 }
 
 export function describe(selected) {

@@ -13,13 +13,13 @@ from workbench import units
 from workbench.analysis.operators import on_gpu
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import WorkbenchError
+from workbench.record.places import short_path, written
 from workbench.record.run import is_profiled
 from workbench.record.schema import records
 from workbench.record.sources import quoted_lines
 from workbench.views.pages.listings import listing, node_marks
 from workbench.views.pages.site import Site
 from workbench.views.privacy import HIDDEN, RedactedRun
-from workbench.views.sheets.columns import short_path
 
 
 def scope(site: Site, run: AnalyzedRun) -> dict[str, Any]:
@@ -112,7 +112,8 @@ def _sources(run: AnalyzedRun) -> list[dict[str, Any]]:
     Files are never read from disk, because they may have changed or the run may come from someone else.
     """
     texts = {(row["file"], row["line"]): row["text"] for row in records(run.sources)}
-    if not texts:  # If the run stored no source, use the single lines that its graphs and breaks quote.
+    # If the run stored no source, use the single lines that its graphs and breaks quote.
+    if not texts and not isinstance(run, RedactedRun):
         graphs = (_code(run, name, None) or "" for name in run.subgraphs["measured_as"].unique())
         texts = {place: code for text in graphs for place, code in quoted_lines(text).items()}
         texts |= {
@@ -124,5 +125,6 @@ def _sources(run: AnalyzedRun) -> list[dict[str, Any]]:
     ):
         places = [place for _, place in run_of_lines]
         text = textwrap.dedent("\n".join(texts[place] or "" for place in places))
-        snippets.append({"file": file, "title": short_path(file), "first": places[0][1], **listing(text)})
+        names = {"title": short_path(file), "beforeLine": written(file, "")}
+        snippets.append({"file": file, **names, "first": places[0][1], **listing(text)})
     return snippets

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import PurePath
 from typing import Any
 
 from workbench import units
+from workbench.record import places
 
 Row = Mapping[str, Any]
 LONGEST_NAME = 160
-_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
 
 
 @dataclass(frozen=True)
@@ -64,12 +62,8 @@ def result_of(row: Row) -> str:
 
 
 def place(row: Row) -> str:
-    """A row's `file:line`, with only the last two parts of the path so that it fits in a table."""
-    return f"{short_path(row['file'])}:{row['line']}" if row["file"] else ""
-
-
-def short_path(file: str) -> str:
-    return "notebook cell" if _CELL.search(file) else str(PurePath(*PurePath(file).parts[-2:]))
+    """A row's `file:line`, or its cell and line. A path is cut to two parts, so that it fits in a table."""
+    return places.written(row["file"], row["line"]) if row["file"] else ""
 
 
 RATIO = Column(
