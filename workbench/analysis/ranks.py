@@ -24,7 +24,7 @@ def joint_headline(run: StoredRun) -> str:
     """Returns the slowest rank's headline. A backend that is wrong on any rank counts as wrong."""
     rows = records(run.totals)
     if not rows:
-        return headline(run.totals, len(run.graphs), run.rank().observed, run.meta)
+        return headline(run.totals, len(run.rank().graphs), run.rank().observed, run.meta)
     baselines = [row for row in rows if row["backend"] == rows[0]["backend"]]
     slowest = max(baselines, key=lambda row: row["step_us"] or row["parts_us"] or 0)["rank_id"]
     chosen = []

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from torch import Tensor
@@ -84,9 +84,15 @@ class GraphRecorder:
         with self.observer.excluding_own_work(trace, module):
             # Copy it first, because a backend may rewrite the graph that it is given.
             copy = graph_meta.copy_graph(module)
-            source = _source_of(copy, trace.code, self._callers)
+            source = _source_of(copy, trace)
+            # For a built-in layer that is called directly, the line that called it is more useful.
+            is_built_in = source_lines.is_torch_file(source.file)
+            if is_built_in:
+                source = _calling_line(self._callers) or source
+                graph_meta.fill_in_source(copy, source)
         run = ddp.compile_by_bucket(self._compiler, module, examples, copy)
-        return _RecordedGraph(self, trace, copy, source, run, users if trace.is_users else None)
+        own_backend = users if trace.is_users else None
+        return _RecordedGraph(self, trace, copy, source, run, own_backend, is_built_in=is_built_in)
 
     def result(self, when_nothing_ran: str, job: Compiles | None = None) -> Capture:
         """`job` has the real compiles, if the runs were replays of a job's samples."""
@@ -125,11 +131,13 @@ class _RecordedGraph:
         source: SourceLine,
         run: Any,
         own_backend: tracing.Compiler | None,
+        *,
+        is_built_in: bool,
     ) -> None:
         self._recorder = recorder
         self._trace = trace
         self._module = module
-        self._source = source
+        self._source, self._is_built_in = source, is_built_in
         self._run, self._own_backend = run, own_backend
         self._placeholders = module.graph.find_nodes(op="placeholder")
         self._varying = [i for i, node in enumerate(self._placeholders) if graph_meta.is_symbolic(node)]
@@ -167,6 +175,8 @@ class _RecordedGraph:
             (node.name, float(value)) for node, value in named if graph_meta.is_wrapped_float(node)
         )
         if self._graph is None:
+            if self._is_built_in and (name := self._trace.naming.function):  # known only after compiling
+                self._source = dataclasses.replace(self._source, function=name)
             self._graph = CapturedGraph(
                 f"g{len(recorder.graphs)}", self._module, self._source, [], self._own_backend
             )
@@ -183,24 +193,22 @@ def _shape_of(value: Any) -> Any:
     return (value.shape, Layout.of(value).strides) if has_strided_data(value) else value.shape
 
 
-def _source_of(module: GraphModule, code: CodeType, callers: Sequence[SourceLine]) -> SourceLine:
+def _source_of(module: GraphModule, trace: FrameTrace) -> SourceLine:
     """Finds the line where the graph starts, skipping any wrappers that a library put around the function."""
     computing = (node for node in module.graph.nodes if node.op.startswith("call"))
     stacks = [stack for node in computing if (stack := graph_meta.source_stack(node))]
-    start = SourceLine(code.co_filename, code.co_firstlineno, source_lines.function_name(code.co_name))
+    start = trace.source
     for depth, start in enumerate(stacks[0] if stacks else ()):
         only_passes_on = all(len(stack) > depth + 1 and stack[depth] == start for stack in stacks)
         if not (only_passes_on and _is_library(start.file)):
             break
-    # For a built-in layer that is called directly, the line that called it is more useful.
-    if not source_lines.is_torch_file(start.file):
-        return start
+    return start
+
+
+def _calling_line(callers: Sequence[SourceLine]) -> SourceLine | None:
     if not callers:
-        return source_lines.calling_line() or start
-    return (
-        source_lines.innermost([*callers, *source_lines.inside_the_replay(source_lines.current_stack())])
-        or start
-    )
+        return source_lines.calling_line()
+    return source_lines.innermost([*callers, *source_lines.inside_the_replay(source_lines.current_stack())])
 
 
 def _is_library(file: str) -> bool:

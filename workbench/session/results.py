@@ -81,8 +81,12 @@ class Results:
     def why_no_peak(self) -> str | None:
         """Why the peak of one replayed graph can't stand for the peak of the step, if it can't."""
         graphs = self.partition.unsplit
-        if len(graphs) > 1:
-            return f"There are {len(graphs)} graphs, and each is replayed alone"
+        if len(graphs) > 1:  # A graph with dynamic sizes is replayed at each set of shapes that it had.
+            count = len({replay.subgraph.graph for replay in graphs})
+            ran = "The graph" if count == 1 else f"The {count} graphs"
+            if count < len(graphs):
+                return f"{ran} ran at {len(graphs)} sets of shapes, and each set is replayed alone"
+            return f"There are {count} graphs, and each is replayed alone"
         if any(replay.subgraph.calls_overlap for replay in graphs):
             return "The graph runs several times before its backward pass, and is replayed once"
         return None

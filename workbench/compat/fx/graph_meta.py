@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import linecache
 import operator
 import re
 import traceback
@@ -33,6 +34,16 @@ class ModuleCall:
 
 def source_stack(node: Node) -> list[SourceLine]:
     return parse_stack(node.meta.get("stack_trace") or "")
+
+
+def fill_in_source(module: GraphModule, source: SourceLine) -> None:
+    """Gives `source` to all operations if none has a line, as when a built-in layer is called directly."""
+    code = linecache.getline(source.file, source.line).strip()
+    stack = f'  File "{source.file}", line {source.line}, in {source.function}\n    {code}\n'
+    operations = [node for node in module.graph.nodes if node.op.startswith("call")]
+    if not any(map(source_stack, operations)):
+        for node in operations:
+            node.meta["stack_trace"] = stack
 
 
 def module_stack(node: Node) -> list[ModuleCall]:
