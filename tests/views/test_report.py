@@ -10,7 +10,6 @@ import workbench as wb
 from tests.models import Checkpointed, line_of, profile, raising
 from tests.reports import MARKUP_NAME, Report
 from tests.traces import imported, span, step
-from workbench.views import privacy
 from workbench.views.pages import trace
 
 pytestmark = pytest.mark.xdist_group("views")
@@ -39,7 +38,7 @@ def test_without_source_no_report_has_code_or_paths(run, tmp_path):
             "y.cos()",
         ):
             assert secret not in text
-    assert "can't open [path]" in text
+    assert "OSError: [hidden" in text and "can't open" not in text
     assert run.graphs.file.notna().all()
 
 
@@ -50,21 +49,6 @@ def test_without_source_a_traces_python_frames_are_gone_and_its_operators_stay(t
         assert "secret" in Report(subject.to_html(tmp_path / "full.html")).everything
         redacted = Report(subject.to_html(tmp_path / "redacted.html", source=False)).everything
         assert "secret" not in redacted and "aten::mm" in redacted
-
-
-@pytest.mark.parametrize(
-    ("error", "shown"),
-    [
-        ("no symbol (/home/me/My Secret Projects/secret/ops.py)", "no symbol ([path])"),
-        (r"in C:\Users\Secret Name\secret\k.cu, at last", "in [path], at last"),
-        ("g++ -I/home/secret/include failed", "g++ [path] failed"),
-        ("secret/k.cpp:12: error: 3 tokens/s", None),
-        ("at secret.py:3, 1/2 of a/b", "at [path], 1/2 of a/b"),
-    ],
-)
-def test_without_source_paths_of_every_shape_are_masked(error, shown):
-    masked = privacy._PATH.sub("[path]", error)
-    assert "secret" not in masked.lower() and shown in (None, masked)
 
 
 def test_a_checkpointed_region_has_its_source_and_a_failed_backend_leaves_a_chart(tmp_path):

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
 _LARGEST_PLAIN_BYTES = 200_000
 
 
-def default_file_name(subject: Subject) -> str:
+def default_file_name(subject: Subject, *, source: bool = True) -> str:
+    from workbench.views.privacy import without_source
     from workbench.views.summary import title
 
-    return (re.sub(r"[^\w.-]+", "-", title(subject)).strip(".-")[:60] or "report") + ".html"
+    name = title(subject if source else without_source(subject))
+    return (re.sub(r"[^\w.-]+", "-", name).strip(".-")[:60] or "report") + ".html"
 
 
 def report_html(subject: Subject, *, source: bool, plan: object = None) -> bytes:
@@ -28,15 +30,14 @@ def report_html(subject: Subject, *, source: bool, plan: object = None) -> bytes
     from workbench.views import assets, summary
     from workbench.views.pages.first_page import first_page
     from workbench.views.pages.site import Site
-    from workbench.views.privacy import RedactedRun
-    from workbench.views.subjects import with_runs_reopened
+    from workbench.views.privacy import without_source
 
     def embedded(content: bytes) -> tuple[str, Markup]:
         if len(content) > _LARGEST_PLAIN_BYTES:
             return "application/gzip", Markup(base64.b64encode(assets.gzipped(content)).decode())
         return "application/json", Markup(content.decode().replace("<", "\\u003c"))
 
-    subject, site = subject if source else with_runs_reopened(subject, RedactedRun), Site(is_live=False)
+    subject, site = subject if source else without_source(subject), Site(is_live=False)
     page = summary.templates().get_template("report.html")
     return page.render(
         title=summary.title(subject),

@@ -75,7 +75,7 @@ class Workbench(anywidget.AnyWidget):
         chosen = self._site.exportables[address]
         page = report.report_html(chosen.subject, source=source, plan=chosen.plan)
         return assets.gzipped(
-            encoded({"name": report.default_file_name(chosen.subject), "html": page.decode()})
+            encoded({"name": report.default_file_name(chosen.subject, source=source), "html": page.decode()})
         )
 
     def _handle_request(self, _widget: object, message: Mapping[str, Any], _buffers: object) -> None:

@@ -16,6 +16,7 @@ _GENERATED = [
         (r"(Torch-Compiled Region): \d+/\d+(?:_\d+)?", r"\1: *"),
         (r"\b(__compiled_fn|_GLOBAL__N__)\w+", r"\1*"),
         (r"(?<=\.py)\(\d+\)(?=: )", "(*)"),
+        (r"(?<=^\[hidden )(\d+)\.\d+\]$", r"\1]"),  # See views/privacy/aliases.py.
         (r"\bat 0x[0-9a-f]+", "at *"),
         (r"<eval_with_key>\.\d+", "<eval_with_key>.*"),
         (r"\b[a-z0-9]{2}/c[a-z0-9]{51}\b", "*"),

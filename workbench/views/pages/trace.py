@@ -18,7 +18,6 @@ from workbench.views.figures import style
 from workbench.views.pages import blocks, run_index
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.site import Site, distinct
-from workbench.views.privacy import RedactedRun
 
 _MOST_EVENTS, _MOST_RANKS, _MOST_OPS = 1_000_000, 16, 2000
 _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
@@ -76,9 +75,7 @@ def track(site: Site, whole: AnalyzedRun, backend: str | None, rank_id: int, tit
 
     def make() -> dict[str, Any]:
         events = run.events[(run.events["backend"] == backend) & (run.events["rank_id"] == rank_id)]
-        return _track_document(
-            events[events["kind"] != "python"] if isinstance(run, RedactedRun) else events, most
-        )
+        return _track_document(events, most)
 
     return {
         "title": title,

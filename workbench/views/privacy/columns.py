@@ -1,0 +1,78 @@
+"""Declares what each column of text can hold. A column that isn't declared here is hidden."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pandas as pd
+
+from workbench.record import schema
+from workbench.views.privacy.aliases import Aliases, Rule, unless
+
+_ERROR = unless(r"budget_s was spent|no graph was captured|the workbench couldn't measure it", Aliases.error)
+_SPLIT_REASON = unless(
+    r"((block|module|checkpointed region) \w+|(before the first|after the last|between two) [a-z ]+)"
+    r"(, and what follows up to the next possible cut)?"
+    r"|the whole graph(, as Dynamo gave it|: no block repeats in it|: it calls no module"
+    r"|: it has no checkpointed region|: Thunder supports all of it)?"
+)
+_ALLOCATOR = unless(r"(DDP|FSDP)'s [a-z -]+")
+
+
+def _declare(public: str = "", names: str = "", **others: Rule) -> dict[str, Rule]:
+    return {
+        **dict.fromkeys(public.split(), Aliases.public),
+        **dict.fromkeys(names.split(), Aliases.name),
+        **others,
+    }
+
+
+_IN_ANY_TABLE = _declare(
+    "graph subgraph phase", "backend", module=Aliases.module, file=Aliases.file, caller_file=Aliases.file
+)
+_BY_TABLE = {
+    "graphs": _declare(names="function"),
+    "subgraphs": _declare("fingerprint measured_as", "label shapes ambient", reason=_SPLIT_REASON),
+    "nodes": _declare(names="node target uncounted"),
+    "edges": _declare("shape dtype kind source_subgraph", "source target argument"),
+    "callers": _declare(names="node"),
+    "timings": _declare("status verdict check", error=_ERROR),
+    "totals": _declare("status verdict check basis", error=_ERROR),
+    "contrasts": _declare("kind status verdict", "against", error=_ERROR),
+    "breaks": _declare("cause summary", "skipped library"),
+    "recompiles": _declare("cause", "function library"),
+    "compiles": _declare("scope", "function"),
+    "events": _declare("kind", "device thread stream nodes", name=Aliases.operator, op=Aliases.operator),
+    "repeats": _declare("kind", "device nodes", name=Aliases.operator),
+    "ops": _declare("kind", name=Aliases.operator),
+    "steps": _declare(names="device"),
+    "memory": _declare("source category", "device", frames=_ALLOCATOR),
+    "segments": _declare(names="device stream pool"),
+    "optimizers": _declare(names="optimizer"),
+    "ranks": _declare("status program", "device"),
+    "findings": _declare("code severity"),
+}
+_NAMES_BY_KIND: dict[str, Rule] = {"python": Aliases.event, "annotation": Aliases.annotation}
+
+
+def rule_of(table: str, column: str) -> Rule:
+    return _BY_TABLE.get(table, {}).get(column) or _IN_ANY_TABLE.get(column, Aliases.private)
+
+
+def redacted(name: str, table: pd.DataFrame, aliases: Aliases, *, keep: tuple[str, ...] = ()) -> pd.DataFrame:
+    """Applies its rule to each column of text, apart from those in `keep`."""
+    shown = {
+        column: _mapped(table[column], aliases, rule)
+        for column in schema.text_columns(name)
+        if column not in keep and (rule := rule_of(name, column)) is not Aliases.public
+    }
+    if name in ("events", "repeats", "ops"):
+        for kind, rule in _NAMES_BY_KIND.items():
+            is_kind = table["kind"] == kind
+            shown["name"] = shown["name"].mask(is_kind, _mapped(table["name"].where(is_kind), aliases, rule))
+    return table.assign(**shown)
+
+
+def _mapped(texts: pd.Series, aliases: Aliases, rule: Callable[[Aliases, str], str]) -> pd.Series:
+    shown = {text: rule(aliases, text) for text in texts.dropna().unique()}
+    return texts if all(text == new for text, new in shown.items()) else texts.map(shown).astype(texts.dtype)

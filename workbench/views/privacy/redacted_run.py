@@ -1,0 +1,102 @@
+"""A run whose tables and meta hold no code or paths. Views read those, so none has to know what to hide."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from pathlib import Path, PurePath
+from typing import ClassVar
+
+import pandas as pd
+
+from workbench.analysis.diff import DiffTables, sides
+from workbench.analysis.run import AnalyzedRun
+from workbench.errors import WorkbenchError
+from workbench.record import parts, places, schema
+from workbench.record.run import StoredRun
+from workbench.views.privacy import columns, findings, meta
+from workbench.views.privacy.aliases import Aliases, may_be_a_path
+from workbench.views.subjects import Subject, with_runs_reopened
+
+HIDDEN = "This report leaves out code and paths."
+_REWORDED = {"findings": ("message", "fix"), "recompiles": ("summary",)}
+
+
+def without_source(subject: Subject) -> Subject:
+    aliases = Aliases()
+
+    class OfOneReport(RedactedRun):
+        _aliases = aliases
+
+    subject = with_runs_reopened(subject, OfOneReport)
+    if not isinstance(subject, DiffTables):
+        return subject
+    renamed = (
+        dataclasses.replace(side, backend=side.backend and aliases.name(side.backend))
+        for side in sides(subject)
+    )
+    return DiffTables(*renamed)
+
+
+class RedactedRun(AnalyzedRun):
+    """Made by `without_source`. A distributed run joins parts that are redacted already."""
+
+    _aliases: ClassVar[Aliases]
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        super().__init__(path)
+        self._original = StoredRun(path)
+        stored = self._manifest["meta"]
+        own = meta.redacted(stored, self._aliases)
+        if headline := stored.get("headline"):
+            own["headline"] = findings.sentence(headline, self._quoted) or self._aliases.private(headline)
+        self.meta = own
+        if self._parts:
+            of_ranks = {rank_id: part.meta for rank_id, part in self._parts.items()}
+            self.meta = parts.joined_meta({**self._manifest, "meta": own}, of_ranks)
+
+    def code(self, subgraph: str, backend: str | None = None) -> str:
+        raise WorkbenchError(HIDDEN)
+
+    def trace_path(self, backend: str | None = None, rank_id: int | None = None) -> Path:
+        raise WorkbenchError(HIDDEN)
+
+    def _label(self, name: str, tags: tuple[str, ...]) -> None:
+        shown = tuple(tag if meta.is_plain_name(tag) else self._aliases.private(tag) for tag in tags)
+        super()._label(name if meta.is_plain_name(name) else self.id, shown)
+
+    def _read_table(self, name: str) -> pd.DataFrame:
+        if name == "sources":
+            return schema.make_table(name)
+        table, aliases = super()._read_table(name), self._aliases
+        if self._parts:
+            return table
+        table = columns.redacted(name, table, aliases, keep=_REWORDED.get(name, ()))
+        if name == "findings":
+            rows = (findings.redacted(row, aliases, self._quoted) for row in schema.records(table))
+            return schema.make_table(name, rows)
+        if name == "recompiles":
+            unquoted = table["summary"].map(lambda text: findings.without_quotes(text, aliases), "ignore")
+            table = table.assign(summary=unquoted)
+        return schema.conform(name, table)
+
+    @functools.cached_property
+    def _quoted(self) -> dict[str, str]:
+        """The hidden texts that the headline and the findings may quote, each with what replaces it."""
+        run, aliases = self._original, self._aliases
+        names = [*run.meta.get("backends", ()), *run.subgraphs["label"].dropna()]
+        quoted = {name: aliases.name(name) for name in names if may_be_a_path(name)}
+        for error in run.totals["error"].dropna():
+            quoted[f": {error}"] = ": " + columns.rule_of("totals", "error")(aliases, error)
+        for origin in filter(None, (trace.get("origin") for trace in self._manifest["traces"])):
+            for template in ("In {},", "{} doesn't", "{} holds"):
+                quoted[template.format(origin)] = template.format(aliases.file(origin))
+        for row in schema.records(run.breaks):
+            if reason := row["reason"]:
+                quoted[f"({reason.rstrip('.')})"] = f"({aliases.private(reason)})"
+            if file := row["caller_file"]:
+                line = row["caller_line"]
+                for place in (places.written(file, line, parts=1), f"{PurePath(file).name}:{line}"):
+                    quoted[f"from {place}"] = f"from {places.written(aliases.file(file), line)}"
+        return quoted
