@@ -1,4 +1,8 @@
-"""The magics for stored runs. A RUN is a variable that holds one, a run's name or id, or a trace's path."""
+"""The magics for stored runs.
+
+A RUN is a variable that holds one, a run's name or id, a model that ``%workbench`` has profiled, or a trace's
+path.
+"""
 
 from __future__ import annotations
 
@@ -10,31 +14,30 @@ import shlex
 import shutil
 import sysconfig
 import tempfile
-from collections.abc import Iterator
-from typing import Any, NoReturn
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NoReturn
 from unittest import mock
 
-from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_magic, magics_class, no_var_expand
 from IPython.display import display
 
 from workbench.api import diffs
 from workbench.api.run import Run
+from workbench.api.store import load
+from workbench.commands.tracebacks import as_usage_error
 from workbench.errors import OptionError
+from workbench.record.store import locate
 from workbench.views.report import default_file_name
 
-
-class OptionUsageError(UsageError, OptionError):
-    """IPython shows a UsageError as one line, without a traceback."""
+_last_runs: weakref.WeakKeyDictionary[InteractiveShell, dict[str, Path]] = weakref.WeakKeyDictionary()
 
 
-@contextlib.contextmanager
-def as_usage_error() -> Iterator[None]:
-    try:
-        yield
-    except OptionError as error:
-        raise OptionUsageError(str(error)) from None
+def note_run(shell: InteractiveShell, callables: Iterable[str], run: Run) -> None:
+    """Lets the names of the models that a magic has just profiled stand for its run."""
+    _last_runs.setdefault(shell, {}).update(dict.fromkeys(callables, run.path))
 
 
 def require_variable_name(text: str) -> None:
@@ -90,7 +93,8 @@ class RunMagics(Magics):
             self.shell.user_ns[given.out] = found
         display(found)
         if given.html is not None:
-            print(f"Report: {found.to_html(given.html)}")
+            with as_usage_error():
+                print(f"Report: {found.to_html(given.html)}")
 
     @no_var_expand
     @line_magic
@@ -105,8 +109,9 @@ class RunMagics(Magics):
         with as_usage_error():
             given = parser.read(line)
             runs = [self._find(name, given.store) for name in (given.run, *given.others)]
-        subject = diffs.compare(runs) if given.others else runs[0]
-        print(f"Report: {subject.to_html(given.output or default_file_name(subject), source=given.source)}")
+            subject = diffs.compare(runs) if given.others else runs[0]
+            path = given.output or default_file_name(subject, source=given.source)
+            print(f"Report: {subject.to_html(path, source=given.source)}")
 
     @no_var_expand
     @line_magic
@@ -132,7 +137,7 @@ class RunMagics(Magics):
         with as_usage_error():
             given = _Parser("workbench_tensorboard", "--logdir", "--port").read(line)
             run = self._find(given.run, given.store)
-        logdir = run.to_tensorboard(given.logdir or tempfile.mkdtemp(prefix="workbench-tensorboard-"))
+            logdir = run.to_tensorboard(given.logdir or tempfile.mkdtemp(prefix="workbench-tensorboard-"))
         port = ["--port", given.port] if given.port else []
         # The scripts folder of a kernel's environment is often not on its PATH.
         program = shutil.which("tensorboard", path=sysconfig.get_path("scripts")) or "tensorboard"
@@ -140,5 +145,12 @@ class RunMagics(Magics):
             notebook.start(shlex.join([f"--logdir={logdir}", "--host=127.0.0.1", "--load_fast=false", *port]))
 
     def _find(self, name: str, store: str | None) -> Run:
-        variable: Any = self.shell.user_ns.get(name)
-        return variable if isinstance(variable, Run) else diffs.find(name, store)
+        if isinstance(variable := self.shell.user_ns.get(name), Run):
+            return variable
+        folder = _last_runs.get(self.shell, {}).get(name)
+        if folder is None or not folder.exists() or (store is not None and locate(store) != folder.parent):
+            return diffs.find(name, store)
+        runs = [Run(folder)]
+        with contextlib.suppress(OptionError):
+            runs.append(load(name, store))
+        return max(runs, key=lambda run: run.meta["created"])

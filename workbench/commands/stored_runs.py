@@ -78,7 +78,7 @@ def report(
 
     loaded = [_load(run, store, rank) for run in runs]
     subject = compare(loaded) if len(loaded) > 1 else loaded[0]
-    say(f"Report: {subject.to_html(output or default_file_name(subject), source=source)}")
+    say(f"Report: {subject.to_html(output or default_file_name(subject, source=source), source=source)}")
 
 
 def _load(name: str, store: Path | None, rank_id: int | None) -> Run:
