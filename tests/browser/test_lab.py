@@ -1,3 +1,6 @@
+import contextlib
+import pickle
+import re
 import shutil
 from pathlib import Path
 
@@ -7,6 +10,7 @@ from playwright.sync_api import expect
 
 import workbench as wb
 from tests.browser.driving import bars, click_on, go_to, jupyterlab, settle, watched_page
+from tests.importers.memory_snapshot.test_importer import SNAPSHOT
 from tests.reports import MARKUP_NAME, Report
 from tests.traces import imported, span, step
 
@@ -61,7 +65,7 @@ def test_from_the_magic_to_a_source_line_a_diff_a_report_and_a_saved_notebook(br
     expect(app.locator(".wb-inspector .wb-line.wb-selected")).to_contain_text("return (y @ y).sum()")
     expect(lab.run(page, 2)).to_have_text("g0.s0 aot_eager 6")
     lab.run(page, 3)
-    expect(app.locator(".wb-chip")).to_contain_text("y · notebook cell:5")
+    expect(app.locator(".wb-chip")).to_contain_text("y · In [1], line 5")
     for tab, words in (
         ("Backends", "When compiling pays"),
         ("Graphs", "y = x.relu()"),
@@ -130,9 +134,19 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
         ("Tag", "Tags, separated by commas", "old, slow"),
     ):
         press(action)
-        app.get_by_label(question).fill(text)
+        app.get_by_label(question).fill("first")
         press("Save")
         expect(app.locator("form")).to_have_count(0)
+        app.get_by_role("button", name=action).press("Enter")
+        expect(app.get_by_label(question)).to_have_value("first")
+        app.get_by_label(question).fill(text)
+        page.keyboard.press("Enter")
+        expect(app.locator("form")).to_have_count(0)
+        expect(app.get_by_role("button", name=action)).to_be_focused()
+    press("Rename")
+    app.get_by_label("New name").fill("not saved")
+    page.keyboard.press("Escape")
+    expect(app.locator("form")).to_have_count(0)
     assert wb.load(MARKUP_NAME, store).tags == ("old", "slow")
     app.get_by_label("Tick other").check()
     app.get_by_role("searchbox").fill("SLOW")  # The filter unticks the runs that it hides.
@@ -154,3 +168,65 @@ def test_stored_runs_are_filtered_diffed_compared_renamed_tagged_and_deleted(lab
     expect(views.first).to_contain_text("Rank 1 of 2")
     go_to(views.first, "Backends").locator("tr.wb-selectable").first.click()
     expect(views.locator(".wb-chip span")).to_have_count(1)
+
+
+def test_cells_are_named_as_the_editor_shows_them_and_mistakes_are_short(browser, lab, page):
+    quick = "%workbench --backends eager --no-end-to-end"
+    broken = "def {}(x):\n    y = x.sin()\n    torch._dynamo.graph_break()\n    return {}(y)\n"
+    (lab.folder / "oom.pickle").write_bytes(pickle.dumps(SNAPSHOT))
+    cells = [
+        "%load_ext workbench\nimport torch, workbench as wb\nfrom torch import nn\n"
+        "model, x = nn.Sequential(nn.Linear(4, 8), nn.GELU()), torch.ones(3, 4)",
+        f"\n\n{quick} model(x)",
+        "%workbench_report model -o model.html",
+        "\n\n" + broken.format("f", "torch.cos"),
+        f"\n%{quick}\n\n\n{broken.format('g', 'f')}torch.compile(g, backend='eager')(x);",
+        "%%workbench --backends eager --no-trace\nfor n in (2, 3, 5):\n    model(torch.ones(n, 4))",
+        "%workbench model",
+        f"{quick} model(torch.ones(3, 5))",
+        "%workbench modle(x)",
+        "for name in (None, None, 'twin'):\n    wb.import_snapshot('oom.pickle', name=name, store='twice')\n"
+        "for _ in 'ab':\n    wb.estimate(model, (x,), store='twice')\nwb.browse('twice')",
+    ]
+    lab.open(page, "cells.ipynb", cells)
+    lab.run(page, 0)
+    app = lab.run(page, 1).locator(".wb-app")
+    settle(page)
+    click_on(bars(app).first)
+    expect(app.locator(".wb-chip")).to_contain_text("In [2], line 3")
+    expect(app.locator(".wb-inspector .wb-line.wb-selected")).to_contain_text(f"{quick} model(x)")
+    expect(go_to(app, "Graphs")).to_contain_text("g0.s0 Sequential.forward")
+    expect(lab.run(page, 2)).to_have_text("Report: model.html")
+
+    lab.run(page, 3)
+    graphs = go_to(lab.run(page, 4).locator(".wb-app"), "Graphs")
+    for place in ("In [4], line 5", "In [5], line 7"):
+        expect(graphs.get_by_role("row").filter(has_text=place).first).to_contain_text("graph_break()")
+    app = lab.run(page, 5).locator(".wb-app")
+    expect(app).to_contain_text("The 2 graphs ran at 3 sets of shapes")
+    expect(app).not_to_contain_text("3 graphs")
+
+    expect(lab.run(page, 6)).to_have_text(
+        "UsageError: %workbench needs a call with its inputs. Write model(x)."
+    )
+    for position, error in ((7, "RuntimeError: mat1 and mat2"), (8, "NameError: name 'modle'")):
+        expect(output := lab.run(page, position)).to_contain_text(error)
+        expect(output).to_contain_text(f"Cell In[{position + 1}], line 1")
+        expect(output).not_to_contain_text(
+            re.compile(r"workbench[/\\]\w+[/\\]\w+\.py|IPython|run_line_magic")
+        )
+
+    expect(output := lab.run(page, 9)).to_contain_text("'oom' is stored already")
+    expect(rows := output.locator(".wb-runs tbody tr")).to_have_count(4)
+    assert len(set(rows.all_inner_texts())) == 4
+
+    with contextlib.closing(watched_page(browser)) as report:
+        report.goto((lab.folder / "model.html").as_uri())
+        settle(report)
+        click_on(bars(report.locator(".wb-app")).first)
+        expect(report.locator(".wb-chip")).to_contain_text("In [2], line 3")
+        report.goto(wb.load("g", lab.folder / "store").to_html(lab.folder / "g.html", source=False).as_uri())
+        graphs = go_to(report.locator(".wb-app"), "Graphs")
+        graphs.get_by_role("row").filter(has_text=re.compile(r"\[file \d\]:5")).first.click()
+        expect(report.locator(".wb-inspector")).to_contain_text("This report leaves out code and paths.")
+        assert report.problems == []

@@ -4,6 +4,9 @@ import { counted } from "./units.js";
 
 const MOST_RUNS_LISTED = 200;
 
+const minuteOf = (row) => new Date(row.created).toLocaleString("sv").slice(0, 16);
+const appearance = (row) => `${minuteOf(row)} ${row.name}`;
+
 export async function runsBlock(_, { host, open }) {
   let [rows, words] = [[], []];
   const ticked = new Set();
@@ -37,16 +40,28 @@ export async function runsBlock(_, { host, open }) {
    */
   function ask(question, verb, act, value = null) {
     const input = value !== null && h("input", { type: "text", value, "aria-label": question });
+    const opener = document.activeElement;
+    // Without the focus, the next keys would be the notebook's shortcuts.
+    const leave = () => (actions.includes(opener) && !opener.disabled ? opener : filter).focus();
     const onsubmit = (event) => {
       event.preventDefault();
-      attempt(() => act(input?.value).finally(refresh));
+      attempt(() => act(input?.value).finally(refresh)).then(leave);
     };
-    const cancel = button("Cancel", () => fill(form));
+    const cancel = button("Cancel", () => {
+      fill(form);
+      leave();
+    });
+    // JupyterLab cancels what Enter does by default in any text field of a cell, so the key is handled here.
+    const onkeydown = (event) => {
+      if (event.isComposing) return;
+      if (event.key === "Escape") cancel.click();
+      if (event.key === "Enter" && event.target === input) onsubmit(event);
+    };
     fill(
       form,
       h(
         "form.wb-controls",
-        { onsubmit },
+        { onsubmit, onkeydown },
         h("span", {}, question),
         input,
         h("button.wb-button", {}, verb),
@@ -109,6 +124,10 @@ export async function runsBlock(_, { host, open }) {
       chosen().filter((row) => !found.includes(row)),
       false,
     );
+    const times = new Map();
+    for (const row of rows) times.set(appearance(row), (times.get(appearance(row)) ?? 0) + 1);
+    // Runs of one name from one minute would look the same, so they also show their ids.
+    const idOf = (row) => times.get(appearance(row)) > 1 && row.key;
     const line = (row) =>
       h(
         "tr",
@@ -119,7 +138,7 @@ export async function runsBlock(_, { host, open }) {
           h("input", {
             type: "checkbox",
             checked: ticked.has(row.key),
-            "aria-label": `Tick ${row.name}`,
+            "aria-label": ["Tick", row.name, idOf(row)].filter(Boolean).join(" "),
             onchange: ({ target }) => tick([row], target.checked),
           }),
         ),
@@ -131,13 +150,14 @@ export async function runsBlock(_, { host, open }) {
             { type: "button", title: row.id, onclick: () => show("run", [row.key]) },
             row.name,
           ),
+          idOf(row) && h("div.wb-quiet.wb-short", {}, idOf(row)),
         ),
         h(
           "td",
           {},
           row.tags.map((tag) => h("span.wb-tag", {}, tag)),
         ),
-        h("td.wb-short", {}, new Date(row.created).toLocaleString("sv").slice(0, 16)),
+        h("td.wb-short", {}, minuteOf(row)),
         h("td", {}, row.device),
         h("td", {}, row.backends.replaceAll(",", ", ")),
         h(
