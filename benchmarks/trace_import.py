@@ -29,7 +29,8 @@ _SHIFTED = re.compile(r'("ts": ?|"(?:[Ee]xternal id|correlation|id|Sequence numb
 def workbench(trace: Path) -> int:
     import workbench as wb
 
-    return len(wb.import_trace(trace, store=trace.parent.parent / "store").ops)
+    name = str(time.time_ns())  # Under one name, a later round would get the stored run.
+    return len(wb.import_trace(trace, name=name, store=trace.parent.parent / "store").ops)
 
 
 def reopen(trace: Path) -> int:

@@ -128,14 +128,14 @@ pathlib.Path(f"ready {sys.argv[1]}").touch()
 while len(list(pathlib.Path().glob("ready *"))) < 8:
     time.sleep(0.01)
 warnings.filterwarnings("error", "Can't read")
-for _ in range(3):
-    wb.import_trace("trace.json", name=sys.argv[1])
+for n in range(3):
+    wb.import_trace("trace.json", name=f"{sys.argv[1]} {n}")
     assert set(wb.runs().status) == {"complete"}
 """
     with contextlib.ExitStack() as stack:
         writers = [stack.enter_context(Python(code, n, cwd=trace.parent)) for n in range(8)]
         assert [writer.wait().stderr for writer in writers] == [""] * 8
-    assert wb.runs().name.value_counts().to_dict() == {str(n): 3 for n in range(8)}
+    assert sorted(wb.runs().name) == [f"{writer} {n}" for writer in range(8) for n in range(3)]
     assert {wb.load(run_id).ops.self_us[0] for run_id in wb.runs().id} == {5}
 
 
