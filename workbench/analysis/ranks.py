@@ -24,7 +24,7 @@ def joint_headline(run: StoredRun) -> str:
     """Returns the slowest rank's headline. A backend that is wrong on any rank counts as wrong."""
     rows = joint_totals(run)
     observed = run.rank(slowest_rank(run)).observed
-    return headline(make_table("totals", rows), len(run.graphs), observed, run.meta)
+    return headline(make_table("totals", rows), len(run.rank().graphs), observed, run.meta)
 
 
 def slowest_rank(run: StoredRun) -> int | None:
