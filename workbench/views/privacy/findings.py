@@ -15,9 +15,9 @@ _OWN_WORDS = frozenset(
     fragmentation fsdp-units fsdp-use-orig-params function-fallback gloo-scratch gpu-idle grad-enabled
     graphs-alone incomplete inputs-changed launch-bound math-attention memory-by-graph missing-kernels
     no-cuda-graphs no-graphs no-history no-peak no-snapshot no-steps no-trace not-repeatable optimizer-state
-    out-of-memory parameters-outside partial-history parts-differ prediction-off profiler-attached randomness
-    ranks-absent recompiled-before several-devices shapes-left-out slow-steps split-cost straggler unchecked value-drawn
-    value-unknown window-not-reached workspace-unknown wrapped-model
+    out-of-memory parameters-outside partial-history parts-differ prediction-off profiler-attached
+    randomness ranks-absent recompiled-before several-devices shapes-left-out slow-steps split-cost
+    straggler unchecked value-drawn value-unknown window-not-reached workspace-unknown wrapped-model
     """.split()  # noqa: SIM905
 )
 """These hold only the workbench's own words, figures and names."""
