@@ -82,7 +82,10 @@ def run_rounds(
                 continue
             each_s = (now_s() - start_s) / len(candidates)
             has_used_its_time = each_s >= patience_s and _is_enough(rounds, baseline, count)
-            may_stop = has_used_its_time
+            # Time beyond the usual is for close results.
+            may_stop = has_used_its_time or (
+                count >= _ENOUGH_ROUNDS and each_s >= PATIENCE_S and _is_obvious(rounds, baseline)
+            )
             if count >= next_test and not may_stop and count >= _ENOUGH_ROUNDS:
                 may_stop = all(map(_is_clear, rounds.ratios(baseline, _EARLY_CONFIDENCE)))
             if count >= next_test:
@@ -110,8 +113,11 @@ def _run_round(candidates: Mapping[str, TimedCall], rounds: Rounds, order: rando
 
 def _is_enough(rounds: Rounds, baseline: str, count: int) -> bool:
     """Slow work uses up its time in a few rounds. It gets more rounds only if the result is close."""
-    ratios = rounds.ratios(baseline, 0.95)
-    return count >= _ENOUGH_ROUNDS or all(r is not None and r.beyond(_OBVIOUS_DIFFERENCE) for r in ratios)
+    return count >= _ENOUGH_ROUNDS or _is_obvious(rounds, baseline)
+
+
+def _is_obvious(rounds: Rounds, baseline: str) -> bool:
+    return all(r is not None and r.beyond(_OBVIOUS_DIFFERENCE) for r in rounds.ratios(baseline, 0.95))
 
 
 def _is_clear(ratio: Ratio | None) -> bool:
