@@ -166,9 +166,11 @@ def test_a_diff_has_the_largest_change_first_and_both_timelines(opened, report, 
     app = opened(report)
     view, diff = go_to(app, "Trace diff"), run.diff()
     first = diff.nodes.dropna(subset="nodes").iloc[0]
-    assert column(view.locator(".wb-table").first, "Per step")[0] == units.change(first.delta_per_step_us)
+    view.get_by_text("By node, as one execution had it").click()
+    table = view.locator(".wb-table:visible").filter(has_text="Became")
+    assert column(table, "Per step")[0] == units.change(first.delta_per_step_us)
     assert view.locator(".wb-track-title").all_inner_texts() == ["eager", MARKUP_NAME]
-    click_on(bars(view).first)
+    table.locator("tbody tr").first.click()
     expect(app.locator(".wb-chip")).to_contain_text(first.nodes.split(",")[0])
     view.get_by_label("From", exact=True).select_option("bad")
     expect(view.get_by_text("bad has no trace").first).to_be_visible()

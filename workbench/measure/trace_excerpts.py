@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from torch.fx import Node
+
 from workbench.compat.fx import graph_meta
+from workbench.diagnostics.source_lines import SourceLine
 from workbench.importers.chrome_trace.event import Mark
 from workbench.measure.gpu_work import ON_GPU, Event, GpuWork, gpu_work
 from workbench.split.subgraphs import Subgraph
 from workbench.transforms.ranges import TOKEN, Note
 
 _LEFT_OUT = ("Trace", "gpu_user_annotation", "cuda_sync", "overhead", "ac2g")
+_Sources = dict[str, SourceLine | None]
+"""The user's line for each text of a stack, which the nodes of equal blocks have in common."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Excerpt:
     """The recording's metadata, and under `traceEvents` the names of its threads."""
     is_complete: bool = True
     """It is false if the profiler lost some of the phase's kernels."""
+    repeats: tuple[Excerpt, ...] = ()
+    """The other executions of this phase, if it was traced in several rounds."""
 
 
 def _nanoseconds(time_us: float) -> int:
@@ -41,6 +49,8 @@ class ProfilerTrace:
         self._notes, self._is_of_gpu = notes, is_of_gpu
         self._host: list[Event] = []
         self._launched: dict[object, list[Event]] = {}
+        self._marks: dict[Subgraph, _Marks] = {}
+        self._sources: _Sources = {}
         names = []
         for event in trace["traceEvents"]:
             category = event.get("cat")
@@ -77,14 +87,16 @@ class ProfilerTrace:
     def excerpt(self, number: int, subgraph: Subgraph, phase: str) -> Excerpt:
         events = self._inside(number)
         outer = events[0]
-        self._name_ranges(events, _Marks(subgraph, phase))
+        if subgraph not in self._marks:
+            self._marks[subgraph] = _Marks(subgraph, self._sources)
+        self._name_ranges(events, self._marks[subgraph], phase)
         launches = (event.get("args", {}).get("correlation") for event in events)
         events += [work for key in launches if key is not None for work in self._launched.get(key, ())]
         origin_ns = _nanoseconds(outer["ts"])
         shifted = [{**event, "ts": _nanoseconds(event["ts"]) - origin_ns} for event in events]
         return Excerpt(shifted, _nanoseconds(outer["dur"]), self._metadata, self.is_complete([number]))
 
-    def _name_ranges(self, events: list[Event], marks: _Marks) -> None:
+    def _name_ranges(self, events: list[Event], marks: _Marks, phase: str) -> None:
         evaluation: Event | None = None
         for event in events:
             if event["name"].startswith("autograd::engine::evaluate_function"):
@@ -94,42 +106,82 @@ class ProfilerTrace:
                 name = note.name.removeprefix("kernel ") if note.is_cpu_kernel else note.name
                 event.update(name=name, cat="cpu_op" if note.is_cpu_kernel else "user_annotation")
                 if note.nodes or event is events[0]:
-                    event.setdefault("args", {})["workbench"] = mark = marks.of(note)
+                    event.setdefault("args", {})["workbench"] = mark = marks.of(note, phase)
                     # Autograd's own work around a node, such as accumulating gradients, counts for that node.
                     if note.is_autograd_step and evaluation is not None:
                         evaluation.setdefault("args", {})["workbench"] = mark
 
 
 class _Marks:
-    def __init__(self, subgraph: Subgraph, phase: str) -> None:
-        self._common = {"subgraph": subgraph.id, "phase": phase}
-        self._calls = max(subgraph.backward_calls if phase == "backward" else subgraph.calls, 1)
+    """Makes the marks of one subgraph. Finding a node's line and module is slow, so it is done once."""
+
+    def __init__(self, subgraph: Subgraph, sources: _Sources) -> None:
+        self._subgraph, self._sources = subgraph, sources
         self._nodes = {node.name: node for node in subgraph.fx.nodes}
         self._order = {name: position for position, name in enumerate(self._nodes)}
+        self._paths: dict[Node, list[str]] = {}
+        self._made: dict[tuple[object, ...], Mark] = {}
 
-    def of(self, note: Note) -> Mark:
+    def of(self, note: Note, phase: str) -> Mark:
+        if (key := (phase, note.is_cpu_kernel, *note.nodes)) not in self._made:
+            self._made[key] = self._make(note, phase)
+        return self._made[key]
+
+    def _make(self, note: Note, phase: str) -> Mark:
         names = sorted(self._order.keys() & note.nodes, key=self._order.__getitem__)
-        nodes = [self._nodes[name] for name in names]
-        source = next((stack[-1] for stack in map(graph_meta.source_stack, nodes) if stack), None)
-        paths = [(graph_meta.module_path(node) or "").split(".") for node in nodes]
+        nodes, subgraph = [self._nodes[name] for name in names], self._subgraph
+        source = next(filter(None, map(self._source, nodes)), None)
         return Mark(
-            **self._common,
+            subgraph=subgraph.id,
+            phase=phase,
             nodes=",".join(names) or None,
-            module=".".join(os.path.commonprefix(paths)) or None,  # noqa: RUF071
+            module=".".join(os.path.commonprefix([*map(self._path, nodes)])) or None,  # noqa: RUF071
             file=source.file if source else None,
             line=source.line if source else None,
-            calls=self._calls,
+            calls=max(subgraph.backward_calls if phase == "backward" else subgraph.calls, 1),
             is_kernel=note.is_cpu_kernel,
         )
+
+    def _source(self, node: Node) -> SourceLine | None:
+        if (text := graph_meta.stack_text(node)) not in self._sources:
+            self._sources[text] = next(reversed(graph_meta.source_stack(node)), None)
+        return self._sources[text]
+
+    def _path(self, node: Node) -> list[str]:
+        if node not in self._paths:
+            self._paths[node] = (graph_meta.module_path(node) or "").split(".")
+        return self._paths[node]
+
+
+_Step = Sequence[tuple[Subgraph, Excerpt]]
 
 
 def joined(
     backend: str, subgraphs: Sequence[Subgraph], excerpts: Mapping[tuple[Subgraph, str], Excerpt]
 ) -> dict[str, Any]:
     """Joins the phases into a Chrome trace, in the order of a step: all forward, then all backward."""
+    return _trace_of(backend, {0: _in_order(subgraphs, excerpts)})
+
+
+def joined_repeats(
+    backend: str, subgraphs: Sequence[Subgraph], excerpts: Mapping[tuple[Subgraph, str], Excerpt]
+) -> dict[str, Any] | None:
+    """Joins the executions that `joined` leaves out. Step n has the nth repeat of each phase that has one."""
+    repeats = (
+        [(subgraph, repeat) for repeat in excerpt.repeats]
+        for subgraph, excerpt in _in_order(subgraphs, excerpts)
+    )
+    steps = {n: [*filter(None, step)] for n, step in enumerate(itertools.zip_longest(*repeats), 1)}
+    return _trace_of(backend, steps) if steps else None
+
+
+def _in_order(subgraphs: Sequence[Subgraph], excerpts: Mapping[tuple[Subgraph, str], Excerpt]) -> _Step:
     order = [(s, "forward") for s in subgraphs] + [(s, "backward") for s in reversed(subgraphs)]
-    chosen = [(key[0], excerpts[key]) for key in order if key in excerpts]
-    first = chosen[0][1]
+    return [(key[0], excerpts[key]) for key in order if key in excerpts]
+
+
+def _trace_of(backend: str, steps: Mapping[int, _Step]) -> dict[str, Any]:
+    first = next(iter(steps.values()))[0][1]
     lane = {key: first.events[0][key] for key in ("pid", "tid")}
 
     def span(name: str, start_ns: int, end_ns: int, **args: Any) -> Event:
@@ -140,13 +192,15 @@ def joined(
         names = (f"backend {backend}", f"subgraph {subgraph.title}", f"graph {subgraph.graph}")
         return enumerate(names, 1)  # Each is a little wider than the last, so they nest in any viewer.
 
-    events, start_ns = [], 4
-    for subgraph, excerpt in chosen:
-        end_ns, mark = start_ns + excerpt.length_ns, excerpt.events[0]["args"]["workbench"]
-        events += [
-            span(name, start_ns - gap, end_ns + gap, workbench=mark) for gap, name in enclosing(subgraph)
-        ]
-        events += [{**event, "ts": (event["ts"] + start_ns) / 1000} for event in excerpt.events]
-        start_ns = end_ns + 7
-    events = [span("ProfilerStep#0", 0, start_ns), *events, *first.recording["traceEvents"]]
-    return {**first.recording, "traceEvents": events}
+    markers, events, start_ns = [], [], 0
+    for number, step in steps.items():
+        step_ns, start_ns = start_ns, start_ns + 4
+        for subgraph, excerpt in step:
+            end_ns, mark = start_ns + excerpt.length_ns, excerpt.events[0]["args"]["workbench"]
+            events += [
+                span(name, start_ns - gap, end_ns + gap, workbench=mark) for gap, name in enclosing(subgraph)
+            ]
+            events += [{**event, "ts": (event["ts"] + start_ns) / 1000} for event in excerpt.events]
+            start_ns = end_ns + 7
+        markers.append(span(f"ProfilerStep#{number}", step_ns, start_ns))
+    return {**first.recording, "traceEvents": [*markers, *events, *first.recording["traceEvents"]]}

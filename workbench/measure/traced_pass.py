@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import math
 import statistics
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,13 +19,17 @@ from workbench.distributed import lockstep
 from workbench.measure import clock
 from workbench.measure.trace_excerpts import Excerpt, ProfilerTrace
 from workbench.measure.workload import Runner, Workload
+from workbench.record.statistics import FEWEST_EXECUTIONS
 from workbench.split.subgraphs import Subgraph
 from workbench.transforms import ranges
 
 Excerpts = dict[tuple[Subgraph, str], Excerpt]
 """The excerpts by subgraph and phase."""
-_ROUNDS = 3
-_QUICK_US = 50_000
+_WANTED_EXECUTIONS = 6
+_SPARE_US = 100_000
+"""How long the further rounds of one set of equal subgraphs may take."""
+_NODE_US = 150
+"""About what it costs to record, export and read the events of one node under one backend."""
 _SPARE_KERNELS = 20
 """A profiler can lose its first kernels, so it is given some that don't matter."""
 
@@ -37,7 +43,7 @@ class Traced:
 
 
 def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -> dict[str, Traced]:
-    """Traces the workload once for each of the equal subgraphs that it represents.
+    """Traces the workload for each of the equal subgraphs that it represents, in one or more rounds.
 
     `time_us` is how long one run under all backends takes. Ranges nest as graph, subgraph, backend, phase,
     node.
@@ -51,15 +57,27 @@ def run_traced(workload: Workload, runs: Mapping[str, Runner], time_us: float) -
             for subgraph in equals:
                 tracer.run(subgraph)
             return tracer.results
-        # A single execution may be stalled. If more are cheap, the one with the median time is kept.
-        is_quick = lockstep.everyone("more traces", len(equals) < _ROUNDS and time_us < _QUICK_US)
+        affordable = count_rounds(len(equals), time_us, len(equals[0].fx.nodes) * len(runs))
+        rounds = min(lockstep.gather("the rounds to trace", affordable))
         with recording(device) as recorded:
-            for turn in range(_ROUNDS if is_quick else 1):
+            for turn in range(rounds):
                 for subgraph in equals:
                     with ranges.without_nvtx() if turn else contextlib.nullcontext():
                         tracer.run(subgraph)
     tracer.cut(recorded[0])
     return tracer.results
+
+
+def count_rounds(equals: int, time_us: float, nodes: int) -> int:
+    """How often to trace each of the equal subgraphs, so that together they show the spread of their times.
+
+    A subgraph that is too slow for that is traced once, and a diff takes its spread from the timed rounds.
+    """
+    fewest, wanted = math.ceil(FEWEST_EXECUTIONS / equals), math.ceil(_WANTED_EXECUTIONS / equals)
+    if (fewest - 1) * equals * time_us > _SPARE_US:
+        return 1
+    affordable = 1 + int(_SPARE_US / (equals * (time_us + _NODE_US * max(nodes, 1))))
+    return min(max(affordable, fewest), wanted)
 
 
 @contextlib.contextmanager
@@ -142,8 +160,12 @@ class _Tracer:
             if label in self._runs:
                 rounds = [each for each in rounds if trace.is_complete([*each.values()])] or rounds
                 lengths = [sum(map(trace.length_us, phases.values())) for phases in rounds]
-                for phase, number in rounds[lengths.index(statistics.median_low(lengths))].items():
-                    self.results[label].excerpts[subgraph, phase] = trace.excerpt(number, subgraph, phase)
+                # A single execution may be stalled, so the trace of the step gets the median one.
+                for phase, number in rounds.pop(lengths.index(statistics.median_low(lengths))).items():
+                    repeats = tuple(trace.excerpt(other[phase], subgraph, phase) for other in rounds)
+                    self.results[label].excerpts[subgraph, phase] = dataclasses.replace(
+                        trace.excerpt(number, subgraph, phase), repeats=repeats
+                    )
 
     def close(self) -> None:
         self._stack.close()

@@ -59,6 +59,7 @@ class StoredRun:
     recompiles = _Table()
     compiles = _Table()
     events = _Table()
+    repeats = _Table()
     ops = _Table()
     steps = _Table()
     memory = _Table()

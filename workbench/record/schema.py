@@ -59,7 +59,7 @@ _TABLES: dict[str, dict[str, str]] = {
     },
     "timings": {
         **_columns(_TEXT, "graph subgraph backend phase status error"),
-        **_columns(_NUMBER, "max_error relative_error median_us kernel_us"),
+        **_columns(_NUMBER, "max_error relative_error median_us kernel_us spread_us"),
         **_COMPARISON,
     },
     "totals": {
@@ -107,6 +107,12 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_COUNT, "calls step"),
         **_columns(_TEXT, "device thread stream op subgraph phase nodes module"),
         **_SOURCE,
+    },
+    "repeats": {
+        "backend": _TEXT,
+        **_columns(_COUNT, "step event parent"),
+        **_columns(_TEXT, "kind name device subgraph phase nodes"),
+        "self_us": _NUMBER,
     },
     "ops": {
         **_columns(_TEXT, "backend kind name"),

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 SMALLEST_DIFFERENCE = 0.02
 FEWEST_ROUNDS = 6
 """With fewer rounds, even the smallest and largest ratio don't make a 95% interval."""
+FEWEST_EXECUTIONS = 3
+"""With fewer executions, a stalled one can't be told from the others, and their spread is unknown."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,16 @@ def combine(parts: Sequence[tuple[float, Ratio]]) -> Ratio:
         sum(weight * ratio.low for weight, ratio in parts) / total,
         sum(weight * ratio.high for weight, ratio in parts) / total,
     )
+
+
+def spread(times: Sequence[float]) -> float | None:
+    """The standard deviation, estimated from the quartiles so that a few stalls don't inflate it."""
+    if len(times) < FEWEST_EXECUTIONS:
+        return None
+    low, _, high = statistics.quantiles(times, n=4, method="inclusive")
+    # This is where the quartiles of so few normal values lie on average, in standard deviations.
+    quartile = statistics.NormalDist().inv_cdf((0.75 * len(times) - 0.125) / (len(times) + 0.25))
+    return (high - low) / (2 * quartile)
 
 
 def ratio_columns(ratio: Ratio | None, *, is_baseline: bool = False) -> dict[str, float | str]:

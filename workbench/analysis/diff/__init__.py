@@ -8,6 +8,7 @@ import functools
 import pandas as pd
 
 from workbench.analysis.diff import by_name, by_node, context, findings
+from workbench.analysis.diff.causes import Causes, causes_by_node, causes_by_operator
 from workbench.analysis.diff.side import Side
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError, unknown_name
@@ -30,6 +31,20 @@ class DiffTables:
         return context.summary(self._a, self._b)
 
     @functools.cached_property
+    def causes(self) -> pd.DataFrame:
+        """What happened to each node or operator, with equal blocks added up.
+
+        The changes that lie beyond the spread of the traced executions have a `rank`, and come first.
+        """
+        return self._causes.table
+
+    @functools.cached_property
+    def _causes(self) -> Causes:
+        if self._matched and not by_node.sides_without_nodes(self._matched):
+            return causes_by_node(self._a, self._b, self._matched)
+        return causes_by_operator(self._a, self._b, self._operators)
+
+    @functools.cached_property
     def ops(self) -> pd.DataFrame:
         """The changes for each operator and kernel."""
         return self._operators.table
@@ -46,7 +61,11 @@ class DiffTables:
     @functools.cached_property
     def nodes(self) -> pd.DataFrame:
         """The changes for each FX node. Nodes that share a kernel on either side form one row."""
-        return by_node.nodes(self._a, self._b)
+        return by_node.nodes(self._a, self._b, self._matched)
+
+    @functools.cached_property
+    def _matched(self) -> list[list[by_node.Share]]:
+        return by_node.matched(self._a, self._b)
 
     @functools.cached_property
     def modules(self) -> pd.DataFrame:
@@ -78,7 +97,9 @@ class DiffTables:
 
     @functools.cached_property
     def findings(self) -> pd.DataFrame:
-        found = findings.derive(self, self._operators, self._a, self._b)
+        found = findings.derive(
+            self, self._causes, by_node.sides_without_nodes(self._matched), self._a, self._b
+        )
         return schema.make_table("findings", map(dataclasses.asdict, found)).drop(columns="rank_id")
 
     def __repr__(self) -> str:

@@ -29,6 +29,8 @@ class Operators:
     table: pd.DataFrame
     in_steps: pd.DataFrame
     """The calls and times of the same rows, without the work outside the steps."""
+    keys: list[tuple[str, str]]
+    """The kind and the canonical name of each row."""
 
 
 def ops(a: Side, b: Side) -> Operators:
@@ -38,7 +40,9 @@ def ops(a: Side, b: Side) -> Operators:
     in_steps = in_steps.reindex(whole.index, fill_value=0.0)
     table = with_changes(whole, in_steps, a, b, "total_us")
     return Operators(
-        table.reset_index("kind").reset_index(drop=True), in_steps.reindex(table.index).reset_index(drop=True)
+        table.reset_index("kind").reset_index(drop=True),
+        in_steps.reindex(table.index).reset_index(drop=True),
+        table.index.tolist(),
     )
 
 

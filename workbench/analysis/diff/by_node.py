@@ -26,14 +26,14 @@ _NODE_COLUMNS = ["subgraph", "phase", "nodes", "module", "file", "line", "ops_a"
 _BOOKKEEPING = ("autograd::", "inductor::_reinterpret", "torch::autograd::")
 
 
-def _work_of(side: Side, other: Side) -> pd.DataFrame:
+def work_of(events: pd.DataFrame, *, of_gpu: bool) -> pd.DataFrame:
     """Returns the events whose time is compared, with three more columns.
 
     `time_us` is the event's self time over all its calls. `within` names the outermost operator or kernel
     that contains it. `call` is the number of calls, counted only for those outermost events.
     """
-    events = side.events.assign(time_us=side.events["self_us"] * side.events["calls"])
-    if side.has_gpu and other.has_gpu:
+    events = events.assign(time_us=events["self_us"] * events["calls"])
+    if of_gpu:
         return events.assign(call=events["calls"], within=events["name"])[on_gpu(events)]
     is_work, names = events["kind"].isin(["op", "kernel"]) & ~on_gpu(events), events["name"]
     is_operator = names.str.contains("::", regex=False) & ~names.str.startswith(_BOOKKEEPING)
@@ -48,7 +48,7 @@ def _work_of(side: Side, other: Side) -> pd.DataFrame:
 
 
 @dataclass
-class _Share:
+class Share:
     """The work that one side does for one set of nodes, within operators or kernels of one name."""
 
     side: str
@@ -65,19 +65,30 @@ class _Share:
         return [(self.phase, node["key"], part) for node in self.nodes] or [(self.phase, self.subgraph)]
 
 
-def nodes(a: Side, b: Side) -> pd.DataFrame:
-    rows = []
-    if all(side.has_trace and not side.is_imported for side in (a, b)):
-        shares = [*_shares("a", a, b), *_shares("b", b, a)]
-        _set_apart_common_calls(shares)
-        rows = [_row(group) for group in _connected(shares)]
+def matched(a: Side, b: Side) -> list[list[Share]]:
+    """Returns the work of both sides, in a group for each row of the `nodes` table."""
+    if not all(side.has_trace and not side.is_imported for side in (a, b)):
+        return []
+    shares = [*_shares("a", a, b), *_shares("b", b, a)]
+    _set_apart_common_calls(shares)
+    return list(_connected(shares))
+
+
+def sides_without_nodes(groups: list[list[Share]]) -> list[str]:
+    """Returns the letters of the sides that have work, none of which is attributed to a node."""
+    working = [share for group in groups for share in group if share.time_us]
+    return sorted({share.side for share in working} - {share.side for share in working if share.nodes})
+
+
+def nodes(a: Side, b: Side, groups: list[list[Share]]) -> pd.DataFrame:
+    rows = [row_of(group) for group in groups]
     types = {"line": "Int64", **dict.fromkeys(_TIMES, "float64")}
     table = pd.DataFrame(rows, columns=_NODE_COLUMNS).astype(types)
     # A profiled run's trace is one step, with nothing outside it.
     return with_changes(table, table, a, b, "time_us").reset_index(drop=True)
 
 
-def _shares(letter: str, side: Side, other: Side) -> Iterable[_Share]:
+def _shares(letter: str, side: Side, other: Side) -> Iterable[Share]:
     # An edit renumbers the nodes after it, and a graph break renumbers the graphs. So nodes are matched by
     # their position within their module, which stays the same.
     known = side.run.nodes.drop_duplicates(["graph", "node"])
@@ -85,14 +96,15 @@ def _shares(letter: str, side: Side, other: Side) -> Iterable[_Share]:
     known = known.assign(position=range(len(known)), nth=known.groupby(place, dropna=False).cumcount())
     by_name = {(n["graph"], n["node"]): {**n, "key": (*map(n.get, place), n["nth"])} for n in records(known)}
     graph_of = dict(zip(side.run.subgraphs["subgraph"], side.run.subgraphs["graph"], strict=True))
-    groups = _work_of(side, other).groupby(["subgraph", "phase", "nodes", "within"], dropna=False, sort=False)
+    work = work_of(side.events, of_gpu=side.has_gpu and other.has_gpu)
+    groups = work.groupby(["subgraph", "phase", "nodes", "within"], dropna=False, sort=False)
     for row in records(groups[["time_us", "call"]].sum().reset_index()):
         subgraph, names = row["subgraph"], row["nodes"].split(",") if row["nodes"] else []
         members = [by_name[graph_of[subgraph], name] for name in names]
-        yield _Share(letter, subgraph, row["phase"], members, row["within"], row["time_us"], row["call"])
+        yield Share(letter, subgraph, row["phase"], members, row["within"], row["time_us"], row["call"])
 
 
-def _set_apart_common_calls(shares: list[_Share]) -> None:
+def _set_apart_common_calls(shares: list[Share]) -> None:
     """Gives a separate row to calls that both sides make for a single node which is otherwise fused.
 
     For example, a linear layer's backward keeps its matrix products, while its sum is fused with the work of
@@ -105,7 +117,7 @@ def _set_apart_common_calls(shares: list[_Share]) -> None:
         share.stands_alone = all((side, share.keys()[0], share.name) in made for side in "ab")
 
 
-def _connected(shares: list[_Share]) -> Iterable[list[_Share]]:
+def _connected(shares: list[Share]) -> Iterable[list[Share]]:
     """Groups the shares so that no two groups have a node in common."""
     parents: dict[Hashable, Hashable] = {}
 
@@ -114,7 +126,7 @@ def _connected(shares: list[_Share]) -> Iterable[list[_Share]]:
             parents[key] = key = parents[above]
         return key
 
-    for first, *others in map(_Share.keys, shares):
+    for first, *others in map(Share.keys, shares):
         for key in others:
             parents[root(key)] = root(first)
     groups = defaultdict(list)
@@ -123,7 +135,7 @@ def _connected(shares: list[_Share]) -> Iterable[list[_Share]]:
     return groups.values()
 
 
-def _row(group: list[_Share]) -> dict[str, Any]:
+def row_of(group: list[Share]) -> dict[str, Any]:
     """Builds the row of one group. Names and source lines come from side b where it has them."""
     members = {node["key"]: node for share in group for node in share.nodes}
     ordered = sorted(members.values(), key=lambda node: node["position"])
@@ -141,12 +153,16 @@ def _row(group: list[_Share]) -> dict[str, Any]:
     }
     for side in "ab":
         own = [share for share in group if share.side == side]
-        calls = sum((Counter({s.name: s.calls}) for s in own if s.name), Counter[str]())
+        calls = calls_of(group, side)
         names = (f"{name} ×{count}" if count > 1 else name for name, count in calls.items())
         row[f"ops_{side}"] = ", ".join(names) or None
         row[f"calls_{side}"] = calls.total()
         row[f"time_us_{side}"] = round(sum(share.time_us for share in own), 3)
     return row
+
+
+def calls_of(group: list[Share], side: str) -> Counter[str]:
+    return sum((Counter({s.name: s.calls}) for s in group if s.side == side and s.name), Counter[str]())
 
 
 def modules(a: Side, b: Side, by_node: pd.DataFrame) -> pd.DataFrame:
@@ -167,6 +183,6 @@ def modules(a: Side, b: Side, by_node: pd.DataFrame) -> pd.DataFrame:
 
 
 def _module_work(letter: str, side: Side, other: Side) -> pd.DataFrame:
-    work = _work_of(side, other)
+    work = work_of(side.events, of_gpu=side.has_gpu and other.has_gpu)
     measures = work[["call", "time_us"]].set_axis([f"calls_{letter}", f"time_us_{letter}"], axis=1)
     return measures.astype(np.float64).assign(module=work["module"], is_in_step=side.is_in_step[work.index])

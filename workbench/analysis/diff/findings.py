@@ -3,54 +3,42 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from workbench.analysis.diff import outputs
-from workbench.analysis.diff.by_name import Operators
-from workbench.analysis.diff.names import canonical
+from workbench.analysis.diff.causes import Causes, is_beyond_margin
 from workbench.analysis.diff.side import Side
-from workbench.analysis.steps import DATA_LOADING
 from workbench.analysis.totals import time_column
 from workbench.record.schema import Finding, records
-from workbench.units import duration, listed, ratio, shortened, signed_percent, size
+from workbench.record.statistics import FEWEST_EXECUTIONS
+from workbench.units import counted, duration, ratio, shortened, signed_percent, size
 
 if TYPE_CHECKING:
     from workbench.analysis.diff import DiffTables
 
 Row = Mapping[str, Any]
 _NOTABLE_SHARE = 0.02
+_NOTABLE_SHIFT = 0.1
 _MOST = 3
 _CODES = {"step time": "step-time", "kernel time": "kernel-time", "peak memory": "peak-memory"}
 _TIME_TITLES = {"step": "Step time", "graphs": "Time of the unsplit graphs", "parts": "Sum of parts"}
 _CAUSES = {"data loading": "data-loading", "exposed communication": "communication"}
 
 
-def derive(diff: DiffTables, operators: Operators, a: Side, b: Side) -> Iterator[Finding]:
+def derive(diff: DiffTables, causes: Causes, without_nodes: list[str], a: Side, b: Side) -> Iterator[Finding]:
+    """`without_nodes` has the letters of the sides whose work is attributed to no node."""
     measures = {row["measure"]: row for row in records(diff.summary) if row["delta"] is not None}
     if a.times_graphs and "step time" in measures:
         measures["step time"]["measure"] = _TIME_TITLES["graphs"]
     unit = "a step" if a.step_count or b.step_count or not a.is_imported else "in the trace"
-    scale_us = max((row["a"] for row in measures.values() if row["unit"] == "us"), default=0)
-    if not diff.nodes.empty and not _without_nodes(diff):
-        changes, overhead = list(_node_changes(diff)), list(_overhead_change(diff))
-    else:
-        overhead = []
-        changes = [
-            *(
-                (m["delta"], _measure(m, code, unit))
-                for name, code in _CAUSES.items()
-                if (m := measures.get(name))
-            ),
-            *_op_changes(operators, a, b, unit),
-        ]
-        changes = [change for change in changes if abs(change[0]) > _NOTABLE_SHARE * scale_us]
-    ranked = [finding for _, finding in sorted(changes, key=lambda change: -abs(change[0]))]
+    rows = records(causes.table)
+    ranked = [_cause(row, unit) for row in rows if row["rank"]]
+    unranked = [_cause(row, unit) for row in rows if _is_notable_without_spread(row, causes.step_us)]
     results = outputs.compared(a, b)
     is_wrong = results is not None and results.severity == "error"
     yield from [results] if results and is_wrong else []
-    yield from ranked[:1]
+    yield from ranked[:1] or _nothing_ranked(rows)
     for name, code in _CODES.items():
         if name == "step time" and diff.paired and (verdict := _paired_verdict(diff, a, b)):
             yield verdict
@@ -62,12 +50,14 @@ def derive(diff: DiffTables, operators: Operators, a: Side, b: Side) -> Iterator
                 if is_a_time
                 else found
             )
-    yield from ranked[1 : 2 * _MOST]
-    yield from overhead
-    yield from _memory_changes(diff) if not ranked else ()
+    yield from _shifts(causes)
+    yield from [*ranked[1:], *unranked][: 2 * _MOST - 1]
+    yield from _overhead_change(causes)
+    yield from _memory_changes(diff) if not (ranked or unranked) else ()
     yield from _compiler_changes(diff)
     yield from [results] if results and not is_wrong else []
-    yield from _caveats(diff, a, b)
+    yield from _unknown_spread(diff, rows, a, b)
+    yield from _caveats(diff, without_nodes, a, b)
 
 
 def _more_or_less(delta: float, amount: str) -> str:
@@ -96,85 +86,87 @@ def _paired_verdict(diff: DiffTables, a: Side, b: Side) -> Finding | None:
     return None
 
 
-def _op_changes(operators: Operators, a: Side, b: Side, unit: str) -> Iterator[tuple[float, Finding]]:
-    """Ranks operators by self time, so that a caller doesn't repeat the change of its callee.
+def _cause(row: Row, unit: str) -> Finding:
+    is_only_time, delta_us = row["change"] in ("slower", "faster"), row["delta_us"]
+    if is_only_time:
+        effect = f" by {duration(abs(delta_us))}"
+    elif row["change"] in ("more calls", "fewer calls"):
+        effect = f", and they take {_more_or_less(delta_us, duration(abs(delta_us)))}"
+    else:
+        effect = (
+            f", which saves {duration(-delta_us)}" if delta_us < 0 else f", which costs {duration(delta_us)}"
+        )
+    places = f", summed over {row['places']} such places" if (row["places"] or 1) > 1 else ""
+    trust = f"margin {duration(row['margin_us'])}" if row["rank"] else "spread unknown"
+    text = f"{row['description']}{effect} {unit}{places} ({trust})."
+    if row["nodes"] is None:
+        message = text[0].upper() + text[1:]
+        if row["kind"] in _CAUSES:
+            return Finding(_CAUSES[row["kind"]], "info", message)
+        return Finding("op-changed", "info", message)
+    where = f"In {row['module']}, {row['phase']}" if row["module"] else row["phase"].capitalize()
+    code = "nodes-changed" if is_only_time else "nodes-rewritten"
+    return Finding(code, "info", f"{where}: {text}", None, row["file"], row["line"])
 
-    The data loader is left out, because it has its own finding.
-    """
-    if bool(a.step_count) != bool(b.step_count):
-        return
-    in_steps = operators.in_steps
-    delta = in_steps["self_us_b"] / (b.step_count or 1) - in_steps["self_us_a"] / (a.step_count or 1)
-    ops = operators.table.assign(delta=delta)
-    ops = ops[ops["kind"].isin(["op", "kernel", "memcpy", "runtime"])]
-    ops = ops[~ops["name"].str.match(DATA_LOADING).astype(bool)]
-    for row in records(ops.loc[ops["delta"].abs().nlargest(_MOST).index]):
-        note = {"added": ", and is new", "removed": ", and is gone"}.get(row["change"], "")
-        amount = _more_or_less(row["delta"], duration(abs(row["delta"])))
-        message = f"{shortened(row['name'], 100)} ({row['kind']}) takes {amount} self time {unit}{note}."
-        yield row["delta"], Finding("op-changed", "info", message)
+
+def _is_notable_without_spread(row: Row, step_us: float) -> bool:
+    """Other calls are a fact however they were timed, but a time alone has to be large."""
+    least = _NOTABLE_SHARE if row["change"] in ("slower", "faster", "same") else _NOTABLE_SHARE / 10
+    return row["margin_us"] is None and abs(row["delta_us"]) > least * step_us
 
 
-def _node_changes(diff: DiffTables) -> Iterator[tuple[float, Finding]]:
-    """Yields the nodes whose time changed. The same change in repeated blocks is reported once."""
-    alike = defaultdict(list)
-    for row in records(diff.nodes.dropna(subset="nodes")):
-        names = tuple(canonical(row[f"ops_{x}"] or "") for x in "ab")
-        # A row with several nodes has the line of the slowest one. Noise can change that, so it isn't in the
-        # key.
-        place = None if "," in row["nodes"] else (row["file"], row["line"])
-        alike[row["phase"], place, names].append(row)
-    whole_us = diff.nodes["time_us_a"].sum()
-    for (*_, names), rows in alike.items():
-        row, delta_us = rows[0], sum(row["delta_us"] for row in rows)
-        is_rewritten = names[0] != names[1]
-        if not delta_us or abs(delta_us) < (0.002 if is_rewritten else 0.05) * whole_us:
+def _nothing_ranked(rows: Sequence[Row]) -> Iterator[Finding]:
+    if known := [row for row in rows if row["margin_us"] is not None]:
+        what = "node" if known[0]["nodes"] else "operator or kernel"
+        which = "" if len(known) == len(rows) else " whose spread is known"
+        yield Finding("within-spread", "info", f"No {what}{which} changed its time by more than its margin.")
+
+
+def _shifts(causes: Causes) -> Iterator[Finding]:
+    for shift in causes.shifts:
+        if abs(shift.factor - 1) > _NOTABLE_SHIFT:
+            message = (
+                f"The work {'on the GPU' if shift.is_of_gpu else 'on the CPU'} that both sides share typically "
+                f"takes {shift.factor:.2f} times as long, over {shift.rows} rows. Only changes beyond that are "
+                "ranked."
+            )
+            hint = "Look for a common cause, such as other sizes, threads or hardware, or a busy machine."
+            yield Finding("all-shifted", "info", message, hint)
+
+
+def _unknown_spread(diff: DiffTables, rows: Sequence[Row], a: Side, b: Side) -> Iterator[Finding]:
+    unknown = [row for row in rows if row["margin_us"] is None]
+    for column, label, side in (("executions_a", diff.a, a), ("executions_b", diff.b, b)):
+        if not (few := [row for row in unknown if (row[column] or FEWEST_EXECUTIONS) < FEWEST_EXECUTIONS]):
             continue
-        what = f"{_rewrite(row)}, which" if is_rewritten else _calls(row["ops_a"], row["calls_a"])
-        where = f"In {row['module']}, {row['phase']}" if row["module"] else row["phase"].capitalize()
-        places = f", summed over {len(rows)} such places" if len(rows) > 1 else ""
-        effect = f"saves {duration(-delta_us)}" if delta_us < 0 else f"costs {duration(delta_us)} more"
-        message = f"{where}: {what} {effect} a step{places}."
-        code = "nodes-rewritten" if is_rewritten else "nodes-changed"
-        yield delta_us, Finding(code, "info", message, None, row["file"], row["line"])
+        if side.is_imported:
+            why = f"it has {counted(few[0][column], 'step')}" if side.step_count else "it marks no steps"
+            fix = f"Trace at least {FEWEST_EXECUTIONS} steps, and better 6."
+        elif side.timings["spread_us"].isna().all():
+            why, fix = "it stores too few traced executions", "Profile it again."
+        else:
+            continue  # Its timed rounds give its spread, so the other side lacks one.
+        which = "its changes" if len(few) == len(rows) else f"{len(few)} of the {len(rows)} causes"
+        message = (
+            f"The spread of {label} is unknown, because {why}. So {which} may be noise, and aren't ranked."
+        )
+        yield Finding("spread-unknown", "warning", message, fix)
 
 
-def _without_nodes(diff: DiffTables) -> list[str]:
-    """Returns the labels of the sides that have work, none of which is attributed to a node."""
-    tied = diff.nodes.dropna(subset="nodes")
-    sides = (("a", diff.a), ("b", diff.b))
-    return [
-        label for x, label in sides if diff.nodes[f"time_us_{x}"].any() and not tied[f"time_us_{x}"].any()
-    ]
-
-
-def _overhead_change(diff: DiffTables) -> Iterator[Finding]:
+def _overhead_change(causes: Causes) -> Iterator[Finding]:
     """Reports the change in work that belongs to no node.
 
     It is never ranked as a cause, because it includes the profiler's overhead and a wrapper for each
     subgraph.
     """
-    delta_us = diff.nodes.loc[diff.nodes["nodes"].isna(), "delta_us"].sum()
-    if abs(delta_us) > _NOTABLE_SHARE * diff.nodes["time_us_a"].sum():
-        amount = _more_or_less(delta_us, duration(abs(delta_us)))
+    row = causes.unattributed
+    if row is None or abs(row["delta_us"]) <= _NOTABLE_SHARE * causes.step_us:
+        return
+    if row["margin_us"] is None or is_beyond_margin(row):
+        amount = _more_or_less(row["delta_us"], duration(abs(row["delta_us"])))
         message = f"Work that belongs to no node, such as a backend's wrappers, takes {amount} a step."
         hint = "The profiler's overhead inflates this, and an unsplit graph runs its wrappers only once."
         yield Finding("unattributed-changed", "info", message, hint)
-
-
-def _rewrite(row: Row) -> str:
-    before, after = (_calls(row[f"ops_{x}"], row[f"calls_{x}"]) for x in "ab")
-    if row["ops_b"] is None:
-        return f"{before} {'was' if row['calls_a'] == 1 else 'were'} removed"
-    if row["ops_a"] is None:
-        return f"{after} {'was' if row['calls_b'] == 1 else 'were'} added"
-    return f"{before} became {after}"
-
-
-def _calls(names: str | None, count: int) -> str:
-    if names is None:
-        return "work outside any operator"
-    return shortened(names, 80) if count == 1 else f"{count} calls ({listed(names.split(', '), 110)})"
 
 
 def _memory_changes(diff: DiffTables) -> Iterator[Finding]:
@@ -207,8 +199,8 @@ def _outside_steps_us(side: Side) -> float:
     return float(whole_us - inside_us) if whole_us - inside_us > _NOTABLE_SHARE * whole_us else 0.0
 
 
-def _caveats(diff: DiffTables, a: Side, b: Side) -> Iterator[Finding]:
-    for label, side in ((diff.a, a), (diff.b, b)):
+def _caveats(diff: DiffTables, without_nodes: list[str], a: Side, b: Side) -> Iterator[Finding]:
+    for letter, label, side in (("a", diff.a, a), ("b", diff.b, b)):
         if side.is_partial:
             yield Finding("partial", "warning", f"{label} is partial, so its totals are too low.")
         if not side.has_trace and (a.has_trace or b.has_trace or not side.is_imported):
@@ -221,7 +213,7 @@ def _caveats(diff: DiffTables, a: Side, b: Side) -> Iterator[Finding]:
             yield Finding(
                 "backend-mismatch", "error", f"{label} gives wrong values, so its speed doesn't count."
             )
-        if label in _without_nodes(diff):
+        if letter in without_nodes:
             message = (
                 f"None of the work of {label} is attributed to nodes, so the nodes table shows no real "
                 "saving or cost."
@@ -255,9 +247,11 @@ def _caveats(diff: DiffTables, a: Side, b: Side) -> Iterator[Finding]:
         message = f"The environments differ in {', '.join(diff.environment['setting'])}."
         yield Finding("environment-differs", "warning", message)
     if diff.paired:
+        counts = diff.causes[["executions_a", "executions_b"]].melt()["value"].dropna().tolist() or [1]
+        fewest = "" if min(counts) == max(counts) else f"{min(counts)} to "
         message = (
-            "The times of operators and nodes come from one traced execution, and include the profiler's "
-            "overhead."
+            f"The times of operators and nodes come from {fewest}{counted(max(counts), 'traced execution')}, "
+            "and include the profiler's overhead."
         )
         yield Finding(
             "traced-once",

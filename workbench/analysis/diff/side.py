@@ -106,6 +106,14 @@ class Side:
         return events
 
     @functools.cached_property
+    def repeats(self) -> pd.DataFrame:
+        return self._own(self.run.repeats).assign(calls=1)
+
+    @functools.cached_property
+    def timings(self) -> pd.DataFrame:
+        return self._own(self.run.timings)
+
+    @functools.cached_property
     def is_in_step(self) -> pd.Series:
         """Whether each event counts toward the per-step numbers. Without step markers, all events do."""
         if not (self.is_imported and self.step_count):

@@ -31,8 +31,12 @@ class ModuleCall:
     type: Any
 
 
+def stack_text(node: Node) -> str:
+    return node.meta.get("stack_trace") or ""
+
+
 def source_stack(node: Node) -> list[SourceLine]:
-    return parse_stack(node.meta.get("stack_trace") or "")
+    return parse_stack(stack_text(node))
 
 
 def module_stack(node: Node) -> list[ModuleCall]:

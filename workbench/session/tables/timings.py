@@ -11,7 +11,7 @@ import pandas as pd
 from workbench.analysis.totals import add_up
 from workbench.measure.outcome import Measurement, Outcome
 from workbench.record.schema import make_table
-from workbench.record.statistics import ratio_columns
+from workbench.record.statistics import ratio_columns, spread
 from workbench.session.results import NOT_REACHED, Contrast, Results
 from workbench.session.tables.graphs import subgraph_row
 from workbench.split.subgraphs import Subgraph
@@ -38,7 +38,8 @@ def timing_rows(results: Results, subgraphs: Iterable[Subgraph], *, are_unsplit:
                 if outcomes and own is not outcome:
                     measurement = _with_own_check(measurement, own.phases[phase] if own else None)
                 keys = {"graph": subgraph.graph, "subgraph": subgraph.id, "backend": backend, "phase": phase}
-                rows.append({**keys, **_columns(results, backend, measurement)})
+                spread_us = spread(outcome.rounds_us.get(phase, ()))
+                rows.append({**keys, **_columns(results, backend, measurement), "spread_us": spread_us})
     return rows
 
 

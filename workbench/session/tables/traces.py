@@ -12,7 +12,7 @@ from workbench.analysis.operators import summarize
 from workbench.analysis.steps import step_table
 from workbench.importers.chrome_trace.damage import Damage
 from workbench.importers.chrome_trace.parser import parse_trace
-from workbench.measure.trace_excerpts import joined
+from workbench.measure.trace_excerpts import joined, joined_repeats
 from workbench.record import schema
 from workbench.record.writer import RunWriter
 from workbench.session.results import Results
@@ -20,29 +20,40 @@ from workbench.session.results import Results
 Trace = dict[str, Any]
 
 
-def _traces(results: Results | None, real: Trace | None) -> Iterator[tuple[str, Trace]]:
+def _traces(results: Results | None, real: Trace | None) -> Iterator[tuple[str, Trace, Trace | None]]:
+    """Yields each backend with its trace, and with the trace of its repeats."""
     for backend in results.backends if results else ():
         assert results is not None
         outcomes = (outcomes[backend] for outcomes in results.by_fingerprint.values())
         if excerpts := {key: excerpt for outcome in outcomes for key, excerpt in outcome.excerpts.items()}:
-            yield backend, joined(backend, results.partition.subgraphs, excerpts)
+            parts = backend, results.partition.subgraphs, excerpts
+            yield backend, joined(*parts), joined_repeats(*parts)
     if real is not None:
-        yield schema.OBSERVED, real
+        yield schema.OBSERVED, real, None
+
+
+def _events(text: bytes, backend: str) -> pd.DataFrame:
+    return parse_trace(iter([text]), Damage()).events.assign(backend=backend, rank_id=0)
 
 
 def store_traces(results: Results | None, real: Trace | None, writer: RunWriter) -> dict[str, pd.DataFrame]:
     """Gives each backend's events. `real` is the trace of a watched job's own steps."""
     events: dict[str, pd.DataFrame] = {}
-    for backend, trace in _traces(results, real):
+    repeats = []
+    for backend, trace, repeated in _traces(results, real):
         text = msgspec.json.encode(trace)
         with writer.new_trace() as file:
             file.write(text)
         writer.list_trace(file, backend)
-        events[backend] = parse_trace(iter([text]), Damage()).events.assign(backend=backend, rank_id=0)
+        events[backend] = _events(text, backend)
+        if repeated is not None:
+            repeats.append(_events(msgspec.json.encode(repeated), backend))
+    for name, parts in (("events", [*events.values()]), ("repeats", repeats)):
+        if parts:
+            with writer.table_in_parts(name) as add:
+                for rows in parts:
+                    add(rows)
     if events:
-        with writer.table_in_parts("events") as add:
-            for rows in events.values():
-                add(rows)
         for name, derive in (("ops", summarize), ("steps", step_table)):
             parts = [derive(rows).assign(backend=backend, rank_id=0) for backend, rows in events.items()]
             writer.write_table(name, schema.conform(name, pd.concat(parts, ignore_index=True)))

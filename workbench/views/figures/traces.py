@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import pandas as pd
 import plotly.graph_objects as go
 
 from workbench import units
+from workbench.analysis.diff import DiffTables, sides
+from workbench.analysis.diff.causes import worth_showing
 from workbench.analysis.lanes import lanes, longest
 from workbench.analysis.operators import costliest
 from workbench.analysis.run import AnalyzedRun
@@ -18,38 +19,34 @@ from workbench.views.click_targets import click_target
 from workbench.views.figures import style
 from workbench.views.sheets.columns import Row
 
-if TYPE_CHECKING:
-    from workbench.analysis.diff import DiffTables
-
 _MOST_BARS, _MOST_EVENTS = 15, 3000
 _NO_TRACE = "There is no trace."
 
 
 def changes(diff: DiffTables) -> go.Figure:
-    """The largest changes: by FX node where both sides were profiled, else by operator and kernel."""
-    if len(diff.nodes):
-        rows = records(diff.nodes.dropna(subset="nodes").head(_MOST_BARS))
-        names = [f"{r['module'] or r['subgraph']}: {r['nodes']} ({r['phase']})" for r in rows]
-        if len(rest := diff.nodes[diff.nodes["nodes"].isna()]):
-            sums = rest[["delta_us", "delta_per_step_us"]].sum(min_count=1).to_frame().T
-            rows, names = [*rows, *records(sums)], [*names, "all work without a node"]
-    else:
-        rows = records(diff.ops[diff.ops["kind"] != "python"].head(_MOST_BARS))
-        names = [row["name"] for row in rows]
-    if not rows:
+    """The ranked causes. Changes whose spread is unknown follow them, in grey."""
+    if diff.ops.empty:
         return style.empty("Both sides need a trace.")
-    per_step = all(row["delta_per_step_us"] is not None for row in rows)
-    deltas_us = [row["delta_per_step_us" if per_step else "delta_us"] for row in rows]
+    if diff.causes.empty:
+        return style.empty("The two traces have no times that can be compared.")
+    if not (rows := records(worth_showing(diff.causes).head(_MOST_BARS))):
+        return style.empty("No change is larger than its margin.")
     bars = go.Bar(
-        x=[delta_us / 1000 for delta_us in deltas_us],
+        x=[row["delta_us"] / 1000 for row in rows],
         marker_color=[
-            style.INK if not click_target(row) else style.BAD if delta_us > 0 else style.GOOD
-            for row, delta_us in zip(rows, deltas_us, strict=True)
+            style.INK if row["rank"] is None else style.BAD if row["delta_us"] > 0 else style.GOOD
+            for row in rows
         ],
     )
-    sides = f"from {style.escape(diff.a, 50)} to {style.escape(diff.b, 50)}"
-    title = f"{'ms per step' if per_step else 'ms'}, {sides} (left is faster)"
-    return _ranking(bars, rows, names, [units.change(delta_us) for delta_us in deltas_us], title)
+    names = [
+        f"{row['module'] or row['nodes']}, {row['phase']}" if row["nodes"] else row["name"] or row["kind"]
+        for row in rows
+    ]
+    names = [f"{units.shortened(name, 46)}: {row['change']}" for name, row in zip(names, rows, strict=True)]
+    unit = "ms per step" if any(side.step_count for side in sides(diff)) else "ms"
+    between = f"from {style.escape(diff.a, 50)} to {style.escape(diff.b, 50)}"
+    amounts = [units.change(row["delta_us"]) for row in rows]
+    return _ranking(bars, rows, names, amounts, f"{unit}, {between} (left is faster)")
 
 
 def operators(run: AnalyzedRun, backend: str | None = None) -> go.Figure:

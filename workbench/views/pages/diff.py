@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from workbench.analysis.diff import DiffTables, side_of, sides
+from workbench.analysis.diff.causes import worth_showing
 from workbench.analysis.run import AnalyzedRun
 from workbench.record import store
 from workbench.record.schema import records
@@ -17,6 +18,7 @@ from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.site import Exportable, Site
 
 _MOST_ROWS, _MOST_OTHER_RUNS = 300, 30
+_MOST_NODES, _MOST_CAUSES, _MOST_UNRANKED = 150, 60, 30
 _MOST_FOR_ALL_PAIRS, _MOST_RANKS_IN_A_REPORT, _MOST_RANKS = 3, 4, 64
 
 
@@ -90,12 +92,6 @@ def diff_view(site: Site, diff: DiffTables) -> View:
         for title, side in zip((diff.a, diff.b), sides(diff), strict=True)
         if (ranks := trace.traced_ranks(side.run, side.backend))
     ]
-    by_op = sheets.diff.ops(diff.ops, _MOST_ROWS)
-    wrappers = "" if diff.nodes.empty else " Work without a node is mostly wrappers, which tracing inflates."
-    changes = [
-        blocks.heading("Largest changes", f"Click a bar to find it in the timelines.{wrappers}"),
-        blocks.chart(figures.changes(diff), "Largest changes"),
-    ]
     code = [
         blocks.fold(
             f"{row['label']}: the {'FX graph' if row['what'] == 'graph' else 'generated code'}",
@@ -105,18 +101,15 @@ def diff_view(site: Site, diff: DiffTables) -> View:
     ]
     view = [
         *_findings(diff),
-        *([] if diff.ops.empty else changes),
-        *blocks.section(
-            "Operators and kernels, before and after",
-            sheets.diff.nodes(diff.nodes.dropna(subset="nodes").head(_MOST_ROWS)),
-            "Nodes that share a kernel on either side are shown in one row.",
-        ),
-        *(blocks.section("By operator and kernel", by_op) if diff.nodes.empty else []),
+        *([] if diff.ops.empty else _causes(diff)),
         *([blocks.heading("Both timelines, on one scale"), trace.timeline(tracks)] if tracks else []),
         *blocks.section("Totals", sheets.diff.summary(diff)),
-        *blocks.folds({"By operator and kernel": by_op} if len(diff.nodes) else {}),
         *blocks.folds(
             {
+                "By node, as one execution had it": sheets.diff.nodes(
+                    diff.nodes.dropna(subset="nodes").head(_MOST_NODES)
+                ),
+                "By operator and kernel": sheets.diff.ops(diff.ops, _MOST_ROWS),
                 "Work without a node": sheets.diff.nodes(diff.nodes[diff.nodes["nodes"].isna()]),
                 "By module": sheets.diff.modules(diff.modules.head(_MOST_ROWS)),
                 "By call tree": sheets.diff.calls(diff.calls, 50),
@@ -130,6 +123,31 @@ def diff_view(site: Site, diff: DiffTables) -> View:
     ]
     _assign_sides(view, site, diff)
     return view
+
+
+def _causes(diff: DiffTables) -> View:
+    shown = worth_showing(diff.causes)
+    is_ranked, rest = shown["rank"].notna(), diff.causes.drop(shown.index)
+    unknown = "Too few executions were traced to tell these from noise."
+    within = sheets.diff.causes(rest[rest["change"] != "same"].head(_MOST_UNRANKED))
+    about = "Click a bar to find it in the timelines." if len(shown) else ""
+    if not is_ranked.all():
+        about += " A grey bar may be noise."
+    return [
+        blocks.heading("Largest changes", about),
+        blocks.chart(figures.changes(diff), "Largest changes"),
+        *blocks.section(
+            "What happened",
+            sheets.diff.causes(shown[is_ranked].head(_MOST_CAUSES)),
+            "Each change is larger than its margin, which is what chance can explain.",
+        ),
+        *blocks.section(
+            "Changes whose spread is unknown",
+            sheets.diff.causes(shown[~is_ranked].head(_MOST_UNRANKED)),
+            unknown,
+        ),
+        *blocks.folds({"Other calls, with no clear change in time": within}),
+    ]
 
 
 def _patch(site: Site, text: str) -> Block:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis.diff import DiffTables, sides
+from workbench.analysis.diff.causes import worth_showing
 from workbench.analysis.diff.changes import magnitudes_us
 from workbench.record.schema import records
 from workbench.views.sheets.columns import (
@@ -87,9 +88,32 @@ def nodes(table: pd.DataFrame) -> Sheet:
     return _changes(table, columns, "time_us")
 
 
+def causes(table: pd.DataFrame) -> Sheet:
+    def where(row: Row) -> str:
+        if row["nodes"] is None:
+            return ""
+        places = f", {row['places']} places" if row["places"] > 1 else ""
+        return "\n".join(
+            filter(None, [f"{row['module'] or row['subgraph']}, {row['phase']}{places}", place(row)])
+        )
+
+    def margin(row: Row) -> str:
+        return "unknown" if row["margin_us"] is None else f"±{units.duration(row['margin_us'])}"
+
+    columns = [
+        amount("Change", "delta_us", units.change),
+        Column("What happened", lambda row: row["description"].replace("`", ""), numeric=False),
+        Column("Where", where, numeric=False),
+        Column("Margin", margin, value=lambda row: row["margin_us"]),
+        time("Before", "time_us_a"),
+        time("After", "time_us_b"),
+    ]
+    return Sheet.of(columns, records(table))
+
+
 def largest(diff: DiffTables, most: int) -> Sheet:
-    """The largest changes: by FX node if both sides were profiled, else by operator and kernel."""
-    return nodes(diff.nodes.head(most)) if len(diff.nodes) else ops(diff.ops, most)
+    """The ranked causes, and then the changes whose spread is unknown."""
+    return causes(worth_showing(diff.causes).head(most))
 
 
 def modules(table: pd.DataFrame) -> Sheet:
