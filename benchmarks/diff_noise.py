@@ -2,10 +2,11 @@
 
 python benchmarks/diff_noise.py [TRIALS] [STORE]
 
-Each trial profiles a 12-layer GPT-2 under four eager backends. Two are identical, and under each of the others
-one node is slower by 3% of the step: a node of the block, which is traced 12 times, or one after the final
-norm, in a subgraph that has no equal. Each trial also imports traces of 6 real steps, with and without those.
-Only findings are read, so this measures any version of the workbench. The counts are printed after each trial.
+Each trial profiles a 12-layer GPT-2 under four eager backends. Two are identical, and under each of the
+others one node is slower by 3% of the step: a node of the block, which is traced 12 times, or one after the
+final norm, in a subgraph that has no equal. Each trial also imports traces of 6 real steps, with and without
+those delays. Only findings are read, so this measures any version of the workbench. The counts so far are
+printed after each trial.
 """
 
 from __future__ import annotations

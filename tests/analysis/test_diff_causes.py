@@ -39,7 +39,7 @@ def test_a_stall_in_one_block_is_not_ranked_and_a_small_change_in_all_of_them_is
     first = diff.findings.iloc[0]
     assert (first.code, first.line) == ("nodes-changed", 11)
     assert first.message.startswith(
-        "In blocks.*.relu, forward: the same `aten::relu` is slower by 360 µs a step, summed over 12 such places"
+        "In blocks.*.relu, forward: the same `aten::relu` is slower by 360 µs a step, summed over 12 such"
     )
     assert "12 traced executions" in finding(diff, "traced-once").message
 

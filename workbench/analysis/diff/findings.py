@@ -126,9 +126,9 @@ def _shifts(causes: Causes) -> Iterator[Finding]:
     for shift in causes.shifts:
         if abs(shift.factor - 1) > _NOTABLE_SHIFT:
             message = (
-                f"The work {'on the GPU' if shift.is_of_gpu else 'on the CPU'} that both sides share typically "
-                f"takes {shift.factor:.2f} times as long, over {shift.rows} rows. Only changes beyond that are "
-                "ranked."
+                f"The work on the {'GPU' if shift.is_of_gpu else 'CPU'} that both sides share typically "
+                f"takes {shift.factor:.2f} times as long, over {shift.rows} rows. Only changes beyond that "
+                "are ranked."
             )
             hint = "Look for a common cause, such as other sizes, threads or hardware, or a busy machine."
             yield Finding("all-shifted", "info", message, hint)

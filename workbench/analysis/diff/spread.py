@@ -67,7 +67,7 @@ def typical_spread(samples: Iterable[Sample]) -> float:
 
 
 def estimate(samples: Sequence[Sample], least_spread: float = 0.0) -> Estimate:
-    """Adds up samples. A few executions can agree by luck, so `least_spread` is assumed where they vary less."""
+    """Adds up samples. A few executions can agree by luck, so each has at least `least_spread`."""
     errors, offset_us = [], 0.0
     for sample in samples:
         count = len(sample.times_us)
