@@ -2,7 +2,7 @@
 
 python benchmarks/diff_noise.py [TRIALS] [STORE]
 
-Each trial profiles a 12-layer GPT-2 under four eager backends. Two are identical, and under each of the
+Each trial profiles a 12-layer GPT under four eager backends. Two are identical, and under each of the
 others one node is slower by 3% of the step: a node of the block, which is traced 12 times, or one after the
 final norm, in a subgraph that has no equal. Each trial also imports traces of 6 real steps, with and without
 those delays. Only findings are read, so this measures any version of the workbench. The counts so far are
@@ -16,15 +16,16 @@ import statistics
 import sys
 import tempfile
 import time
+import timeit
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers as hf
 
 import workbench as wb
+from workbench import demo
 from workbench.backends import torch_backends
 from workbench.measure import paired
 
@@ -32,16 +33,14 @@ CAUSES = ("nodes-changed", "nodes-rewritten", "op-changed")
 LAYERS, STEPS, PLANTED_SHARE = 12, 6, 0.03
 SITES = {"block": LAYERS, "final norm": 1}
 """Where a delay is planted, and how often a step gets there."""
-state: dict[str, Any] = {"site": None, "step_s": 0.0}
+state: dict[str, Any] = {"site": None, "step_s": 0.0, "addition_s": 0.0}
 
 
 @torch.library.custom_op("planted::copy", mutates_args=())
 def planted(x: torch.Tensor, site: str) -> torch.Tensor:
-    # It counts the thread's own time, so that a busy machine delays it as it does real work.
-    delay_s = PLANTED_SHARE * state["step_s"] / SITES[site] if site == state["site"] else 0
-    until_s = time.thread_time() + delay_s
-    while time.thread_time() < until_s:
-        pass
+    # The delay is real work. Reading a clock in a loop would invite the scheduler to preempt this operator.
+    if site == state["site"]:
+        sum(range(int(PLANTED_SHARE * state["step_s"] / SITES[site] / state["addition_s"])))
     return x.clone()
 
 
@@ -86,13 +85,12 @@ def register_slow_backends() -> None:
 
 
 def build() -> tuple[Any, dict[str, Any]]:
-    sizes = {"n_layer": LAYERS, "n_embd": 128, "n_head": 4, "vocab_size": 2000}
-    model = hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0, use_cache=False))
-    for block in model.transformer.h:
-        block.ln_2 = Planted(block.ln_2, "block")
-    model.transformer.ln_f = Planted(model.transformer.ln_f, "final norm")
-    tokens = torch.randint(2000, (2, 64))
-    return model.train(), {"input_ids": tokens, "labels": tokens}
+    model = demo.SmallGPT(LAYERS)
+    for block in model.blocks:
+        block.mlp_norm = Planted(block.mlp_norm, "block")
+    model.norm = Planted(model.norm, "final norm")
+    tokens = torch.randint(demo.VOCABULARY, (2, 32))
+    return model, {"tokens": tokens, "targets": tokens}
 
 
 def imported(step: Callable[[], object], store: Path) -> wb.Run:
@@ -118,11 +116,12 @@ def main(trials: int, store: Path) -> None:
 
     def step() -> float:
         start_s = time.thread_time()
-        model(**inputs).loss.backward()
+        model(**inputs).backward()
         model.zero_grad()
         return time.thread_time() - start_s
 
     state["step_s"] = statistics.median(step() for _ in range(7))
+    state["addition_s"] = min(timeit.repeat(lambda: sum(range(10_000)), number=1, repeat=50)) / 10_000
     print(f"A step takes {1000 * state['step_s']:.0f} ms, and {PLANTED_SHARE:.0%} of that is planted.")
     backends = {"a": "dynamo-eager", "b": "dynamo-eager", **{site: site for site in SITES}}
     options = {"backends": backends, "end_to_end": False, "memory": False, "store": store}

@@ -116,7 +116,7 @@ def test_without_a_spread_nothing_is_ranked_and_other_calls_come_before_other_ti
     assert diff.causes[["rank", "margin_us"]].isna().all(axis=None)
     messages = diff.findings.message[diff.findings.code.isin(CAUSES)]
     assert len(messages) == 2 and messages.str.endswith("(spread unknown).").all()
-    assert (diff.findings.code == "spread-unknown").sum() == 2
+    assert "b stores too few traced executions" in finding(diff, "spread-unknown").message
 
 
 def test_runs_of_earlier_formats_say_that_their_spread_is_unknown():
@@ -149,12 +149,12 @@ def test_a_kernel_is_fused_into_the_one_that_names_its_operator(tmp_path):
     assert "`elementwise_kernel` was fused into `triton_poi_fused_add_relu_0`" in set(diff.causes.description)
 
 
-@pytest.mark.parametrize(("steps", "why"), [(1, "it has 1 step."), (2, "it has 2 steps.")])
+@pytest.mark.parametrize(("steps", "why"), [(1, "has 1 step."), (2, "has 2 steps.")])
 def test_a_trace_of_few_steps_has_no_spread(tmp_path, steps, why):
     a = trace_of_steps(tmp_path, {"aten::mm": around(100, 6)}, "long.json")
     diff = wb.diff(a, trace_of_steps(tmp_path, {"aten::mm": around(900, steps)}, "short.json"))
     assert not ranked(diff, "rank")
-    assert f"short is unknown, because {why}" in finding(diff, "spread-unknown").message
+    assert f"unknown, because short {why}" in finding(diff, "spread-unknown").message
 
 
 def test_ranks_are_not_taken_for_steps(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.driving import bars, click_on, go_to, jupyterlab, settle, watched_page
+from tests.browser.driving import bars, click_on, jupyterlab, settle, watched_page
 from tests.made_up_runs import profiled
 
 pytestmark = pytest.mark.xdist_group("causes in a browser")
@@ -19,7 +19,7 @@ def run(browser, tmp_path_factory):
 
 
 def assert_shows_the_causes(app):
-    view = go_to(app, "Trace diff")
+    view = app.locator(".wb-body:visible")
     rows = view.locator(".wb-table:visible").first.locator("tbody tr")
     expect(rows).to_contain_text([FUSED, "<b>x</b>::y was added"])
     expect(rows).to_have_count(2)
@@ -53,6 +53,6 @@ def test_the_widget_does_too(browser, run, tmp_path):
         page.wait_for_selector("body[data-jp-theme-light=false]")
         page.wait_for_selector("#jupyterlab-splash", state="detached")
         page.set_viewport_size({"width": 420, "height": 900})
-        expect(go_to(app, "Trace diff").get_by_text(FUSED)).to_be_visible()
+        expect(app.get_by_text(FUSED)).to_be_visible()
         assert page.problems == []
         page.close()

@@ -119,7 +119,7 @@ class _Marks:
         self._subgraph, self._sources = subgraph, sources
         self._nodes = {node.name: node for node in subgraph.fx.nodes}
         self._order = {name: position for position, name in enumerate(self._nodes)}
-        self._paths: dict[Node, list[str]] = {}
+        self._paths: dict[tuple[Any, ...], list[str]] = {}
         self._made: dict[tuple[object, ...], Mark] = {}
 
     def of(self, note: Note, phase: str) -> Mark:
@@ -148,9 +148,9 @@ class _Marks:
         return self._sources[text]
 
     def _path(self, node: Node) -> list[str]:
-        if node not in self._paths:
-            self._paths[node] = (graph_meta.module_path(node) or "").split(".")
-        return self._paths[node]
+        if (key := graph_meta.module_sources(node)) not in self._paths:
+            self._paths[key] = (graph_meta.module_path(node) or "").split(".")
+        return self._paths[key]
 
 
 _Step = Sequence[tuple[Subgraph, Excerpt]]

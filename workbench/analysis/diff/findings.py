@@ -119,7 +119,12 @@ def _nothing_ranked(rows: Sequence[Row]) -> Iterator[Finding]:
     if known := [row for row in rows if row["margin_us"] is not None]:
         what = "node" if known[0]["nodes"] else "operator or kernel"
         which = "" if len(known) == len(rows) else " whose spread is known"
-        yield Finding("within-spread", "info", f"No {what}{which} changed its time by more than its margin.")
+        message = (
+            f"No {what}{which} changed its time by more than its margin, which is what chance can explain. "
+            f"The widest margin is {duration(max(row['margin_us'] for row in known))}."
+        )
+        hint = "A change within its margin may still be real. A quieter machine narrows the margins."
+        yield Finding("within-spread", "info", message, hint)
 
 
 def _shifts(causes: Causes) -> Iterator[Finding]:
@@ -135,22 +140,21 @@ def _shifts(causes: Causes) -> Iterator[Finding]:
 
 
 def _unknown_spread(diff: DiffTables, rows: Sequence[Row], a: Side, b: Side) -> Iterator[Finding]:
-    unknown = [row for row in rows if row["margin_us"] is None]
+    if not (unknown := [row for row in rows if row["margin_us"] is None]):
+        return
+    reasons, fixes = [], []
     for column, label, side in (("executions_a", diff.a, a), ("executions_b", diff.b, b)):
-        if not (few := [row for row in unknown if (row[column] or FEWEST_EXECUTIONS) < FEWEST_EXECUTIONS]):
-            continue
-        if side.is_imported:
-            why = f"it has {counted(few[0][column], 'step')}" if side.step_count else "it marks no steps"
-            fix = f"Trace at least {FEWEST_EXECUTIONS} steps, and better 6."
-        elif side.timings["spread_us"].isna().all():
-            why, fix = "it stores too few traced executions", "Profile it again."
-        else:
-            continue  # Its timed rounds give its spread, so the other side lacks one.
-        which = "its changes" if len(few) == len(rows) else f"{len(few)} of the {len(rows)} causes"
-        message = (
-            f"The spread of {label} is unknown, because {why}. So {which} may be noise, and aren't ranked."
-        )
-        yield Finding("spread-unknown", "warning", message, fix)
+        fewest = min(row[column] or FEWEST_EXECUTIONS for row in unknown)
+        if fewest < FEWEST_EXECUTIONS and side.is_imported:
+            reasons.append(f"{label} has {counted(fewest, 'step') if side.step_count else 'no step markers'}")
+            fixes.append(f"Trace at least {FEWEST_EXECUTIONS} steps, and better 6.")
+        elif fewest < FEWEST_EXECUTIONS and side.timings["spread_us"].isna().all():
+            reasons.append(f"{label} stores too few traced executions")
+            fixes.append("Profile it again.")
+    why = " and ".join(dict.fromkeys(reasons)) or "some subgraphs were traced too few times"
+    which = "the changes" if len(unknown) == len(rows) else f"{len(unknown)} of the {len(rows)} rows"
+    message = f"The spread is unknown, because {why}. So {which} may be noise, and aren't ranked."
+    yield Finding("spread-unknown", "warning", message, " ".join(dict.fromkeys(fixes)) or None)
 
 
 def _overhead_change(causes: Causes) -> Iterator[Finding]:

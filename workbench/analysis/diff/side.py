@@ -100,14 +100,17 @@ class Side:
 
     @functools.cached_property
     def events(self) -> pd.DataFrame:
-        events = self._own(self.run.events)
-        if self.left_out:
-            events = events[~pd.MultiIndex.from_frame(events[["subgraph", "phase"]]).isin(self.left_out)]
-        return events
+        return self._compared(self.run.events)
 
     @functools.cached_property
     def repeats(self) -> pd.DataFrame:
-        return self._own(self.run.repeats).assign(calls=1)
+        return self._compared(self.run.repeats).assign(calls=1)
+
+    def _compared(self, events: pd.DataFrame) -> pd.DataFrame:
+        events = self._own(events)
+        if self.left_out:
+            events = events[~pd.MultiIndex.from_frame(events[["subgraph", "phase"]]).isin(self.left_out)]
+        return events
 
     @functools.cached_property
     def timings(self) -> pd.DataFrame:

@@ -39,13 +39,22 @@ def source_stack(node: Node) -> list[SourceLine]:
     return parse_stack(stack_text(node))
 
 
+def _raw_module_stack(node: Node) -> dict[str, tuple[str, Any]]:
+    return node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+
+
+def module_sources(node: Node) -> tuple[Any, ...]:
+    """Nodes with equal keys have the same `module_path`, which takes much longer to work out."""
+    return tuple((source, id(kind)) for source, kind in _raw_module_stack(node).values())
+
+
 def module_stack(node: Node) -> list[ModuleCall]:
     """Returns the modules that the node ran in, outermost first, with paths as in ``named_modules``.
 
     A module in a global variable has no such path. It is placed under its caller, whose cost it is part of.
     A module that was about to be called at a graph break has lost its name, so its class name is used.
     """
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    stack = _raw_module_stack(node)
     calls: list[ModuleCall] = []
     callers: dict[str, str] = {}
     nameless = {source: kind for source, kind in stack.values() if _ON_THE_STACK.fullmatch(source)}
@@ -65,6 +74,7 @@ def module_path(node: Node) -> str | None:
     return next((call.path for call in reversed(module_stack(node))), None)
 
 
+@functools.lru_cache(maxsize=2**14)
 def _module_path(source: str) -> str:
     """Turns a source such as ``L['self']._modules['h'][0].attn`` into ``h.0.attn``."""
     source = re.sub(r"^L\['(self|fn)'\]|^L\['args'\]\[0\](?=\.)", "", source).replace("._orig_mod", "")

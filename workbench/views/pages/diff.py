@@ -19,6 +19,7 @@ from workbench.views.pages.site import Exportable, Site
 
 _MOST_ROWS, _MOST_OTHER_RUNS = 300, 30
 _MOST_NODES, _MOST_CAUSES, _MOST_UNRANKED = 150, 60, 30
+_OTHER_CALLS = "Calls that changed, with no clear change in time"
 _MOST_FOR_ALL_PAIRS, _MOST_RANKS_IN_A_REPORT, _MOST_RANKS = 3, 4, 64
 
 
@@ -146,7 +147,7 @@ def _causes(diff: DiffTables) -> View:
             sheets.diff.causes(shown[~is_ranked].head(_MOST_UNRANKED)),
             unknown,
         ),
-        *blocks.folds({"Other calls, with no clear change in time": within}),
+        *(blocks.folds({_OTHER_CALLS: within}) if len(shown) else blocks.section(_OTHER_CALLS, within)),
     ]
 
 
