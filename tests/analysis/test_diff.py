@@ -178,7 +178,7 @@ def test_a_subgraph_on_which_a_backend_failed_is_no_saving():
     assert "g0.s1, g0.s2, g0.s3" in finding(diff, "left-out").message
     assert diff.ops.set_index("name").loc["aten::addmm", ["calls_a", "calls_b"]].tolist() == [2, 2]
     assert "aten::layer_norm" not in set(diff.ops.name)
-    assert set(sides(diff)[0].repeats.subgraph) <= {"g0.s0", "g0.s4"}
+    assert set(sides(diff)[0].repeats.subgraph.dropna()) <= {"g0.s0", "g0.s4"}
 
 
 def test_wrong_sides_are_refused_with_the_nearest_name(tmp_path):

@@ -212,7 +212,7 @@ def test_the_quantile_is_close_to_that_of_a_t_table(tail, freedom, published):
 
 @pytest.mark.parametrize(
     ("equals", "time_us", "rounds"),
-    [(12, 100, 1), (6, 100, 1), (4, 100, 2), (1, 100, 6), (1, 30_000, 4), (1, 50_000, 3), (1, 60_000, 1)],
+    [(12, 100, 1), (6, 100, 1), (4, 100, 2), (1, 100, 5), (1, 30_000, 4), (1, 50_000, 3), (1, 60_000, 1)],
 )
 def test_rounds_are_added_only_for_few_equals_and_while_they_are_cheap(equals, time_us, rounds):
     assert count_rounds(equals, time_us, nodes=2) == rounds
@@ -222,11 +222,11 @@ def test_a_real_run_has_a_margin_for_every_node_and_one_execution_in_its_trace(m
     monkeypatch.setattr("workbench.measure.traced_pass._SPARE_US", 1e12)
     run = profile(Tower(), torch.randn(2, 4), trace=True, end_to_end=False)
     causes = run.diff().causes
-    assert causes.margin_us.notna().all() and set(causes.executions_a.dropna()) == {6}
+    assert causes.margin_us.notna().all() and set(causes.executions_a.dropna()) == {5, 6}
     assert set(causes.places[causes.module == "blocks.*.norm"]) == {3}
     assert run.timings.spread_us.notna().all()
-    for table, count in ((run.events, 5), (run.repeats, 2 * 5 + 3)):
+    for table, count in ((run.events, 5), (run.repeats, 2 * 4 + 3)):
         assert len(table.query("backend == 'eager' and name == 'aten::addmm'")) == count
     by_operator = wb.diff(run, wb.import_trace(run.trace_path("eager")), backends="eager,imported").causes
-    assert set(by_operator.executions_a) == {6} and "aten::addmm" in set(by_operator.name)
+    assert set(by_operator.executions_a) == {5, 6} and "aten::addmm" in set(by_operator.name)
     assert set(by_operator.change) <= {"slower", "faster", "same"}

@@ -25,7 +25,7 @@ from workbench.transforms import ranges
 
 Excerpts = dict[tuple[Subgraph, str], Excerpt]
 """The excerpts by subgraph and phase."""
-_WANTED_EXECUTIONS = 6
+_WANTED_EXECUTIONS = 5
 _SPARE_US = 100_000
 """How long the further rounds of one set of equal subgraphs may take."""
 _NODE_US = 150
