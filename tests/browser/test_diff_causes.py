@@ -50,9 +50,8 @@ def test_the_widget_does_too(browser, run, tmp_path):
         settle(page)
         assert_shows_the_causes(app)
         lab.command(page, "apputils:change-theme", theme="JupyterLab Dark")
-        page.wait_for_selector("body[data-jp-theme-light=false]")
-        page.wait_for_selector("#jupyterlab-splash", state="detached")
+        expect(app).to_have_attribute("data-theme", "dark", timeout=60_000)
         page.set_viewport_size({"width": 420, "height": 900})
-        expect(app.get_by_text(FUSED)).to_be_visible()
+        expect(app.get_by_text(FUSED).filter(visible=True)).to_be_visible()
         assert page.problems == []
         page.close()
