@@ -100,10 +100,21 @@ class Side:
 
     @functools.cached_property
     def events(self) -> pd.DataFrame:
-        events = self._own(self.run.events)
+        return self._compared(self.run.events)
+
+    @functools.cached_property
+    def repeats(self) -> pd.DataFrame:
+        return self._compared(self.run.repeats).assign(calls=1)
+
+    def _compared(self, events: pd.DataFrame) -> pd.DataFrame:
+        events = self._own(events)
         if self.left_out:
             events = events[~pd.MultiIndex.from_frame(events[["subgraph", "phase"]]).isin(self.left_out)]
         return events
+
+    @functools.cached_property
+    def timings(self) -> pd.DataFrame:
+        return self._own(self.run.timings)
 
     @functools.cached_property
     def is_in_step(self) -> pd.Series:
