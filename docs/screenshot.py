@@ -25,6 +25,8 @@ def main() -> None:
         lab.open(page, "demo.ipynb", CELLS)
         lab.run(page, 0)
         app = lab.run(page, 1).locator(".wb-app")
+        app.get_by_text("over the whole step").first.wait_for()
+        app.locator("header").get_by_text("incomplete").wait_for(state="detached")
         driving.settle(page)
         driving.click_on(driving.bars(app).nth(1))
         inspector = app.locator(".wb-inspector")
