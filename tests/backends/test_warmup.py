@@ -19,7 +19,7 @@ from workbench.compat.inductor import compilers
 def with_warmup(monkeypatch):
     """Profiles under a cheap backend whose warm-up is `job`."""
     create = torch_backends.create
-    monkeypatch.setattr(warmup, "_has_a_spare_core", lambda: True)
+    monkeypatch.setattr(warmup, "has_a_spare_core", lambda: True)
 
     def run(job, fn=torch.sin, **options):
         changes = {"warmup": lambda: job, "start": lambda device: None}

@@ -18,10 +18,10 @@ def run(browser, tmp_path_factory):
     return profiled(tmp_path_factory.mktemp("store"), {"eager": eager, "fused": fused}, blocks=6)
 
 
-def assert_shows_the_causes(app):
+def assert_shows_the_causes(app, added="<b>x</b>::y"):
     view = app.locator(".wb-body:visible")
     rows = view.locator(".wb-table:visible").first.locator("tbody tr")
-    expect(rows).to_contain_text([FUSED, "<b>x</b>::y was added"])
+    expect(rows).to_contain_text([FUSED, f"{added} was added"])
     expect(rows).to_have_count(2)
     expect(rows.first).to_contain_text("−2.40 ms")
     expect(bars(view)).to_have_count(2)
@@ -36,7 +36,8 @@ def test_a_report_ranks_the_causes_and_leaves_out_the_noise(browser, run, tmp_pa
     page = watched_page(browser, color_scheme=theme, viewport={"width": width, "height": 900})
     page.goto(run.diff().to_html(tmp_path / "diff.html", source=source).as_uri())
     settle(page)
-    assert ("model.py" in assert_shows_the_causes(page.locator(".wb-app")).inner_text()) == source
+    view = assert_shows_the_causes(page.locator(".wb-app"), "<b>x</b>::y" if source else ".1]")
+    assert ("model.py" in view.inner_text()) == source
     assert page.problems == []
     page.close()
 

@@ -53,6 +53,7 @@ def test_from_the_magic_to_a_source_line_a_diff_a_report_and_a_saved_notebook(br
         "print(*map(run.show().selection.get, ['subgraph', 'backend', 'line']))",
         "run.show().selection = {'node': 'y'}",
         "run.diff()",
+        "import workbench as wb\nwb.load('first')",
     ]
     lab.open(page, "first.ipynb", cells)
     lab.run(page, 0)
@@ -86,7 +87,8 @@ def test_from_the_magic_to_a_source_line_a_diff_a_report_and_a_saved_notebook(br
     assert run.meta["headline"] in report.text and "y @ y" not in report.everything
 
     assert (large := sum(size > 1_000_000 for size in sizes)) == 2  # plotly.js, and the report
-    expect(bars(lab.run(page, 4)).first).to_be_attached()
+    expect(lab.run(page, 4).locator(".wb-app")).to_contain_text("Step time, in paired rounds")
+    expect(bars(lab.run(page, 5)).first).to_be_attached()
     assert sum(size > 1_000_000 for size in sizes) == large
     lab.command(page, "apputils:change-theme", theme="JupyterLab Dark")
     expect(page.locator(".wb-app").last).to_have_attribute("data-theme", "dark")
@@ -98,9 +100,10 @@ def test_from_the_magic_to_a_source_line_a_diff_a_report_and_a_saved_notebook(br
     saved.cells[0].source = ""
     nbformat.write(saved, lab.folder / "saved.ipynb")
     lab.open(page, "saved.ipynb")
-    expect(page.get_by_text(run.meta["headline"])).to_be_visible()
+    expect(page.get_by_text(run.meta["headline"]).first).to_be_visible()
     assert (
-        page.get_by_alt_text("Each subgraph against eager").evaluate("(image) => image.naturalWidth") == 900
+        page.get_by_alt_text("Each subgraph against eager").first.evaluate("(image) => image.naturalWidth")
+        == 900
     )
 
 
@@ -191,7 +194,7 @@ backends = {"eager": None, "waiting": waiting}"""
 @pytest.mark.parametrize(("ending", "theme", "width"), [("go", "Light", 1280), ("interrupt", "Dark", 420)])
 def test_the_widget_fills_in_while_the_cell_runs(lab, page, ending, theme, width):
     (lab.folder / "go").unlink(missing_ok=True)
-    cells = [WAITING, f"%workbench --backends backends --name {ending} --out run model(x)", "print('free')"]
+    cells = [WAITING, f"%workbench --backends backends --name {ending} --out run model(x)"]
     lab.open(page, f"{ending}.ipynb", cells)
     lab.command(page, "apputils:change-theme", theme=f"JupyterLab {theme}")
     page.set_viewport_size({"width": width, "height": 900})
@@ -217,7 +220,7 @@ def test_the_widget_fills_in_while_the_cell_runs(lab, page, ending, theme, width
     else:
         lab.command(page, "notebook:interrupt-kernel")
         expect(output).to_contain_text("KeyboardInterrupt")
-    expect(lab.run(page, 2)).to_contain_text("free")
+    expect(page.locator(".jp-InputPrompt").nth(1)).to_have_text("[2]:")
     expect(app).to_have_count(1)
     expect(app.get_by_role("tab", name="Backends")).to_have_attribute("aria-selected", "true")
     expect(app).to_contain_text("Subgraphs by backend")

@@ -96,7 +96,7 @@ def test_import_and_diff_take_trace_files(workbench, tmp_path):
         (tmp_path / name).write_text(text_of([step(1, 0, 50), span("[red]</script><a href=x>", 1, time_us)]))
     assert "A step takes 50.0 µs" in workbench("import", "a b.json", "--html", "run.html")
     text = workbench("diff", "a b", "b.json", "--html", "diff.html")
-    assert "[red]</script><a href=x> (op) takes 30.0 µs more self time a step" in text
+    assert "`[red]</script><a href=x>` is slower by 30.0 µs" in text
     for page in ("run.html", "diff.html"):
         html = (tmp_path / page).read_text()
         assert "[red]&lt;/script&gt;&lt;a href=x&gt;" in html and "<a href=x>" not in html

@@ -163,7 +163,7 @@ def test_the_diff_and_report_magics_take_variables_and_names(shell, tmp_path):
     run_cell(shell, "%workbench --backends eager,aot_eager --no-end-to-end --name 'my run' --out r model(x)")
     shown, _ = run_cell(shell, "%workbench_diff r --backends aot_eager,eager --out d  # backwards")
     assert (shell.user_ns["d"].a, shell.user_ns["d"].b) == ("aot_eager", "eager")
-    assert "aten::addmm" in shown["text/html"]
+    assert "aot_eager → eager" in shown["text/html"]
     run_cell(shell, f"%workbench_report 'my run' -o '{tmp_path}/a b.html' --no-source")
     assert "models.py" not in (tmp_path / "a b.html").read_text()
     run_cell(shell, "%workbench --backends eager --no-end-to-end --name other model(x)")

@@ -20,4 +20,4 @@ def make_cheap(patch):
     patch(torch._TorchCompileInductorWrapper, "__call__", lambda _, gm, inputs: gm.forward)
     patch(demo, "SmallGPT", functools.partial(demo.SmallGPT, layers=1, width=8))
     patch(demo, "BATCH", 1)
-    patch(machine_limits, "_ENOUGH_S", 0.0)
+    patch(machine_limits, "_BATCH_US", 1)

@@ -171,8 +171,8 @@ def test_a_model_that_fits_only_compiled_gets_times_and_a_peak_marked_as_uncheck
         assert {*fused.status, *fused.check} == {"ok", "unchecked"}, fused.error.tolist()
         assert (fused[time] > 0).all()
     assert run.timings[run.timings.backend == "fused"].phase.tolist() == ["forward", "backward"]
-    # The input, the output, its gradient and what the norm saves are all of one size.
-    assert 4 * x.nbytes < run.totals.peak_bytes.iloc[-1] < 10 * x.nbytes
+    # The input, the norm's input and the output's gradient are all of one size.
+    assert 3 * x.nbytes < run.totals.peak_bytes.iloc[-1] < 10 * x.nbytes
     assert "Eager runs out of memory" in finding(run, "unchecked").message
 
 

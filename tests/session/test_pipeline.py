@@ -69,7 +69,7 @@ def test_an_interrupt_keeps_what_was_measured(capsys):
 
     run = wb.load("cut short")
     assert run.meta["status"] == "incomplete"
-    assert run.totals.step_us.notna().all()
+    assert run.totals.step_us.notna().tolist() == [True, False]
     assert statuses(run, "spy") == {"ok", "skipped"}
     assert "interrupted" in finding(run, "incomplete").message
     assert run.id in capsys.readouterr().err

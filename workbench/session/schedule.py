@@ -139,7 +139,8 @@ class Schedule:
         # The whole step goes last, because its compile is the longest. If it is the only part too, it answers
         # just as soon.
         is_only_part = len(partition.subgraphs) == 1 and options.budget_s is None
-        jobs = whole + parts if is_only_part else parts + whole
+        are_all_whole = results.replays_graphs and len(partition.subgraphs) == len(partition.unsplit)
+        jobs = whole + parts if is_only_part or are_all_whole else parts + whole
         jobs += [(name, functools.partial(note, check)) for name, check in OwnBackendCheck(session).wanted()]
         return jobs + [
             (name, functools.partial(contrast, name, job)) for name, job in contrasts.wanted(session, results)

@@ -71,7 +71,12 @@ def totals_table(results: Results, timings: pd.DataFrame, subgraphs: pd.DataFram
         time_us = row["parts_us"] if row["basis"] == "parts" else step_us
         if items_per_step is not None and time_us is not None and row["status"] == "ok":
             row["items_per_s"] = items_per_step / time_us * 1e6
-        if backend == results.backends[0] and results.step is None and results.pending_reason == NOT_REACHED:
+        if (
+            backend == results.backends[0]
+            and results.rough_step_us
+            and results.step is None
+            and results.pending_reason == NOT_REACHED
+        ):
             row["step_us"] = results.rough_step_us
         # This table isn't stored after every comparison, so the subgraph that it names may have been reached.
         if (row.get("error") or "").endswith(NOT_REACHED):

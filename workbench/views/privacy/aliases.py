@@ -63,7 +63,10 @@ class Aliases:
         return f"[hidden {self._number(general)}.{variants.setdefault(text, len(variants) + 1)}]"
 
     def operator(self, text: str) -> str:
-        return self.event(text) if may_be_a_path(text) and not _COMPILED_REGION.fullmatch(text) else text
+        """A diff tells operators from other calls by their namespace, so a hidden one keeps having one."""
+        if not may_be_a_path(text) or _COMPILED_REGION.fullmatch(text):
+            return text
+        return f"op::{self.event(text)}" if "::" in text else self.event(text)
 
     def annotation(self, text: str) -> str:
         """The user's code can give a profiler's range any text, so only torch's and the workbench's stay."""

@@ -27,6 +27,8 @@ def _declare(public: str = "", names: str = "", **others: Rule) -> dict[str, Rul
     }
 
 
+# Dynamo names an input after the user's variable, as in `l_x_`.
+_NODE_OR_INPUT = unless(r"(?![lLgG]_\w*_(_\d+)?$)\w+")
 _IN_ANY_TABLE = _declare(
     "graph subgraph phase", "backend", module=Aliases.module, file=Aliases.file, caller_file=Aliases.file
 )
@@ -34,7 +36,7 @@ _BY_TABLE = {
     "graphs": _declare(names="function"),
     "subgraphs": _declare("fingerprint measured_as", "label shapes ambient", reason=_SPLIT_REASON),
     "nodes": _declare(names="node target uncounted"),
-    "edges": _declare("shape dtype kind source_subgraph", "source target argument"),
+    "edges": _declare("shape dtype kind source_subgraph", "target", source=_NODE_OR_INPUT),
     "callers": _declare(names="node"),
     "timings": _declare("status verdict check", error=_ERROR),
     "totals": _declare("status verdict check basis", error=_ERROR),
