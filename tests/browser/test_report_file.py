@@ -168,6 +168,7 @@ def test_a_diff_has_the_largest_change_first_and_both_timelines(opened, report, 
     first = diff.nodes.dropna(subset="nodes").iloc[0]
     view.get_by_text("By node, as one execution had it").click()
     table = view.locator(".wb-table:visible").filter(has_text="Became")
+    expect(table).to_contain_text("Per step")
     assert column(table, "Per step")[0] == units.change(first.delta_per_step_us)
     assert view.locator(".wb-track-title").all_inner_texts() == ["eager", MARKUP_NAME]
     table.locator("tbody tr").first.click()
