@@ -37,10 +37,12 @@ class Key(NamedTuple):
 
 
 class StoredResult:
-    def __init__(self, tensor: Tensor, tensor_store: TensorStore) -> None:
+    def __init__(self, tensor: Tensor, tensor_store: TensorStore, *, is_state: bool = False) -> None:
         self.shape, self.dtype, self.count = tuple(tensor.shape), tensor.dtype, tensor.numel()
         flat = tensor.reshape(-1).contiguous()
-        self._bytes = tensor_store.keep(flat.as_strided(flat.shape, (1,)).view(torch.uint8))
+        self._bytes = tensor_store.keep(
+            flat.as_strided(flat.shape, (1,)).view(torch.uint8), "often" if is_state else "sometimes"
+        )
         self._sample = strided_sample(flat)
 
     def read(self, start: int, stop: int) -> Tensor:
@@ -80,7 +82,11 @@ class StoredResult:
 
 def stored_results(run: Runner, tensor_store: TensorStore, **options: Any) -> dict[Key, StoredResult]:
     found: dict[Key, StoredResult] = {}
-    each_result(run, lambda key, tensor: found.update({key: StoredResult(tensor, tensor_store)}), **options)
+
+    def keep(key: Key, tensor: Tensor) -> None:
+        found[key] = StoredResult(tensor, tensor_store, is_state=not (key.is_gradient or key.is_output))
+
+    each_result(run, keep, **options)
     return found
 
 
