@@ -54,6 +54,7 @@ class StoredRun:
     subgraphs = _Table()
     timings = _Table()
     totals = _Table()
+    sweep = _Table()
     contrasts = _Table()
     breaks = _Table()
     recompiles = _Table()
@@ -93,6 +94,15 @@ class StoredRun:
             raise layout.damaged(self.path / "ranks", "it holds the part of no rank")
         if self._parts:
             self.meta = parts.joined_meta(self._manifest, {n: part.meta for n, part in self._parts.items()})
+
+    @property
+    def recipe(self) -> str:
+        """The source text that `tune` found. It defines ``optimize(fn)``, and needs only torch."""
+        if "tune" not in self.meta:
+            raise WorkbenchError(f"Run {self.id} has no recipe, because wb.tune didn't make it.")
+        if not (recipe := self.meta["tune"].get("recipe")):
+            raise WorkbenchError(f"Run {self.id} has no recipe. Its findings say why.")
+        return str(recipe)
 
     def rank(self, rank_id: int | None = None) -> Self:
         """Returns one rank of a distributed run as a run: by default this process's rank, or else the lowest.
@@ -243,6 +253,11 @@ def is_distributed(run: StoredRun) -> bool:
 def is_profiled(run: StoredRun) -> bool:
     """Whether the run was profiled, and not imported or estimated."""
     return not {"imported", "estimated"} & run.meta.keys()
+
+
+def has_variants(run: StoredRun) -> bool:
+    """Whether `benchmark` or `tune` made the run. It then has whole steps, and no graphs or subgraphs."""
+    return "benchmark" in run.meta
 
 
 def stored_ranks(run: AnyRun) -> dict[int, AnyRun]:

@@ -67,6 +67,8 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "step_us parts_us kernel_us"),
         **_COMPARISON,
         **_columns(_NUMBER, "max_error relative_error predicted_peak_bytes prediction_error items_per_s"),
+        "metric": _NUMBER,
+        **_columns(_TEXT, "precision dropped"),
     },
     "contrasts": {
         **_columns(_TEXT, "kind graph backend against phase status error"),
@@ -178,6 +180,7 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "cost_us cost_once_s cost_bytes"),
     },
 }
+_TABLES["sweep"] = _TABLES["totals"]  # It also has a column for each swept name, before these.
 TABLES = {name: {**columns, "rank_id": _COUNT} for name, columns in _TABLES.items()}
 
 
@@ -246,9 +249,12 @@ def conform(name: str, frame: pd.DataFrame) -> pd.DataFrame:
     Absent columns are filled with missing values.
     """
     types = _types(name)
-    frame = frame.reindex(columns=list(types))
+    swept = [column for column in frame.columns if column not in types] if name == "sweep" else []
+    frame = frame.reindex(columns=[*swept, *types])
     wrong = {
-        column: types[str(column)] for column, kind in frame.dtypes.items() if kind != types[str(column)]
+        column: types[str(column)]
+        for column, kind in frame.dtypes.items()
+        if kind != types.get(str(column), kind)
     }
     return frame.astype(wrong) if wrong else frame
 
