@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.api.backends import load_thunder, mixed_backend
+    from workbench.api.benchmarking import benchmark, variant
     from workbench.api.diffs import compare, diff
     from workbench.api.estimate import estimate
     from workbench.api.importing import import_snapshot, import_trace
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from workbench.api.profiling import capture, profile
     from workbench.api.run import Run
     from workbench.api.store import load, runs
+    from workbench.api.tuning import tune
     from workbench.errors import WorkbenchError
     from workbench.views import figures
     from workbench.views.browser import browse
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Run",
     "WorkbenchError",
+    "benchmark",
     "browse",
     "capture",
     "compare",
@@ -39,11 +42,14 @@ __all__ = [
     "plan_checkpoints",
     "profile",
     "runs",
+    "tune",
+    "variant",
 ]
 
 _HOMES = {
     "Run": "workbench.api.run",
     "WorkbenchError": "workbench.errors",
+    "benchmark": "workbench.api.benchmarking",
     "browse": "workbench.views.browser",
     "capture": "workbench.api.profiling",
     "compare": "workbench.api.diffs",
@@ -57,6 +63,8 @@ _HOMES = {
     "plan_checkpoints": "workbench.api.planning",
     "profile": "workbench.api.profiling",
     "runs": "workbench.api.store",
+    "tune": "workbench.api.tuning",
+    "variant": "workbench.api.benchmarking",
 }
 
 

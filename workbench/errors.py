@@ -20,6 +20,10 @@ class UnavailableError(WorkbenchError):
     """This machine lacks something that a backend needs. The message says what, and how to fix it."""
 
 
+class NotApplicableError(WorkbenchError):
+    """A variant is left out of a comparison, for the reason in the message."""
+
+
 class OtherRankError(WorkbenchError):
     """Something can't be measured on this rank, because another rank failed or took a different path."""
 

@@ -105,6 +105,16 @@ class Options:
                 raise unknown_name("option", keyword, FLAGS)
         return cls(**keywords)
 
+    @classmethod
+    def for_function(cls, function: str, keywords: Mapping[str, Any], accepted: Sequence[str]) -> Options:
+        """For a function that takes only some of the options."""
+        for keyword in keywords:
+            if keyword in FLAGS and keyword not in accepted:
+                raise OptionError(f"{function} takes no {keyword}. Its options are {', '.join(accepted)}.")
+            if keyword not in FLAGS:
+                raise unknown_name("option", keyword, accepted)
+        return cls(**keywords)
+
     def __post_init__(self) -> None:
         if not callable(self.split) and self.split not in SPLITS:
             raise unknown_name("split", self.split, SPLITS)
@@ -113,10 +123,10 @@ class Options:
         for name in (name for name, flag in FLAGS.items() if flag.type is bool):
             self._require(name, "True or False", lambda v: isinstance(v, bool))
         for name in ("budget_s", "rtol", "atol"):
-            self._require(name, "a number, zero or more", lambda v: _is_number(v) and v >= 0)
-        self._require("items_per_step", "a number above zero", lambda v: _is_number(v) and v > 0)
+            self._require(name, "a number, zero or more", lambda v: is_number(v) and v >= 0)
+        self._require("items_per_step", "a number above zero", lambda v: is_number(v) and v > 0)
         self._require(
-            "shapes", "a whole number above zero", lambda v: _is_number(v) and v >= 1 and v % 1 == 0
+            "shapes", "a whole number above zero", lambda v: is_number(v) and v >= 1 and v % 1 == 0
         )
         Window.of(self.steps)
         self._require("loss", "a function from the output to the loss", callable)
@@ -147,18 +157,18 @@ def bytes_in(name: str, amount: object) -> int:
         amount = float(parts[1].replace(",", "")) * (1024 if parts[3] else 1000) ** " kmgt".index(
             parts[2] or " "
         )
-    if not _is_number(amount) or not 0 < amount < 2**62:  # type: ignore[operator]
+    if not is_number(amount) or not 0 < amount < 2**62:  # type: ignore[operator]
         raise OptionError(
             f"{name} must be a number of bytes above zero, or a string such as '2GiB', not {amount!r}."
         )
     return int(amount)  # type: ignore[call-overload,no-any-return]
 
 
-def _is_number(value: object) -> bool:
+def is_number(value: object) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def _recordable(value: Any) -> Any:
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)
-    return float(value) if _is_number(value) else value
+    return float(value) if is_number(value) else value

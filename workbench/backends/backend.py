@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch.fx import GraphModule
 
+from workbench.backends.variant_settings import NO_SETTINGS, VariantSettings
 from workbench.compat.dynamo.tracing import Compiler
 from workbench.record.schema import Finding
 
@@ -46,6 +47,12 @@ class Backend:
 
     Inductor and Dynamo's ``cudagraphs`` have none, because their graphs share one pool with the user's own.
     """
+    settings: VariantSettings = NO_SETTINGS
+    """Those of the `wb.variant` that this backend was given as."""
+
+    @property
+    def is_plain_eager(self) -> bool:
+        return self.compile is None and not self.settings
 
 
 EAGER = Backend(None)

@@ -42,7 +42,8 @@ def graphed(backend: Backend) -> Backend:
 
     name = backend.name and backend.name + SUFFIX
     script = backend.script and dataclasses.replace(backend.script, as_cuda_graph=True)
-    return Backend(compile, start, cuda_graphs=True, name=name, script=script, release=owner.release)
+    own = {"name": name, "script": script, "release": owner.release, "settings": backend.settings}
+    return Backend(compile, start, cuda_graphs=True, **own)  # type: ignore[arg-type]
 
 
 class _Owner:

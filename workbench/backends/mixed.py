@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 from workbench.backends.backend import Backend
 from workbench.backends.composite import Choice, compose
 from workbench.compat.fx import graph_meta
+from workbench.errors import OptionError
 from workbench.record.schema import records
 from workbench.split.fx_subgraph import operations
 from workbench.split.strategies import target_name
@@ -38,6 +39,8 @@ class MixedBackend:
         self._backends = backends
         self._default = default
         chosen = {row["subgraph"]: row["backend"] or default for row in records(best)}
+        for label in (label for label in {default, *chosen.values()} if backends[label].settings):
+            raise OptionError(f"The variant {label!r} has settings, which a part of a graph can't keep.")
         self._graphs: dict[str, dict[str, tuple[Signature, str]]] = {}
         for row in records(nodes):
             # A graph with several sets of shapes has its nodes once for each. The first set decides.

@@ -6,11 +6,13 @@ import dataclasses
 import inspect
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from workbench.backends import cuda_graphs, thunder_backends, torch_backends
 from workbench.backends.backend import Backend, Script
+from workbench.backends.variant_settings import VariantSettings, VariantSpec
+from workbench.compat.dynamo import cache_entries, tracing
 from workbench.compat.inductor import compilers
 from workbench.errors import OptionError, unknown_name
 from workbench.options import BackendChoice
@@ -45,7 +47,47 @@ def resolve(choice: BackendChoice, *, post_graph: bool = False) -> dict[str, Bac
     return backends
 
 
+def of_variant(label: str, variant: VariantSpec) -> Backend:
+    """Without a backend of its own, the variant runs as it is written."""
+    if variant.backend is None and variant.settings.dynamic is None:
+        return Backend(tracing.as_written, settings=variant.settings)
+    return _with_settings(_backend(label, variant.backend or "inductor"), variant.settings)
+
+
+def as_written(users: Sequence[tracing.Compiler], settings: VariantSettings) -> Backend:
+    """The backend for a function that calls callables which are compiled with the backends `users`."""
+    if not users:
+        return _with_settings(_backend("", "inductor" if settings.config else "eager"), settings)
+    has_inductor = "inductor" in map(cache_entries.name_of_backend, users)
+    return Backend(
+        tracing.as_written,
+        _backend("", "inductor").start if has_inductor else None,
+        cuda_graphs=any(map(compilers.uses_cuda_graphs, users)) or _asks_for_cuda_graphs(settings),
+        settings=settings,
+    )
+
+
+def _with_settings(backend: Backend, settings: VariantSettings) -> Backend:
+    """It loses its name and its script, which stand for the backend without settings."""
+    if not settings:
+        return backend
+    has_graphs = backend.cuda_graphs or (backend.name == "inductor" and _asks_for_cuda_graphs(settings))
+    return dataclasses.replace(backend, name=None, script=None, settings=settings, cuda_graphs=has_graphs)
+
+
+def _asks_for_cuda_graphs(settings: VariantSettings) -> bool:
+    return bool(settings.config.get("inductor.triton.cudagraphs"))
+
+
 def _backend(label: str, value: object) -> Backend:
+    if isinstance(value, VariantSpec):
+        if value.fn is not None:
+            raise OptionError(
+                f"The variant {label!r} has a function of its own, so it can't be a backend. To compare "
+                "functions, use wb.benchmark."
+            )
+        chosen = value.backend or ("inductor" if value.needs_a_compiler else "eager")
+        return _with_settings(_backend(label, chosen), value.settings)
     if callable(value):
         return thunder_backends.from_users_jit(value) or _from_function(value)
     name = "eager" if value is None else value
@@ -62,7 +104,7 @@ def _backend(label: str, value: object) -> Backend:
 
 
 def _from_function(function: Callable[..., Any]) -> Backend:
-    takes_inputs = _takes_example_inputs(function)
+    takes_inputs = takes_example_inputs(function)
     home, name = getattr(function, "__module__", "__main__"), getattr(function, "__name__", "")
     script = None
     if home != "__main__" and getattr(sys.modules.get(home), name, None) is function:
@@ -74,7 +116,7 @@ def _from_function(function: Callable[..., Any]) -> Backend:
     return Backend(lambda module, inputs: compilers.call_outside_dynamo(function, module), script=script)
 
 
-def _takes_example_inputs(compiler: Callable[..., Any]) -> bool:
+def takes_example_inputs(compiler: Callable[..., Any]) -> bool:
     try:
         parameters = inspect.signature(compiler).parameters.values()
     except ValueError:

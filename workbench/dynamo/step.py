@@ -46,6 +46,7 @@ class Step:
         """The compiler that ran the dry run, if the step doesn't fit in memory without one."""
         self._is_at_the_start = False
         self.has_backward = False
+        self.runs_own_backward = False
         self.records_unused_autograd = False
         self.description = ""
         self._args, self._kwargs = _without_history((tuple(args), dict(kwargs)))
@@ -147,6 +148,7 @@ class Step:
             with autograd.around_backward(note_backward):
                 output = self._call(tracing.uncompiled(self.fn) if fn is None else fn)
             self.has_backward, self.description = self._plan(output, not all(kept_graph))
+            self.runs_own_backward = bool(kept_graph)
             any_backward = self.has_backward or kept_graph
             self.records_unused_autograd = not any_backward and bool(_differentiable(output))
             return output, self._loss(output)

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import statistics
 import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from workbench import units
 from workbench.backends.backend import Backend
 from workbench.compat.dynamo import compile_phases
 from workbench.compat.inductor import compilers, kernel_reuse
 from workbench.compat.runtime import cuda_capture
 from workbench.compat.runtime.allocations import recording_snapshot
 from workbench.distributed import lockstep, own_work
+from workbench.errors import NotApplicableError
 from workbench.measure import clock
 from workbench.measure.correctness.checker import Checker, CheckResult
 from workbench.measure.failures import classify
@@ -28,6 +31,8 @@ from workbench.measure.workload import Runner, phases_of
 
 WARM_CALLS_OF_CUDA_GRAPHS = 3
 """Inductor warms up in the first call, and records the forward and backward graphs in the next ones."""
+_MOST_WARM_UP_US = 3e6
+"""What libraries such as cuDNN may take to prepare their kernels in a first call."""
 
 
 def release_cuda_graphs(backend: Backend, run: Runner) -> None:
@@ -36,6 +41,13 @@ def release_cuda_graphs(backend: Backend, run: Runner) -> None:
         run.compiled.close()
     if backend.release is not None:
         backend.release()
+
+
+def free_cuda_graph_pools(backends: Iterable[Backend]) -> None:
+    """Inductor's CUDA graphs end with their code, which is in reference cycles."""
+    if torch.cuda.is_initialized() and any(b.cuda_graphs and b.release is None for b in backends):
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def in_recording_order(variants: Sequence[Variant]) -> list[Variant]:
@@ -84,6 +96,7 @@ class Candidate:
             ):
                 self._compile()
             self._account_for(kernels)
+            self._drop_if_hopeless()
         with self._failures_contained():
             if self.run is not None and self._settings.measures_peak:
                 self._measure_peak(self.run)
@@ -183,6 +196,18 @@ class Candidate:
         for measurement in self._working_phases().values():
             measurement.compile_cached = compilers.cache_hits() > hits
 
+    def _drop_if_hopeless(self) -> None:
+        """One slow call may be a stall, or a second compile. A very slow eager call is neither."""
+        limit_us = self.variant.hopeless_us
+        time_us = sum(self._first_calls_s.values()) * 1e6
+        if time_us <= limit_us:
+            return
+        if self.is_compiled or time_us < limit_us + _MOST_WARM_UP_US:
+            for _ in range(2):
+                if (time_us := sum(self.time_once().values())) <= limit_us:
+                    return
+        raise NotApplicableError(f"a call took {units.duration(time_us)}, so it wasn't measured further")
+
     def _account_for(self, kernels: kernel_reuse.Kernels) -> None:
         build_s, phases_s = self._settings.kernel_build_s, dict(self.outcome.compile_phases)
         for measurement in self._working_phases().values():
@@ -227,9 +252,10 @@ class Candidate:
             for phase, peak_bytes in peaks.by_phase.items():
                 self.outcome.phases[phase].peak_bytes = peak_bytes
             if run.with_backward == self._workload.has_backward:
-                self.outcome.total_peak_bytes = self._workload.mutations.resident_bytes() + peaks.overall
+                held_bytes = self._workload.mutations.resident_bytes() + run.compiled.constants_bytes()
+                self.outcome.total_peak_bytes = held_bytes + peaks.overall
                 if peaks.history is not None:
-                    self.outcome.history = with_residents(peaks.history, self._workload)
+                    self.outcome.history = with_residents(peaks.history, run)
                 if self._settings.snapshots and self._workload.with_history and self._device.type == "cuda":
                     self._record_snapshot(run)
 
@@ -245,10 +271,12 @@ class Candidate:
         else:
             checks = checker.check(run)
             run.compiled.confirm()
+        self.outcome.precision = self.variant.check and self.variant.check.precision
         earlier_error = None
         for phase, measurement in working.items():
             measurement.check, measurement.max_error = checks[phase].method, checks[phase].max_error
             measurement.relative_error = checks[phase].relative_error
+            self.outcome.lacks_counterparts |= checks[phase].lacks_counterparts
             self.outcome.remark = self.outcome.remark or checks[phase].remark
             if error := checks[phase].error or earlier_error:
                 measurement.status, measurement.error = "mismatch", error

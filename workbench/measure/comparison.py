@@ -72,6 +72,7 @@ def compare(variants: Sequence[Variant], settings: Settings) -> Outcomes:
                 _time(candidates, settings)
         outcomes = {label: candidate.outcome for label, candidate in candidates.items()}
         settings.on_timed(outcomes)
+        settings.with_runs({label: c.run for label, c in candidates.items() if c.run}, outcomes)
         if settings.may_profile:
             runs = {label: c.run for label, c in candidates.items() if c.run and c.run.workload is reference}
             trace(reference, runs, outcomes, settings)
@@ -111,6 +112,8 @@ def _time(candidates: Mapping[str, Candidate], settings: Settings) -> None:
         {label: candidate.time_once for label, candidate in ready.items()},
         label_of_baseline,
         patience_s=paired.PATIENCE_S * settings.patience,
+        least_s=settings.least_s,
+        most_s=settings.most_s,
         deadline_s=settings.deadline_s,
     )
     for label, candidate in ready.items():

@@ -6,7 +6,7 @@ import torch
 
 from workbench.compat.fx.graph_meta import is_about_dynamic_sizes
 from workbench.compat.inductor.compilers import underlying_error
-from workbench.errors import OtherRankError, RankLostError, UnavailableError, describe
+from workbench.errors import NotApplicableError, OtherRankError, RankLostError, UnavailableError, describe
 from workbench.measure.device_health import require_working_gpu
 from workbench.measure.whole_step import NotRunError
 from workbench.record.schema import DYNAMIC_SIZES_ERROR, Status
@@ -24,7 +24,7 @@ def classify(error: BaseException) -> tuple[Status, str]:
     if isinstance(error, RankLostError):
         raise error
     require_working_gpu()
-    if isinstance(error, OtherRankError):
+    if isinstance(error, OtherRankError | NotApplicableError):
         return "skipped", str(error)
     if isinstance(error, UnavailableError):
         return "unavailable", str(error)

@@ -14,8 +14,8 @@ from workbench.compat.runtime.allocations import OWN, AllocationLog, ProfilerSpa
 from workbench.compat.runtime.frames import Locator, Place
 from workbench.measure import gpu_allocator
 from workbench.measure.allocation_history import LineTracker, history_of, levels_bytes
-from workbench.measure.workload import Runner, Workload
-from workbench.record.memory_history import INPUTS, Block, History, Origin
+from workbench.measure.workload import Runner
+from workbench.record.memory_history import INPUTS, PARAMETERS, Block, History, Origin
 
 _PHASE = f"{OWN}phase "
 # The profiler misses memory that gloo's own threads free. After this pause they have released a collective's
@@ -73,9 +73,12 @@ def measure_peaks(run: Runner, *, with_history: bool = False) -> Peaks | NoPeaks
     return Peaks(by_phase, _added(intervals), history if with_history else None)
 
 
-def with_residents(history: History, workload: Workload) -> History:
+def with_residents(history: History, run: Runner) -> History:
     """Adds the existing tensors that the workload reads to the history, and gives each block a category."""
+    workload = run.workload
     kinds, residents = workload.kinds(), []
+    if constants_bytes := run.compiled.constants_bytes():
+        residents.append(Block(constants_bytes, category=PARAMETERS))
     for key, size_bytes in workload.mutations.residents().items():
         category, module = kinds.get(key, (INPUTS, None))
         if size_bytes:

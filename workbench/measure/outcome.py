@@ -57,6 +57,14 @@ class Outcome:
     own_work: OwnWork | None = None
     compile_phases: Mapping[str, float] = field(default_factory=dict)
     communicates: bool = False
+    precision: str | None = None
+    """The lower precision at which it was checked."""
+    lacks_counterparts: bool = False
+    """Whether some of the baseline's results have no counterpart in it, and so weren't checked."""
+    metric: float | None = None
+    metric_error: str | None = None
+    trace: dict[str, Any] | None = None
+    """A Chrome trace of whole steps."""
 
     @classmethod
     def unmeasured(cls, phases: tuple[str, ...], status: Status, error: str) -> Outcome:

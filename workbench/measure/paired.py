@@ -23,11 +23,11 @@ TimedCall = Callable[[], Mapping[str, float]]
 
 PATIENCE_S = 0.5
 """How long each candidate is timed for, unless the result is clear sooner."""
+LONGEST_S_FOR_EACH = 20
 
 _SAMPLE_S = 0.001
 _MOST_CALLS_IN_SAMPLE = 25
 _ENOUGH_ROUNDS = 15
-_LONGEST_S_FOR_EACH = 20
 _MOST_ROUNDS = 1000
 # Testing again every few rounds raises the chance of a false result, so an early stop needs more than 95%.
 _EARLY_CONFIDENCE = 0.999
@@ -61,6 +61,8 @@ def run_rounds(
     baseline: str,
     *,
     patience_s: float = PATIENCE_S,
+    least_s: float = 0,
+    most_s: float = LONGEST_S_FOR_EACH,
     deadline_s: float = math.inf,
     now_s: Callable[[], float] = time.perf_counter,
 ) -> Rounds:
@@ -90,7 +92,8 @@ def run_rounds(
                 may_stop = all(map(_is_clear, rounds.ratios(baseline, _EARLY_CONFIDENCE)))
             if count >= next_test:
                 next_test = math.ceil(count * 1.25)
-            must_stop = each_s >= _LONGEST_S_FOR_EACH or now_s() >= deadline_s
+            may_stop &= each_s >= least_s
+            must_stop = each_s >= most_s or now_s() >= deadline_s
             votes = lockstep.gather("another round", [may_stop, must_stop])
             if all(may for may, _ in votes) or any(must for _, must in votes):
                 break

@@ -21,6 +21,7 @@ from workbench.measure.kernel_time import measure_kernel_times
 from workbench.measure.memory import measure_peaks, with_residents
 from workbench.measure.outcome import Outcome, Outcomes
 from workbench.measure.settings import Settings
+from workbench.measure.step_trace import trace_steps
 from workbench.measure.traced_pass import run_traced
 from workbench.measure.variant import Variant
 from workbench.measure.workload import Runner, Workload
@@ -58,19 +59,43 @@ def profile_after_timing(
         for variant in in_recording_order(timed):
             with _failure_noted([outcomes[variant.label]], workload, settings):
                 runs[variant.label] = _warm_runner(variant, outcomes[variant.label], stack)
-        device = workload.mutations.device()
         for label, run in runs.items():
-            if workload.with_history and outcomes[label].total_peak_bytes is not None:
-                with _failure_noted([outcomes[label]], workload, settings):
-                    peaks = measure_peaks(run, with_history=True)
-                    outcomes[label].history = peaks.history and with_residents(peaks.history, workload)
-        if runs and with_kernel_times and has_kernels(device):
-            with _failure_noted([outcomes[label] for label in runs], workload, settings):
-                for label, times in measure_kernel_times(workload, runs).items():
-                    outcomes[label].lacks_kernels |= not times.is_complete
-                    for phase, time_us in times.by_phase_us.items():
-                        outcomes[label].phases[phase].kernel_us = time_us
+            _add_history(run, outcomes[label], settings)
+        if runs and with_kernel_times:
+            _add_kernel_times(workload, runs, outcomes, settings)
         trace(workload, runs, outcomes, settings)
+
+
+def profile_whole_steps(
+    runs: Mapping[str, Runner], outcomes: Outcomes, settings: Settings, *, with_traces: bool
+) -> None:
+    """Adds the memory histories, traces and kernel times of variants that have been timed."""
+    for label, run in runs.items():
+        settings.announce(f"profiling {label}")
+        outcome = outcomes[label]
+        _add_history(run, outcome, settings)
+        if with_traces:
+            _add_kernel_times(run.workload, {label: run}, outcomes, settings)
+            with _failure_noted([outcome], run.workload, settings):
+                outcome.trace = trace_steps(label, run, outcome.phases["step"].median_us or 0)
+
+
+def _add_history(run: Runner, outcome: Outcome, settings: Settings) -> None:
+    if run.workload.with_history and outcome.total_peak_bytes is not None:
+        with _failure_noted([outcome], run.workload, settings):
+            peaks = measure_peaks(run, with_history=True)
+            outcome.history = peaks.history and with_residents(peaks.history, run)
+
+
+def _add_kernel_times(
+    workload: Workload, runs: Mapping[str, Runner], outcomes: Outcomes, settings: Settings
+) -> None:
+    if has_kernels(workload.mutations.device()):
+        with _failure_noted([outcomes[label] for label in runs], workload, settings):
+            for label, times in measure_kernel_times(workload, runs).items():
+                outcomes[label].lacks_kernels |= not times.is_complete
+                for phase, time_us in times.by_phase_us.items():
+                    outcomes[label].phases[phase].kernel_us = time_us
 
 
 def has_kernels(device: torch.device) -> bool:

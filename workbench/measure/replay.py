@@ -23,8 +23,9 @@ from workbench.compat.runtime.dispatch import plain_parts, unobserved
 from workbench.distributed import lockstep
 from workbench.dynamo.gradients import GradientSeeds, dense_values
 from workbench.dynamo.step import noting_inputs
+from workbench.errors import NotApplicableError
 from workbench.measure.compile_cache import CompileCache
-from workbench.measure.workload import Compiled, Context, DriftRule, Results, Runner, never
+from workbench.measure.workload import Compiled, Context, DriftRule, Results, Runner, never, numbered_changes
 from workbench.record.memory_history import PARAMETERS
 from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.mutations import MutationTracker
@@ -37,6 +38,7 @@ from workbench.transforms import ranges
 
 class SubgraphWorkload:
     is_whole_step = False
+    lacking_results = ()
 
     def __init__(
         self,
@@ -102,11 +104,16 @@ class SubgraphWorkload:
             for part in plain_parts(value)
         }
 
+    def changed_tensors(self) -> Results:
+        return numbered_changes(self.mutations)
+
     def running(self, call: Callable[..., Any]) -> Runner:
         """Makes a runner that calls `call` in place of the graph."""
         return Runner(self, _CompiledSubgraph(self, call, GeneratedCode(), EAGER))
 
     def compile(self, backend: Backend, context: Context | None = None) -> _CompiledSubgraph:
+        if why := backend.settings.why_not_on_subgraphs():
+            raise NotApplicableError(why)
         if backend.compile is None:
             return _CompiledSubgraph(self, self.subgraph.fx.eager, GeneratedCode(), backend, context)
         standalone = self.compile_with(backend.compile, backend, context)
@@ -194,6 +201,9 @@ class _Execution:
         if self._workload.may_wait:
             for output in self._outputs:
                 subclasses.awaited(output)
+
+    def returned(self) -> Any:
+        return self._outputs
 
     def outputs(self) -> Results:
         return leaves(self._outputs, "output", into_objects=False)

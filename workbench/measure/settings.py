@@ -10,8 +10,12 @@ from dataclasses import dataclass, field
 
 from workbench.distributed import lockstep
 from workbench.measure.outcome import Outcomes
+from workbench.measure.paired import LONGEST_S_FOR_EACH
+from workbench.measure.workload import Runner
 
 OUT_OF_BUDGET = "budget_s was spent"
+HEADLINE_PATIENCE = 10
+"""The verdict on the whole step is the one that people act on, so it gets more rounds if it is close."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,11 @@ class Settings:
     """Inside this context, nothing compiles in the background."""
     on_timed: Callable[[Outcomes], None] = lambda outcomes: None
     """Is called as soon as the verdicts exist, before any trace."""
+    with_runs: Callable[[Mapping[str, Runner], Outcomes], None] = lambda runs, outcomes: None
+    """Is called after that, while the variants can still be run."""
+    least_s: float = 0
+    most_s: float = LONGEST_S_FOR_EACH
+    """Each variant is timed for a time between these, or for the fewest rounds that give an interval."""
     kernel_build_s: dict[int, float] = field(default_factory=dict)
     """How long each kernel took to build, as its share of the compile that built it."""
     counts_earlier_kernels: bool = False

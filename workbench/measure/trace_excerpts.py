@@ -49,7 +49,7 @@ class ProfilerTrace:
         self._notes, self._is_of_gpu = notes, is_of_gpu
         self._host: list[Event] = []
         self._launched: dict[object, list[Event]] = {}
-        self._marks: dict[Subgraph, _Marks] = {}
+        self._marks: dict[Subgraph | None, _Marks] = {}
         self._sources: _Sources = {}
         names = []
         for event in trace["traceEvents"]:
@@ -84,7 +84,8 @@ class ProfilerTrace:
         outer = self._host[first]
         return self._host[first : bisect.bisect_left(self._starts, outer["ts"] + outer["dur"])]
 
-    def excerpt(self, number: int, subgraph: Subgraph, phase: str) -> Excerpt:
+    def excerpt(self, number: int, subgraph: Subgraph | None, phase: str) -> Excerpt:
+        """A phase of a whole step has no subgraph."""
         events = self._inside(number)
         outer = events[0]
         if subgraph not in self._marks:
@@ -104,6 +105,7 @@ class ProfilerTrace:
             elif event["name"].startswith(TOKEN):
                 note = self._notes[int(event["name"].removeprefix(TOKEN))]
                 name = note.name.removeprefix("kernel ") if note.is_cpu_kernel else note.name
+                name = f"phase {phase}" if event is events[0] else name
                 event.update(name=name, cat="cpu_op" if note.is_cpu_kernel else "user_annotation")
                 if note.nodes or event is events[0]:
                     event.setdefault("args", {})["workbench"] = mark = marks.of(note, phase)
@@ -115,9 +117,9 @@ class ProfilerTrace:
 class _Marks:
     """Makes the marks of one subgraph. Finding a node's line and module is slow, so it is done once."""
 
-    def __init__(self, subgraph: Subgraph, sources: _Sources) -> None:
+    def __init__(self, subgraph: Subgraph | None, sources: _Sources) -> None:
         self._subgraph, self._sources = subgraph, sources
-        self._nodes = {node.name: node for node in subgraph.fx.nodes}
+        self._nodes = {node.name: node for node in subgraph.fx.nodes} if subgraph else {}
         self._order = {name: position for position, name in enumerate(self._nodes)}
         self._paths: dict[tuple[Any, ...], list[str]] = {}
         self._made: dict[tuple[object, ...], Mark] = {}
@@ -128,6 +130,8 @@ class _Marks:
         return self._made[key]
 
     def _make(self, note: Note, phase: str) -> Mark:
+        if self._subgraph is None:
+            return Mark(phase=phase, is_kernel=note.is_cpu_kernel)
         names = sorted(self._order.keys() & note.nodes, key=self._order.__getitem__)
         nodes, subgraph = [self._nodes[name] for name in names], self._subgraph
         source = next(filter(None, map(self._source, nodes)), None)
@@ -153,7 +157,7 @@ class _Marks:
         return self._paths[key]
 
 
-_Step = Sequence[tuple[Subgraph, Excerpt]]
+_Step = Sequence[tuple[Subgraph | None, Excerpt]]
 
 
 def joined(
@@ -175,6 +179,11 @@ def joined_repeats(
     return _trace_of(backend, steps) if steps else None
 
 
+def joined_steps(steps: Sequence[Sequence[Excerpt]]) -> dict[str, Any]:
+    """Joins the phases of whole steps, without what the workbench did between them."""
+    return _trace_of("", {n: [(None, excerpt) for excerpt in step] for n, step in enumerate(steps)})
+
+
 def _in_order(subgraphs: Sequence[Subgraph], excerpts: Mapping[tuple[Subgraph, str], Excerpt]) -> _Step:
     order = [(s, "forward") for s in subgraphs] + [(s, "backward") for s in reversed(subgraphs)]
     return [(key[0], excerpts[key]) for key in order if key in excerpts]
@@ -188,7 +197,9 @@ def _trace_of(backend: str, steps: Mapping[int, _Step]) -> dict[str, Any]:
         times = {"ts": start_ns / 1000, "dur": (end_ns - start_ns) / 1000}
         return {"ph": "X", "cat": "user_annotation", "name": name, **lane, **times, "args": args}
 
-    def enclosing(subgraph: Subgraph) -> Iterator[tuple[int, str]]:
+    def enclosing(subgraph: Subgraph | None) -> Iterator[tuple[int, str]]:
+        if subgraph is None:
+            return iter(())
         names = (f"backend {backend}", f"subgraph {subgraph.title}", f"graph {subgraph.graph}")
         return enumerate(names, 1)  # Each is a little wider than the last, so they nest in any viewer.
 

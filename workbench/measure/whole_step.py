@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
@@ -13,14 +15,17 @@ from torch.fx import GraphModule
 from workbench.backends.backend import Backend
 from workbench.compat.dynamo import callbacks, routing, tracing
 from workbench.compat.fx import graph_meta
-from workbench.compat.inductor import provenance
+from workbench.compat.inductor import compilers, provenance
+from workbench.compat.runtime.dispatch import storages_in
 from workbench.dynamo.step import Step
 from workbench.measure.compile_cache import CompileCache
-from workbench.measure.workload import Compiled, Context, DriftRule, Results, never
+from workbench.measure.correctness.counterparts import Names
+from workbench.measure.workload import Compiled, Context, DriftRule, Results, never, numbered_changes
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.residents import Kinds
 from workbench.state.step_counters import MovedCounters
+from workbench.transforms import ranges
 
 
 class NotRunError(Exception):
@@ -33,36 +38,50 @@ class StepWorkload:
     to_trace: Sequence[Any] = ()
 
     def __init__(
-        self, step: Step, cache: CompileCache, *, with_history: bool = False, may_drift: DriftRule = never
+        self,
+        step: Step,
+        cache: CompileCache,
+        *,
+        with_history: bool = False,
+        may_drift: DriftRule = never,
+        names: Names | None = None,
     ) -> None:
+        """`names` is needed if the results are to be compared with those of another step."""
         self.may_drift = may_drift
         self.with_history = with_history
         self.ambient = step.ambient
         self.seeds = step.seeds
-        self._step, self._cache = step, cache
+        self.step, self._cache, self._names = step, cache, names
 
     @property
     def mutations(self) -> MutationTracker:
-        return self._step.state.mutations
+        return self.step.state.mutations
 
     @property
     def has_backward(self) -> bool:
-        return self._step.has_backward
+        return self.step.has_backward
+
+    @property
+    def lacking_results(self) -> Collection[str]:
+        return self._names.lacking if self._names else ()
 
     def dry_run(self, backend: Backend | None = None) -> None:
-        if not self._step.has_dry_run:
+        if not self.step.has_dry_run:
             try:
-                self._step.dry_run(backend.compile if backend else None)
+                self.step.dry_run(backend.compile if backend else None)
             finally:
-                self._step.state.restore()
+                self.step.state.restore()
 
     def kinds(self) -> Kinds:
-        return self._step.state.kinds()
+        return self.step.state.kinds()
+
+    def changed_tensors(self) -> Results:
+        return self._names.changed.items() if self._names else numbered_changes(self.mutations)
 
     def compile(self, backend: Backend, context: Context | None = None) -> Compiled:
         if backend.compile is None:
-            return _PlainStep(self._step)
-        key = self._step, backend, context
+            return _PlainStep(self.step, self._names)
+        key = self.step, backend, context
         earlier = self._cache.steps.get(key)
         if (
             isinstance(earlier, _RoutedStep)
@@ -73,14 +92,14 @@ class StepWorkload:
         if earlier is not None:
             earlier.close()
         compiled = self._cache.steps[key] = _RoutedStep(
-            self._step, backend.compile, annotates=self.with_history
+            self.step, self._names, backend.compile, annotates=self.with_history
         )
         return compiled
 
 
 class _CompiledStep(Compiled):
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, step: Step, names: Names | None) -> None:
+        self._step, self._names = step, names
 
     def recover(self) -> None:
         self._step.recover()
@@ -90,17 +109,19 @@ class _PlainStep(_CompiledStep):
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
         with callbacks.all_eager(), self._step.from_the_start():
-            yield _Execution(self._step, tracing.uncompiled(self._step.fn))
+            yield _Execution(self._step, self._names, tracing.uncompiled(self._step.fn))
 
 
 class _RoutedStep(_CompiledStep):
     """Compiles at its first execution, as ``torch.compile`` does."""
 
-    def __init__(self, step: Step, compiler: tracing.Compiler, *, annotates: bool) -> None:
+    def __init__(self, step: Step, names: Names | None, compiler: tracing.Compiler, *, annotates: bool) -> None:
         self.annotates = annotates
         self._graphs: list[GraphModule] = []
-        super().__init__(step)
-        self._fn = step.under_dynamo()
+        self._modules: list[ModuleType] = []
+        super().__init__(step, names)
+        self._is_as_written = compiler is tracing.as_written
+        self._fn = step.fn if self._is_as_written else step.under_dynamo()
         self._compiler = compiler
         self._route = routing.Route(self._compile)
         self._backend_error: Exception | None = None
@@ -117,7 +138,7 @@ class _RoutedStep(_CompiledStep):
         if self.annotates:
             self._graphs.append(graph_meta.copy_graph(provenance.annotate(module)))
         try:
-            compiled = self._compiler(module, examples)
+            compiled = (users if self._is_as_written else self._compiler)(module, examples)
         except Exception as error:
             if not tracing.is_retrace_request(error):
                 self._backend_error = error
@@ -131,9 +152,9 @@ class _RoutedStep(_CompiledStep):
 
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
-        commenting = provenance.commenting([]) if self._executions < 2 else contextlib.nullcontext()
+        commenting = provenance.commenting(self._modules) if self._executions < 2 else contextlib.nullcontext()
         with commenting, self._route.active(), self._step.from_the_start(self._counters):
-            yield _Execution(self._step, self._fn, self._counters)
+            yield _Execution(self._step, self._names, self._fn, self._counters)
         self._executions += 1
         # The second call may still compile: that is when Dynamo learns which values vary.
         if self._executions <= 2:
@@ -142,40 +163,64 @@ class _RoutedStep(_CompiledStep):
     def graphs(self) -> list[GraphModule]:
         return self._graphs
 
+    @contextlib.contextmanager
+    def with_ranges(self) -> Iterator[Compiled]:
+        with provenance.with_call_ranges(self._modules, ranges.push_call, ranges.pop):
+            yield self
+
+    def constants_bytes(self) -> int:
+        mutations = self._step.state.mutations
+        return sum(
+            compilers.constant_bytes(constant)
+            for constant in compilers.frozen_constants(self._modules)
+            if not any(map(mutations.has_read, storages_in(constant)))
+        )
+
     def confirm(self) -> None:
         # Dynamo runs a frame eagerly after some backend errors, and after any error under suppress_errors.
         if self._backend_error is not None:
             raise self._backend_error
-        if not self._graph_calls:
+        if not self._graph_calls and not self._is_as_written:
             raise NotRunError("Dynamo gave the backend no graph, and the step ran eagerly")
         if len(self._route.traces) > self._settled_traces:
             raise NotRunError("the step keeps recompiling, so it has no steady time to measure")
 
     def close(self) -> None:
         self._route.close()
+        self._modules.clear()
 
 
 class _Execution:
-    def __init__(self, step: Step, fn: Callable[..., Any], counters: MovedCounters | None = None) -> None:
-        self._step, self._fn, self._counters = step, fn, counters
+    def __init__(
+        self, step: Step, names: Names | None, fn: Callable[..., Any], counters: MovedCounters | None = None
+    ) -> None:
+        self._step, self._names, self._fn, self._counters = step, names, fn, counters
         self._output: Any = None
         self._loss: Tensor | None = None
 
     def forward(self) -> None:
         self._output, self._loss = self._step.forward(self._fn)
 
+    def returned(self) -> Any:
+        return self._output
+
     def outputs(self) -> Results:
         if self._counters is not None:
             self._counters.copy_to_own()
-        return leaves(self._output, "output", into_objects=True)
+        # Two different functions can also disagree in what torch doesn't compute.
+        also = (np.ndarray, np.generic, str) if self._names else ()
+        return leaves(self._output, "output", into_objects=True, also=also)
 
     def backward(self) -> Callable[[], object]:
         arguments = self._step.backward_arguments(self._output, self._loss)
         return lambda: torch.autograd.backward(*arguments)
 
     def gradients(self) -> Results:
-        names = self._step.leaf_names()
+        if self._names is not None:
+            names = self._names.gradients
+        else:
+            names = {key: f"the gradient of {name}" for key, name in self._step.leaf_names().items()}
         for leaf in self._step.state.leaves():
             gradient, leaf.grad = leaf.grad, None
-            if gradient is not None:
-                yield f"the gradient of {names[id(leaf)]}", gradient
+            if gradient is not None and id(leaf) in names:
+                yield names[id(leaf)], gradient

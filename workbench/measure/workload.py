@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, Protocol
 
 from torch import UntypedStorage
@@ -39,6 +39,9 @@ class Execution(Protocol):
 
     def forward(self) -> None: ...
 
+    def returned(self) -> Any:
+        """What the forward pass has returned, as it is."""
+
     def outputs(self) -> Results: ...
 
     def backward(self) -> Callable[[], object]: ...
@@ -68,6 +71,10 @@ class Compiled(abc.ABC):
     def graphs(self) -> list[GraphModule]:
         """Lists the graphs whose nodes the generated code refers to."""
         return []
+
+    def constants_bytes(self) -> int:
+        """The memory that the compiled code holds for itself, such as the weights that freezing has folded."""
+        return 0
 
     def confirm(self) -> None:  # noqa: B027
         """Raises if anything other than the backend's code has run in its place."""
@@ -107,6 +114,18 @@ class Workload(Protocol):
         """Gives the category and module of the tensors that it reads."""
 
     def compile(self, backend: Backend, context: Context | None = None) -> Compiled: ...
+
+    def changed_tensors(self) -> Results:
+        """Gives the present values of the existing tensors that it writes to."""
+
+    @property
+    def lacking_results(self) -> Collection[str]:
+        """The names of the baseline's results that have no counterpart here, and so can't be checked."""
+
+
+def numbered_changes(mutations: MutationTracker) -> Results:
+    values = mutations.written_values()
+    return ((f"tensor {number} of those changed in place", value) for number, value in enumerate(values))
 
 
 def phases_of(workload: Workload) -> tuple[str, ...]:
@@ -162,7 +181,7 @@ class Runner:
             with self.workload.ambient.applied(), self.context(), around(self.phase):
                 execution.forward()
             if inspect is not None:
-                inspect(self.phase, itertools.chain(execution.outputs(), self._written()))
+                inspect(self.phase, itertools.chain(execution.outputs(), self.workload.changed_tensors()))
             if self.with_backward:
                 self.phase = self._names[1]
                 backward = execution.backward()
@@ -171,7 +190,3 @@ class Runner:
                     backward()
             if inspect is not None:
                 inspect(self.phase, execution.gradients())
-
-    def _written(self) -> Results:
-        values = self.workload.mutations.written_values()
-        return ((f"tensor {number} of those changed in place", value) for number, value in enumerate(values))

@@ -15,9 +15,10 @@ from workbench.compat.dynamo.tracing import as_traced
 from workbench.compat.fx.checkpoints import regions_of
 from workbench.distributed import lockstep
 from workbench.measure.outcome import Measurement, Outcome
+from workbench.measure.settings import HEADLINE_PATIENCE
 from workbench.measure.variant import Variant
 from workbench.session.results import Contrast, Results
-from workbench.session.session import HEADLINE_PATIENCE, Session
+from workbench.session.session import Session
 from workbench.session.tables.graphs import split_tables
 from workbench.session.tables.timings import timings_table, totals_table
 from workbench.split.subgraphs import Replay
@@ -87,7 +88,7 @@ def _saving_of_checkpoints(session: Session, results: Results, whole: Replay) ->
     with session.replaying(whole) as workload:
         for label, backend in session.backends.items():
             has_worked = lockstep.everyone("whether the backend works", results.has_worked(subgraph, label))
-            if backend.cuda_graphs or not has_worked or session.settings.is_out_of_time():
+            if backend.cuda_graphs or backend.settings or not has_worked or session.settings.is_out_of_time():
                 continue
             inlined = Backend(functools.partial(_compile_inlined, backend))
             other = f"{label} with {_WITHOUT_CHECKPOINTS}"

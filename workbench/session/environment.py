@@ -20,6 +20,11 @@ _GPU_FIELDS = {
 }
 
 
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    gpu = {"gpu": describe_gpu(device)} if device.type == "cuda" else {}
+    return {**describe_device(device), **describe_software(uses_gpu=bool(gpu)), **gpu}
+
+
 def describe_software(*, uses_gpu: bool = False) -> dict[str, Any]:
     versions: dict[str, Any] = {
         "python": platform.python_version(),

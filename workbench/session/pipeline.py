@@ -85,7 +85,7 @@ class Pipeline:
         self._coordinator.purpose = self._options.name or name_of(fn)
         with self._running() as start_recording:
             start_recording()
-            with _outside_any_capture(), self._coordinator.as_team():
+            with outside_any_capture(), self._coordinator.as_team():
                 self._coordinator.require_equal_options()
                 try:
                     self._session.capture_call(fn, args, kwargs)
@@ -120,7 +120,7 @@ class Pipeline:
                     self._has_job_failed = False
                 finally:
                     start_recording()
-                with _outside_any_capture(), self._coordinator.as_team(), session.output_capture.diverted():
+                with outside_any_capture(), self._coordinator.as_team(), session.output_capture.diverted():
                     session.start_budget()
                     self._store_observed()
                     self._coordinator.require_equal_options()
@@ -189,12 +189,10 @@ class Pipeline:
         if session.observation is None or session.observation.is_empty:
             return
         replays = isinstance(error, Exception)  # After Ctrl-C the user doesn't want to wait.
-        world = collectives.world()
-        alone = lockstep.as_member(lockstep.Team(world.rank, world.size, None) if world else None)
         try:
-            with _outside_any_capture(), session.output_capture.diverted():
+            with outside_any_capture(), session.output_capture.diverted():
                 self._store_observed()
-                with alone:
+                with without_other_ranks():
                     self.recorder.add_captured(session.trace_samples(replays=replays))
         except Exception as other:
             session.output_capture.add("".join(traceback.format_exception(other)))
@@ -204,8 +202,13 @@ class Pipeline:
             self.recorder.add_captured(self._session.captured)
 
 
+def without_other_ranks() -> contextlib.AbstractContextManager[object]:
+    world = collectives.world()
+    return lockstep.as_member(lockstep.Team(world.rank, world.size, None) if world else None)
+
+
 @contextlib.contextmanager
-def _outside_any_capture() -> Iterator[None]:
+def outside_any_capture() -> Iterator[None]:
     """Hides our own calls from a `capture` around us, and leaves generators and modes as they were."""
     with interrupts.ExitStack() as stack:
         for context in (

@@ -302,12 +302,9 @@ class RunRecorder:
                 for label, backend in self._backends.items()
             },
             "options": self._options.recorded(),
-            **environment.describe_device(device),
-            **environment.describe_software(uses_gpu=device.type == "cuda"),
+            **environment.describe_machine(device),
         }
         self._gpu = device if device.type == "cuda" else None
-        if self._gpu is not None:
-            meta["gpu"] = environment.describe_gpu(device)
         self._writer = self._coordinator.new_writer(self._store, self._options.name or default_name, meta)
         return self._writer
 

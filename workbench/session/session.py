@@ -15,9 +15,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import gc
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,7 +35,8 @@ from workbench.dynamo import compile_report
 from workbench.dynamo.captured import Capture
 from workbench.dynamo.graph_capture import capture_step
 from workbench.dynamo.step import Step
-from workbench.errors import UnavailableError
+from workbench.errors import OptionError, UnavailableError
+from workbench.measure.candidate import free_cuda_graph_pools
 from workbench.measure.comparison import compare, dry_run_somehow
 from workbench.measure.compile_cache import CompileCache
 from workbench.measure.optimizers import OptimizerMemory, state_sizes
@@ -44,8 +44,10 @@ from workbench.measure.outcome import Outcomes
 from workbench.measure.profiled_passes import profile_after_timing
 from workbench.measure.replay import SubgraphWorkload
 from workbench.measure.rough_time import rough_time_us
-from workbench.measure.settings import Settings
+from workbench.measure.settings import HEADLINE_PATIENCE, Settings
+from workbench.measure.step_comparison import StepComparison
 from workbench.measure.variant import CheckRule, Variant, backend_variants
+from workbench.measure.variant_steps import require_a_module
 from workbench.measure.whole_step import StepWorkload
 from workbench.measure.workload import DriftRule, Runner, Workload, never
 from workbench.options import Options
@@ -62,8 +64,6 @@ from workbench.watch.observation import Observation
 from workbench.watch.sample_tracing import SampleTracer
 from workbench.watch.watcher import Watcher
 
-# The verdict on the whole step is the one that people act on, so it gets more rounds if it is close.
-HEADLINE_PATIENCE = 10
 _WARM_RUNS = 3
 
 
@@ -86,6 +86,8 @@ class Session:
     def __init__(self, options: Options, announce: Callable[[str], None] = lambda activity: None) -> None:
         self.options = options
         self.backends = registry.resolve(options.backends, post_graph=options.post_graph)
+        if options.mix and any(backend.settings for backend in self.backends.values()):
+            raise OptionError("mix=True takes no variant with settings, which a part of a graph can't keep.")
         self.output_capture = OutputCapture()
         self.check = CheckRule(options.rtol, options.atol)
         self.wants_memory = options.memory and bool(self.backends)
@@ -100,6 +102,7 @@ class Session:
         )
         self.step: Step | None = None
         """The user's function, unless the graphs came from a block of code."""
+        self._arguments: tuple[Sequence[Any], Mapping[str, Any]] = (), {}
         self.watcher: Watcher | None = None
         self.observation: Observation | None = None
         self.captured: Captured | None = None
@@ -107,7 +110,7 @@ class Session:
         self._partition: Partition | None = None
         self._tensor_store, self._compile_cache = TensorStore(), CompileCache()
         self._fsdp = FsdpCheck()
-        eager = next((label for label, backend in self.backends.items() if backend.compile is None), None)
+        eager = next((label for label, backend in self.backends.items() if backend.is_plain_eager), None)
         self._memory = MemoryProfiler(eager)
 
     def close(self) -> None:
@@ -115,12 +118,12 @@ class Session:
         with contextlib.closing(self._tensor_store), contextlib.closing(self._compile_cache):
             self._ahead.close()
             step, self.step, self.captured, self._partition = self.step, None, None, None
-            watcher, self.watcher, self.observation = self.watcher, None, None
+            watcher, self.watcher, self.observation, self._arguments = self.watcher, None, None, ((), {})
             if watcher is not None:
                 watcher.close()
             if step is not None:
                 step.close()
-        _free_cuda_graph_pools(self.backends.values())
+        free_cuda_graph_pools(self.backends.values())
         self._tensor_store = TensorStore()
 
     def start_budget(self) -> None:
@@ -130,7 +133,10 @@ class Session:
 
     def capture_call(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Captured:
         """Calls `fn` eagerly to learn what it changes, and then under Dynamo to get its graphs."""
+        for label, backend in self.backends.items():
+            require_a_module(label, fn, backend.settings)
         self._load_compilers()
+        self._arguments = args, kwargs
         self.step = step = Step(fn, args, kwargs, self.options, self._tensor_store)
         # The user sees the output of this first call. That of the later ones goes to the log.
         with self._fsdp.watching():
@@ -181,7 +187,7 @@ class Session:
     def time_eagerly(self) -> float | None:
         """The step's rough time in microseconds, from a few runs. It is None unless eager is the baseline."""
         baseline = next(iter(self.backends.values()), None)
-        if self.step is None or self.step.fits_under or baseline is None or baseline.compile is not None:
+        if self.step is None or self.step.fits_under or baseline is None or not baseline.is_plain_eager:
             return None
         self.settings.announce("timing the whole step eagerly")
         workload = self.step_workload()
@@ -299,7 +305,7 @@ class Session:
         try:
             return compare(variants, dataclasses.replace(self.settings, **changes))
         finally:
-            _free_cuda_graph_pools(variant.backend for variant in variants)
+            free_cuda_graph_pools(variant.backend for variant in variants)
 
     def compare_backends(
         self, workload: Workload, backends: Mapping[str, Backend], patience: float = 1, **changes: Any
@@ -349,12 +355,23 @@ class Session:
                 backends = {label: backend for label, backend in backends.items() if backend.compile is None}
             if not backends:
                 return Compared(None, {})
-            outcomes = self.compare_backends(
-                workload, backends, HEADLINE_PATIENCE, counts_earlier_kernels=True
-            )
+            if any(backend.settings.needs_own_step for backend in backends.values()):
+                outcomes = self._compare_own_steps(backends)
+            else:
+                outcomes = self.compare_backends(
+                    workload, backends, HEADLINE_PATIENCE, counts_earlier_kernels=True
+                )
         findings = self._ahead.correct(outcomes)
         timelines = self._timelines(workload, outcomes, findings) if self.settings.may_profile else None
         return Compared(None, outcomes, timelines, findings=findings)
+
+    def _compare_own_steps(self, backends: Mapping[str, Backend]) -> Outcomes:
+        """Their compiled code ends with this comparison, so the profiler's passes can't wait."""
+        assert self.step is not None
+        with contextlib.closing(StepComparison(*self._arguments, self.options, self.settings)) as comparison:
+            for label, backend in backends.items():
+                comparison.add(label, self.step.fn, backend)
+            return comparison.measure(list(backends), is_profiled=True, with_traces=False)
 
     def profile_after_timing(
         self, replay: Replay | None, outcomes: Outcomes, *, is_whole: bool = False
@@ -367,12 +384,13 @@ class Session:
                 else stack.enter_context(self._replaying_for_all(replay, is_whole))
             )
             findings = list[Finding]()
-            if outcomes and (self.options.trace or workload.with_history):
+            has_own_steps = replay is None and any(b.settings.needs_own_step for b in self.backends.values())
+            if outcomes and not has_own_steps and (self.options.trace or workload.with_history):
                 variants = backend_variants(
                     workload, {label: self.backends[label] for label in outcomes}, self.check
                 )
                 profile_after_timing(variants, outcomes, self.settings, with_kernel_times=self.options.trace)
-                _free_cuda_graph_pools(self.backends.values())
+                free_cuda_graph_pools(self.backends.values())
             timelines = self._timelines(workload, outcomes, findings) if outcomes else None
         return Compared(replay.subgraph if replay else None, outcomes, timelines, findings=findings)
 
@@ -392,13 +410,6 @@ class Session:
 
 def profiles_last(device: torch.device) -> bool:
     return device.type == "cuda"
-
-
-def _free_cuda_graph_pools(backends: Iterable[Backend]) -> None:
-    """Inductor's CUDA graphs end with their code, which is in reference cycles."""
-    if torch.cuda.is_initialized() and any(b.cuda_graphs and b.release is None for b in backends):
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def _runs_eagerly(outcomes: Outcomes) -> bool:

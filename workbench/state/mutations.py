@@ -30,7 +30,7 @@ from workbench.compat.runtime.dispatch import (
     tensors_in,
     unobserved,
 )
-from workbench.state.ambient import is_cudnn_work
+from workbench.state.ambient import is_autocasting_to, is_cudnn_work
 from workbench.state.layout import place_of
 from workbench.state.randomness import RandomState
 from workbench.state.storage_copies import StorageCopies
@@ -81,6 +81,8 @@ class MutationTracker(OperatorObserver):
         self.random_state = RandomState()
         self.is_random = False
         self.dtypes: set[torch.dtype] = set()
+        self.autocast_dtypes: set[torch.dtype] = set()
+        """The dtypes of the results that were computed under autocast to that dtype."""
         self.uses_cudnn = False
         """Whether the code runs a convolution or an RNN on a GPU."""
         self.reads_own_results = False
@@ -169,6 +171,8 @@ class MutationTracker(OperatorObserver):
             self.reads_own_results |= any(storage in self._created for storage in storages_in(read))
         for whole, part in ((tensor, part) for tensor in results for part in plain_parts(tensor)):
             self.dtypes.add(part.dtype)
+            if part.dtype.itemsize == 2 and is_autocasting_to(part):
+                self.autocast_dtypes.add(part.dtype)
             self._results_by_device[part.device] += 1
             if id(storage := part.untyped_storage()) not in self._memory:
                 self._created.add(storage)

@@ -19,9 +19,11 @@ def _attributes(value: object) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def leaves(value: Any, path: str, *, into_objects: bool, _depth: int = 0) -> Iterator[tuple[str, Any]]:
+def leaves(
+    value: Any, path: str, *, into_objects: bool, also: tuple[type, ...] = (), _depth: int = 0
+) -> Iterator[tuple[str, Any]]:
     """The tensors and numbers in nested containers and dataclasses, each with a path such as ``out[0].x``."""
-    if isinstance(value, Tensor | int | float | complex):
+    if isinstance(value, (Tensor, int, float, complex, *also)):
         yield path, value
         return
     children: list[tuple[str, Any]] = []
@@ -35,4 +37,4 @@ def leaves(value: Any, path: str, *, into_objects: bool, _depth: int = 0) -> Ite
         children = [(f"{path}.{name}", item) for name, item in (_attributes(value) or {}).items()]
     if _depth < _DEEPEST:
         for child_path, child in children:
-            yield from leaves(child, child_path, into_objects=into_objects, _depth=_depth + 1)
+            yield from leaves(child, child_path, into_objects=into_objects, also=also, _depth=_depth + 1)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._C._dynamo import eval_frame as frame_cache
+from torch._dynamo import convert_frame
 from torch._higher_order_ops import utils as higher_order
 
 from workbench.compat import patches
@@ -15,6 +16,7 @@ from workbench.compat import patches
 
 class _Nesting(threading.local):
     inside_backend = False
+    compilers: list[Any] | None = None
 
 
 _nesting = _Nesting()
@@ -36,11 +38,23 @@ def all_eager() -> contextlib.AbstractContextManager[None]:
     def no_callback(callback: Any) -> Any:
         if needs_dynamo():
             return users_callback(callback)
+        if _nesting.compilers is not None and isinstance(callback, convert_frame.CatchErrorsWrapper):
+            _nesting.compilers.append(callback._torchdynamo_orig_backend._torchdynamo_orig_backend)
         # A callable with fullgraph=True raises if it counted its compiled frames and found none.
         getattr(frame_cache, "set_fullgraph_compiled_frame_count", int)(-1)
         return None
 
     return patches.replaced(patches.FRAME_CALLBACK, no_callback)
+
+
+@contextlib.contextmanager
+def noting_compilers() -> Iterator[list[Any]]:
+    """Yields a list, which gets the backend of each compiled callable that `all_eager` makes run eagerly."""
+    outer, _nesting.compilers = _nesting.compilers, []
+    try:
+        yield _nesting.compilers
+    finally:
+        _nesting.compilers = outer
 
 
 def needs_dynamo() -> bool:

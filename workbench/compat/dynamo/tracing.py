@@ -29,6 +29,11 @@ def as_traced(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[...
     return checkpoints.as_eager(graph).forward
 
 
+def as_written(graph: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """Stands for the backends that the user's own calls of ``torch.compile`` name, which a route supplies."""
+    raise AssertionError("A route passes each graph to the user's backend instead.")
+
+
 def is_compiled(fn: object) -> bool:
     if isinstance(fn, torch.nn.Module):
         return isinstance(fn, eval_frame.OptimizedModule) or vars(fn).get("_compiled_call_impl") is not None

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -26,6 +27,17 @@ def registered(name: str) -> Callable[..., Any]:
     return torch._dynamo.lookup_backend(name)
 
 
+def is_torchs_own(name: str) -> bool:
+    """Whether a new process has this backend too, without any code of the user's."""
+    function = getattr(backend := registered(name), "func", backend)
+    return str(getattr(function, "__module__", "")).startswith("torch.")
+
+
+def register(name: str, backend: Callable[..., Any]) -> None:
+    if name not in registered_names():
+        torch._dynamo.register_backend(backend, name=name)
+
+
 def inductor_modes() -> dict[str, bool]:
     """Maps each mode other than the default to whether it uses CUDA graphs."""
     modes = torch._inductor.list_mode_options()
@@ -35,6 +47,25 @@ def inductor_modes() -> dict[str, bool]:
 def inductor(mode: str) -> Callable[..., Any]:
     """Returns the same backend that ``torch.compile(mode=mode)`` uses."""
     return torch._TorchCompileInductorWrapper(mode, None, None)
+
+
+def uses_cuda_graphs(compiler: Callable[..., Any]) -> bool:
+    """Takes the backend that ``torch.compile`` has made of its arguments."""
+    backend = torch._dynamo.eval_frame.innermost_backend(compiler)
+    if isinstance(backend, torch._TorchCompileInductorWrapper):
+        return bool(backend.config.get("triton.cudagraphs"))
+    return getattr(backend, "compiler_name", None) == "cudagraphs"
+
+
+def frozen_constants(modules: Iterable[ModuleType]) -> list[torch.Tensor]:
+    """The weights that freezing has put into generated modules, which may be folded or packed copies."""
+    named = (item for module in dict.fromkeys(modules) for item in vars(module).items())
+    return [v for name, v in named if name.startswith("_frozen_param") and isinstance(v, torch.Tensor)]
+
+
+def constant_bytes(constant: torch.Tensor) -> int:
+    """A weight that is packed for oneDNN has no storage to ask."""
+    return int(torch.ops.mkldnn._nbytes(constant) if constant.is_mkldnn else constant.nbytes)
 
 
 def what_inductor_lacks(device: torch.device) -> str | None:

@@ -156,6 +156,13 @@ class Scale:
             row[SLICE] = float(by_slice.max())
         return Distance(figures, largest)
 
+    def sum_of_squares(self, distance: Distance | None = None) -> float:
+        """Of the result's elements or, given a distance from it, of the errors."""
+        if distance is None:
+            return sum(tier.count * tier.rms**2 for tier in self._tiers)
+        errors = zip(self._tiers, distance.figures[:, OVERALL], strict=True)
+        return float(sum(tier.count * (error * (tier.rms or 1)) ** 2 for tier, error in errors))
+
     def _tier(self, number: int) -> _Tier:
         counts, squares = _Sums(self._leading), _Sums(self._leading)
         for span in self._spans():

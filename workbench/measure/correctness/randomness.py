@@ -60,7 +60,7 @@ def _statistics(reference: Reference, run: Runner, keys: Collection[Key], seeds:
 
     def summarise(key: Key, tensor: Tensor) -> None:
         expected = reference.expected.get(key)
-        if key in rows and expected is not None and tensor.dtype == expected.dtype:
+        if key in rows and expected is not None and reference.takes_dtype(tensor, expected):
             sample, direction = expected.sample(tensor), expected.sample()
             count = max(sample.numel(), 1)
             rms = sample.norm() / math.sqrt(count)

@@ -8,16 +8,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from workbench.compat.runtime import subclasses
 from workbench.compat.runtime.dispatch import has_strided_data, plain_parts
+from workbench.measure.correctness.digests import strided_sample
 from workbench.measure.correctness.distance import Scale, spans, tier_limits
 from workbench.measure.workload import Results, Runner
 from workbench.state.tensor_store import TensorStore
 
-_SAMPLE_SIZE = 2**14
 _MOST_LOADED_BYTES = 64 * 2**20
 
 
@@ -104,6 +105,10 @@ def each_result(run: Runner, visit: Callable[[Key, Tensor], None], **options: An
 
 
 def _comparable(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, np.ndarray | np.generic):
+        value = torch.tensor(np.array(value), device="cpu") if value.dtype.kind in "biufc" else str(value.tolist())
+    if isinstance(value, str):
+        value = torch.tensor(list(map(ord, value)), dtype=torch.int32, device="cpu")
     if not isinstance(value, Tensor):
         value = torch.tensor(complex(value) if isinstance(value, complex) else float(value), device="cpu")
     value = subclasses.awaited(value).detach()
@@ -118,8 +123,3 @@ def _comparable(value: Any) -> Iterator[Tensor]:
     for part in parts:
         part = part.resolve_conj().resolve_neg()
         yield torch.view_as_real(part) if part.is_complex() else part
-
-
-def strided_sample(flat: Tensor) -> Tensor:
-    """An odd step avoids sampling one column."""
-    return flat[:: flat.numel() // _SAMPLE_SIZE | 1].to("cpu", copy=True)

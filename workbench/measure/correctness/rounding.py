@@ -93,11 +93,11 @@ class Rounding:
             for key in excused
         }
 
-    def describe(self, key: Key) -> str:
+    def describe(self, key: Key, reference: str) -> str:
         """Says what a wrong result was judged by."""
         if (own := self._own.get(key)) is None:
             return ""
-        return f" (eager's own error against {self._dtype_name} is {own.relative:.2g})"
+        return f" ({reference}'s own error against {self._dtype_name} is {own.relative:.2g})"
 
     @property
     def _dtype_name(self) -> str:

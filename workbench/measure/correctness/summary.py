@@ -6,7 +6,6 @@ sketches is close to the distance between the results, and a run stores no tenso
 
 from __future__ import annotations
 
-import hashlib
 import math
 from typing import Any
 
@@ -16,7 +15,8 @@ from torch import Tensor
 from workbench.compat.runtime.dispatch import plain_parts
 from workbench.dynamo.gradients import UNUSUAL_SEED
 from workbench.measure.correctness.checker import Checker
-from workbench.measure.correctness.results import StoredResult, strided_sample
+from workbench.measure.correctness.digests import digest, digest_of_values
+from workbench.measure.correctness.results import StoredResult
 from workbench.measure.correctness.tolerances import default_rtol
 from workbench.measure.workload import Workload
 
@@ -40,26 +40,14 @@ def summarize(checker: Checker, workload: Workload) -> dict[str, Any]:
     ]
     # The gradients are added up, since a rewrite may name them differently, and some are mere rounding error.
     if gradients := [result for key, result in results.items() if key.is_gradient]:
-        shapes = _digest(sorted(result.shape for result in gradients))
+        shapes = digest(sorted(result.shape for result in gradients))
         total = sum(map(sketch, gradients), torch.zeros(_PROJECTIONS, dtype=torch.float64, device="cpu"))
         gradient = {"shapes": shapes, "sketch": total.tolist()}
     parts = (part for tensor in mutations.existing_tensors() for part in plain_parts(tensor))
     return {
         "outputs": described,
         "gradients": gradient if gradients else None,
-        "inputs": _digest(sorted({_digest_of_values(part) for part in parts})),
+        "inputs": digest(sorted({digest_of_values(part) for part in parts})),
         "is_random": mutations.is_random,
         "tolerance": 2 * default_rtol(checker.dtype),
     }
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:8]
-
-
-def _digest_of_values(tensor: Tensor) -> str:
-    """Reads only the start of each axis of a tensor that would have to be copied to be flattened."""
-    tensor = tensor.detach().resolve_conj()
-    if not tensor.is_contiguous():
-        tensor = tensor[tuple(slice(8) for _ in tensor.shape)]
-    return _digest(strided_sample(tensor.reshape(-1)).contiguous().view(torch.uint8).numpy().tobytes())

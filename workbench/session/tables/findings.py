@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
+from workbench.measure.outcome import Outcome, Outcomes
 from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.record.schema import Finding
 from workbench.session.results import Results
@@ -27,8 +28,13 @@ def result_findings(results: Results, tables: Iterable[pd.DataFrame]) -> Iterato
         message = f"The budget of {options.budget_s:g} s was spent, and what remained was skipped."
         yield Finding("budget-spent", "warning", message, "Raise budget_s, or pick subgraphs with only=.")
     yield from _far_from_eager(results)
-    yield from _missing_figures(results)
-    for outcomes in (*results.by_fingerprint.values(), results.step or {}):
+    yield from outcome_findings([*results.by_fingerprint.values(), results.step or {}])
+
+
+def outcome_findings(compared: Sequence[Outcomes]) -> Iterator[Finding]:
+    yield from _missing_figures([pair for each in compared for pair in each.items()])
+    yield from _other_checks([pair for each in compared for pair in each.items() if "step" in pair[1].phases])
+    for outcomes in compared:
         for backend, outcome in outcomes.items():
             if outcome.without_cuda_graphs:
                 message = f"{backend} ran at least one graph without CUDA graphs."
@@ -39,10 +45,26 @@ def result_findings(results: Results, tables: Iterable[pd.DataFrame]) -> Iterato
                 yield Finding("trace-failed", "warning", message, "Its measurements are unaffected.")
 
 
-def _missing_figures(results: Results) -> Iterator[Finding]:
-    measured = [
-        pair for each in (*results.by_fingerprint.values(), results.step or {}) for pair in each.items()
-    ]
+def _other_checks(steps: Sequence[tuple[str, Outcome]]) -> Iterator[Finding]:
+    for label in dict.fromkeys(label for label, _ in steps):
+        own = [outcome for name, outcome in steps if name == label and outcome.first_problem() is None]
+        if precision := next((outcome.precision for outcome in own if outcome.precision), None):
+            errors = [e for outcome in own if (e := outcome.phases["step"].relative_error) is not None]
+            error = f"is {max(errors):.1e}" if errors else "is unknown, because it draws other random numbers"
+            message = (
+                f"{label} computes in {precision}, so it was checked at that precision. Its relative error "
+                f"against the baseline {error}."
+            )
+            yield Finding("lower-precision", "info", message, "Judge that error by your model's own metric.")
+        if any(outcome.lacks_counterparts for outcome in own):
+            message = (
+                f"Some weights of {label} equal none of the baseline's, so their gradients and updates "
+                "weren't checked. Its outputs and its other gradients were."
+            )
+            yield Finding("partly-checked", "warning", message)
+
+
+def _missing_figures(measured: Sequence[tuple[str, Outcome]]) -> Iterator[Finding]:
     if (
         len(devices := sorted({device for _, o in measured if len(o.devices) > 1 for device in o.devices}))
         > 1

@@ -105,7 +105,7 @@ def _wholes(results: Results) -> dict[str, Row] | None:
         outcome = (results.step or {}).get(backend) or Outcome.unmeasured(("step",), "skipped", reason)
         columns = _columns(results, backend, outcome.phases["step"])
         columns.update(basis="step", sum_us=columns.pop("median_us"), peak_bytes=outcome.total_peak_bytes)
-        wholes[backend] = columns
+        wholes[backend] = {**columns, "precision": outcome.precision}
     return wholes
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -38,9 +38,15 @@ def _events(text: bytes, backend: str) -> pd.DataFrame:
 
 def store_traces(results: Results | None, real: Trace | None, writer: RunWriter) -> dict[str, pd.DataFrame]:
     """Gives each backend's events. `real` is the trace of a watched job's own steps."""
+    return write_traces(_traces(results, real), writer)
+
+
+def write_traces(
+    traces: Iterable[tuple[str, Trace, Trace | None]], writer: RunWriter
+) -> dict[str, pd.DataFrame]:
     events: dict[str, pd.DataFrame] = {}
     repeats = []
-    for backend, trace, repeated in _traces(results, real):
+    for backend, trace, repeated in traces:
         text = msgspec.json.encode(trace)
         with writer.new_trace() as file:
             file.write(text)

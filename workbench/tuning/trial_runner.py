@@ -1,0 +1,134 @@
+"""Measures candidates beside the code as it stands. This is what runs in the worker process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import types
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from workbench.backends.backend import EAGER, Backend
+from workbench.backends.variant_settings import VariantSettings
+from workbench.compat.dynamo import tracing
+from workbench.compat.inductor import provenance
+from workbench.errors import WorkbenchError
+from workbench.measure.outcome import Outcomes
+from workbench.measure.settings import Settings
+from workbench.measure.step_comparison import StepComparison
+from workbench.measure.workload import Runner
+from workbench.options import Options
+from workbench.planning.module_plan import ModulePlan, modules_to_checkpoint
+from workbench.state import interrupts
+from workbench.tuning.choices import BASELINE, Choices, Compilers
+from workbench.tuning.model_access import with_copied_models
+from workbench.tuning.recipe import code_of
+from workbench.tuning.screen import BlockScreen
+from workbench.tuning.step_facts import StepFacts, facts_of
+from workbench.tuning.without_dropout import WithoutDropout
+
+
+@dataclass(frozen=True)
+class TuningJob:
+    fn: Any
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    options: Options
+    compilers: Compilers
+
+
+class TrialRunner:
+    """`start` must be called first. Candidates stay compiled for as long as later calls name them."""
+
+    def __init__(self, job: TuningJob, announce: Callable[[str], None], log: Callable[[str], None]) -> None:
+        self._job, self._settings = job, Settings(announce=announce, log=log)
+        self._comparison = StepComparison(job.args, job.kwargs, job.options, self._settings)
+        self._screen = BlockScreen(job.fn, job.args, job.kwargs, job.options, self._settings)
+        self._drops_autograd = False
+        self._kept: set[str] = set()
+
+    def start(self) -> StepFacts:
+        """Inference is measured without autograd, so that no candidate wins merely by turning it off."""
+        job = self._job
+        self._add_baseline()
+        if self._comparison.step_of(BASELINE).records_unused_autograd:
+            self._comparison.close()
+            self._comparison = StepComparison(job.args, job.kwargs, job.options, self._settings)
+            self._drops_autograd = True
+            self._add_baseline()
+        step, workload = self._comparison.step_of(BASELINE), self._comparison.variants[BASELINE].workload
+        eager = Runner(workload, workload.compile(EAGER))
+        self._facts = facts_of(step, eager, job.args, job.kwargs, drops_autograd=self._drops_autograd)
+        return self._facts
+
+    def close(self) -> None:
+        with interrupts.ExitStack() as stack:
+            stack.callback(self._comparison.close)
+            stack.callback(self._screen.close)
+
+    def measure(
+        self, candidates: Sequence[Choices], kept: Sequence[Choices], *, is_new: bool, **changes: Any
+    ) -> Outcomes:
+        """Times the candidates beside the baseline. If `is_new`, the last of all of them is checked."""
+        labels = [BASELINE, *(choices.label for choices in candidates)]
+        for label in self._kept - {*labels, *(choices.label for choices in kept)}:
+            self._comparison.remove(label)
+            self._kept.remove(label)
+        for choices in candidates:
+            self._add(choices)
+        if any(variant.backend.compile for variant in self._comparison.variants.values()):
+            provenance.load_inductor()  # now, so that it is in no candidate's compile time
+        outcomes = self._comparison.measure(labels, checked=labels[-1:] if is_new else (), **changes)
+        step = outcomes[labels[-1]].phases["step"]
+        is_eager = bool(candidates) and candidates[-1].compiler is None
+        if is_new and is_eager and step.check == "statistical" and candidates[-1].lowers_precision:
+            with WithoutDropout():
+                again = self._comparison.measure([BASELINE, labels[-1]], is_timed=False, measures_peak=False)
+            step.relative_error = again[labels[-1]].phases["step"].relative_error
+        return outcomes
+
+    def screen(self, choices: Choices, other: Choices) -> str | None:
+        with self._grad_mode():
+            return self._screen.why_hopeless(choices, other, self._job.compilers, self._facts)
+
+    def plan(self, memory_limit: int) -> ModulePlan:
+        job = self._job
+        self._settings.announce("planning checkpoints")
+        return modules_to_checkpoint(tracing.uncompiled(job.fn), job.args, job.kwargs, [memory_limit], job.options)[0]
+
+    def _add_baseline(self) -> None:
+        with self._grad_mode():
+            self._comparison.add(BASELINE, self._job.fn, Backend(tracing.as_written), may_fail=False)
+        if BASELINE not in self._comparison.variants:
+            error = self._comparison.measure([BASELINE])[BASELINE].phases["step"].error
+            raise WorkbenchError(
+                f"The step runs out of memory as it stands, so no candidate could be checked ({error}). Tune "
+                "it with a smaller batch, and a memory_limit that is smaller in proportion."
+            )
+
+    def _add(self, choices: Choices) -> None:
+        if choices.label not in self._kept:
+            self._kept.add(choices.label)
+            settings = VariantSettings(prepare=functools.partial(self._optimized, choices))
+            with self._grad_mode():
+                self._comparison.add(choices.label, self._job.fn, Backend(tracing.as_written, settings=settings))
+
+    def _optimized(self, choices: Choices, fn: Any) -> Any:
+        """`fn` is a copy already, if it is a module or a method of one."""
+        if choices.changes_the_model and isinstance(fn, types.FunctionType):
+            plain = with_copied_models(fn.__wrapped__ if self._facts.unwrapped else fn)  # type: ignore[attr-defined]
+            fn = types.SimpleNamespace(__wrapped__=plain) if self._facts.unwrapped else plain
+        if choices.compiler is not None and choices.compiler.function_name is not None:
+            choices = dataclasses.replace(choices, compiler=dataclasses.replace(choices.compiler, setup=""))
+        namespace: dict[str, Any] = {"__name__": "recipe", **self._job.compilers.functions}
+        exec(compile(code_of(choices, self._facts), "<recipe>", "exec"), namespace)
+        return namespace["optimize"](fn)
+
+    @contextlib.contextmanager
+    def _grad_mode(self) -> Iterator[None]:
+        with torch.no_grad() if self._drops_autograd else contextlib.nullcontext():
+            yield
