@@ -44,6 +44,10 @@ def ratio(value: float | None, low: float | None, high: float | None) -> str:
     return f"{value:.2f}" if low == high else f"{value:.2f} ({low:.2f}–{high:.2f})"
 
 
+def error(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.1e}" if value else "0"
+
+
 def change(delta_us: float | None) -> str:
     if not delta_us:
         return duration(delta_us)
@@ -57,6 +61,10 @@ def signed_percent(share: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def joined(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def printable(value: object) -> str:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from workbench import units
-from workbench.analysis.conclusions.facts import NOT_CHECKED, Conclusion, Evidence, Facts, Row, joined
+from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row
+from workbench.analysis.speed import NOT_CHECKED
 from workbench.record.schema import records
 
 _TOPIC = "Results"
@@ -28,7 +29,7 @@ def whether_results_agree(facts: Facts) -> Conclusion | None:
             by_outcome.setdefault(_outcome(facts, backend), []).append(backend)
             errors += [row["relative_error"] for row in rows if row["relative_error"] is not None]
             evidence.append(_evidence(max(rows, key=lambda row: row["relative_error"] or 0)))
-    clauses += [f"the results of {joined(backends)} {outcome}" for outcome, backends in by_outcome.items()]
+    clauses += [f"the results of {units.joined(backends)} {outcome}" for outcome, backends in by_outcome.items()]
     if not clauses:
         return None
     text = "; ".join(clauses)

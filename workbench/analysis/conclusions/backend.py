@@ -6,16 +6,9 @@ from dataclasses import dataclass
 
 from workbench import units
 from workbench.analysis import observed
-from workbench.analysis.conclusions.facts import (
-    NOT_CHECKED,
-    Conclusion,
-    Evidence,
-    Facts,
-    Row,
-    joined,
-    percent,
-)
+from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, percent
 from workbench.analysis.payback import payback
+from workbench.analysis.speed import NOT_CHECKED, speed
 from workbench.record.schema import records
 from workbench.record.statistics import Ratio, combine, ratio_columns
 
@@ -48,7 +41,7 @@ def choose_backend(facts: Facts) -> Choice:
         return _said(f"Only {baseline['backend']} is in this run, so there is no backend to compare it with.")
     if _status(facts, baseline) not in ("ok", "skipped"):
         ran = [row["backend"] for row in others if _status(facts, row) == "ok"]
-        rest = f", while {joined(ran)} ran the step" if ran else ""
+        rest = f", while {units.joined(ran)} ran the step" if ran else ""
         why = _STATUSES[_status(facts, baseline)]
         text = f"No backend has a verdict, because the baseline {baseline['backend']} {why}{rest}."
         return _said(text, heading="Failed or skipped")
@@ -65,7 +58,7 @@ def choose_backend(facts: Facts) -> Choice:
     if "job" in facts.whole.meta and (own := _jobs_row(facts)) is not baseline:
         return _for_compiled_job(facts, own, best)
     if best is None:
-        reasons = joined([_why_not(facts, row) for row in others])
+        reasons = units.joined([_why_not(facts, row) for row in others])
         lead = f"{baseline['backend']} is unbeaten so far" if waiting else f"Stay with {baseline['backend']}"
         is_timed = bool(judged)
         text = f"{lead}: {_basis(facts) if is_timed else ''}{reasons}."
@@ -90,20 +83,9 @@ def _basis(facts: Facts) -> str:
     return _BASES[basis]
 
 
-def _speed(row: Row, baseline: str) -> str:
-    ratio, low, high = row["ratio"], row["ratio_low"], row["ratio_high"]
-    if row["verdict"] == "faster":
-        return f"is {1 / ratio:.2f}× as fast as {baseline} (95% interval {1 / high:.2f} to {1 / low:.2f})"
-    if row["verdict"] == "slower":
-        return f"takes {ratio:.2f}× as long as {baseline}"
-    if row["verdict"] == "same":
-        return f"is as fast as {baseline}, within 2%"
-    return f"isn't clearly faster than {baseline} ({low:.2f}× to {high:.2f}× as long)"
-
-
 def _why_not(facts: Facts, row: Row) -> str:
     if _status(facts, row) == "ok" and row["ratio"] is not None:
-        return f"{row['backend']} {_speed(row, facts.totals[0]['backend'])}"
+        return f"{row['backend']} {speed(row, facts.totals[0]['backend'])}"
     return f"{row['backend']} {_STATUSES[_status(facts, row)]}"
 
 
@@ -114,7 +96,7 @@ def _unchecked(facts: Facts, backend: str) -> str:
 
 def _recommended(facts: Facts, best: Row, in_use: Row) -> Choice:
     baseline, name = facts.totals[0], best["backend"]
-    text, gain = f"it {_speed(best, baseline['backend'])}", 1 - best["ratio"] / in_use["ratio"]
+    text, gain = f"it {speed(best, baseline['backend'])}", 1 - best["ratio"] / in_use["ratio"]
     if best is baseline:
         text = f"the job's {_why_not(facts, in_use)}"
     if "job" in facts.whole.meta:
@@ -152,14 +134,14 @@ def _for_compiled_job(facts: Facts, own: Row | None, best: Row | None) -> Choice
             state = _STATUSES[_status(facts, own)] if own else "isn't among the backends"
             why = f"the job runs under {name}, which {state}"
         shown = others if best is baseline else [best]
-        text = f"{_basis(facts)}{joined([_why_not(facts, row) for row in shown])}"
+        text = f"{_basis(facts)}{units.joined([_why_not(facts, row) for row in shown])}"
         text += "" if best is baseline else _unchecked(facts, best["backend"])
         return _said(f"The gain for the real step is unknown, because {why}; {text}.", best["backend"])
     if observed.is_clearly_faster(best, own):
         return _recommended(facts, best, own)
-    name, speed = own["backend"], _speed(own, baseline["backend"])
+    name, verdict = own["backend"], speed(own, baseline["backend"])
     return _said(
-        f"Stay with {name}, which the job uses: {_basis(facts)}it {speed}{_unchecked(facts, name)}.", name
+        f"Stay with {name}, which the job uses: {_basis(facts)}it {verdict}{_unchecked(facts, name)}.", name
     )
 
 
@@ -179,15 +161,15 @@ def _from_subgraphs(facts: Facts, baseline: str, waiting: list[str]) -> Choice:
             sums.append({"backend": backend, "rows": rows, **ratio_columns(combine(parts))})
     if not sums:
         if facts.may_go_on:
-            return _said(f"The first verdict on {joined(waiting)} is still to come.")
+            return _said(f"The first verdict on {units.joined(waiting)} is still to come.")
         return _said(
-            f"There is no verdict on {joined(waiting)}, as the measurements were skipped.",
+            f"There is no verdict on {units.joined(waiting)}, as the measurements were skipped.",
             heading="Failed or skipped",
         )
     best = min(sums, key=lambda row: (row["verdict"] != "faster", row["ratio"]))
     name, lead = best["backend"], "So far, on" if facts.may_go_on else "On"
     text = (
         f"{lead} {facts.coverage(best['rows'])} and as an estimate from the parts, "
-        f"{name} {_speed(best, baseline)}{_unchecked(facts, name)}."
+        f"{name} {speed(best, baseline)}{_unchecked(facts, name)}."
     )
     return _said(text, name)

@@ -14,7 +14,6 @@ from workbench.record.run import is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import CHECKS, records
 
 Row = Mapping[str, Any]
-NOT_CHECKED = {"unchecked": "weren't all checked", "partial": "could only partly be checked"}
 
 
 @dataclass(frozen=True)
@@ -94,10 +93,6 @@ class Facts:
 
 def _timings(run: AnalyzedRun) -> list[dict[str, Any]]:
     return records(weighted_timings(run.timings, run.subgraphs)) if len(run.timings) else []
-
-
-def joined(parts: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]]))
 
 
 def percent(share: float) -> str:

@@ -10,8 +10,9 @@ import re
 from workbench import units
 from workbench.analysis.conclusions.agreement import CHECKS_HEADING, own_backend_is_wrong
 from workbench.analysis.conclusions.backend import Choice
-from workbench.analysis.conclusions.facts import NOT_CHECKED, Conclusion, Evidence, Facts, Row, line_of
+from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, line_of
 from workbench.analysis.finding_costs import Scale, describe_cost
+from workbench.analysis.speed import NOT_CHECKED
 from workbench.record.schema import records
 
 _TOPIC = "Next"

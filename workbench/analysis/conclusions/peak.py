@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from workbench import units
 from workbench.analysis import memory, observed
-from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, joined, line_of, percent
+from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, line_of, percent
 from workbench.record.run import is_distributed, is_profiled
 from workbench.record.schema import OBSERVED, records
 
@@ -34,7 +34,7 @@ def what_holds_the_peak(facts: Facts) -> Conclusion | None:
     text += f" on rank {run.meta['rank_id']}" if is_distributed(facts.whole) else ""
     shares = owners.groupby("category")["size_bytes"].sum().nlargest(_MOST_CATEGORIES) / peak_bytes
     if parts := [f"{percent(share)} {name}" for name, share in shares.items() if share >= _SMALLEST_SHARE]:
-        text += f", of which {joined(parts)}".replace("% ", "% is ", 1)
+        text += f", of which {units.joined(parts)}".replace("% ", "% is ", 1)
         owners = owners[owners["category"] == shares.index[0]]
     else:
         text += f", and the largest owner holds {percent(owners['size_bytes'].iloc[0] / peak_bytes)} of it"
@@ -57,14 +57,14 @@ def _peaks(facts: Facts) -> dict[str, float]:
 def _other_peaks(facts: Facts, shown: str) -> str:
     """A replay's peak isn't set against the real one, which also has what the job keeps."""
     others = [f"{units.size(size)} under {name}" for name, size in _peaks(facts).items() if name != shown]
-    return f"; it is {joined(others)}" if others and shown != OBSERVED else ""
+    return f"; it is {units.joined(others)}" if others and shown != OBSERVED else ""
 
 
 def _without_timeline(facts: Facts) -> Conclusion | None:
     if real_bytes := observed.peak_bytes(records(facts.rank.observed)):
         lead = f"The real steps peak at {units.size(real_bytes)}"
     elif is_profiled(facts.rank) and (peaks := _peaks(facts)):
-        lead = f"The peak is {joined([f'{units.size(size)} under {name}' for name, size in peaks.items()])}"
+        lead = f"The peak is {units.joined([f'{units.size(size)} under {name}' for name, size in peaks.items()])}"
     elif len(segments := facts.rank.segments):
         lead = f"The snapshot ends with {units.size(segments['allocated_bytes'].sum())} allocated"
         return Conclusion(

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 from workbench import units
 from workbench.analysis import observed
-from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, joined, percent
+from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, percent
 from workbench.analysis.line_costs import LineCosts, flops_by_line, times_by_line
 from workbench.analysis.operators import costliest
 from workbench.analysis.run import AnalyzedRun
@@ -45,7 +45,7 @@ def _of_job(facts: Facts, typical: observed.TypicalStep) -> Conclusion:
     parts = [f"{percent(share)} in {_PHASES.get(name, name)}" for name, share in shares if share >= 0.05]
     caveat = f" ({typical.caveat})" if typical.caveat else ""
     text = f"A real step takes {units.duration(typical.wall_us)}{_on_rank(facts)}{caveat}"
-    text += f", with {joined(parts)}" if parts else ""
+    text += f", with {units.joined(parts)}" if parts else ""
     evidence = [Evidence("Summary", heading="Real steps")]
     if (backend := _timed_backend(facts)) and (largest := _largest_subgraph(facts, backend)):
         text += f"; in replay under {backend}, {largest[0]}"

@@ -29,8 +29,8 @@ def checks(run: AnalyzedRun) -> Sheet:
             numeric=False,
         ),
         words("Check", "check"),
-        amount("Relative error", "relative_error", _error),
-        amount("Largest difference", "max_error", _error),
+        amount("Relative error", "relative_error", units.error),
+        amount("Largest difference", "max_error", units.error),
     ]
     return Sheet.of(columns, list(worst.values()))
 
@@ -41,7 +41,3 @@ def _is_judged(row: Row) -> bool:
 
 def _worst_first(row: Row) -> tuple[bool, int, float]:
     return row["status"] == "ok", CHECKS.index(row["check"] or "unchecked"), -(row["relative_error"] or 0)
-
-
-def _error(value: float | None) -> str:
-    return units.MISSING if value is None else f"{value:.1e}" if value else "0"

@@ -1,0 +1,63 @@
+"""Says what the search of a tuned run found."""
+
+from __future__ import annotations
+
+from workbench import units
+from workbench.analysis.speed import speed
+from workbench.analysis.variants.results import Row, VariantResults
+from workbench.analysis.variants.wording import PROBLEMS, with_caveat
+
+
+def what_was_found(results: VariantResults) -> list[str]:
+    """One or two sentences without their full stops. They hold while the search goes on, too."""
+    if (winner := results.winner) is None:
+        return [_without_winner(results)]
+    if winner["backend"] == results.baseline:
+        return [f"Nothing beats the code as it stands: no candidate {_would_have_won(results)}"]
+    label, gains = winner["backend"], _gains(results, winner)
+    text = with_caveat(f"The recipe, {results.called(label)}, {gains}", results, label)
+    return [text] if results.tune["is_confirmed"] else [text, "Fresh rounds haven't confirmed this"]
+
+
+def smallest(results: VariantResults) -> Row | None:
+    """The row with the lowest peak among those that aren't known to be wrong."""
+    rows = (row for row in results.totals.values() if row["peak_bytes"] and row["status"] not in PROBLEMS)
+    return min(rows, key=lambda row: row["peak_bytes"], default=None)
+
+
+def is_limit_unmet(results: VariantResults) -> bool:
+    limit, lowest = results.tune["memory_limit"], smallest(results)
+    return bool(limit and lowest and lowest["peak_bytes"] > limit)
+
+
+def _without_winner(results: VariantResults) -> str:
+    baseline = results.totals.get(results.baseline)
+    if (lowest := smallest(results)) and is_limit_unmet(results):
+        return (
+            f"No candidate has kept to the limit of {units.size(results.tune['memory_limit'])}: the lowest "
+            f"peak is {units.size(lowest['peak_bytes'])}, under {results.called(lowest['backend'])}"
+        )
+    if baseline and baseline["status"] in PROBLEMS:
+        return f"No winner has been chosen, and the code as it stands {PROBLEMS[baseline['status']]}"
+    return "No winner has been chosen"
+
+
+def _would_have_won(results: VariantResults) -> str:
+    better = "needs clearly less memory" if results.tune["goal"] == "memory" else "proved faster"
+    limit = results.tune["memory_limit"]
+    within = f" within the limit of {units.size(limit)}" if limit else ""
+    return f"with correct results {better}{within}"
+
+
+def _gains(results: VariantResults, winner: Row) -> str:
+    tune, clauses = results.tune, []
+    if winner["ratio"] is not None:
+        clauses.append(speed(winner, results.called(results.baseline)))
+    if tune["against_default"] and winner["backend"] != tune["default"]:
+        clauses.append(speed(tune["against_default"], results.called(tune["default"])))
+    if (tune["goal"] == "memory" or tune["memory_limit"]) and winner["peak_bytes"]:
+        before = results.totals[results.baseline]["peak_bytes"]
+        peak = f"peaks at {units.size(winner['peak_bytes'])}"
+        peak += f" instead of {units.size(before)}" if before else ""
+        clauses.insert(0, peak)
+    return units.joined(clauses) or "has no ratio to the code as it stands"
