@@ -48,6 +48,10 @@ def error(value: float | None) -> str:
     return MISSING if value is None else f"{value:.1e}" if value else "0"
 
 
+def metric(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.5g}"
+
+
 def change(delta_us: float | None) -> str:
     if not delta_us:
         return duration(delta_us)

@@ -21,25 +21,6 @@ def run(browser, tmp_path_factory):
     return varied_run(tmp_path_factory.mktemp("store"))
 
 
-@pytest.fixture
-def opened(browser, tmp_path):
-    pages = []
-
-    def open_report(run, width=1280, theme="light", **options):
-        pages.append(
-            page := watched_page(browser, viewport={"width": width, "height": 800}, color_scheme=theme)
-        )
-        page.goto(run.to_html(tmp_path / "report.html", **options).as_uri())
-        settle(page)
-        return page.locator(".wb-app")
-
-    yield open_report
-    for page in pages:
-        assert page.problems == [] and page.locator(".wb-failure").count() == 0
-        assert page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
-        page.close()
-
-
 def sentence(app, topic):
     return go_to(app, "Summary").locator(f"dt:text-is('{topic}') + dd")
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import workbench as wb
+from tests.made_up_variants import FAST_TRACE, SLOW_TRACE, crossing, row, swept, tuned
 from tests.models import profile, raising
 from tests.reports import Report
 from tests.traces import kernel, launch, span, step
@@ -58,6 +59,8 @@ NAMES = {
     *("op", "thread", "stream", "pool", "optimizer", "edges.argument"),
 }
 OWN_KEYS = {"status", "created", "imported", "backends", "backend_names", "job", "limits", "device"}
+# Their text is joined with the tables', so `with_variants` puts the marker into both.
+OWN_KEYS |= {"benchmark", "tune"}
 NAMED_KEYS = {"step", "headline", "device_name", "platform", "versions", "output_summary"}
 
 MODEL = f"""\
@@ -112,6 +115,30 @@ def watched(tmp_path_factory):
     return recording.run
 
 
+def with_variants(store):
+    """A sweep and a tuned run, with the marker wherever the user's text can be."""
+    labels = "plain", PATHS[0]
+    values = {"batch": [1, 64, 256], f"{MARKER}_kind": [SHAPES[1], SHAPES[2]]}
+    where = f"batch=256, {MARKER}_kind={SHAPES[2]!r}"
+    findings = [
+        {"code": "lower-precision", "message": f"{PATHS[0]} was checked in bfloat16 at {where}."},
+        {"code": "backend-oom", "message": f"plain ran out of memory at {where}: {MARKER}"},
+        {"code": "metric-failed", "message": f"The metric failed for plain: OSError: {MARKER}"},
+        {"code": "no-worker", "message": f"No worker could start: PicklingError: {MARKER}"},
+    ]
+    sweep = swept(
+        store,
+        values,
+        lambda batch, **_: crossing(batch, labels=labels),
+        traces=dict(zip(labels, (SLOW_TRACE, FAST_TRACE), strict=True)),
+        findings=[{**each, "severity": "warning"} for each in findings],
+        variants=dict.fromkeys(labels, f"config of {MARKER}"),
+        items=f"batch × {MARKER}_kind",
+    )
+    rows = {"as it stands": row(dropped=f"it failed: {MARKER}"), PATHS[0]: row(0.5, precision="bfloat16")}
+    return sweep, tuned(store, rows, winner=PATHS[0], recipe=f"# {MARKER}")
+
+
 def report_of(subject, folder, *, source=False):
     return Report(subject.to_html(folder / "report.html", source=source))
 
@@ -133,13 +160,24 @@ def test_the_users_paths_code_values_and_errors_are_in_no_document(watched, tmp_
     assert "forward after a graph break recompiled once" in shown and "Graph break, reached 4 times" in shown
 
 
+def test_a_sweeps_text_and_a_recipe_are_in_no_document_and_the_sentences_stay(store, tmp_path):
+    sweep, search = with_variants(store)
+    for subject in (sweep, search, sweep.diff(), wb.diff(sweep, search), wb.compare([sweep, search])):
+        assert MARKER in report_of(subject, tmp_path, source=True).everything
+        assert_no_marker(subject, tmp_path)
+    text = report_of(sweep, tmp_path).text
+    assert re.search(r"\[hidden \d+\] is faster at batch 64 \(2.00× as fast as plain\)", text)
+    assert "was checked in bfloat16 at batch=256" in text and "The metric failed for plain: OSError" in text
+    assert "in bfloat16, with a relative error of 2.0e-07" in report_of(search, tmp_path).text
+
+
 def plant(folder):
     """Adds a marker to each text of a stored run, and gives the run a new key and a new kind of finding."""
     for file in folder.rglob("tables/*.parquet"):
         table = schema.conform(file.stem, pd.read_parquet(file))
         for column in table.select_dtypes(["object", "string"]):
             known = {column, f"{file.stem}.{column}"}
-            if known & (OWN | JOINED_NAMES):
+            if known & (OWN | JOINED_NAMES) or column not in schema.TABLES[file.stem]:
                 continue
             is_name = known & NAMES or (file.stem == "findings" and column != "file")
             table[column] = table[column].fillna("") + " ".join(["", *(PATHS if is_name else SHAPES[2:])])
@@ -172,6 +210,7 @@ def test_a_marker_in_every_stored_text_gets_into_no_document(run, watched, tmp_p
     older = sorted((Path(__file__).parents[1] / "record").glob("format_*/*/manifest.json"))
     estimate = wb.estimate(torch.nn.Linear(2, 2), (torch.ones(2),))
     made = [run, watched, estimate, trace(tmp_path, 20), snapshot(tmp_path, "a", range(1, 8))]
+    made += with_variants(tmp_path / "variants")
     for n, folder in enumerate([*(each.path for each in made), *(file.parent for file in older)]):
         planted = plant(Path(shutil.copytree(folder, tmp_path / str(n))))
         assert_no_marker(planted, tmp_path)
@@ -203,7 +242,8 @@ def figures_in(document):
 def test_every_table_chart_and_timeline_has_the_same_rows_and_figures(run, watched, tmp_path):
     traces = trace(tmp_path, 20), trace(tmp_path, 30)
     snapshots = snapshot(tmp_path, "a", range(1, 8)), snapshot(tmp_path, "b", range(2, 9))
-    for subject in (run, watched, traces[0], snapshots[0], wb.diff(*traces), wb.diff(*snapshots)):
+    variants = with_variants(tmp_path / "variants")
+    for subject in (run, watched, traces[0], snapshots[0], wb.diff(*traces), wb.diff(*snapshots), *variants):
         full, redacted = (
             sorted(map(repr, figures_in(report_of(subject, tmp_path, source=source).documents)))
             for source in (True, False)

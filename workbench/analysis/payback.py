@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from workbench import units
+
 _INSTEAD = {"slower": "never", "same": "no saving", "unclear": "unclear"}
 
 
@@ -31,3 +33,15 @@ def payback(row: Mapping[str, Any], baseline: Mapping[str, Any]) -> Payback | No
     savings_us = [baseline_us * (1 - row[name]) for name in ("ratio", "ratio_low", "ratio_high")]
     calls, fewest, most = (math.ceil(extra_us / saved_us) for saved_us in savings_us)
     return Payback(savings_us[0], calls, fewest, most)
+
+
+def describe_payback(row: Mapping[str, Any], baseline: Mapping[str, Any]) -> str:
+    """Continues a sentence about a faster row of `totals`. It is empty if the saving is unknown."""
+    if not ((repaid := payback(row, baseline)) and repaid.saved_us):
+        return ""
+    text = f" and saves {units.duration(repaid.saved_us)} a step"
+    if repaid.calls:
+        text += f", which repays {units.seconds(row['compile_s'])} of compiling"
+        text += " with a warm cache" if row["compile_cached"] else ""
+        text += f" after {units.counted(repaid.calls, 'step')}"
+    return text

@@ -20,7 +20,7 @@ class LiveView:
 
     def __init__(self) -> None:
         site = Site(is_live=True)
-        note = [blocks.note("The step is being traced. Results appear here as soon as they are measured.")]
+        note = [blocks.note("The run has begun. Results appear here as soon as they are measured.")]
         page = blocks.page("Profiling", "", {"Summary": site.link(lambda: note)}, (), exports=False)
         self._widget = Workbench(site, site.link(lambda: page), lambda: {"text/html": "", "text/plain": ""})
         self._widget.open_live()

@@ -6,9 +6,10 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from workbench.analysis.conclusions.variants.evidence import CANDIDATES_TAB, SWEEP_TAB, VARIANTS_TAB
 from workbench.views.pages.site import Site
 
-_TABS = ("Summary", "Backends")
+_TABS = ("Summary", "Backends", VARIANTS_TAB, CANDIDATES_TAB, SWEEP_TAB)
 
 
 def first_documents(site: Site, page: str) -> dict[str, bytes]:

@@ -13,8 +13,10 @@ from workbench import units
 from workbench.analysis.comparison import ComparisonTable
 from workbench.analysis.diff import DiffTables
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import is_profiled
+from workbench.analysis.variants.results import VariantResults
+from workbench.record.run import has_variants, is_profiled
 from workbench.views import figures, sheets, static_svg
+from workbench.views.recipes import recipe_of
 from workbench.views.sentences import sentences, stored_headline
 from workbench.views.sheets.columns import Row, Sheet
 from workbench.views.subjects import Subject
@@ -56,6 +58,8 @@ def headline(run: AnalyzedRun) -> str:
 
 
 def tables(run: AnalyzedRun) -> list[Sheet]:
+    if has_variants(run):
+        return [sheets.variants.overview(VariantResults.of(run))]
     peaks = [] if is_profiled(run) else [sheets.memory.peaks(run), sheets.memory.segments(run)]
     return [
         sheets.run.totals(run),
@@ -73,6 +77,8 @@ def has_ratios(run: AnalyzedRun) -> bool:
 
 
 def main_figure(run: AnalyzedRun) -> tuple[str, go.Figure]:
+    if has_variants(run):
+        return _figure_of_variants(run)
     if not is_profiled(run):
         if len(run.memory):
             return "Memory", figures.memory(run)
@@ -86,6 +92,15 @@ def main_figure(run: AnalyzedRun) -> tuple[str, go.Figure]:
     return f"{prefix}Where the time goes", figures.backends(run, "time", pieces=_ROWS)
 
 
+def _figure_of_variants(run: AnalyzedRun) -> tuple[str, go.Figure]:
+    if "tune" not in run.meta:
+        is_sweep = bool(run.meta["benchmark"]["sweep"])
+        return "Time of a step", figures.sweep(run) if is_sweep else figures.backends(run, "time")
+    if (figure := figures.candidates(run)).data:
+        return "Time against memory", figure
+    return "Time relative to the code as it stands", figures.backends(run)
+
+
 def main_measure(compared: ComparisonTable) -> str:
     return "time" if compared.table["time_us"].notna().any() else "memory"
 
@@ -97,6 +112,7 @@ class Summary:
     about: str
     headline: str = ""
     sentences: Sequence[Row] = ()
+    recipe: str = ""
     context: Sequence[str] = ()
     tables: Sequence[Sheet] = ()
     findings: Sequence[Row] = ()
@@ -123,10 +139,12 @@ def summary_html(subject: Subject) -> str:
 
 
 def _of_run(run: AnalyzedRun) -> Summary:
+    recipe, why_hidden = recipe_of(run)
     return Summary(
         f"{run.name} · {about(run)}",
         sentences=sentences(run),
-        context=[*stored_headline(run), *sheets.run.context(run)],
+        recipe=recipe,
+        context=[*filter(None, [why_hidden]), *stored_headline(run), *sheets.run.context(run)],
         tables=tables(run),
         findings=sheets.run.findings_of(run),
         chart=main_figure(run),

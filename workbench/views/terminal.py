@@ -10,10 +10,12 @@ from rich.console import Console
 from rich.table import Table
 
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import is_profiled
+from workbench.analysis.variants.results import VariantResults
+from workbench.record.run import has_variants, is_profiled
 from workbench.record.schema import OBSERVED
 from workbench.views import sheets
 from workbench.views.console import STYLES, plain, table
+from workbench.views.recipes import recipe_of
 from workbench.views.sentences import sentences, stored_headline
 from workbench.views.sheets.columns import Row, Sheet, words
 
@@ -34,6 +36,9 @@ def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None
             _print_sheets(out, [sheets.memory.owners(run, _MOST_OWNERS, "At the real peak")])
     for line in (*stored_headline(run), *sheets.run.context(run)):
         out.print(plain(line, "dim"))
+    if has_variants(run):
+        _print_variants(out, run, in_full=subgraphs)
+        return
 
     shown = (sheets.run.timings, sheets.run.contrasts, sheets.compiles.phases) if subgraphs else ()
     details = [sheet(run.rank()) for sheet in shown]
@@ -51,6 +56,15 @@ def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None
         ],
     )
     _print_findings(out, sheets.run.findings_of(run))
+
+
+def _print_variants(out: Console, run: AnalyzedRun, *, in_full: bool) -> None:
+    phases = [sheets.compiles.phases(run)] if in_full else []
+    _print_sheets(out, [sheets.variants.overview(VariantResults.of(run)), *phases])
+    _print_findings(out, sheets.run.findings_of(run))
+    if recipe := recipe_of(run)[0]:
+        out.print(plain("\nRecipe\n", "bold"))
+        out.print(plain(recipe.rstrip()), soft_wrap=True)  # A line that is broken can't be pasted.
 
 
 def print_diff(out: Console, diff: DiffTables) -> None:

@@ -8,7 +8,9 @@ from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts
 from workbench.analysis.conclusions.next_step import what_to_do_next
 from workbench.analysis.conclusions.peak import what_holds_the_peak
 from workbench.analysis.conclusions.time_spent import where_time_goes
+from workbench.analysis.conclusions.variants import about_variants
 from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import has_variants
 
 __all__ = ["Conclusion", "Evidence", "conclusions"]
 
@@ -19,6 +21,8 @@ def conclusions(whole: AnalyzedRun, rank: AnalyzedRun | None = None) -> list[Con
     In a distributed run, time and memory are those of `rank`. The other sentences hold for all ranks.
     """
     facts = Facts(whole, rank or whole.rank())
+    if has_variants(whole):
+        return about_variants(facts)
     time, choice = where_time_goes(facts), choose_backend(facts)
     found = [
         time,

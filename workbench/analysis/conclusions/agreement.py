@@ -61,13 +61,18 @@ def _wrong(backend: str, rows: list[Row]) -> str:
     return f"{backend} gives wrong results in {places[0] if places else 'the whole step'}{more}"
 
 
+def outcome_of(check: str, reference: str) -> str:
+    """What a passed check says of some results. `reference` names those that they were checked against."""
+    if check == "far-from-eager":
+        return f"are far from {reference} in places, but no further from more precise ones"
+    return NOT_CHECKED.get(check) or f"agree with {reference}{_QUALIFIERS.get(check, '')}"
+
+
 def _outcome(facts: Facts, backend: str) -> str:
     check = facts.weakest_check(backend)
+    outcome = outcome_of(check, "eager's")
     if check in NOT_CHECKED:
-        return NOT_CHECKED[check]
-    outcome = f"agree with eager's{_QUALIFIERS.get(check, '')}"
-    if check == "far-from-eager":
-        outcome = "are far from eager's in places, but no further from more precise ones"
+        return outcome
     if any(row["backend"] == backend and row["status"] == "ok" for row in facts.totals):
         return outcome
     rows = [row for row in facts.timings if row["backend"] == backend and row["status"] == "ok"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from workbench import units
 from workbench.analysis import observed
 from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, percent
-from workbench.analysis.payback import payback
+from workbench.analysis.payback import describe_payback
 from workbench.analysis.speed import NOT_CHECKED, speed
 from workbench.record.schema import records
 from workbench.record.statistics import Ratio, combine, ratio_columns
@@ -106,12 +106,8 @@ def _recommended(facts: Facts, best: Row, in_use: Row) -> Choice:
             gain = saved_us / typical.wall_us
             text += f", so switching would save about {units.duration(saved_us)}"
             text += f" ({percent(gain)}) of a real step"
-    elif (repaid := payback(best, baseline)) and repaid.saved_us:
-        text += f" and saves {units.duration(repaid.saved_us)} a step"
-        if repaid.calls:
-            text += f", which repays {units.seconds(best['compile_s'])} of compiling"
-            text += " with a warm cache" if best["compile_cached"] else ""
-            text += f" after {units.counted(repaid.calls, 'step')}"
+    else:
+        text += describe_payback(best, baseline)
     doubt = _unchecked(facts, name)
     text = f"{'Consider' if doubt else 'Use'} {name}: {_basis(facts)}{text}{doubt}."
     return Choice(_said(text, name, "When compiling pays").conclusion, best, gain)

@@ -16,7 +16,7 @@ from workbench.analysis.speed import NOT_CHECKED
 from workbench.record.schema import records
 
 _TOPIC = "Next"
-_FINDINGS = Evidence("Summary", heading="Findings")
+FINDINGS = Evidence("Summary", heading="Findings")
 _SENTENCE_END = re.compile(r"(?<=[^.])\.\s+(?=[A-Z])")
 _CAPITAL = re.compile(r"^(?!Dynamo|Thunder|Python|Inductor)[A-Z](?=[a-z]*\b)")
 _ACTIONS = {
@@ -45,7 +45,7 @@ _LONGEST_CURE = 220
 def what_to_do_next(facts: Facts, choice: Choice, time: Conclusion | None) -> Conclusion | None:
     return (
         _wrong_results(facts)
-        or _unfinished(facts)
+        or wait_or_run_again(facts)
         or _findings_or_backend(facts, choice)
         or _measure_or_rewrite(facts, time)
     )
@@ -54,7 +54,7 @@ def what_to_do_next(facts: Facts, choice: Choice, time: Conclusion | None) -> Co
 def _wrong_results(facts: Facts) -> Conclusion | None:
     if own_backend_is_wrong(facts):
         text = "Add the backend that your code compiles with to `backends`, to find where it goes wrong."
-        return Conclusion(_TOPIC, text, [_FINDINGS])
+        return Conclusion(_TOPIC, text, [FINDINGS])
     for backend, (first, *_) in facts.mismatches.items():
         text = f"Don't use {backend} until you know why its results are wrong"
         if subgraph := first.get("subgraph"):
@@ -66,13 +66,13 @@ def _wrong_results(facts: Facts) -> Conclusion | None:
     return None
 
 
-def _unfinished(facts: Facts) -> Conclusion | None:
+def wait_or_run_again(facts: Facts) -> Conclusion | None:
     if not facts.is_unfinished:
         return None
     text = "Run it again, because this run was stopped before its end."
     if facts.may_go_on:
         text = "Wait for the remaining measurements, or run it again if its process has ended."
-    return Conclusion(_TOPIC, text, [_FINDINGS])
+    return Conclusion(_TOPIC, text, [FINDINGS])
 
 
 def _findings_or_backend(facts: Facts, choice: Choice) -> Conclusion | None:
@@ -84,12 +84,12 @@ def _findings_or_backend(facts: Facts, choice: Choice) -> Conclusion | None:
         if row["severity"] == "error" and not (choice.switch_to and row["code"].startswith("backend-"))
     ]
     if errors:
-        return _cure(errors[0])
+        return cure(errors[0])
     warnings = [row for row in findings if row["severity"] == "warning" and row["code"] in _ACTIONS]
     for row in warnings:
         share = scale.share(row)
         if share is not None and share >= max(choice.gain, _WORTH_FIXING):
-            return _cure(row)
+            return cure(row)
     if choice.switch_to is not None:
         return _switch(facts, choice.switch_to)
     unknown = [
@@ -98,7 +98,7 @@ def _findings_or_backend(facts: Facts, choice: Choice) -> Conclusion | None:
         if scale.share(row) is None and row["code"] not in ("graph-break", "recompile")
     ]
     remaining = [*unknown, *(row for row in findings if row["code"] == "activation-memory")]
-    return _cure(remaining[0]) if remaining else None
+    return cure(remaining[0]) if remaining else None
 
 
 def _sentences(text: str) -> list[str]:
@@ -115,14 +115,14 @@ def _as_clauses(text: str) -> str:
     return first
 
 
-def _cure(finding: Row) -> Conclusion:
+def cure(finding: Row) -> Conclusion:
     if (text := _ACTIONS.get(finding["code"])) is None:
         text = f"Resolve the first error: {units.shortened(_sentences(finding['message'])[0], 200)}"
     else:
         text += f" ({cost})" if (cost := describe_cost(finding)) else ""
         text += f": {_as_clauses(finding['fix'])}" if finding["fix"] else ""
     place = line_of(finding)
-    return Conclusion(_TOPIC, f"{text}.", [*([Evidence("Source", place)] if place else []), _FINDINGS])
+    return Conclusion(_TOPIC, f"{text}.", [*([Evidence("Source", place)] if place else []), FINDINGS])
 
 
 def _switch(facts: Facts, row: Row) -> Conclusion:
@@ -130,7 +130,7 @@ def _switch(facts: Facts, row: Row) -> Conclusion:
     evidence = [Evidence("Backends", {"backend": label}, "When compiling pays")]
     if facts.weakest_check(label) in NOT_CHECKED:
         text = f"Check the results of {label} before you use it; the findings say why that couldn't be done."
-        return Conclusion(_TOPIC, text, [_FINDINGS])
+        return Conclusion(_TOPIC, text, [FINDINGS])
     if row["basis"] == "parts":
         text = f"Confirm the gain of {label} on the whole step, with end_to_end=True and no budget_s."
     elif facts.whole.meta.get("backend_names", {}).get(label) == "inductor":

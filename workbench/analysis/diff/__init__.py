@@ -22,7 +22,7 @@ class DiffTables:
     def __init__(self, a: Side, b: Side) -> None:
         self._a, self._b = Side.comparable(a, b)
         self.a, self.b = Side.labels(a, b)
-        self.paired: bool = a.run.id == b.run.id and a.rank == b.rank and not a.is_imported
+        self.paired: bool = _is_paired(a, b)
         self.partial: bool = a.is_partial or b.is_partial
 
     @functools.cached_property
@@ -109,6 +109,13 @@ class DiffTables:
         return f"<Diff from {self.a!r} to {self.b!r} ({', '.join(marks)})>"
 
 
+def _is_paired(a: Side, b: Side) -> bool:
+    if a.run.id != b.run.id or a.rank != b.rank or a.is_imported:
+        return False
+    verdicts = a.total["verdict"], b.total["verdict"]
+    return a.shares_rounds_with(b) or ("baseline" in verdicts and None not in verdicts)
+
+
 def sides(diff: DiffTables) -> tuple[Side, Side]:
     return diff._a, diff._b  # noqa: SLF001
 
@@ -116,17 +123,29 @@ def sides(diff: DiffTables) -> tuple[Side, Side]:
 def sides_between(a: AnalyzedRun, b: AnalyzedRun, backends: tuple[str, ...]) -> tuple[Side, Side]:
     """Returns the sides of a diff of two runs.
 
-    `backends` names one backend for both runs, or one for each. The default is the last one that they share.
+    `backends` names one backend for both runs, or one for each. The default is the last one that they share,
+    but a tuned run's is its winner.
     """
     shared = [backend for backend in a.meta["backends"] if backend in b.meta["backends"]]
     if len(backends) > 2:
         raise OptionError(f"A diff takes one backend, or one for each run, not {len(backends)}.")
     chosen = backends or shared[-1:] or [next(reversed(run.meta["backends"]), None) for run in (a, b)]
+    if not backends and ("tune" in a.meta or "tune" in b.meta):
+        return side_of(a, _result_of(a)), side_of(b, _result_of(b))
     return side_of(a, chosen[0]), side_of(b, chosen[-1])
+
+
+def _result_of(run: AnalyzedRun) -> str | None:
+    if "tune" in run.meta:
+        return str(run.meta["tune"]["winner"] or run.meta["backends"][0])
+    return next(reversed(run.meta["backends"]), None)
 
 
 def sides_within(run: AnalyzedRun, a: str | int | None, b: str | int | None) -> tuple[Side, Side]:
     backends, ranks = run.meta["backends"], run.meta.get("ranks", ())
+    if tune := run.meta.get("tune"):
+        finalists = (backends[0], tune["winner"], tune["default"])
+        backends = [label for label in dict.fromkeys([*finalists, *backends]) if label in backends]
     names_a_rank = len(ranks) > 1 and (isinstance(a, int) or isinstance(b, int))
     known = ranks if names_a_rank or len(backends) < 2 else backends
     if a is None:

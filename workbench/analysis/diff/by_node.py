@@ -67,7 +67,7 @@ class Share:
 
 def matched(a: Side, b: Side) -> list[list[Share]]:
     """Returns the work of both sides, in a group for each row of the `nodes` table."""
-    if not all(side.has_trace and not side.is_imported for side in (a, b)):
+    if not all(side.has_trace and not side.lacks_graphs for side in (a, b)):
         return []
     shares = [*_shares("a", a, b), *_shares("b", b, a)]
     _set_apart_common_calls(shares)
@@ -171,7 +171,7 @@ def modules(a: Side, b: Side, by_node: pd.DataFrame) -> pd.DataFrame:
     A kernel that spans several modules, and the operators that it replaced, count toward the module that
     contains them all.
     """
-    if a.is_imported and b.is_imported and all(side.events["module"].notna().any() for side in (a, b)):
+    if a.lacks_graphs and b.lacks_graphs and all(side.events["module"].notna().any() for side in (a, b)):
         rows = pd.concat([_module_work("a", a, b), _module_work("b", b, a)])
     else:
         rows = by_node.assign(is_in_step=True)

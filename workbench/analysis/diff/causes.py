@@ -89,7 +89,7 @@ class _Judge:
         large = [work for work, both in zip(works, times_us, strict=True) if max(both) > self._smallest_us]
         self._rows = len(large)
         self._spreads, self.shifts = {}, {}
-        took_turns = a.run.id == b.run.id and a.rank == b.rank and not (a.is_imported or b.is_imported)
+        took_turns = a.run.id == b.run.id and a.rank == b.rank and not (a.lacks_graphs or b.lacks_graphs)
         for is_of_gpu in (False, True):
             own = [work for work in large if work.is_of_gpu == is_of_gpu]
             self._spreads[is_of_gpu] = (

@@ -32,7 +32,7 @@ def summary(a: Side, b: Side) -> pd.DataFrame:
     table["delta"] = table["b"] - table["a"]
     if bool(a.step_count) != bool(b.step_count) and (a.is_imported or b.is_imported):
         table.loc[table["unit"] == "us", "delta"] = None  # One step can't be compared with a whole trace.
-    if a.times_graphs != b.times_graphs:
+    if a.times_graphs != b.times_graphs or (a.run.id == b.run.id and not a.shares_rounds_with(b)):
         table.loc[table["measure"] == "step time", "delta"] = None
     return table
 
@@ -40,11 +40,11 @@ def summary(a: Side, b: Side) -> pd.DataFrame:
 def _measures(side: Side) -> dict[tuple[str, str], float | None]:
     # A profiled run traces each subgraph once, however often a step calls it. Its `steps` table therefore
     # doesn't show how a real step's time is divided.
-    mean = means(side.steps if side.is_imported else side.steps[:0])
+    mean = means(side.steps if side.lacks_graphs else side.steps[:0])
     self_us = side.step_ops.groupby("kind")["self_us"].sum() / (side.step_count or 1)
 
     def count(table: pd.DataFrame) -> int | None:
-        return None if side.is_imported else len(table)
+        return None if side.lacks_graphs else len(table)
 
     cpu_kinds = ["op"] if side.has_gpu else ["op", "kernel"]
     step_us = mean["duration_us"] if side.is_imported else side.total["step_us"]
@@ -60,7 +60,7 @@ def _measures(side: Side) -> dict[tuple[str, str], float | None]:
         ("GPU idle", "us"): mean["idle_us"],
         ("peak memory", "bytes"): side.total["peak_bytes"],
         ("reserved memory", "bytes"): side.run.segments["reserved_bytes"].sum() or None,
-        ("steps", "count"): (side.step_count or None) if side.is_imported else None,
+        ("steps", "count"): (side.step_count or None) if side.lacks_graphs else None,
         ("graphs", "count"): count(side.run.graphs),
         ("graph breaks", "count"): count(side.run.breaks),
         ("recompiles", "count"): count(side.run.recompiles),
@@ -113,6 +113,8 @@ def environment(a: Side, b: Side) -> pd.DataFrame:
 def _settings(side: Side) -> dict[str, Any]:
     meta = side.run.meta
     nested = {f"{name}.{key}": value for name in ("versions", "options") for key, value in meta[name].items()}
+    point = meta.get("benchmark", {}).get("point") or {}
+    nested |= {f"sweep.{name}": value for name, value in point.items()}
     return {**{key: meta[key] for key in _ENVIRONMENT if key in meta}, **nested}
 
 
@@ -127,7 +129,7 @@ def recompiles(a: Side, b: Side) -> pd.DataFrame:
 
 def _counts(a: Side, b: Side, name: str, keys: list[str], shown: list[str], count: str) -> pd.DataFrame:
     found: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for letter, side in () if a.is_imported or b.is_imported else (("a", a), ("b", b)):
+    for letter, side in () if a.lacks_graphs or b.lacks_graphs else (("a", a), ("b", b)):
         for row in records(getattr(side.run, name)):
             entry = found.setdefault(tuple(map(row.get, keys)), {f"{count}_a": 0, f"{count}_b": 0})
             entry.update({column: row[column] for column in keys + shown})
@@ -141,7 +143,7 @@ def _counts(a: Side, b: Side, name: str, keys: list[str], shown: list[str], coun
 
 
 def code(a: Side, b: Side) -> pd.DataFrame:
-    rows = [] if a.is_imported or b.is_imported else list(_code_rows(a, b))
+    rows = [] if a.lacks_graphs or b.lacks_graphs else list(_code_rows(a, b))
     return pd.DataFrame(rows, columns=["label", "subgraph_a", "subgraph_b", "what", "text"])
 
 

@@ -1,7 +1,7 @@
 """Collects the time that a part of the work took in each traced execution of one side.
 
-The executions of an imported trace are its steps. Those of a profiled run are the equal subgraphs, which all
-ran the same code on the same inputs, and their repeats.
+The executions of an imported trace or a variant are its steps. Those of a profiled run are the equal
+subgraphs, which all ran the same code on the same inputs, and their repeats.
 """
 
 from __future__ import annotations
@@ -141,7 +141,7 @@ class _OperatorReplays(_Replays):
 
 def operator_samples(side: Side) -> dict[Hashable, list[Sample]]:
     """Maps the kind and canonical name of any operator or kernel to its self times."""
-    if not side.is_imported:
+    if not side.lacks_graphs:
         return defaultdict(list, _OperatorReplays(side).by_operator())
     events = side.events[side.is_in_step & ~side.events["kind"].isin(["python", "annotation"])]
     groups = events.assign(time_us=events["self_us"] * events["calls"]).groupby(
@@ -166,7 +166,7 @@ def operator_samples(side: Side) -> dict[Hashable, list[Sample]]:
 
 def step_samples(side: Side, column: str) -> list[Sample] | None:
     """Returns a column of the `steps` table, or None if it wasn't measured."""
-    if not side.is_imported or side.steps[column].isna().all():
+    if not side.lacks_graphs or side.steps[column].isna().all():
         return None
     steps = side.steps.merge(_numbered_steps(side), on=["rank_id", "step"])
     return [Sample(steps.groupby("nth")[column].mean().fillna(0.0).tolist(), is_regular=False)]

@@ -77,9 +77,10 @@ def _paired_verdict(diff: DiffTables, a: Side, b: Side) -> Finding | None:
     for label, other, row, base in ((diff.b, diff.a, b.total, a.total), (diff.a, diff.b, a.total, b.total)):
         if base["verdict"] == "baseline" and row["ratio"] is not None and label != other:
             time = time_column(row)
+            times = f"{duration(row[time])} under {label} and {duration(base[time])} under {other},"
             message = (
                 f"{_TIME_TITLES[row['basis']]}, in paired rounds: "
-                f"{duration(row[time])} under {label} and {duration(base[time])} under {other}, a ratio of "
+                f"{times if a.shares_rounds_with(b) else f'from {other} to {label},'} a ratio of "
                 f"{ratio(row['ratio'], row['ratio_low'], row['ratio_high'])}: {row['verdict']}."
             )
             return Finding("step-time", "info", message)
@@ -145,7 +146,7 @@ def _unknown_spread(diff: DiffTables, rows: Sequence[Row], a: Side, b: Side) -> 
     reasons, fixes = [], []
     for column, label, side in (("executions_a", diff.a, a), ("executions_b", diff.b, b)):
         fewest = min(row[column] or FEWEST_EXECUTIONS for row in unknown)
-        if fewest < FEWEST_EXECUTIONS and side.is_imported:
+        if fewest < FEWEST_EXECUTIONS and side.lacks_graphs:
             reasons.append(f"{label} has {counted(fewest, 'step') if side.step_count else 'no step markers'}")
             fixes.append(f"Trace at least {FEWEST_EXECUTIONS} steps, and better 6.")
         elif fewest < FEWEST_EXECUTIONS and side.timings["spread_us"].isna().all():
@@ -253,8 +254,9 @@ def _caveats(diff: DiffTables, without_nodes: list[str], a: Side, b: Side) -> It
     if diff.paired:
         counts = diff.causes[["executions_a", "executions_b"]].melt()["value"].dropna().tolist() or [1]
         fewest = "" if min(counts) == max(counts) else f"{min(counts)} to "
+        what = "operators" if a.lacks_graphs else "operators and nodes"
         message = (
-            f"The times of operators and nodes come from {fewest}{counted(max(counts), 'traced execution')}, "
+            f"The times of {what} come from {fewest}{counted(max(counts), 'traced execution')}, "
             "and include the profiler's overhead."
         )
         yield Finding(

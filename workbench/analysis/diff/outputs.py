@@ -24,7 +24,8 @@ def compared(a: Side, b: Side) -> Finding | None:
     if not (first["outputs"] or first["gradients"] or second["outputs"] or second["gradients"]):
         return _not_compared("the step returns no tensor", "Return the loss from the step.")
     if (difference := next(_differences(first, second), None)) is None:
-        message = "The outputs of the two runs agree, judged by a summary of eager's results in each."
+        whose = "the baseline's" if a.lacks_graphs or b.lacks_graphs else "eager's"
+        message = f"The outputs of the two runs agree, judged by a summary of {whose} results in each."
         return Finding("outputs-agree", "info", message)
     if first["inputs"] != second["inputs"]:
         fix = "Build both models from the same seed, and pass the same inputs."

@@ -13,7 +13,7 @@ from workbench.analysis.operators import summarize
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import count_steps, whole_steps
 from workbench.record import schema
-from workbench.record.run import is_profiled
+from workbench.record.run import has_variants, is_profiled
 
 _OWN_RANGES = ("graph ", "subgraph ", "backend ", "phase ", "node ", "symbol ", "kernel ")
 Phases = frozenset[tuple[str, str]]
@@ -30,7 +30,7 @@ class Side:
     @staticmethod
     def comparable(a: Side, b: Side) -> tuple[Side, Side]:
         """Leaves out subgraphs that only one side traced, so that a failure doesn't look like a saving."""
-        if a.is_imported or b.is_imported or not (a.has_trace and b.has_trace):
+        if a.lacks_graphs or b.lacks_graphs or not (a.has_trace and b.has_trace):
             return a, b
 
         def trimmed(side: Side, other: Side) -> Side:
@@ -64,8 +64,17 @@ class Side:
 
     @property
     def is_imported(self) -> bool:
-        """Whether its events belong to no Dynamo graph: it was imported or estimated, or is the real job."""
+        """Whether it wasn't timed in rounds: it was imported or estimated, or is the real job."""
         return not is_profiled(self.run) or (self.backend == schema.OBSERVED and "job" in self.run.meta)
+
+    @property
+    def lacks_graphs(self) -> bool:
+        """Whether its trace holds whole steps, whose events belong to no Dynamo graph."""
+        return self.is_imported or has_variants(self.run)
+
+    def shares_rounds_with(self, other: Side) -> bool:
+        """Of a tuned run, only the traced candidates are sure to have times from the same rounds."""
+        return "tune" not in self.run.meta or (self.has_trace and other.has_trace)
 
     @property
     def is_partial(self) -> bool:
@@ -119,7 +128,7 @@ class Side:
     @functools.cached_property
     def is_in_step(self) -> pd.Series:
         """Whether each event counts toward the per-step numbers. Without step markers, all events do."""
-        if not (self.is_imported and self.step_count):
+        if not (self.lacks_graphs and self.step_count):
             return pd.Series(True, self.events.index)
         found = pd.Series(False, self.events.index)
         for rank_id, numbers in self.steps.groupby("rank_id")["step"]:

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator
 
 from workbench import units
-from workbench.analysis.gate import costs, new_problems, real_steps
+from workbench.analysis.gate import costs, new_problems, real_steps, variants
 from workbench.analysis.gate.check import BAD_STATUSES, REQUIRABLE, Check, Limits
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError
-from workbench.record.run import is_distributed, is_profiled, stored_ranks
+from workbench.record.run import has_variants, is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import OBSERVED, records
 
 
@@ -34,6 +34,8 @@ def checks(baseline: AnalyzedRun | None, run: AnalyzedRun, limits: Limits) -> li
 
 
 def _kind(run: AnalyzedRun) -> str:
+    if has_variants(run):
+        return "a tuned run" if "tune" in run.meta else "a benchmark"
     kind = (
         "a profile"
         if is_profiled(run)
@@ -66,6 +68,9 @@ def _within_limits(baseline: AnalyzedRun | None, run: AnalyzedRun, limits: Limit
 
 
 def _of_one_process(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) -> Iterator[Check]:
+    if has_variants(run):
+        yield from variants.against_baseline(baseline, run, limits)
+        return
     if is_profiled(run):
         if run.graphs.empty and not baseline.graphs.empty:
             yield Check("graphs", "failed", "No graph is captured any more.", None, len(baseline.graphs), 0)

@@ -18,9 +18,10 @@ def _growth(before: float, after: float) -> str:
 
 
 def more_memory(
-    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits
+    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits, *, name: str | None = None, has_timelines: bool = True
 ) -> Iterator[Check]:
-    name, old, new = before["backend"], before["peak_bytes"], after["peak_bytes"]
+    """Without `has_timelines`, the runs' timelines are of another size than these rows."""
+    name, old, new = name or before["backend"], before["peak_bytes"], after["peak_bytes"]
     if not old or new is None:
         if old or is_profiled(run):
             yield Check(
@@ -31,8 +32,8 @@ def more_memory(
     if new <= old * (1 + limits.memory):
         yield Check("memory", "passed", message, name, old, new)
         return
-    owners = DiffTables(*sides_between(baseline, run, (name,))).memory
-    top = next(iter(records(owners[owners["delta_bytes"] > 0])), {})
+    owners = DiffTables(*sides_between(baseline, run, (before["backend"], after["backend"]))).memory
+    top = next(iter(records(owners[owners["delta_bytes"] > 0])), {}) if has_timelines else {}
     if top:
         owner = " of ".join(filter(None, [top["category"], top["module"]])) or "this line"
         message += f" Most growth: {units.size(top['delta_bytes'])} for {owner}."
@@ -40,9 +41,9 @@ def more_memory(
 
 
 def more_time(
-    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits
+    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits, *, name: str | None = None
 ) -> Iterator[Check]:
-    name, column = before["backend"], time_column(before)
+    name, column = name or before["backend"], time_column(before)
     if before[column] is None:
         return
     first = run.meta["backends"][0]

@@ -31,8 +31,10 @@ def against_baseline(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) ->
 
 
 def within_peak(run: AnalyzedRun, most_bytes: int) -> Check:
-    """A watched job goes by its real peak, and any other run by the highest peak of its backends."""
-    rows = records(run.observed if "job" in run.meta else run.totals)
+    """A watched job goes by its real peak, a tuned run by its winner's, and any other run by its highest."""
+    rows = records(run.observed if "job" in run.meta else run.sweep if len(run.sweep) else run.totals)
+    if "tune" in run.meta:
+        rows = [row for row in rows if row["backend"] == run.meta["tune"]["winner"]]
     limit = units.size(most_bytes)
     if (peak := peak_bytes(rows)) is None:
         return Check("max-peak", "failed", f"The peak wasn't measured, so it may be above {limit}.")

@@ -54,7 +54,8 @@ def _gains(results: VariantResults, winner: Row) -> str:
     if winner["ratio"] is not None:
         clauses.append(speed(winner, results.called(results.baseline)))
     if tune["against_default"] and winner["backend"] != tune["default"]:
-        clauses.append(speed(tune["against_default"], results.called(tune["default"])))
+        against = speed(tune["against_default"], results.called(tune["default"]))
+        clauses.append(against.removeprefix("is ") if clauses and clauses[0].startswith("is ") else against)
     if (tune["goal"] == "memory" or tune["memory_limit"]) and winner["peak_bytes"]:
         before = results.totals[results.baseline]["peak_bytes"]
         peak = f"peaks at {units.size(winner['peak_bytes'])}"

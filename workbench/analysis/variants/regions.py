@@ -36,12 +36,14 @@ def point_name(values: Mapping[str, Any]) -> str:
     return ", ".join(f"{name} {written(value)}" for name, value in values.items())
 
 
-def region(results: VariantResults, points: Sequence[Point]) -> str:
+def region(results: VariantResults, points: Sequence[Point], *, is_negated: bool = False) -> str:
     """Points that are too scattered for a short phrase are only counted."""
     count = len(results.points)
     if len(points) == count:
         if count == 1:
             return f"at {point_name(points[0].values)}"
+        if is_negated:
+            return f"at any {results.names[0] if len(results.names) == 1 else 'point'}"
         return f"at every {results.names[0]}" if len(results.names) == 1 else f"at all {count:,} points"
     boxes = list(_boxes(frozenset(tuple(point.values.values()) for point in points), results.names, results))
     phrases = [_phrase(box, results) for box in boxes]

@@ -50,6 +50,17 @@ class VariantResults:
         """The row that `tune` chose, which needn't have the lowest ratio."""
         return self.totals.get(self.tune["winner"]) if self.tune else None
 
+    @property
+    def finalists(self) -> list[str]:
+        """Of a tuned run: the baseline, default torch.compile and the winner."""
+        labels = (self.baseline, self.tune["default"], self.tune["winner"])
+        return [label for label in dict.fromkeys(labels) if label in self.totals]
+
+    @property
+    def metric_name(self) -> str:
+        name = self.benchmark["metric"]
+        return units.shortened(name, _LONGEST_LABEL) if name and name != "<lambda>" else "your metric"
+
     def rows_of(self, label: str, status: str = "ok") -> list[Row]:
         """The variant's rows with this status, at all points."""
         groups = [point.rows for point in self.points] or [self.totals]

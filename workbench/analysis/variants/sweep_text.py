@@ -22,17 +22,18 @@ def who_wins_where(results: VariantResults) -> str:
         return "No two variants have been compared at any point"
     undecided = groups.pop(NO_CLEAR_WINNER, [])
     if not groups:
+        where = region(results, undecided, is_negated=True)
         if len(results.labels) == 2:
             other = results.called(results.labels[1])
-            return f"There is no clear difference between {other} and {baseline} {region(results, undecided)}"
-        return f"No variant is clearly faster than {baseline} {region(results, undecided)}"
+            return f"There is no clear difference between {other} and {baseline} {where}"
+        return f"No variant is clearly faster than {baseline} {where}"
     order = sorted(groups, key=lambda winners: -results.points.index(groups[winners][-1]))
     shown = order if len(order) <= _MOST_GROUPS else [winners for winners in order if len(winners) == 1]
     clauses = [_wins(results, winners, groups[winners]) for winners in shown]
     if shared := [point for winners in order if winners not in shown for point in groups[winners]]:
         clauses.append(f"several variants share the lead over {baseline} {region(results, shared)}")
     if undecided:
-        words = "the difference isn't clear" if len(results.labels) == 2 else f"nothing clearly beats {baseline}"
+        words = "there is no clear difference" if len(results.labels) == 2 else f"nothing clearly beats {baseline}"
         clauses.append(f"{words} {region(results, undecided)}")
     for label in dict.fromkeys(label for winners in shown for label in winners):
         if found := caveat(results, label):

@@ -7,6 +7,7 @@ import { h, load, menu, quiet } from "./dom.js";
 import { drawingBlock } from "./drawing.js";
 import { patchBlock } from "./listing.js";
 import { memoryTimelineBlock } from "./memory_timeline.js";
+import { recipeBlock } from "./recipe.js";
 import { runsBlock } from "./runs.js";
 import { tableBlock } from "./table.js";
 import { timelineBlock } from "./timeline.js";
@@ -18,6 +19,7 @@ const DRAWERS = {
   chart: (block, context) => chartBlock(block, context),
   conclusions: (block, context) => conclusionsBlock(block, context),
   source: (block, context) => loadAsync(context, () => annotatedSourceBlock(block, context)),
+  recipe: (block) => recipeBlock(block),
   cards: cardsBlock,
   links: linksBlock,
   findings: findingsBlock,
@@ -122,7 +124,8 @@ function choiceBlock({ controls, targets, otherwise }, context) {
   context.selection.watch(element, (selected) => {
     if (selected === seen) return;
     seen = selected;
-    const position = controls[0].label === "Backend" ? controls[0].options.indexOf(selected?.backend) : -1;
+    const isOfBackends = ["Backend", "Variant"].includes(controls[0].label);
+    const position = isOfBackends ? controls[0].options.indexOf(selected?.backend) : -1;
     if (position < 0 || position === menus[0].select.selectedIndex) return;
     menus[0].select.selectedIndex = position;
     change();

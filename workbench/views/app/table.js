@@ -50,7 +50,7 @@ export function tableBlock({ columns, rows, values, clickTargets }, context) {
     return h(
       `td${kind}${verdict}`,
       {},
-      title === "Backend" && swatch(colours.get(text)),
+      ["Backend", "Variant", "Candidate"].includes(title) && swatch(colours.get(text)),
       isShort ? text : breakable(text),
     );
   }

@@ -7,10 +7,13 @@ from workbench.views.figures.allocation import frontier, memory, memory_overlay,
 from workbench.views.figures.costs import backends, comparison
 from workbench.views.figures.real_steps import observed
 from workbench.views.figures.structure import graphs, roofline
+from workbench.views.figures.sweeps import sweep
 from workbench.views.figures.traces import changes, operators, timeline
+from workbench.views.figures.variants import candidates
 
 __all__ = [
     "backends",
+    "candidates",
     "changes",
     "comparison",
     "frontier",
@@ -21,5 +24,6 @@ __all__ = [
     "operators",
     "prediction",
     "roofline",
+    "sweep",
     "timeline",
 ]

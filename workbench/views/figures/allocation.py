@@ -11,10 +11,11 @@ from workbench import units
 from workbench.analysis.memory import notable_moments, timeline
 from workbench.analysis.run import AnalyzedRun
 from workbench.record.memory_history import CATEGORIES
-from workbench.record.run import backend_labels
+from workbench.record.run import backend_labels, has_variants, require_backend
 from workbench.views.figures import style
 
 _MOST_BUCKETS = 800
+_NO_TIMELINE = "There is no memory timeline."
 # These are from Paul Tol's light scheme, so that no category has a backend's colour.
 _CATEGORY_COLOURS = dict(
     zip(
@@ -30,6 +31,8 @@ def memory(
 ) -> go.Figure:
     """One memory timeline, stacked by category, with reserved memory and the other timelines' peaks."""
     run = run.rank()
+    if _lacks_timeline(run, backend):
+        return style.empty(_NO_TIMELINE)
     rows = timeline(run.memory, backend, source, device)
     rows = rows.assign(category=rows["category"].fillna("allocated")).reset_index(drop=True)
     has_times = rows["time_us"].notna().all()
@@ -59,9 +62,19 @@ def memory(
     )
 
 
+def _lacks_timeline(run: AnalyzedRun, backend: str | None) -> bool:
+    """A variant may well have none: a tuned run keeps only those of its best candidates."""
+    if not has_variants(run):
+        return False
+    require_backend(run, backend)
+    return run.memory.empty if backend is None else not (run.memory["backend"] == backend).any()
+
+
 def memory_overlay(run: AnalyzedRun, *, device: str | None = None) -> go.Figure:
     """Every backend's memory timeline in one chart."""
     run = run.rank()
+    if _lacks_timeline(run, None):
+        return style.empty(_NO_TIMELINE)
     labels = run.memory["backend"].unique().tolist()
     return _overlaid(run, [timeline(run.memory, label, None, device) for label in labels or [None]])
 
@@ -69,6 +82,8 @@ def memory_overlay(run: AnalyzedRun, *, device: str | None = None) -> go.Figure:
 def prediction(run: AnalyzedRun) -> go.Figure:
     """The predicted memory timeline, drawn over the measured one."""
     run = run.rank()
+    if has_variants(run):
+        return style.empty("The memory of variants is only measured. For a prediction, use wb.profile.")
     sources = run.memory.groupby("backend", sort=False)["source"].nunique()
     if not (sources > 1).any():
         return style.empty("A prediction needs the memory timeline of an eager backend's whole step.")

@@ -13,7 +13,7 @@ from workbench import units
 from workbench.analysis.rollup import with_places
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
-from workbench.record.run import require_backend
+from workbench.record.run import has_variants, require_backend
 from workbench.record.schema import records
 from workbench.views.click_targets import click_target
 from workbench.views.figures import style
@@ -31,6 +31,8 @@ def graphs(run: AnalyzedRun, backend: str | None = None) -> go.Figure:
     """
     run = run.rank()
     require_backend(run, backend)
+    if has_variants(run):
+        return style.empty("Variants are timed as whole steps. For their graphs, use wb.profile.")
     if run.graphs.empty:
         return style.empty("No graph was captured.")
     backend = backend or next(iter(run.meta["backends"]), "eager")
@@ -184,6 +186,8 @@ def _hover_text(subgraph: Row) -> str:
 def roofline(run: AnalyzedRun) -> go.Figure:
     """Each node with FLOPs, run eagerly, against this machine's limits. A point's area shows its time."""
     run = run.rank()
+    if has_variants(run):
+        return style.empty("Variants are timed as whole steps. For a roofline, use wb.profile.")
     table = with_places(run.rollup("node"), run.nodes)
     table = table.assign(time_us=table[["fwd_us", "bwd_us"]].sum(axis=1))
     table = table[(table["flops_per_s"] > 0) & (table["bytes_per_s"] > 0)].nlargest(_MOST_NODES, "time_us")

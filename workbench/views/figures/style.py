@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -68,6 +69,12 @@ def size_scale(largest_bytes: float) -> tuple[str, float]:
         ((unit, 2**power) for unit, power in (("GiB", 30), ("MiB", 20)) if largest_bytes >= 2 ** (power + 1)),
         ("KiB", 2**10),
     )
+
+
+def round_ticks(low: float, high: float) -> list[float]:
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(power * factor for factor in (1, 2, 5, 10) if (high - low) / (power * factor) <= 8)
+    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 
 def row_axis(titles: Sequence[str]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ def backends_view(site: Site, run: AnalyzedRun) -> View:
         *blocks.section(
             CHECKS_HEADING, checks(run), "Of identical subgraphs, the worst is shown.", folded=True
         ),
-        *blocks.section("When compiling pays", sheets.run.paybacks(run), _startup(run)),
+        *blocks.section("When compiling pays", sheets.run.paybacks(run), about_payback(run)),
         *blocks.section(
             "Subgraphs by backend",
             sheets.run.timings(run, in_full=True),
@@ -90,7 +90,7 @@ def _failures(run: AnalyzedRun) -> Sheet:
     return Sheet.of([words(title, name) for title, name in titles.items()], rows)
 
 
-def _startup(run: AnalyzedRun) -> str:
+def about_payback(run: AnalyzedRun) -> str:
     times = [
         f"{units.seconds(s)} for {name}"
         for name, s in run.meta.get("backend_startup_s", {}).items()

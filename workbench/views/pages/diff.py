@@ -43,7 +43,7 @@ def diff_page(site: Site, diff: DiffTables) -> str:
 
 def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
     """Offers a diff of any two backends or ranks. With a kernel, it also offers other stored runs."""
-    backends = [_Option(name, run, name) for name in run.meta["backends"]] or [_Option(run.name, run, None)]
+    backends = [_Option(name, run, name) for name in _backends(run)] or [_Option(run.name, run, None)]
     ranks = [n for n in whole.meta.get("ranks", ()) if n not in whole.meta.get("missing_ranks", ())]
     ranks = ranks[: _MOST_RANKS if site.is_live else _MOST_RANKS_IN_A_REPORT] if len(ranks) > 1 else []
     groups = [
@@ -71,7 +71,17 @@ def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         if site.is_live
         else "This report doesn't include that pair."
     )
-    return [blocks.choice(site, controls, offered, make, hint)]
+    return [*map(blocks.note, filter(None, [sheets.run.held_point(run)])), blocks.choice(site, controls, offered, make, hint)]
+
+
+def _backends(run: AnalyzedRun) -> list[str]:
+    """Of a tuned run's many candidates, only a few have a trace. Its winner comes second."""
+    backends: list[str] = run.meta.get("backends") or []
+    if "tune" not in run.meta:
+        return backends
+    traced = set(run.steps["backend"])
+    order = dict.fromkeys([backends[0], run.meta["tune"]["winner"], *backends])
+    return [label for label in order if label in traced] or backends[:1]
 
 
 def _pairs(site: Site, positions: range) -> list[tuple[int, ...]]:
@@ -83,7 +93,7 @@ def _pairs(site: Site, positions: range) -> list[tuple[int, ...]]:
 def _other_runs(run: AnalyzedRun) -> Iterator[_Option]:
     found = [] if "rank_id" in run.meta else store.scan(run.path.parent, AnalyzedRun)[0]
     for other in [other for other in found if other.id != run.id][:_MOST_OTHER_RUNS]:
-        for backend in other.meta.get("backends") or [None]:
+        for backend in _backends(other) or [None]:
             yield _Option(" · ".join(filter(None, [other.name, backend, other.id])), other, backend)
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.analysis.memory import OWNER, timeline
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import is_profiled
+from workbench.record.run import has_variants, is_profiled
 from workbench.record.schema import OBSERVED
 from workbench.views import figures, sheets
 from workbench.views.pages import blocks
@@ -32,12 +32,14 @@ def memory_view(site: Site, run: AnalyzedRun, plan: Any) -> View:
     found = sheets.run.findings(run.findings[run.findings["code"].isin(_FINDINGS)])
     view = [
         *blocks.findings(found, len(found)),
+        *map(blocks.note, filter(None, [sheets.run.held_point(run)])),
         *_timelines(site, run),
         *([] if "imported" in run.meta else blocks.section("Peaks by category", sheets.memory.peaks(run))),
         *blocks.section("Segments at the end", sheets.memory.segments(run)),
         *blocks.section("Optimizer state", sheets.memory.optimizers(run)),
     ]
-    if "imported" not in run.meta:
+    has_nodes = "imported" not in run.meta and not has_variants(run)
+    if has_nodes:
         view += _costs(run)
     if plan is not None:
         about = "Each point is a way to checkpoint. Down and to the left is better."
@@ -45,7 +47,7 @@ def memory_view(site: Site, run: AnalyzedRun, plan: Any) -> View:
             blocks.heading("Checkpoint frontier", about),
             blocks.chart(figures.frontier(plan), "Frontier"),
         ]
-    elif "imported" not in run.meta:
+    elif has_nodes:
         how = "Make a plan with wb.plan_checkpoints, and pass it as plan= to run.show or run.to_html."
         view += [blocks.heading("Checkpoint frontier"), blocks.note(how)]
     return view
@@ -73,11 +75,9 @@ def _timelines(site: Site, run: AnalyzedRun) -> View:
 
     view = blocks.one_of(site, "Timeline", titles, stacked)
     if run.memory["backend"].nunique() > 1:
-        view += [
-            blocks.heading("Backends overlaid"),
-            blocks.chart(figures.memory_overlay(run), "Backends overlaid"),
-        ]
-    if is_profiled(run):
+        title = f"{'Variants' if has_variants(run) else 'Backends'} overlaid"
+        view += [blocks.heading(title), blocks.chart(figures.memory_overlay(run), title)]
+    if is_profiled(run) and not has_variants(run):
         title = "Prediction against measurement"
         view += [blocks.heading(title), blocks.chart(figures.prediction(run), title)]
     return view

@@ -10,7 +10,7 @@ from workbench.analysis.headline import best_alternative
 from workbench.analysis.payback import payback
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column
-from workbench.record.run import is_distributed, is_profiled, stored_ranks
+from workbench.record.run import has_variants, is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks, run_index
@@ -22,6 +22,7 @@ from workbench.views.pages.memory import memory_view
 from workbench.views.pages.site import Exportable, Site
 from workbench.views.pages.source import source_view
 from workbench.views.pages.trace import trace_view
+from workbench.views.pages.variants import variants_page
 from workbench.views.sentences import sentences, stored_headline
 
 _MOST_RANKS_IN_A_REPORT, _MOST_STEPS = 4, 500
@@ -30,6 +31,8 @@ _TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, esti
 
 def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
     """A distributed run has a page for each rank."""
+    if has_variants(whole):
+        return variants_page(site, whole, plan)
     first = whole.rank()
     parts = _ranks(site, whole) if is_distributed(whole) else [first]
 

@@ -10,7 +10,7 @@ import pandas as pd
 from workbench import units
 from workbench.analysis.lanes import lanes, longest
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import is_distributed, is_profiled
+from workbench.record.run import has_variants, is_distributed, is_profiled
 from workbench.record.schema import OBSERVED
 from workbench.views import sheets
 from workbench.views.click_targets import click_target
@@ -44,6 +44,9 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         is_real = backend == OBSERVED and "job" in run.meta
         if is_real:
             notes.append("These are real steps of the job. The profiler makes them slower than the others.")
+        elif has_variants(run):
+            notes.append("These are whole steps. The profiler makes them slower than the timed ones.")
+            notes += filter(None, [sheets.run.held_point(run)])
         elif is_profiled(run):
             notes.append("Each subgraph ran once under the profiler, and the traces are placed end to end.")
         if has_ranks:
@@ -51,13 +54,15 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         if shown != every:
             notes.append(f"The first {len(shown)} of {len(every)} ranks are drawn.")
         over = "the whole trace and all ranks" if has_ranks else "the whole trace"
-        if is_profiled(run):
-            over = "the steps shown" if is_real else "all recorded calls" if "job" in run.meta else "one step"
+        if is_real or has_variants(run):
+            over = "the steps shown"
+        elif is_profiled(run):
+            over = "all recorded calls" if "job" in run.meta else "one step"
         about = f"Times cover {over}. Click a row to find it in the timeline."
         table = blocks.section("Operators and kernels", sheets.traces.ops(run, _MOST_OPS, backend), about)
         return [timeline(tracks, " ".join(notes)), *table]
 
-    return blocks.one_of(site, "Backend", backends, of_backend)
+    return blocks.one_of(site, "Variant" if has_variants(run) else "Backend", backends, of_backend)
 
 
 def traced_ranks(run: AnalyzedRun, backend: str | None) -> list[int]:

@@ -16,6 +16,8 @@ _SPLIT_REASON = unless(
     r"|the whole graph(, as Dynamo gave it|: no block repeats in it|: it calls no module"
     r"|: it has no checkpointed region|: Thunder supports all of it)?"
 )
+_PRECISION = unless(r"(b?float|u?int|TF)\d+\w*")
+_DROPPED = Aliases.private
 _ALLOCATOR = unless(r"(DDP|FSDP)'s [a-z -]+")
 
 
@@ -32,6 +34,7 @@ _NODE_OR_INPUT = unless(r"(?![lLgG]_\w*_(_\d+)?$)\w+")
 _IN_ANY_TABLE = _declare(
     "graph subgraph phase", "backend", module=Aliases.module, file=Aliases.file, caller_file=Aliases.file
 )
+_TOTALS = _declare("status verdict check basis", error=_ERROR, precision=_PRECISION, dropped=_DROPPED)
 _BY_TABLE = {
     "graphs": _declare(names="function"),
     "subgraphs": _declare("fingerprint measured_as", "label shapes ambient", reason=_SPLIT_REASON),
@@ -39,7 +42,7 @@ _BY_TABLE = {
     "edges": _declare("shape dtype kind source_subgraph", "target", source=_NODE_OR_INPUT),
     "callers": _declare(names="node"),
     "timings": _declare("status verdict check", error=_ERROR),
-    "totals": _declare("status verdict check basis", error=_ERROR),
+    **dict.fromkeys(("totals", "sweep"), _TOTALS),
     "contrasts": _declare("kind status verdict", "against", error=_ERROR),
     "breaks": _declare("cause summary", "skipped library"),
     "recompiles": _declare("cause", "function library"),

@@ -13,7 +13,8 @@ _OWN_WORDS = frozenset(
     activation-memory autocast-assumed best-mix budget-spent checkpoint-no-saving compile-cached
     compile-estimated data-loading device-assumed device-mixed exposed-communication far-from-eager
     fragmentation fsdp-units fsdp-use-orig-params function-fallback gloo-scratch gpu-idle grad-enabled
-    graphs-alone incomplete inputs-changed launch-bound math-attention memory-by-graph missing-kernels
+    graphs-alone incomplete inputs-changed launch-bound limit-not-met lower-precision math-attention memory-by-graph
+    missing-kernels partly-checked unconfirmed
     no-cuda-graphs no-graphs no-history no-peak no-snapshot no-steps no-trace not-repeatable optimizer-state
     out-of-memory parameters-outside partial-history parts-differ prediction-off profiler-attached
     randomness ranks-absent recompiled-before several-devices shapes-left-out slow-steps split-cost
@@ -28,6 +29,7 @@ _FROM_TABLES = ("graph-break", "rank-unknown", "trace-repaired", "unlinked-kerne
 _PRIVATE_AFTER = {
     **dict.fromkeys(("backend-failed", "backend-mismatch", "backend-oom", "backend-unavailable"), ": "),
     **dict.fromkeys(("costs-failed", "dynamo-error", "replay-failed", "split-failed", "trace-failed"), ": "),
+    **dict.fromkeys(("metric-failed", "no-worker"), ": "),
 }
 """These go on to quote an error after the separator."""
 _INSTEAD = {

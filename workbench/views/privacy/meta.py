@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from workbench.options import SPLITS
+from workbench.views.privacy import variants
 from workbench.views.privacy.aliases import Aliases, Rule, unless
 
 _OPTIONS = unless("|".join([*SPLITS, r"\d*:\d*"]))
@@ -32,9 +33,11 @@ def redacted(meta: Mapping[str, Any], aliases: Aliases) -> dict[str, Any]:
             return [walk(inner, rule, for_keys) for inner in value]
         return rule(aliases, value) if isinstance(value, str) else value
 
-    return {
+    of_variants = variants.redacted_meta(meta, aliases)
+    return of_variants | {
         key: walk(value, rule, Aliases.name if key in _WITH_OWN_KEYS else rule)
         for key, value in meta.items()
+        if key not in of_variants
         for rule in [_RULES.get(key, Aliases.private)]
     }
 

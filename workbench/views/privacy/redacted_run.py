@@ -12,10 +12,11 @@ import pandas as pd
 
 from workbench.analysis.diff import DiffTables, sides
 from workbench.analysis.run import AnalyzedRun
+from workbench.analysis.variants.headline import headline as headline_of_variants
 from workbench.errors import WorkbenchError
 from workbench.record import parts, places, schema
-from workbench.record.run import StoredRun
-from workbench.views.privacy import columns, findings, meta
+from workbench.record.run import StoredRun, has_variants
+from workbench.views.privacy import columns, findings, meta, variants
 from workbench.views.privacy.aliases import Aliases, may_be_a_path
 from workbench.views.subjects import Subject, with_runs_reopened
 
@@ -49,12 +50,19 @@ class RedactedRun(AnalyzedRun):
         self._original = StoredRun(path)
         stored = self._manifest["meta"]
         own = meta.redacted(stored, self._aliases)
-        if headline := stored.get("headline"):
+        if has_variants(self):  # Its stored headline may quote swept names and values.
+            self.meta = own
+            own["headline"] = headline_of_variants(self.totals, self.sweep, own)
+        elif headline := stored.get("headline"):
             own["headline"] = findings.sentence(headline, self._quoted) or self._aliases.private(headline)
         self.meta = own
         if self._parts:
             of_ranks = {rank_id: part.meta for rank_id, part in self._parts.items()}
             self.meta = parts.joined_meta({**self._manifest, "meta": own}, of_ranks)
+
+    @property
+    def recipe(self) -> str:
+        raise WorkbenchError(HIDDEN)
 
     def code(self, subgraph: str, backend: str | None = None) -> str:
         raise WorkbenchError(HIDDEN)
@@ -73,13 +81,21 @@ class RedactedRun(AnalyzedRun):
         if self._parts:
             return table
         table = columns.redacted(name, table, aliases, keep=_REWORDED.get(name, ()))
+        if name == "sweep":
+            table = variants.redacted_sweep(table, self._swept_names, aliases)
         if name == "findings":
+            unquote = variants.unquoting(self._original.sweep, self._swept_names, aliases)
+            table = table.assign(**{key: table[key].map(unquote, "ignore") for key in _REWORDED[name]})
             rows = (findings.redacted(row, aliases, self._quoted) for row in schema.records(table))
             return schema.make_table(name, rows)
         if name == "recompiles":
             unquoted = table["summary"].map(lambda text: findings.without_quotes(text, aliases), "ignore")
             table = table.assign(summary=unquoted)
         return schema.conform(name, table)
+
+    @property
+    def _swept_names(self) -> list[str]:
+        return list(self._original.meta.get("benchmark", {}).get("sweep", ()))
 
     @functools.cached_property
     def _quoted(self) -> dict[str, str]:

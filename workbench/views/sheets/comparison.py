@@ -6,6 +6,7 @@ from typing import Any
 
 from workbench import units
 from workbench.analysis.comparison import ComparisonTable
+from workbench.analysis.variants.regions import point_name
 from workbench.record.schema import records
 from workbench.views.sheets.columns import COMPILE, RATIO, Column, Sheet, amount, size, time, words
 
@@ -61,6 +62,11 @@ def caveats(compared: ComparisonTable) -> list[str]:
             for basis, rows in timed.groupby("basis", sort=False)
         )
         found.append(f"The times aren't all of one kind: {'; '.join(kinds)}.")
+    for label, run in zip(compared.labels, compared.runs, strict=True):
+        if point := run.meta.get("benchmark", {}).get("point"):
+            found.append(f"{label} is a sweep, and its figures are those at {point_name(point)}.")
+        if "tune" in run.meta:
+            found.append(f"The candidates of {label} were timed in different rounds, so go by their ratios.")
     machines = {str(run.meta.get("device_name") or run.meta.get("device")) for run in compared.runs}
     if len(machines) > 1:
         found.append(f"The devices differ: {'; '.join(sorted(machines))}.")

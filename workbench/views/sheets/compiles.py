@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 
 from workbench import units
 from workbench.analysis.run import AnalyzedRun
+from workbench.record.run import has_variants
 from workbench.record.schema import records
 from workbench.views.sheets.columns import PLACE, Column, Sheet, count, time, words
 
@@ -68,6 +69,8 @@ def phases(run: AnalyzedRun) -> Sheet:
         for (scope, backend), times in sums.items()
     ]
     total = Column("Total", lambda row: units.seconds(sum(row["times"].values())))
+    if has_variants(run):
+        return Sheet.of([words("Variant", "backend"), total, *map(_phase, _PHASES)], rows)
     return Sheet.of(
         [words("Compiled", "what"), words("Backend", "backend"), total, *map(_phase, _PHASES)], rows
     )

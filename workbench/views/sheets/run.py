@@ -11,7 +11,8 @@ from workbench.analysis.payback import Payback, payback
 from workbench.analysis.ranks import folded
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
-from workbench.record.run import is_distributed, is_profiled
+from workbench.analysis.variants.regions import point_name
+from workbench.record.run import has_variants, is_distributed, is_profiled
 from workbench.record.schema import records
 from workbench.views.sheets.columns import (
     COMPILE,
@@ -60,11 +61,19 @@ def context(run: AnalyzedRun) -> list[str]:
     ]
     machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
     clock = " Verdicts use wall time, not the kernels' time." if meta["device"].startswith("cuda") else ""
+    if has_variants(run):
+        return [f"Step: {meta['step']}.{clock}", f"{machine}; torch {meta['versions']['torch']}."]
     rank = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
     return [
         f"{'Replays' if 'job' in meta else 'Step'}: {meta['step']}.{clock}",
         f"{rank}{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}.",
     ]
+
+
+def held_point(run: AnalyzedRun) -> str:
+    """Says which point of a sweep the totals, traces and timelines are of. It is empty without a sweep."""
+    point = run.meta.get("benchmark", {}).get("point")
+    return f"This is the sweep's point {point_name(point)}." if point else ""
 
 
 def _prediction(row: Row) -> str:
@@ -154,7 +163,7 @@ def paybacks(run: AnalyzedRun) -> Sheet:
     rows = records(run.totals)
     rows = [{**row, "payback": payback(row, rows[0])} for row in rows[1:]]
     columns = [
-        words("Backend", "backend"),
+        words("Variant" if has_variants(run) else "Backend", "backend"),
         COMPILE,
         Column("Cache", lambda row: "warm" if row["compile_cached"] else "", numeric=False),
         Column("Saving per step", lambda row: units.duration(row["payback"] and row["payback"].saved_us)),
