@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from workbench import units
-from workbench.analysis.conclusions.facts import NOT_CHECKED, Conclusion, Evidence, Facts, Row, joined
+from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row
+from workbench.analysis.speed import NOT_CHECKED
 from workbench.record.schema import records
 
 _TOPIC = "Results"
@@ -28,7 +29,7 @@ def whether_results_agree(facts: Facts) -> Conclusion | None:
             by_outcome.setdefault(_outcome(facts, backend), []).append(backend)
             errors += [row["relative_error"] for row in rows if row["relative_error"] is not None]
             evidence.append(_evidence(max(rows, key=lambda row: row["relative_error"] or 0)))
-    clauses += [f"the results of {joined(backends)} {outcome}" for outcome, backends in by_outcome.items()]
+    clauses += [f"the results of {units.joined(backends)} {outcome}" for outcome, backends in by_outcome.items()]
     if not clauses:
         return None
     text = "; ".join(clauses)
@@ -60,13 +61,18 @@ def _wrong(backend: str, rows: list[Row]) -> str:
     return f"{backend} gives wrong results in {places[0] if places else 'the whole step'}{more}"
 
 
+def outcome_of(check: str, reference: str) -> str:
+    """What a passed check says of some results. `reference` names those that they were checked against."""
+    if check == "far-from-eager":
+        return f"are far from {reference} in places, but no further from more precise ones"
+    return NOT_CHECKED.get(check) or f"agree with {reference}{_QUALIFIERS.get(check, '')}"
+
+
 def _outcome(facts: Facts, backend: str) -> str:
     check = facts.weakest_check(backend)
+    outcome = outcome_of(check, "eager's")
     if check in NOT_CHECKED:
-        return NOT_CHECKED[check]
-    outcome = f"agree with eager's{_QUALIFIERS.get(check, '')}"
-    if check == "far-from-eager":
-        outcome = "are far from eager's in places, but no further from more precise ones"
+        return outcome
     if any(row["backend"] == backend and row["status"] == "ok" for row in facts.totals):
         return outcome
     rows = [row for row in facts.timings if row["backend"] == backend and row["status"] == "ok"]
