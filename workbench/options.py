@@ -125,9 +125,7 @@ class Options:
         for name in ("budget_s", "rtol", "atol"):
             self._require(name, "a number, zero or more", lambda v: is_number(v) and v >= 0)
         self._require("items_per_step", "a number above zero", lambda v: is_number(v) and v > 0)
-        self._require(
-            "shapes", "a whole number above zero", lambda v: is_number(v) and v >= 1 and v % 1 == 0
-        )
+        self._require("shapes", "a whole number above zero", lambda v: is_number(v) and v >= 1 and v % 1 == 0)
         Window.of(self.steps)
         self._require("loss", "a function from the output to the loss", callable)
         self._require("store", "the path of a folder", lambda v: isinstance(v, str | os.PathLike))

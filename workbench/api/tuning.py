@@ -18,7 +18,18 @@ from workbench.tuning.trial_runner import TuningJob
 from workbench.tuning.tuner import Tuner
 from workbench.views.progress import choose_progress
 
-OPTIONS = ("name", "backends", "backward", "loss", "trace", "memory", "rtol", "atol", "items_per_step", "store")
+OPTIONS = (
+    "name",
+    "backends",
+    "backward",
+    "loss",
+    "trace",
+    "memory",
+    "rtol",
+    "atol",
+    "items_per_step",
+    "store",
+)
 
 
 def tune(
@@ -50,6 +61,8 @@ def tune(
     limit = None if memory_limit is None else bytes_in("memory_limit", memory_limit)
     checked = Options.for_function("tune", options, OPTIONS)
     compilers = Compilers.of(checked.backends if "backends" in options else ())
-    job = TuningJob(fn, *checked_arguments(fn, args, kwargs), dataclasses.replace(checked, backends=()), compilers)
+    job = TuningJob(
+        fn, *checked_arguments(fn, args, kwargs), dataclasses.replace(checked, backends=()), compilers
+    )
     wanted = Goal(goal, limit, max_error and float(max_error), float(budget_s))
     return Run(Tuner(job, wanted, choose_progress(), has_own_backends="backends" in options).run())

@@ -12,7 +12,12 @@ import torch
 from workbench.compat import compiler_config
 from workbench.errors import OptionError
 
-_DTYPES = {"bfloat16": torch.bfloat16, "bf16": torch.bfloat16, "float16": torch.float16, "fp16": torch.float16}
+_DTYPES = {
+    "bfloat16": torch.bfloat16,
+    "bf16": torch.bfloat16,
+    "float16": torch.float16,
+    "fp16": torch.float16,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,8 +89,8 @@ class VariantSettings:
 
     def words(self) -> Iterator[str]:
         if self.autocast is not None:
-            how = {True: "on", False: "off"}.get(self.autocast, str(self.autocast).removeprefix("torch."))  # type: ignore[call-overload]
-            yield f"autocast {how}"
+            dtype = str(self.autocast).removeprefix("torch.")
+            yield {"True": "autocast", "False": "no autocast"}.get(dtype, f"{dtype} autocast")
         yield from (f"{compiler_config.short_name(name)}={value!r}" for name, value in self.config.items())
         if self.dynamic is not None:
             yield f"dynamic={self.dynamic}"

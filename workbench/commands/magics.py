@@ -1,17 +1,17 @@
-"""The IPython magics ``%workbench [options] EXPR`` and ``%%workbench [options]``."""
+"""The IPython magics ``%workbench [options] EXPR``, ``%%workbench [options]`` and ``%workbench_tune``."""
 
 from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.core.magic import Magics, line_cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
 from IPython.display import display
 
-from workbench.api import profiling
+from workbench.api import profiling, tuning
 from workbench.api.run import Run
 from workbench.backends import registry
 from workbench.commands.run_magics import RunMagics, note_run, require_variable_name
@@ -21,8 +21,19 @@ from workbench.dynamo.step import Step
 from workbench.errors import OptionError, unknown_name
 from workbench.options import FLAGS, SPLITS, Flag, Options
 
-_FLAGS = {flag.spelling: flag for flag in (*FLAGS.values(), Flag("out", str, "Variable to bind the run to."))}
-_NEGATIONS = {flag.negation: flag for flag in _FLAGS.values() if flag.type is bool}
+_OUT = Flag("out", str, "Variable to bind the run to.")
+_FLAGS = {flag.spelling: flag for flag in (*FLAGS.values(), _OUT)}
+_TUNE_FLAGS = {
+    flag.spelling: flag
+    for flag in (
+        Flag("goal", str, "time (the default) or memory."),
+        Flag("memory_limit", str, "The most that the step's peak may be, such as 6GiB."),
+        Flag("max_error", float, "The largest relative error, which allows autocast and TF32."),
+        Flag("budget_s", float, "How many seconds the search may take. Default: 300."),
+        *(FLAGS[name] for name in tuning.OPTIONS),
+        _OUT,
+    )
+}
 _SPELLING = re.compile(r"\s*(--[\w-]+)")
 _VALUE = re.compile(r"""(?:=|\s+)(?:"([^"]*)"|'([^']*)'|(?!--)(\S+))""")
 
@@ -51,12 +62,12 @@ class WorkbenchMagics(Magics):
         """
         namespace = {**self.shell.user_ns, **(local_ns or {})}
         with as_usage_error():
-            options, expression = _parse(line, namespace)
+            options, expression = _parse(line, namespace, _FLAGS)
             variable = options.pop("out", None)
             if cell is None:
                 registry.resolve(Options.from_keywords(options).backends)  # Fail before EXPR runs.
                 call = Expression(self.shell, expression, namespace)
-                run, callables = _profile(call, options), call.callables(namespace)
+                run, callables = _measure(profiling.profile, call, options), call.callables(namespace)
             elif expression:
                 raise OptionError(f"%%workbench takes only options on its first line, not {expression!r}.")
             else:
@@ -66,15 +77,36 @@ class WorkbenchMagics(Magics):
                 run, callables = recording.run, body.callables(self.shell.user_ns)
                 if value is not None:
                     display(value)
+        self._show(run, callables, variable)
+
+    @no_var_expand
+    @needs_local_scope
+    @line_magic
+    def workbench_tune(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
+        """Search for the settings under which a call is fastest, and show them as a recipe to copy.
+
+            %workbench_tune --memory-limit 6GiB --budget-s 600 --out run model(tokens, labels=tokens)
+
+        The options are those of wb.tune, spelled as flags. --out NAME binds the run.
+        """
+        namespace = {**self.shell.user_ns, **(local_ns or {})}
+        with as_usage_error():
+            options, expression = _parse(line, namespace, _TUNE_FLAGS)
+            variable = options.pop("out", None)
+            call = Expression(self.shell, expression, namespace)
+            run = _measure(tuning.tune, call, options)
+        self._show(run, call.callables(namespace), variable)
+
+    def _show(self, run: Run, callables: list[str], variable: str | None) -> None:
         note_run(self.shell, callables, run)
         if variable is not None:
             self.shell.user_ns[variable] = run
         display(run)
 
 
-def _profile(expression: Expression, options: dict[str, Any]) -> Run:
+def _measure(function: Callable[..., Run], expression: Expression, options: dict[str, Any]) -> Run:
     try:
-        return expression.on_its_line(functools.partial(profiling.profile, *expression.call(), **options))  # type: ignore[no-any-return]
+        return expression.on_its_line(functools.partial(function, *expression.call(), **options))  # type: ignore[no-any-return]
     except Exception as error:
         # The dry run is the user's own call. A later error may be ours, so it keeps all its frames.
         if is_raised_under(error, Step.dry_run):
@@ -82,16 +114,17 @@ def _profile(expression: Expression, options: dict[str, Any]) -> Run:
         raise
 
 
-def _parse(line: str, namespace: Mapping[str, Any]) -> tuple[dict[str, Any], str]:
+def _parse(line: str, namespace: Mapping[str, Any], flags: Mapping[str, Flag]) -> tuple[dict[str, Any], str]:
     """Returns the leading options, and the rest of the line exactly as it was typed."""
     options: dict[str, Any] = {}
+    negations = {flag.negation: flag for flag in flags.values() if flag.type is bool}
     while spelled := _SPELLING.match(line):
         spelling, line = spelled[1].replace("_", "-"), line[spelled.end() :]
-        flag = _FLAGS.get(spelling) or _NEGATIONS.get(spelling)
+        flag = flags.get(spelling) or negations.get(spelling)
         if flag is None:
-            raise unknown_name("option", spelled[1], [*_FLAGS, *_NEGATIONS])
+            raise unknown_name("option", spelled[1], [*flags, *negations])
         if flag.type is bool:
-            options[flag.name] = spelling in _FLAGS
+            options[flag.name] = spelling in flags
             continue
         value = _VALUE.match(line)
         if value is None:

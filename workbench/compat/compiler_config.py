@@ -33,7 +33,9 @@ def full_name(name: str) -> str:
     known = _names()
     found = [each for each in wanted if each in known]
     if len(found) > 1:
-        raise OptionError(f"Several compilers have a setting {name!r}. Write {' or '.join(map(repr, found))}.")
+        raise OptionError(
+            f"Several compilers have a setting {name!r}. Write {' or '.join(map(repr, found))}."
+        )
     if not found:
         raise unknown_name("compiler setting", name, known if prefixed else map(short_name, known))
     return found[0]
@@ -65,7 +67,9 @@ def assign(config: Config) -> None:
 
 def differences(config: Config, other: Config) -> dict[str, Any]:
     """The entries of `config` that have another value in `other`."""
-    return {name: value for name, value in config.items() if value is not other[name] and value != other[name]}
+    return {
+        name: value for name, value in config.items() if value is not other[name] and value != other[name]
+    }
 
 
 @contextlib.contextmanager

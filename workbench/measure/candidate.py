@@ -271,7 +271,7 @@ class Candidate:
         else:
             checks = checker.check(run)
             run.compiled.confirm()
-        self.outcome.precision = self.variant.check and self.variant.check.precision
+        self.outcome.precision = self.variant.check.precision if self.variant.check else None
         earlier_error = None
         for phase, measurement in working.items():
             measurement.check, measurement.max_error = checks[phase].method, checks[phase].max_error

@@ -45,7 +45,7 @@ class StepComparison:
         self._baseline: str | None = None
 
     def add(self, label: str, fn: Any, backend: Backend, *, may_fail: bool = True) -> None:
-        """Runs the variant once. Its failure becomes its outcome, but without `may_fail` only lack of memory."""
+        """Runs the variant once. A failure becomes its outcome if it `may_fail`, or ran out of memory."""
         self._baseline = self._baseline or label
         self._settings.announce(f"running {label} once")
         try:

@@ -58,6 +58,8 @@ def _on_shared(workload: Workload, label: str, backend: Backend, check: CheckRul
     if not (settings := backend.settings):
         return Variant(label, workload, backend, check=check)
     if settings.autocast is not None:
-        lower = precision.name_of(settings.autocast_dtype(torch.accelerator.current_accelerator(True) or _CPU))
+        lower = precision.name_of(
+            settings.autocast_dtype(torch.accelerator.current_accelerator(True) or _CPU)
+        )
         check = dataclasses.replace(check, precision=lower, allows_casts=True)
     return Variant(label, workload, backend, settings.applied, check)

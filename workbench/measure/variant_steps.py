@@ -69,7 +69,9 @@ class VariantSteps:
         made = self._made[key]
         if made.workload is None:
             names = self._names(label, made.step)
-            made.workload = StepWorkload(made.step, made.cache, with_history=self._options.memory, names=names)
+            made.workload = StepWorkload(
+                made.step, made.cache, with_history=self._options.memory, names=names
+            )
         if backend.compile is tracing.as_written:
             backend = registry.as_written(made.compilers, settings)
         config = {**made.config, **settings.config}
@@ -104,6 +106,9 @@ class VariantSteps:
                 dry_run_somehow(
                     lambda b: step.dry_run(b.compile if b else None), [backend] if is_ours else [], self._log
                 )
+                if not is_ours and tracing.uncompiled(fn) is not fn:  # The dry run has left the wrapper out.
+                    with callbacks.all_eager():
+                        step.run(fn)
             step.state.restore()
             on_failure.pop_all()
         return _Made(step, config, compilers, CompileCache(), tensor_store)

@@ -115,7 +115,9 @@ class _PlainStep(_CompiledStep):
 class _RoutedStep(_CompiledStep):
     """Compiles at its first execution, as ``torch.compile`` does."""
 
-    def __init__(self, step: Step, names: Names | None, compiler: tracing.Compiler, *, annotates: bool) -> None:
+    def __init__(
+        self, step: Step, names: Names | None, compiler: tracing.Compiler, *, annotates: bool
+    ) -> None:
         self.annotates = annotates
         self._graphs: list[GraphModule] = []
         self._modules: list[ModuleType] = []
@@ -152,7 +154,9 @@ class _RoutedStep(_CompiledStep):
 
     @contextlib.contextmanager
     def execution(self) -> Iterator[_Execution]:
-        commenting = provenance.commenting(self._modules) if self._executions < 2 else contextlib.nullcontext()
+        commenting = (
+            provenance.commenting(self._modules) if self._executions < 2 else contextlib.nullcontext()
+        )
         with commenting, self._route.active(), self._step.from_the_start(self._counters):
             yield _Execution(self._step, self._names, self._fn, self._counters)
         self._executions += 1

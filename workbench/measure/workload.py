@@ -73,7 +73,7 @@ class Compiled(abc.ABC):
         return []
 
     def constants_bytes(self) -> int:
-        """The memory that the compiled code holds for itself, such as the weights that freezing has folded."""
+        """The memory that the compiled code holds for itself, such as weights that freezing has folded."""
         return 0
 
     def confirm(self) -> None:  # noqa: B027

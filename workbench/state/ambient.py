@@ -133,7 +133,9 @@ def is_cudnn_work(name: str, devices: Iterable[torch.device]) -> bool:
 def is_autocasting_to(result: torch.Tensor) -> bool:
     """Inside an operator autocast seems to be off, but the depth of its contexts still shows."""
     kind = result.device.type
-    return kind in _AUTOCAST_DEVICES and _autocast_depth() > 0 and torch.get_autocast_dtype(kind) == result.dtype
+    return (
+        kind in _AUTOCAST_DEVICES and _autocast_depth() > 0 and torch.get_autocast_dtype(kind) == result.dtype
+    )
 
 
 def _autocast_depth() -> int:

@@ -49,7 +49,7 @@ class Choices:
     """Tells apart two plans with the same number of checkpoints."""
 
     def changed(self, **changes: Any) -> Choices:
-        """Leaves out what the changes rule out. Blocks that share code can't each have their weights in it."""
+        """Leaves out what the changes rule out. Freezing can't put each block's weights in shared code."""
         new = dataclasses.replace(self, **changes)
         compiler = new.compiler or CompilerChoice("eager")
         return dataclasses.replace(
@@ -102,8 +102,8 @@ class Compilers:
         for label, backend in registry.resolve(backends).items():
             if backend.settings or (backend.script and backend.script.as_cuda_graph):
                 raise OptionError(
-                    f"A recipe can't hold the backend {label!r}. tune takes backends by name or as functions, "
-                    "and chooses the settings itself."
+                    f"A recipe can't hold the backend {label!r}. tune takes backends by name or as "
+                    "functions, and chooses the settings itself."
                 )
             if backend.compile is None:
                 continue
@@ -111,7 +111,8 @@ class Compilers:
             is_inductor = name.partition("-")[0] == "inductor"
             choice = CompilerChoice(
                 DEFAULT if name == "inductor" else label,
-                script and f"backend={script.backend}".removeprefix("backend='inductor'").lstrip(", ") or "",
+                (script and f"backend={script.backend}".removeprefix("backend='inductor'").lstrip(", "))
+                or "",
                 script.setup if script else "",
                 is_inductor,
                 is_inductor or name in _WITH_MIN_CUT,
@@ -129,7 +130,7 @@ class Compilers:
 
     def _with_function(self, choice: CompilerChoice, function: Any, *, has_script: bool) -> CompilerChoice:
         name = getattr(function, "__name__", "")
-        if has_script and f"import {name}\n" not in choice.setup:  # Its script needs no function, as Thunder's.
+        if has_script and f"import {name}\n" not in choice.setup:  # As with Thunder's script.
             return choice
         if not name.isidentifier() or name in self.functions:
             name, has_script = f"backend_{len(self.functions) + 1}", False
@@ -142,5 +143,10 @@ class Compilers:
 def usual_backends(device_type: str, *, is_training: bool) -> list[str]:
     """On the CPU, max-autotune only tunes the products with frozen weights."""
     if device_type == "cuda":
-        return ["inductor", "inductor-reduce-overhead", "inductor-max-autotune-no-cudagraphs", "inductor-max-autotune"]
+        return [
+            "inductor",
+            "inductor-reduce-overhead",
+            "inductor-max-autotune-no-cudagraphs",
+            "inductor-max-autotune",
+        ]
     return ["inductor"] if is_training else ["inductor", "inductor-max-autotune"]

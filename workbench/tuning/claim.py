@@ -25,7 +25,8 @@ def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
     if winner is baseline:
         measured = sum(trial.step.median_us is not None for trial in standings.trials.values()) - 1
         yield f"Nothing beats the code as it stands, of {units.counted(measured, 'measured candidate')}."
-        yield f"A step takes {units.duration(winner.step.median_us)}, with a peak of {units.size(winner.peak_bytes)}."
+        peak = units.size(winner.peak_bytes)
+        yield f"A step takes {units.duration(winner.step.median_us)}, with a peak of {peak}."
         return
     assert winner.step.ratio is not None
     times = f"{units.duration(winner.step.median_us)} a step, against {units.duration(winner.baseline_us)}"
@@ -40,11 +41,14 @@ def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
     yield f"Error: {_error(winner)}."
     step = winner.step
     cached = ", with part of the code found in a cache" if step.compile_cached else ""
-    yield f"Compile time: {units.seconds(step.compile_s)}{cached}." if step.compile_s else "Compile time: none."
+    yield (
+        f"Compile time: {units.seconds(step.compile_s)}{cached}." if step.compile_s else "Compile time: none."
+    )
 
 
 def _speed(ratio: Ratio, other: str) -> str:
-    return f"{1 / ratio.value:.2f}x as fast as {other} (95% interval {1 / ratio.high:.2f} to {1 / ratio.low:.2f})"
+    interval = f"{1 / ratio.high:.2f} to {1 / ratio.low:.2f}"
+    return f"{1 / ratio.value:.2f}x as fast as {other} (95% interval {interval})"
 
 
 def _error(winner: Trial) -> str:
@@ -53,7 +57,8 @@ def _error(winner: Trial) -> str:
         return "it draws other random numbers, and its results agree in their distribution"
     if step.relative_error is None:
         return "unknown, because the step has no results to compare"
-    return f"{step.relative_error:.1e}, relative to the results as they stand{f', in {precision}' if precision else ''}"
+    cause = f", as it computes in {precision}" if precision else ""
+    return f"{step.relative_error:.1e}, relative to the results of the code as it stands{cause}"
 
 
 def _conditions(facts: StepFacts) -> Iterator[str]:

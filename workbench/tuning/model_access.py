@@ -30,7 +30,7 @@ class Blocks:
 
 def find_model(fn: Any) -> tuple[str, Module] | None:
     """Gives the largest module that `fn` is or refers to, and an expression that gets it from ``fn``."""
-    found = (pair for pair in _references(fn) if isinstance(pair[1], Module))
+    found = ((text, value) for text, value in _references(fn) if isinstance(value, Module))
     return max(found, key=lambda pair: _size(pair[1]), default=None)
 
 
@@ -54,7 +54,9 @@ def with_copied_models(fn: Any) -> Any:
 
     used = {name: copied(value) for name, value in inspect.getclosurevars(fn).globals.items()}
     cells = tuple(types.CellType(copied(cell.cell_contents)) for cell in fn.__closure__ or ())
-    new = types.FunctionType(fn.__code__.replace(), {**fn.__globals__, **used}, fn.__name__, fn.__defaults__, cells)
+    new = types.FunctionType(
+        fn.__code__.replace(), {**fn.__globals__, **used}, fn.__name__, fn.__defaults__, cells
+    )
     new.__kwdefaults__ = fn.__kwdefaults__
     return new
 
@@ -88,7 +90,9 @@ def _repeated(module: Module, path: str) -> Iterator[tuple[str, type, list[Modul
 def _is_block(module: Module) -> bool:
     """A stage, whose children are themselves repeated blocks, isn't one."""
     inner = Counter(type(child) for child in module.children() if any(child.children()))
-    lists = (child for child in module.children() if isinstance(child, torch.nn.ModuleList | torch.nn.Sequential))
+    lists = (
+        child for child in module.children() if isinstance(child, torch.nn.ModuleList | torch.nn.Sequential)
+    )
     is_stage = isinstance(module, torch.nn.Sequential) and max(inner.values(), default=0) > 1
     is_stage |= len([*module.children()]) == 1 and any(lists)
     return any(module.children()) and not is_stage and type(module).forward is not Module.forward

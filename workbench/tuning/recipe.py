@@ -1,4 +1,4 @@
-"""Writes a candidate's choices as source that defines ``optimize(fn)``. The search measures this very text."""
+"""Writes a candidate's choices as source that defines ``optimize(fn)``. This very text is measured."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tries a change on one of the model's equal blocks, which compiles in a fraction of the whole step's time."""
+"""Tries a change on one of the model's equal blocks, which compiles much sooner than the whole step."""
 
 from __future__ import annotations
 
@@ -51,7 +51,9 @@ class BlockScreen:
         if self._session is not None:
             self._session.close()
 
-    def why_hopeless(self, choices: Choices, other: Choices, compilers: Compilers, facts: StepFacts) -> str | None:
+    def why_hopeless(
+        self, choices: Choices, other: Choices, compilers: Compilers, facts: StepFacts
+    ) -> str | None:
         """Gives None if the change may help, or if no block stands for the step."""
         if (block := self._block) is None:
             return None
@@ -59,7 +61,7 @@ class BlockScreen:
         with self._session.replaying(block) as workload:
             variants = [_variant(each, workload, compilers, facts) for each in (other, choices)]
             before, after = self._session.compare(variants, measures_peak=False).values()
-        place = f"on the block {block.subgraph.label}"
+        place = f"on {block.subgraph.title}"
         if before.first_problem() is not None:
             return None
         if (problem := after.first_problem()) is not None:
@@ -77,7 +79,9 @@ class BlockScreen:
         costs = {key: replay.rough_cost_s * len(split.equals(key)) for key, replay in split.replays.items()}
         key = max(costs, key=costs.__getitem__, default="")
         stands_for_the_step = key and costs[key] >= _LEAST_SHARE * sum(costs.values())
-        return split.replays[key] if stands_for_the_step and len(split.equals(key)) >= _FEWEST_BLOCKS else None
+        return (
+            split.replays[key] if stands_for_the_step and len(split.equals(key)) >= _FEWEST_BLOCKS else None
+        )
 
 
 def _variant(choices: Choices, workload: Workload, compilers: Compilers, facts: StepFacts) -> Variant:
@@ -90,7 +94,8 @@ def _variant(choices: Choices, workload: Workload, compilers: Compilers, facts: 
                 stack.enter_context(torch.autocast(facts.device_type, getattr(torch, choices.autocast)))
             yield
 
-    assert (compiler := choices.compiler) is not None
+    compiler = choices.compiler
+    assert compiler is not None
     given = compilers.functions[compiler.function_name] if compiler.function_name else compiler.name
     (backend,) = registry.resolve({compiler.label: given}).values()
     check = CheckRule(precision=choices.autocast, allows_casts=True)

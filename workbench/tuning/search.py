@@ -19,7 +19,7 @@ _MOST_BUDGETS, _FILLED = 3, 0.9
 
 class Attempts(Protocol):
     def attempt(self, choices: Choices, *, varies: Choices | None = None) -> Trial:
-        """Measures a candidate, unless that has been done. `varies` is the one from which it differs little."""
+        """Measures a candidate, unless that has been done. It differs from `varies` in one choice."""
 
     def plan(self, memory_limit: int) -> ModulePlan | None:
         """Gives the checkpoints for a limit, or those with the least peak. None if there are none."""
@@ -54,7 +54,9 @@ class Search:
         self._try_less_memory(guess)
         changes = [*later, *({"compiler": compiler} for compiler in others)]
         # What helps eager mode may be what the compiler does better by itself.
-        changes += [{name: getattr(Choices(), name)} for name in promising if name in ("channels_last", "attention")]
+        changes += [
+            {name: getattr(Choices(), name)} for name in promising if name in ("channels_last", "attention")
+        ]
         if self._facts.blocks:
             changes.append({"is_regional": True})
         for change in changes:

@@ -138,5 +138,7 @@ class Standings:
 
 
 def _ratio(outcomes: Outcomes, label: str, other: str) -> Ratio | None:
-    own, theirs = (outcomes[each].rounds_us.get("step") if each in outcomes else None for each in (label, other))
+    own, theirs = (
+        outcomes[each].rounds_us.get("step") if each in outcomes else None for each in (label, other)
+    )
     return paired_ratio(own, theirs) if own and theirs else None

@@ -21,7 +21,10 @@ from workbench.session import environment
 from workbench.state.objects import leaves
 from workbench.tuning.model_access import Blocks, find_blocks, find_model
 
-_ATTENTION = {"cpu": ("FLASH_ATTENTION", "MATH"), "cuda": ("FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION")}
+_ATTENTION = {
+    "cpu": ("FLASH_ATTENTION", "MATH"),
+    "cuda": ("FLASH_ATTENTION", "CUDNN_ATTENTION", "EFFICIENT_ATTENTION"),
+}
 _MOST_INPUTS = 6
 
 
@@ -106,6 +109,7 @@ def _operators(eager: Runner) -> set[str]:
         return set()
     with profiling.profiling() as profiler:
         eager()
+    assert profiler.kineto_results is not None
     return {event.name() for event in profiler.kineto_results.events()}
 
 
@@ -132,6 +136,8 @@ def _lower_precisions(step: Step, is_training: bool) -> tuple[str, ...]:
 
 def _inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
     values = (value for _, value in leaves([args, kwargs], "", into_objects=False))
-    tensors = [f"{str(v.dtype).removeprefix('torch.')}{list(v.shape)}" for v in values if isinstance(v, Tensor)]
+    tensors = [
+        f"{str(v.dtype).removeprefix('torch.')}{list(v.shape)}" for v in values if isinstance(v, Tensor)
+    ]
     more = f" and {len(tensors) - _MOST_INPUTS} more" if tensors[_MOST_INPUTS:] else ""
     return ", ".join(tensors[:_MOST_INPUTS]) + more or "no tensors"

@@ -27,7 +27,7 @@ class TrialHost:
         self.findings: list[Finding] = []
 
     def start(self) -> StepFacts:
-        """The step first runs here, so its errors are the user's own, and the worker's copy can be checked."""
+        """The step first runs here, so its errors are the user's own, and its copy can be checked."""
         try:
             self._worker = Worker(self._job, self._announce, self._output.add)
             self._worker.start()
@@ -48,7 +48,7 @@ class TrialHost:
         return self._start_here()
 
     def call(self, method: str, *args: Any, limit_s: float = math.inf, **kwargs: Any) -> Any:
-        """Calls a method of `TrialRunner`, and raises `WorkerError` if that fails. Only a worker has a limit."""
+        """Calls a method of `TrialRunner`, and raises `WorkerError` if it fails. The limit needs a worker."""
         if self._worker is None:
             try:
                 with self._output.diverted():
@@ -58,7 +58,9 @@ class TrialHost:
             except Exception as error:
                 interrupts.check()
                 self._output.add(traceback.format_exc())
-                raise WorkerError(str(error) if isinstance(error, WorkbenchError) else describe(error)) from error
+                raise WorkerError(
+                    str(error) if isinstance(error, WorkbenchError) else describe(error)
+                ) from error
         if not self._worker.is_running:
             self._announce("starting another worker process")
             self._worker.start()
@@ -88,5 +90,7 @@ class TrialHost:
         if worker is not None:
             worker.close()
         message = f"The candidates ran in this process, and not in a worker, because {why}"
-        fix = "The figures are unaffected, but a compile that hangs or crashes would take this process with it."
+        fix = (
+            "The figures are unaffected, but a compile that hangs or crashes would take this process with it."
+        )
         self.findings.append(Finding("no-worker", "info", message, fix))

@@ -98,7 +98,9 @@ class TrialRunner:
     def plan(self, memory_limit: int) -> ModulePlan:
         job = self._job
         self._settings.announce("planning checkpoints")
-        return modules_to_checkpoint(tracing.uncompiled(job.fn), job.args, job.kwargs, [memory_limit], job.options)[0]
+        return modules_to_checkpoint(
+            tracing.uncompiled(job.fn), job.args, job.kwargs, [memory_limit], job.options
+        )[0]
 
     def _add_baseline(self) -> None:
         with self._grad_mode():
@@ -115,7 +117,9 @@ class TrialRunner:
             self._kept.add(choices.label)
             settings = VariantSettings(prepare=functools.partial(self._optimized, choices))
             with self._grad_mode():
-                self._comparison.add(choices.label, self._job.fn, Backend(tracing.as_written, settings=settings))
+                self._comparison.add(
+                    choices.label, self._job.fn, Backend(tracing.as_written, settings=settings)
+                )
 
     def _optimized(self, choices: Choices, fn: Any) -> Any:
         """`fn` is a copy already, if it is a module or a method of one."""

@@ -1,4 +1,4 @@
-"""Makes the run of `tune`: gives the search its candidates' results within the budget, and confirms the best."""
+"""Makes the run of `tune`: measures the search's candidates within the budget, and confirms the best."""
 
 from __future__ import annotations
 
@@ -118,7 +118,9 @@ class Tuner:
         self._take_eager_error(trial)
         standings.add(trial, outcomes)
         self._write()
-        rows = [row_of(label, each, is_baseline=label == BASELINE, items=None) for label, each in outcomes.items()]
+        rows = [
+            row_of(label, each, is_baseline=label == BASELINE, items=None) for label, each in outcomes.items()
+        ]
         own = row_of(choices.label, outcome, is_baseline=False, items=None)
         self._recorder.show_verdicts("the whole step", [*rows[:1], own])
         return trial
@@ -132,7 +134,9 @@ class Tuner:
                 plan: ModulePlan = self._host.call("plan", memory_limit, limit_s=self._left_s() / 2)
                 if plan.names:
                     return plan
-                self._unplanned[_PLAN] = _unmeasured("skipped", "no checkpoint around a submodule saves memory")
+                self._unplanned[_PLAN] = _unmeasured(
+                    "skipped", "no checkpoint around a submodule saves memory"
+                )
             except WorkerError as error:
                 self._unplanned[_PLAN] = _unmeasured("skipped" if error.is_timeout else "failed", str(error))
         return None
@@ -152,7 +156,9 @@ class Tuner:
         standings, left_s = self._standings, self._left_s()
         best = standings.best.choices if standings.best else None
         is_first = choices.compiler is not None and choices.compiler.is_inductor and not self._whole_compile_s
-        wants_memory = self._goal.kind == "memory" or standings.obstacle(standings.trials[BASELINE]) is not None
+        wants_memory = (
+            self._goal.kind == "memory" or standings.obstacle(standings.trials[BASELINE]) is not None
+        )
         outcomes: Outcomes = self._host.call(
             "measure",
             [*filter(None, [best]), choices],
@@ -230,7 +236,13 @@ class Tuner:
             code = recipe.UNCHANGED if best.choices is None else recipe.code_of(best.choices, self._facts)
             text = f"{claim_of(best, standings, self._facts)}{code}"
         labels = [*standings.trials, *self._unplanned]
-        about = {"variants": dict.fromkeys(labels, ""), "sweep": [], "point": None, "items": None, "metric": None}
+        about: dict[str, Any] = {
+            "variants": dict.fromkeys(labels, ""),
+            "sweep": [],
+            "point": None,
+            "items": None,
+            "metric": None,
+        }
         goal = self._goal
         return {
             "backends": labels,
@@ -250,12 +262,20 @@ class Tuner:
         yield from self._host.findings
         if self._is_short_of_time:
             message = f"The budget of {self._goal.budget_s:g} s was too short for some candidates."
-            yield Finding("budget-spent", "warning", message, "Raise budget_s. Compiled code is found in the cache.")
+            yield Finding(
+                "budget-spent", "warning", message, "Raise budget_s. Compiled code is found in the cache."
+            )
         if self._has_ended and self._standings.best is None:
-            yield Finding("limit-not-met", "error", self._why_no_winner(), "Raise the limit, or use a smaller batch.")
+            yield Finding(
+                "limit-not-met", "error", self._why_no_winner(), "Raise the limit, or use a smaller batch."
+            )
         elif self._has_ended and not self._standings.is_confirmed:
-            message = "The winner wasn't confirmed in fresh rounds. As the best of many, it may have been lucky."
-            yield Finding("unconfirmed", "warning", message, "Compare it with the plain step, using wb.benchmark.")
+            message = (
+                "The winner wasn't confirmed in fresh rounds. As the best of many, it may have been lucky."
+            )
+            yield Finding(
+                "unconfirmed", "warning", message, "Compare it with the plain step, using wb.benchmark."
+            )
 
     def _why_no_winner(self) -> str:
         standings, limit = self._standings, self._goal.memory_limit

@@ -56,10 +56,14 @@ class Worker:
         self._folder = tempfile.TemporaryDirectory(prefix="workbench-")
         self._job, self._output = Path(self._folder.name, "job.pt"), Path(self._folder.name, "output.txt")
         self._process: subprocess.Popen[bytes] | None = None
-        config = {k: v for k, v in compiler_config.current().items() if isinstance(v, int | float | str | None)}
+        config = {
+            k: v for k, v in compiler_config.current().items() if isinstance(v, int | float | str | None)
+        }
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         surroundings = Ambient.current(), config, random.getstate(), np.random.get_state(), gpu
-        with _users_modules_by_value([job.fn, *job.compilers.functions.values(), *job.compilers.registered.values()]):
+        with _users_modules_by_value(
+            [job.fn, *job.compilers.functions.values(), *job.compilers.registered.values()]
+        ):
             torch.save((job, surroundings), self._job, pickle_module=cloudpickle)
 
     @property
@@ -81,14 +85,17 @@ class Worker:
         self._messages = _read_in_background(process.stdout, on_end=lambda: None)
 
     def call(self, method: str, *args: Any, limit_s: float, **kwargs: Any) -> Any:
-        assert (process := self._process) is not None and process.stdin is not None
+        process = self._process
+        assert process is not None and process.stdin is not None
         with contextlib.suppress(OSError):  # If it has ended, reading says how.
             _send(process.stdin, (method, args, kwargs))
         start_s = checked_s = time.perf_counter()
         used_s = self._processor_s()
         while (now_s := time.perf_counter()) < start_s + limit_s:
             try:
-                message = self._messages.get(timeout=min(start_s + limit_s, checked_s + _STALLED_S) - now_s + 0.01)
+                message = self._messages.get(
+                    timeout=min(start_s + limit_s, checked_s + _STALLED_S) - now_s + 0.01
+                )
             except queue.Empty:
                 earlier_s, used_s, checked_s = used_s, self._processor_s(), time.perf_counter()
                 if checked_s < start_s + limit_s and 0 <= used_s - earlier_s < _IDLE_SHARE * _STALLED_S:
@@ -108,11 +115,13 @@ class Worker:
                     self.stop()
                 raise WorkerError(value)
         self.stop()
-        raise WorkerError(f"it was stopped after {limit_s:.0f} s, which was its share of budget_s", is_timeout=True)
+        raise WorkerError(
+            f"it was stopped after {limit_s:.0f} s, which was its share of budget_s", is_timeout=True
+        )
 
     @interrupts.deferred()
     def stop(self) -> str:
-        """Ends the process and those that it has started. Gives the last line of its output, for a message."""
+        """Ends the process and those that it has started. Gives its last line of output, for a message."""
         process, self._process = self._process, None
         if process is None:
             return ""
@@ -153,7 +162,8 @@ def serve() -> None:
     try:
         job, (ambient, config, python_state, numpy_state, gpu) = torch.load(sys.argv[1], weights_only=False)
     except Exception as error:
-        return _send(answers, ("fatal", describe(error)))
+        _send(answers, ("fatal", describe(error)))
+        return
     compiler_config.assign(compiler_config.differences(config, compiler_config.current()))
     random.setstate(python_state)
     np.random.set_state(numpy_state)
@@ -161,7 +171,9 @@ def serve() -> None:
         torch.cuda.set_device(gpu)
     for name, backend in job.compilers.registered.items():
         compilers.register(name, backend)
-    runner = TrialRunner(job, lambda text: _send(answers, ("announce", text)), lambda text: _send(answers, ("log", text)))
+    runner = TrialRunner(
+        job, lambda text: _send(answers, ("announce", text)), lambda text: _send(answers, ("log", text))
+    )
     with ambient.applied(), isolated():
         while request := requests.get():
             method, args, kwargs = request
@@ -202,7 +214,9 @@ def _terminate_children(process: psutil.Process) -> None:
 
 
 def _how(status: int) -> str:
-    return f"with the signal {signal.Signals(-status).name}" if status < 0 else f"with the exit status {status}"
+    return (
+        f"with the signal {signal.Signals(-status).name}" if status < 0 else f"with the exit status {status}"
+    )
 
 
 @contextlib.contextmanager

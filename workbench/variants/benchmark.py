@@ -63,7 +63,9 @@ class Benchmark:
             last = len(self._points) - 1
             for position in range(last + 1):
                 self._recorder.position = (position, last + 1) if last else (0, 0)
-                self._results[position] = outcomes = self._measure(position, checked, is_profiled=position == last)
+                self._results[position] = outcomes = self._measure(
+                    position, checked, is_profiled=position == last
+                )
                 if outcomes[self._labels[0]].first_problem() is None:
                     self._shown = position
                 self._write()
@@ -119,7 +121,7 @@ class Benchmark:
         if step is None and not is_new:
             return
         device = step.state.mutations.device() if step else torch.get_default_device()
-        meta = {"step": step.description if step else "unknown", "backends": self._labels}
+        meta: dict[str, Any] = {"step": step.description if step else "unknown", "backends": self._labels}
         meta |= {"benchmark": self._about(), **environment.describe_machine(device)}
         self._recorder.open(name_of(self._entries[baseline].fn), meta)
         if is_new:
@@ -158,8 +160,8 @@ class Benchmark:
             yield Finding("budget-spent", "warning", message, "Raise budget_s.")
         if labels := list(dict.fromkeys(row["backend"] for row in rows if row["check"] == "unchecked")):
             message = (
-                f"Some results of {' and '.join(labels)} weren't checked, because {self._labels[0]} gave none "
-                "to compare them with: it failed, or it returns and changes no value."
+                f"Some results of {' and '.join(labels)} weren't checked, because {self._labels[0]} gave "
+                "none to compare them with: it failed, or it returns and changes no value."
             )
             yield Finding("unchecked", "warning", message)
 

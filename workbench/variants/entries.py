@@ -48,5 +48,6 @@ def _spec(label: object, value: object) -> VariantSpec:
         return VariantSpec(value)
     hint = f"Write wb.variant(backend={value!r})." if isinstance(value, str) else "Pass model, not model(x)."
     raise OptionError(
-        f"The variant {label!r} must be a module, a function or a wb.variant, not {type(value).__name__}. {hint}"
+        f"The variant {label!r} must be a module, a function or a wb.variant, not "
+        f"{type(value).__name__}. {hint}"
     )

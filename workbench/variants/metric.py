@@ -60,7 +60,9 @@ def _output_of(run: Runner) -> Any:
     """It is copied, because it may be part of the state that is put back, or of a CUDA graph's memory."""
     with run.compiled.execution() as execution, run.workload.ambient.applied(), run.context():
         execution.forward()
-        return map_leaves(lambda v: v.detach().clone() if isinstance(v, torch.Tensor) else v, execution.returned())
+        return map_leaves(
+            lambda v: v.detach().clone() if isinstance(v, torch.Tensor) else v, execution.returned()
+        )
 
 
 def _required_arguments(function: Callable[..., Any]) -> int:

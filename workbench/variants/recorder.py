@@ -74,7 +74,9 @@ class VariantRecorder:
         except BaseException as error:
             is_interrupt = isinstance(error, KeyboardInterrupt)
             with contextlib.suppress(WorkbenchError):
-                self._finish(stopped_by="it was interrupted" if is_interrupt else f"it ended on {describe(error)}")
+                self._finish(
+                    stopped_by="it was interrupted" if is_interrupt else f"it ended on {describe(error)}"
+                )
             if self._writer is not None:
                 last_line = f"What was measured is stored as the incomplete run {self._writer.id}."
             raise
@@ -112,7 +114,8 @@ class VariantRecorder:
         **meta: Any,
     ) -> None:
         """Replaces all results. `outcomes` belong to `rows`, and `swept` pairs each point with a row."""
-        assert (writer := self._writer) is not None
+        writer = self._writer
+        assert writer is not None
         with interrupts.deferred():
             self._last = outcomes
             sweep = schema.make_table("sweep", (row for _, row in swept))
@@ -150,7 +153,7 @@ def findings_about(compared: Mapping[str, tuple[Sequence[Row], Outcomes]]) -> li
     for place, (rows, outcomes) in compared.items():
         # Such a row's check is partial too, but not for the reason that `derive` gives.
         rows = [{**r, "check": None} if outcomes[r["backend"]].lacks_counterparts else r for r in rows]
-        tables = {name: schema.make_table(name) for name in ("timings", "subgraphs", "contrasts")}
+        tables = {name: schema.make_table(name) for name in ("timings", "graphs", "subgraphs", "contrasts")}
         for each in findings.derive({**tables, "totals": schema.make_table("totals", rows)}, ()):
             head, separator, error = each.message.partition(" the whole step: ")
             if separator:  # Of the points at which a variant fails in one way, the first is named.

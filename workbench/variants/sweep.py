@@ -30,7 +30,9 @@ class Sweep:
     def of(cls, sweep: object, args: Any, kwargs: Any, items_per_step: Any) -> Sweep:
         if sweep is None:
             if callable(args):
-                raise OptionError("args may be a function only beside a sweep, as in sweep={'batch': [1, 8]}.")
+                raise OptionError(
+                    "args may be a function only beside a sweep, as in sweep={'batch': [1, 8]}."
+                )
             return cls({}, args, kwargs, items_per_step)
         if not isinstance(sweep, Mapping) or not sweep:
             raise OptionError(f"sweep must be a dict such as {{'batch': [1, 8, 64]}}, not {sweep!r}.")
@@ -47,7 +49,9 @@ class Sweep:
         return cls(values, args, kwargs, items_per_step)
 
     def points(self) -> list[Point]:
-        return [dict(zip(self.values, each, strict=True)) for each in itertools.product(*self.values.values())]
+        return [
+            dict(zip(self.values, each, strict=True)) for each in itertools.product(*self.values.values())
+        ]
 
     def arguments(self, point: Point) -> tuple[Any, Any]:
         args, kwargs = (each(**point) if callable(each) else each for each in (self.args, self.kwargs))
@@ -87,7 +91,9 @@ def _values(name: object, given: object) -> list[Any]:
     if not isinstance(name, str) or not name.isidentifier():
         raise OptionError(f"A swept name must be usable as a keyword, and {name!r} isn't.")
     if name in schema.TABLES["sweep"]:
-        raise OptionError(f"The table sweep has a column {name!r} of its own. Give the swept value another name.")
+        raise OptionError(
+            f"The table sweep has a column {name!r} of its own. Give the swept value another name."
+        )
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise OptionError(f"sweep[{name!r}] must be a list of values, not {given!r}.")
     values = given.tolist() if hasattr(given, "tolist") else list(given)

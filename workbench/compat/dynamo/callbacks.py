@@ -39,7 +39,8 @@ def all_eager() -> contextlib.AbstractContextManager[None]:
         if needs_dynamo():
             return users_callback(callback)
         if _nesting.compilers is not None and isinstance(callback, convert_frame.CatchErrorsWrapper):
-            _nesting.compilers.append(callback._torchdynamo_orig_backend._torchdynamo_orig_backend)
+            converter: Any = callback._torchdynamo_orig_backend
+            _nesting.compilers.append(converter._torchdynamo_orig_backend)
         # A callable with fullgraph=True raises if it counted its compiled frames and found none.
         getattr(frame_cache, "set_fullgraph_compiled_frame_count", int)(-1)
         return None

@@ -77,11 +77,15 @@ class Checker:
 
     def _other_structure(self, differences: dict[Key, Difference]) -> str | None:
         """Only a variant of a whole step can be another function, and so return something else."""
-        lone = {key: d.lone_shape for key, d in differences.items() if key.is_output and d.lone_shape is not None}
+        lone = {
+            key: d.lone_shape for key, d in differences.items() if key.is_output and d.lone_shape is not None
+        }
         if not lone or not self._eager.workload.is_whole_step or lockstep.team() is not None:
             return None
         expected = {key: result.shape for key, result in self.reference.expected.items() if key.is_output}
-        actual = {key: shape for key, shape in (expected | lone).items() if (key in expected) != (key in lone)}
+        actual = {
+            key: shape for key, shape in (expected | lone).items() if (key in expected) != (key in lone)
+        }
 
         def listed(shapes: dict[Key, tuple[int, ...]]) -> str:
             named = [f"{key.name} of shape {list(shape)}" for key, shape in shapes.items()]

@@ -23,8 +23,8 @@ from workbench.measure.correctness.rounding import Excuse
 from workbench.measure.precision import RESOLUTIONS
 from workbench.measure.workload import Runner
 
-# The multiples of the precision's resolution that need no explanation: overall, in the worst slice, and at the
-# worst element.
+# The multiples of the precision's resolution that need no explanation: overall, in the worst slice, and at
+# the worst element.
 _FLOORS = np.array([1.0, 2.0, 4.0])
 _MARGIN = 3.0
 _NOISE = 0.25

@@ -31,7 +31,7 @@ Rule = Callable[[Tensor, StoredResult, Distance], bool]
 
 
 class Reference:
-    def __init__(self, eager: Runner, tensor_store: TensorStore, check: CheckRule = CheckRule()) -> None:
+    def __init__(self, eager: Runner, tensor_store: TensorStore, check: CheckRule) -> None:
         self._check = check
         self.expected = stored_results(eager, tensor_store)
 
@@ -40,7 +40,9 @@ class Reference:
         found: dict[Key, Difference] = {}
         each_result(run, lambda key, tensor: found.update({key: self._compare(key, tensor, rule)}))
         for key, expected in self.expected.items():
-            is_due = key.name not in run.workload.lacking_results and (run.with_backward or key.phase != "backward")
+            is_due = key.name not in run.workload.lacking_results and (
+                run.with_backward or key.phase != "backward"
+            )
             if key not in found and is_due:
                 found[key] = _absent(key, expected.is_zero(), "is missing", expected.shape)
         return found
@@ -67,7 +69,9 @@ class Reference:
     def _compare(self, key: Key, tensor: Tensor, rule: Rule) -> Difference:
         expected = self.expected.get(key)
         if expected is None:
-            return _absent(key, not tensor.any(), f"has no counterpart in {self._check.against}", tensor.shape)
+            return _absent(
+                key, not tensor.any(), f"has no counterpart in {self._check.against}", tensor.shape
+            )
         if not self.takes_dtype(tensor, expected):
             return Difference(False, problem=f"is {tensor.dtype}, not {expected.dtype}")
         if tuple(tensor.shape) != expected.shape:

@@ -106,7 +106,11 @@ def each_result(run: Runner, visit: Callable[[Key, Tensor], None], **options: An
 
 def _comparable(value: Any) -> Iterator[Tensor]:
     if isinstance(value, np.ndarray | np.generic):
-        value = torch.tensor(np.array(value), device="cpu") if value.dtype.kind in "biufc" else str(value.tolist())
+        value = (
+            torch.tensor(np.array(value), device="cpu")
+            if value.dtype.kind in "biufc"
+            else str(value.tolist())
+        )
     if isinstance(value, str):
         value = torch.tensor(list(map(ord, value)), dtype=torch.int32, device="cpu")
     if not isinstance(value, Tensor):
