@@ -1,6 +1,5 @@
 import ast
 import copy
-import re
 
 import pytest
 import torch
@@ -9,55 +8,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
 from tests.models import Tower, allocated_peak_bytes, broken
-
-
-class Residual(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.conv, self.norm, self.drop = nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.Dropout(0.2)
-
-    def forward(self, x, mask):
-        y = self.drop(self.norm(self.conv(x)).relu_()).tanh() * mask
-        y += x
-        return y.relu_()
-
-
-class Net(nn.Module):
-    """Has a mask that all blocks read, a skip connection around them, a tied weight and a second output."""
-
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Conv2d(8, 8, 1)
-        self.blocks = nn.ModuleList(Residual() for _ in range(6))
-
-    def forward(self, images, *, threshold):
-        mask = (images > threshold).float()
-        x = skip = self.stem(images)
-        for block in self.blocks:
-            x = block(x, mask)
-        return {"loss": self.stem(x + skip).square().mean(), "features": x}
-
-
-def train(model, images):
-    model.zero_grad()
-    torch.manual_seed(1)
-
-    def step():
-        output = model(images, threshold=0.1)
-        output["loss"].backward()
-        return output
-
-    peak_bytes = allocated_peak_bytes(step) + sum(t.nbytes for t in (images, *model.state_dict().values()))
-    return peak_bytes, [p.grad for p in model.parameters()] + list(model.buffers())
+from tests.planning.models import Net, least_limit, train
 
 
 @pytest.fixture(scope="module")
 def shared_case():
     torch.manual_seed(0)
     model, images = Net(), torch.randn(8, 8, 32, 32)
-    with pytest.raises(wb.WorkbenchError, match="smallest limit") as refusal:
-        wb.plan_checkpoints(model, (images,), {"threshold": 0.1}, memory_limit="1 KiB")
-    return model, images, int(re.search(r"(\d+) bytes", str(refusal.value))[1])
+    return model, images, least_limit(model, (images,), {"threshold": 0.1})
 
 
 @pytest.fixture

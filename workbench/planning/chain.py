@@ -49,6 +49,11 @@ def stages_in(entry: int | Checkpoint) -> list[int]:
     return [entry] if isinstance(entry, int) else [stage for each in entry.inner for stage in stages_in(each)]
 
 
+def is_nested(schedule: Schedule) -> bool:
+    inner = (each for entry in schedule if isinstance(entry, Checkpoint) for each in entry.inner)
+    return any(isinstance(each, Checkpoint) for each in inner)
+
+
 class Cost(NamedTuple):
     time_us: float
     peak_bytes: int

@@ -14,8 +14,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.fx import GraphModule, Interpreter, Node
 
+from workbench.compat.dynamo import tracing
+from workbench.compat.dynamo.traced_calls import module_calls
 from workbench.compat.fx import checkpoints, graph_meta
 from workbench.compat.runtime.dispatch import OperatorObserver, storages_in, tensors_in
+from workbench.compat.runtime.modules import plain_path
+from workbench.errors import WorkbenchError
 from workbench.split import blocks
 from workbench.split.fx_subgraph import FxSubgraph, Group, cut, operations
 from workbench.split.strategies import target_name
@@ -23,16 +27,31 @@ from workbench.split.strategies import target_name
 _MOST_STAGES = 128
 
 
-def node_keys(module: GraphModule) -> dict[Node, Hashable]:
-    """Gives each tensor operation a key that stays the same when the model is traced again at other sizes."""
+def submodule_names(model: torch.nn.Module) -> dict[int, str]:
+    """Maps the id of each submodule to its name, as it would be if nothing were compiled."""
+    modules = tracing.uncompiled(model).named_modules()
+    return {id(m): plain_path(name) for name, m in modules if name and tracing.uncompiled(m) is m}
+
+
+def node_keys(nodes: Sequence[Node], names: Mapping[int, str]) -> dict[Node, Hashable]:
+    """Gives each tensor operation a key that stays the same when the model is traced again.
+
+    That may be at other sizes, or as a part of a larger graph. `names` is from `submodule_names`.
+    """
     seen: collections.Counter[Hashable] = collections.Counter()
     keys: dict[Node, Hashable] = {}
-    for node in operations(module):
+    for node in nodes:
         if tensors_in(graph_meta.example_value(node)):
-            kind = graph_meta.module_path(node), target_name(node)
+            kind = next((name for name, _ in reversed(module_calls(node, names))), None), target_name(node)
             keys[node] = *kind, seen[kind]
             seen[kind] += 1
     return keys
+
+
+def other_operations() -> WorkbenchError:
+    return WorkbenchError(
+        "This call runs other operations than the call that was planned. Make a new plan for it."
+    )
 
 
 @dataclass(frozen=True)
@@ -41,11 +60,21 @@ class Cuts:
     """The key of each stage's first node."""
     written: frozenset[str]
     """The inputs that the graph changes in place, such as BatchNorm's statistics."""
+    allocating: frozenset[Hashable]
+    """The keys of the nodes that allocate memory."""
 
-    def subgraphs(self, module: GraphModule) -> list[FxSubgraph] | None:
+    def subgraphs(self, module: GraphModule, names: Mapping[int, str]) -> list[FxSubgraph] | None:
         """Cuts the graph into these stages. Returns None if the graph doesn't have them."""
-        subgraphs = _cut_at(module, node_keys(module), self.starts)
+        subgraphs = _cut_at(module, node_keys(operations(module), names), self.starts)
         return subgraphs if len(subgraphs) == len(self.starts) else None
+
+    def first_nodes(self, nodes: Sequence[Node], names: Mapping[int, str]) -> list[Node] | None:
+        """Returns the first node of each stage, or None if `nodes` don't have these stages."""
+        firsts: list[Node] = []
+        for node, key in node_keys(nodes, names).items():
+            if len(firsts) < len(self.starts) and key == self.starts[len(firsts)]:
+                firsts.append(node)
+        return firsts if len(firsts) == len(self.starts) else None
 
 
 def _cut_at(
@@ -107,12 +136,14 @@ def saving_nothing(
     return torch.autograd.graph.saved_tensors_hooks(note, lambda nothing: nothing)
 
 
-def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequence[Any]]:
+def find_cuts(
+    module: GraphModule, inputs: Sequence[Any], names: Mapping[int, str]
+) -> tuple[Cuts, Sequence[Any]]:
     """Finds the cuts, and also returns the graph's outputs.
 
     It runs the graph once, in little memory, to see what the graph changes in place.
     """
-    nodes, writes = list(keys := node_keys(module)), _Writes()
+    nodes, writes = list(keys := node_keys(operations(module), names)), _Writes()
     positions = {node.name: position for position, node in enumerate(nodes)}
 
     storages: dict[str, set[Any]] = {}
@@ -135,7 +166,8 @@ def find_cuts(module: GraphModule, inputs: Sequence[Any]) -> tuple[Cuts, Sequenc
     # A cut inside vmap or a similar region is moved, so the final starts are read from the subgraphs.
     subgraphs = _cut_at(module, keys, starts)
     firsts = (next((keys[node] for node in subgraph.nodes if node in keys), None) for subgraph in subgraphs)
-    return Cuts([key for key in firsts if key is not None], written), outputs
+    allocating = frozenset(keys[nodes[position]] for position in writes.fresh if position >= 0)
+    return Cuts([key for key in firsts if key is not None], written, allocating), outputs
 
 
 def _starts(

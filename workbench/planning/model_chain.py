@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from workbench.compat.dynamo import side_effects
 from workbench.compat.fx import graph_meta
 from workbench.compat.runtime.dispatch import tensors_in
 from workbench.dynamo.step import Step
 from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
 from workbench.planning.chain import Chain, Stage
-from workbench.planning.cuts import Cuts, find_cuts
+from workbench.planning.cuts import Cuts, find_cuts, submodule_names
 from workbench.planning.planned import RoutedForward, sharing_copy
 from workbench.planning.stage_costs import dense_bytes, detached, measure_stage, measure_stages, storage_bytes
 from workbench.split.fx_subgraph import FxSubgraph, uncut
@@ -49,6 +50,8 @@ class MeasuredChain:
     cuts: Cuts
     whole: FxSubgraph
     subgraphs: list[FxSubgraph]
+    sets_attributes: bool
+    """Whether the call sets an attribute of any existing object, even if only for a while."""
 
 
 class _Traced(NamedTuple):
@@ -56,6 +59,7 @@ class _Traced(NamedTuple):
     cuts: Cuts
     inputs: Sequence[Any]
     outputs: list[Any]
+    sets_attributes: bool
 
 
 def measure_chain(call: ModelCall) -> MeasuredChain:
@@ -64,17 +68,20 @@ def measure_chain(call: ModelCall) -> MeasuredChain:
     The model is left unchanged.
     """
     traced: list[_Traced] = []
+    names = submodule_names(call.model)
 
     def handler(graph: GraphModule) -> Callable[..., Any]:
+        sets_attributes = side_effects.sets_attributes()
+
         def run(*inputs: Any) -> Sequence[Any]:
-            cuts, outputs = find_cuts(graph, inputs)
-            traced[:] = [_Traced(uncut(graph, "", ""), cuts, inputs, detached(outputs))]
+            cuts, outputs = find_cuts(graph, inputs, names)
+            traced[:] = [_Traced(uncut(graph, "", ""), cuts, inputs, detached(outputs), sets_attributes)]
             return list(traced[0].outputs)
 
         return run
 
     copy = sharing_copy(call.model)
-    copy.forward = RoutedForward(copy, handler, copy)
+    copy.forward = RoutedForward(copy.forward, handler)
     with contextlib.ExitStack() as stack:
         stack.callback(traced.clear)
         step = call.step(copy, stack.enter_context(contextlib.closing(TensorStore())))
@@ -85,7 +92,7 @@ def measure_chain(call: ModelCall) -> MeasuredChain:
             output, loss = step.first_forward()
         if not traced:
             raise WorkbenchError("There is nothing to plan: Dynamo gave no graph for this call.")
-        whole, cuts, inputs, graph_outputs = traced.pop()
+        whole, cuts, inputs, graph_outputs, sets_attributes = traced.pop()
         device = step.state.mutations.device()
         roots = _roots(
             dict(zip(whole.outputs, graph_outputs, strict=True)), *step.backward_arguments(output, loss)
@@ -96,7 +103,7 @@ def measure_chain(call: ModelCall) -> MeasuredChain:
             root_nodes = list(roots)
             del output, loss, roots, graph_outputs
             step.state.restore()
-            subgraphs = cuts.subgraphs(whole.module)
+            subgraphs = cuts.subgraphs(whole.module, names)
             assert subgraphs is not None
             stages = measure_stages(whole, subgraphs, inputs, root_nodes, device)
         named = zip(whole.inputs, inputs, strict=True)
@@ -105,7 +112,7 @@ def measure_chain(call: ModelCall) -> MeasuredChain:
         resident_bytes = storage_bytes([tensor for tensor in everything if tensor.device == device])
         # A checkpoint copies what its stages change, and a recomputation copies it again.
         resident_bytes += 3 * storage_bytes(changed) + _BOOKKEEPING_BYTES * len(stages)
-    return MeasuredChain(Chain([*stages, last], resident_bytes), cuts, whole, subgraphs)
+    return MeasuredChain(Chain([*stages, last], resident_bytes), cuts, whole, subgraphs, sets_attributes)
 
 
 def _roots(outputs: Mapping[Any, Any], starts: list[Tensor], seeds: list[Tensor] | None) -> dict[Any, Tensor]:

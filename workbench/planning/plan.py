@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,8 +23,10 @@ from workbench.measure.variant import Variant
 from workbench.measure.whole_step import StepWorkload
 from workbench.options import Options
 from workbench.planning import rotor
-from workbench.planning.chain import Chain, Schedule, recomputed
+from workbench.planning.chain import Chain, Cost, Schedule, recomputed
+from workbench.planning.graph_regions import GraphRegions
 from workbench.planning.model_chain import MeasuredChain, ModelCall, measure_chain
+from workbench.planning.module_plan import ModulePlanner
 from workbench.planning.planned import planned
 from workbench.planning.program import Program, label_of
 from workbench.split import blocks
@@ -38,16 +41,17 @@ class Plan:
 
     >>> model = plan.apply(model)
     >>> plan.frontier
+    >>> print(plan.source)
     """
 
     def __init__(self, call: ModelCall, measured: MeasuredChain, memory_limit: int, slots: int) -> None:
-        self._call, self._measured = call, measured
+        self._call, self._measured, self._slots = call, measured, slots
         chain, layers = measured.chain, _layer_starts(measured.subgraphs)
         lowest = rotor.smallest(chain)
         if (least_bytes := chain.cost(lowest).peak_bytes) > memory_limit:
             raise OptionError(
                 f"No plan fits in {units.size(memory_limit)}. The smallest limit that can be met is "
-                f"{least_bytes} bytes ({math.ceil(least_bytes / 2**20 * 100) / 100:.2f} MiB)."
+                f"{_as_a_limit(least_bytes)}."
             )
         schedules = [
             ("no checkpoints", chain.plain()),
@@ -76,15 +80,22 @@ class Plan:
                 zip([*map(label_of, measured.subgraphs), "loss"], chain.stages, strict=True)
             )
         )
+        self.source = _source(ModulePlanner(call, measured), memory_limit, chain.cost(chain.plain()))
+        """Source to paste: the best plan that checkpoints only whole submodules of `model`, in place."""
 
     def apply(self, model: Module) -> Module:
         """Returns a module of `model`'s class that trains under the plan.
 
-        It shares its parameters and buffers with `model`.
+        It shares its parameters and buffers with `model`, and ``torch.compile`` takes it as one graph.
         """
         if not isinstance(model, torch.nn.Module):
             raise OptionError(f"apply needs the module, not {type(model).__name__}.")
-        return planned(model, self._measured.cuts, self._schedule)
+        return self._planned(model, self._schedule)
+
+    def _planned(self, model: Module, schedule: Schedule) -> Module:
+        cuts, chain = self._measured.cuts, self._measured.chain
+        regions = GraphRegions(cuts, chain, schedule, self.memory_limit, self._slots)
+        return planned(model, cuts, schedule, regions)
 
     def measure(self) -> pd.DataFrame:
         """Runs each row of `frontier`, and fills its measured columns. A row that doesn't fit stays empty."""
@@ -92,7 +103,7 @@ class Plan:
         with contextlib.ExitStack() as stack:
             tensor_store, variants = stack.enter_context(contextlib.closing(TensorStore())), []
             for label, schedule in named.values():
-                step = self._call.step(planned(self._call.model, self._measured.cuts, schedule), tensor_store)
+                step = self._call.step(self._planned(self._call.model, schedule), tensor_store)
                 stack.callback(step.close)
                 # The results aren't checked, because the reference without checkpoints may not fit in memory.
                 variants.append(Variant(label, StepWorkload(step, CompileCache()), EAGER, check=None))
@@ -129,6 +140,35 @@ def make_plan(
 ) -> Plan:
     call = ModelCall(model, args, kwargs, options)
     return Plan(call, measure_chain(call), memory_limit, slots)
+
+
+def _as_a_limit(size_bytes: int) -> str:
+    return f"{size_bytes} bytes ({math.ceil(size_bytes / 2**20 * 100) / 100:.2f} MiB)"
+
+
+def _source(planner: ModulePlanner, memory_limit: int, plain: Cost) -> str:
+    found, limit = planner.plan(memory_limit), units.size(memory_limit)
+    peak = f"The predicted peak of an eager step is {units.size(found.peak_bytes)}"
+    if not found.fits:
+        sentences = [
+            f"Checkpoints around whole submodules can't meet the limit of {limit}, though plan.apply(model) "
+            f"does. The least that they can reach is a predicted peak of {_as_a_limit(found.peak_bytes)}, "
+            + ("with this code." if found.names else "which is that of the model as it is.")
+        ]
+        for name, obstacle in list(planner.obstacles.items())[:1]:
+            others = f", nor can {count} more" if (count := len(planner.obstacles) - 1) else ""
+            sentences.append(f"{name!r} can't be checkpointed because it {obstacle}{others}.")
+    elif found.names:
+        sentences = [f"{peak}, within {limit}; without checkpoints, {units.size(plain.peak_bytes)}."]
+    else:
+        sentences = [f"No checkpoint is needed. {peak}, within {limit}."]
+    if found.names:
+        sentences.append(
+            f"Recomputing {units.counted(len(found.names), 'submodule')} adds "
+            f"{found.recomputed_us / plain.time_us:.1%} to a step of {units.duration(plain.time_us)}."
+        )
+    comment = [f"# {line}" for line in textwrap.wrap(" ".join(sentences), 96, break_on_hyphens=False)]
+    return "\n".join([*comment, str(found.code("model"))]).rstrip("\n") + "\n"
 
 
 def _layer_starts(subgraphs: Sequence[FxSubgraph]) -> list[int]:

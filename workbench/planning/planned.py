@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import types
 import weakref
 from collections.abc import Callable
@@ -10,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch.fx import GraphModule
 
-from workbench.compat.dynamo import routing, tracing
+from workbench.compat.dynamo import routing, traced_calls, tracing
 from workbench.compat.dynamo.frame_observer import compile_error
 from workbench.compat.fx import graph_meta
 from workbench.compat.inductor import compilers
@@ -18,11 +20,13 @@ from workbench.compat.runtime import dispatch, global_hooks, job_hooks
 from workbench.compat.runtime.modules import Module, shallow_copy
 from workbench.errors import WorkbenchError, describe
 from workbench.planning.chain import Schedule
-from workbench.planning.cuts import Cuts
+from workbench.planning.cuts import Cuts, other_operations, submodule_names
+from workbench.planning.graph_regions import GraphRegions
 from workbench.planning.program import Program
 from workbench.record import places
 from workbench.split.fx_subgraph import uncut
 
+_ROUTED = "_workbench_forward"
 _routes_to_close: list[routing.Route] = []
 
 
@@ -30,8 +34,9 @@ def sharing_copy(model: Module) -> Module:
     """Returns another module of the same class, with the very same parameters, buffers and submodules."""
     model = tracing.uncompiled(model)
     copy = shallow_copy(model)
-    if isinstance(own := vars(copy).get("forward"), RoutedForward):
-        copy.forward = own.original
+    if (routed := vars(copy).pop(_ROUTED, None)) is not None:
+        copy.forward = routed.original
+        del copy.train
     if getattr(copy.forward, "__self__", None) is model:
         copy.forward = types.MethodType(copy.forward.__func__, copy)
     return copy
@@ -44,13 +49,9 @@ class RoutedForward:
     """
 
     def __init__(
-        self,
-        copy: torch.nn.Module,
-        handler: Callable[[GraphModule], Callable[..., Any]],
-        model: torch.nn.Module,
+        self, forward: Callable[..., Any], handler: Callable[[GraphModule], Callable[..., Any]]
     ) -> None:
-        self.original = self.__wrapped__ = copy.forward
-        self._copy, self._model, self._training = copy, model, model.training
+        self.original = self.__wrapped__ = forward
         self._compiled = torch.compile(self.original, backend=tracing.as_traced, fullgraph=True)
         self._modes = modes = list[Any]()
 
@@ -72,9 +73,6 @@ class RoutedForward:
 
     @tracing.untraced
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._copy.training = self._model.training  # They share their submodules, and so their mode.
-        if not torch.is_grad_enabled() or (self._training and not self._model.training):
-            return self.original(*args, **kwargs)
         try:
             # A dispatch mode, such as a FLOP counter, sees the graph's operators but is hidden from Dynamo.
             with (
@@ -102,18 +100,48 @@ class RoutedForward:
         )
 
 
-def planned(model: Module, cuts: Cuts, schedule: Schedule) -> Module:
+def planned(model: Module, cuts: Cuts, schedule: Schedule, regions: GraphRegions) -> Module:
+    """In eager, the module runs `schedule` on its own graph. Under ``torch.compile``, it adds `regions`."""
+    source, copy = tracing.uncompiled(model), sharing_copy(model)
+    was_training, original = source.training, _unbound(copy.forward, copy)
+
     def handler(graph: GraphModule) -> Callable[..., Any]:
-        if (subgraphs := cuts.subgraphs(graph)) is None:
-            raise WorkbenchError(
-                "This call runs other operations than the call that was planned. Make a new plan for it."
-            )
+        if (subgraphs := cuts.subgraphs(graph, submodule_names(copy))) is None:
+            raise other_operations()
         return Program(uncut(graph, "", ""), subgraphs, schedule, cuts.written)
+
+    routed = RoutedForward(copy.forward, handler)
+    traced = traced_calls.rewriting(original, lambda nodes: regions.prepare(submodule_names(copy), nodes))
+
+    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
+        if self.training != source.training:  # They share their submodules, and so their mode.
+            self.training = source.training
+        if not torch.is_grad_enabled() or (was_training and not source.training):
+            return original(self, *args, **kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return traced(self, *args, **kwargs)
+        return routed(*args, **kwargs)
 
     def train(mode: bool = True) -> Module:
         copy.training = tracing.uncompiled(model.train(mode)).training
         return copy
 
-    copy = sharing_copy(model)
-    vars(copy).update(forward=RoutedForward(copy, handler, tracing.uncompiled(model)), train=train)
+    own = traced_calls.with_own_code(forward, "planned_forward")
+    vars(own)["__wrapped__"] = original
+    vars(copy).update({_ROUTED: routed, "forward": types.MethodType(own, copy), "train": train})
     return copy
+
+
+def _unbound(forward: Any, module: torch.nn.Module) -> Callable[..., Any]:
+    """Returns `forward` as a function that takes the module first. Libraries read its signature."""
+    if getattr(forward, "__self__", None) is module:
+        return forward.__func__  # type: ignore[no-any-return]
+
+    def unbound(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    with contextlib.suppress(TypeError, ValueError):  # Not every callable has a signature.
+        first = next(iter(inspect.signature(unbound).parameters.values()))
+        parameters = [first, *inspect.signature(forward).parameters.values()]
+        vars(unbound)["__signature__"] = inspect.Signature(parameters)
+    return unbound

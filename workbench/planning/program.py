@@ -5,17 +5,16 @@ A plan runs the same code that it prints.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 from torch.utils.checkpoint import checkpoint
 
 from workbench.compat.fx import graph_meta
+from workbench.compat.fx.checkpoints import changed_once
 from workbench.planning.chain import Checkpoint, Schedule, stages_in
 from workbench.planning.stage_costs import shared_values
 from workbench.split.fx_subgraph import FxSubgraph
@@ -117,7 +116,7 @@ class Program:
 
         def changing(first: int, last: int) -> Callable[[], Any]:
             read = {node for subgraph in self._subgraphs[first : last + 1] for node in subgraph.inputs}
-            return functools.partial(_changed_once, [values[node] for node in self._written & read])
+            return functools.partial(changed_once, [values[node] for node in self._written & read])
 
         stages = [functools.partial(self._run, subgraph, values) for subgraph in self._subgraphs]
         namespace: dict[str, Any] = {"stages": stages, "checkpoint": checkpoint, "changing": changing}
@@ -136,26 +135,3 @@ def _output(node: Any, found: dict[Node, Any]) -> Any:
     if not isinstance(node, Node):
         return node
     return graph_meta.attribute_of(node) if node.op == "get_attr" else found[node]
-
-
-def _changed_once(tensors: Sequence[Tensor]) -> tuple[Any, Any]:
-    """Returns the contexts for a checkpoint whose stages change `tensors` in place.
-
-    The recomputation sees the values from before the first pass, and its own changes are undone afterwards.
-    """
-    before = [tensor.detach().clone() for tensor in tensors]
-
-    class Recomputing(contextlib.AbstractContextManager[None]):
-        def __enter__(self) -> None:
-            self._now = [tensor.detach().clone() for tensor in tensors]
-            _assign(tensors, before)
-
-        def __exit__(self, *error: object) -> None:
-            _assign(tensors, self._now)
-
-    return contextlib.nullcontext(), Recomputing()
-
-
-def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    for tensor, value in zip(tensors, values, strict=True):
-        tensor.data.copy_(value)  # Writing through `data` keeps autograd from counting it as a change.

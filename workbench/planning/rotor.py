@@ -21,10 +21,10 @@ class Solution:
     """The best schedules for every budget up to `budget_bytes`.
 
     The budget is divided into `slots`, and each size is rounded up to whole slots. `room` is a number of free
-    slots.
+    slots. Without `nests`, a recomputation has no checkpoints of its own.
     """
 
-    def __init__(self, chain: Chain, budget_bytes: int, slots: int) -> None:
+    def __init__(self, chain: Chain, budget_bytes: int, slots: int, *, nests: bool = True) -> None:
         self._chain, self._budget_bytes, self.slots = chain, max(budget_bytes, 1), slots
         count, self._room = chain.end + 1, np.arange(slots + 1)
         self._before_us = np.cumsum([0, *(stage.forward_us for stage in chain.stages)])
@@ -36,7 +36,7 @@ class Solution:
             onward = np.full((count, slots + 1), np.inf)
             for first in range(last, -1, -1):
                 best = self._if_saving(first, last)
-                if first < last:
+                if first < last and (nests or last == chain.end):
                     best = np.minimum(
                         best, self._if_checkpointing(first, last, onward[first + 1 : last + 1]).min(0)
                     )
@@ -89,7 +89,7 @@ class Solution:
         return tuple(entries)
 
 
-def smallest(chain: Chain) -> Schedule:
+def smallest(chain: Chain, *, nests: bool = True) -> Schedule:
     """Returns a schedule with the lowest possible peak, computed in exact bytes instead of slots."""
     count = chain.end + 1
     peak, choice = np.zeros((count, count), np.int64), np.full((count, count), -1)
@@ -102,9 +102,9 @@ def smallest(chain: Chain) -> Schedule:
             needs = np.maximum(
                 chain.peaks_without_saving(first, last), np.maximum(onward, peak[first, first:last])
             )
-            peak[first, last] = min(saving, needs.min())
-            if needs.min() < saving:
-                choice[first, last] = first + needs.argmin()
+            peak[first, last] = saving
+            if needs.min() < saving and (nests or last == chain.end):
+                peak[first, last], choice[first, last] = needs.min(), first + needs.argmin()
 
     def trace(first: int, last: int) -> Schedule:
         if first > last:

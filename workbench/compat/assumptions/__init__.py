@@ -27,6 +27,7 @@ _MODULES = (
     "patch_targets",
     "dynamo",
     "fx",
+    "traced_calls",
     "inductor",
     "runtime",
     "cuda_graphs",

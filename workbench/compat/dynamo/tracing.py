@@ -77,13 +77,20 @@ def for_one_graph() -> contextlib.AbstractContextManager[object]:
     Logging causes no graph break, the recompile limit is raised for many shapes, and new hooks are noticed.
     """
     config = torch._dynamo.config
-    methods = {value for name, value in vars(logging.Logger).items() if name.startswith(_LOGGING)}
-    ignored = config.ignore_logger_methods | methods
     return config.patch(  # type: ignore[no-any-return]
-        ignore_logger_methods=ignored,
+        ignore_logger_methods=_logger_methods(),
         recompile_limit=config.accumulated_recompile_limit,
         skip_nnmodule_hook_guards=False,
     )
+
+
+def ignoring_loggers() -> contextlib.AbstractContextManager[object]:
+    return torch._dynamo.config.patch(ignore_logger_methods=_logger_methods())  # type: ignore[no-any-return]
+
+
+def _logger_methods() -> set[Any]:
+    methods = {value for name, value in vars(logging.Logger).items() if name.startswith(_LOGGING)}
+    return {*torch._dynamo.config.ignore_logger_methods, *methods}
 
 
 def without_lazy_graphs() -> contextlib.AbstractContextManager[None]:

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from workbench.compat.fx.graph_meta import attribute_of, copy_graph
 
 _higher_order = torch.ops.higher_order
+WRITTEN = "workbench_written"
+"""In the `meta` of a region that a plan adds: the positions of the inputs that it changes in place."""
 
 
 def is_region(node: Node) -> bool:
@@ -65,6 +70,8 @@ def called(body: Any, name: str, *inputs: Any) -> Any:
 def checkpointed(body: Any, *inputs: Any, **options: Any) -> Any:
     # As under every compiler, this is never reentrant. A reentrant checkpoint doesn't support autograd.grad.
     options.update(use_reentrant=False, context_fn=policy_of(body) or noop_context_fn)
+    if written := [inputs[position] for position in body.meta.get(WRITTEN, ())]:
+        options["context_fn"] = functools.partial(changed_once, written)
     # Dynamo passes buffers as inputs too. The region may write to one, as BatchNorm does, and checkpoint
     # refuses that for a tensor among its arguments, unless it is inside a list.
     held = [v if isinstance(v, torch.Tensor) and v.requires_grad else [v] for v in inputs]
@@ -73,3 +80,26 @@ def checkpointed(body: Any, *inputs: Any, **options: Any) -> Any:
         return body.forward(*(value[0] if isinstance(value, list) else value for value in values))
 
     return checkpoint(run, *held, **options)
+
+
+def changed_once(tensors: Sequence[Tensor]) -> tuple[Any, Any]:
+    """Returns the contexts for a checkpoint whose code changes `tensors` in place.
+
+    The recomputation sees the values from before the first pass, and its own changes are undone afterwards.
+    """
+    before = [tensor.detach().clone() for tensor in tensors]
+
+    class Recomputing(contextlib.AbstractContextManager[None]):
+        def __enter__(self) -> None:
+            self._now = [tensor.detach().clone() for tensor in tensors]
+            _assign(tensors, before)
+
+        def __exit__(self, *error: object) -> None:
+            _assign(tensors, self._now)
+
+    return contextlib.nullcontext(), Recomputing()
+
+
+def _assign(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(tensors, values, strict=True):
+        tensor.data.copy_(value)  # Writing through `data` keeps autograd from counting it as a change.

@@ -16,6 +16,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental import symbolic_shapes
 
+from workbench.compat.fx.uncompiled_regions import call_checkpoint_in
 from workbench.diagnostics.source_lines import SourceLine, parse_stack
 
 _OTHER_FILE = re.compile(r"^G\['__import_\w+'\]")
@@ -156,6 +157,7 @@ def copy_graph(module: GraphModule) -> GraphModule:
             source = argument.source.name if argument.source is not None else ""
             copy.meta["workbench_is_sharded"] = bool(source) and argument.source.guard_source.is_fsdp_module()
             copy.meta["workbench_input_name"] = _module_path(re.sub(r"\._(parameters|buffers)\b", "", source))
+    call_checkpoint_in(graph)
     copied = GraphModule(module, graph)
     for name, child in list(copied.named_children()):
         if isinstance(child, GraphModule):
