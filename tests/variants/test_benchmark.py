@@ -67,7 +67,7 @@ def test_wrong_outputs_gradients_and_buffers_get_no_verdict():
     assert rows["status"].tolist() == ["ok", "ok", "mismatch", "mismatch", "mismatch"]
     assert rows["ratio"].notna().tolist() == [True, True, False, False, False]
     assert rows.loc["output", "relative_error"] == pytest.approx(0.01, rel=0.01)
-    assert rows.loc["gradient", "error"].startswith("the gradient of 0.weight differs from plain")
+    assert rows.loc["gradient", "error"].startswith("the gradient of 0.weight differs from 'plain'")
     assert "1.running_mean" in rows.loc["buffer", "error"]
 
 
@@ -117,7 +117,9 @@ def test_steps_with_optimizers_are_compared_by_their_updates_and_undone():
     rows = totals({"a": trainer(0.1), "b": trainer(0.1), "c": trainer(0.2)}, (torch.randn(4, 8),))
     assert rows["status"].tolist() == ["ok", "ok", "mismatch"]
     assert rows.loc["b", "check"] == "elementwise"
-    assert all(not each.state and torch.equal(each.param_groups[0]["params"][0], model.weight) for each in optimizers)
+    assert all(
+        not each.state and torch.equal(each.param_groups[0]["params"][0], model.weight) for each in optimizers
+    )
 
 
 def test_another_structure_is_described_with_its_shapes():
@@ -125,7 +127,7 @@ def test_another_structure_is_described_with_its_shapes():
     assert rows.loc["two", "status"] == "mismatch"
     assert rows.loc["two", "error"] == (
         "its outputs differ in structure. It returns 2 values (output[0] of shape [2, 3], output[1] of shape "
-        "[3]), and one returns 1 value (output of shape [2, 3])."
+        "[3]), and 'one' returns 1 value (output of shape [2, 3])."
     )
 
 

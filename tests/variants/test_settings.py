@@ -114,7 +114,9 @@ def test_settings_hold_for_the_lazy_backward_compile_and_reach_no_other_variant(
         "prepared": {**usual, "freezing": True, "precision": "high"},
         "plain": usual,
     }
-    assert seen == {(label, phase): each for label, each in expected.items() for phase in ("forward", "backward")}
+    assert seen == {
+        (label, phase): each for label, each in expected.items() for phase in ("forward", "backward")
+    }
     assert settings_now() == usual
 
 
@@ -135,7 +137,9 @@ def test_dynamic_is_each_variants_own():
 def test_freezing_takes_effect_and_its_folded_weights_count_toward_the_peak():
     model = nn.Sequential(nn.Conv2d(64, 64, 3), nn.BatchNorm2d(64)).eval()
     with torch.no_grad():
-        run = wb.benchmark({"plain": model, "frozen": wb.variant(config={"freezing": True})}, (torch.randn(1, 64, 4, 4),))
+        run = wb.benchmark(
+            {"plain": model, "frozen": wb.variant(config={"freezing": True})}, (torch.randn(1, 64, 4, 4),)
+        )
     assert set(run.totals["status"]) == {"ok"}
     assert run.ops.query("backend == 'frozen'")["name"].str.contains("mkldnn::_convolution_pointwise").any()
     held = run.alive_at_peak("frozen").query("category == 'parameters'")["size_bytes"].sum()

@@ -41,7 +41,11 @@ def test_kwargs_and_the_items_of_a_step_can_follow_the_sweep():
 
 
 def test_running_out_of_memory_is_a_result_wherever_it_happens():
-    variants = {"first": needing_too_much_above(2), "second": needing_too_much_above(1), "third": VARIANTS["twice"]}
+    variants = {
+        "first": needing_too_much_above(2),
+        "second": needing_too_much_above(1),
+        "third": VARIANTS["twice"],
+    }
     run = wb.benchmark(variants, lambda n: torch.ones(n), sweep={"n": [1, 2, 3, 2**50]})
     by_size = run.sweep.groupby("n")["status"].agg(" ".join).tolist()
     assert by_size == ["ok ok ok", "ok oom ok", "oom oom ok", "oom oom oom"]

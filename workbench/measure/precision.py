@@ -49,10 +49,13 @@ def _set_for(step: Step) -> Iterator[str | None]:
     yield from map(name_of, mutations.autocast_dtypes)
     if step.ambient.uses_tf32(with_cudnn=False):
         yield "bfloat16" if settings["matmul_precision"] == "medium" else "TF32"
-    for tensor in mutations.existing_tensors():
+    modules = [inner for outer in step.state.outermost_modules() for inner in outer.modules()]
+    # Operators may see only the tensors inside a quantised weight.
+    weights = (weight for module in modules for weight in module.parameters(recurse=False))
+    for tensor in (*mutations.existing_tensors(), *weights):
         if isinstance(tensor, torch.nn.Parameter):
             yield from (_of_weight(part, tensor) for part in plain_parts(tensor))
-    for module in (inner for outer in step.state.outermost_modules() for inner in outer.modules()):
+    for module in modules:
         if type(module).__module__.startswith(("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")):
             yield "int8"  # Its weights are packed into an object that no operator shows.
 

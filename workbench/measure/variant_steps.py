@@ -144,7 +144,7 @@ class VariantSteps:
         return CheckRule(
             self._options.rtol,
             self._options.atol,
-            against=label,
+            against=label if label == "eager" else repr(label),
             precision=own if is_lower else None,
             allows_casts=is_lower or own != theirs,
         )

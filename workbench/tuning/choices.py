@@ -57,6 +57,8 @@ class Choices:
             is_regional=new.is_regional and new.compiler is not None,
             freezing=new.freezing and compiler.is_inductor and not new.is_regional,
             memory_budget=new.memory_budget if compiler.takes_memory_budget else None,
+            # The backward pass would recompute a checkpoint with the usual kernel.
+            attention=new.attention if new.plan is None else None,
         )
 
     @property

@@ -29,10 +29,10 @@ def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
         yield f"A step takes {units.duration(winner.step.median_us)}, with a peak of {peak}."
         return
     assert winner.step.ratio is not None
-    times = f"{units.duration(winner.step.median_us)} a step, against {units.duration(winner.baseline_us)}"
-    yield f"Gain: {_speed(winner.step.ratio, 'the code as it stands')}: {times}."
+    times = f"{units.duration(winner.step.median_us)} a step against {units.duration(winner.baseline_us)}"
+    yield f"{'Gain' if winner.step.ratio.value < 1 else 'Cost'}: it {_speed(winner.step.ratio, 'the code as it stands')}, with {times}."
     if standings.against_default is not None:
-        yield f"It is {_speed(standings.against_default, f'default {DEFAULT}')}."
+        yield f"It {_speed(standings.against_default, f'default {DEFAULT}')}."
     if not standings.is_confirmed:
         yield "The search ended before it could confirm this, so the gain may be overstated."
     limit = standings.goal.memory_limit
@@ -47,8 +47,12 @@ def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
 
 
 def _speed(ratio: Ratio, other: str) -> str:
+    if ratio.value > 1:
+        return (
+            f"takes {ratio.value:.2f}x as long as {other} (95% interval {ratio.low:.2f} to {ratio.high:.2f})"
+        )
     interval = f"{1 / ratio.high:.2f} to {1 / ratio.low:.2f}"
-    return f"{1 / ratio.value:.2f}x as fast as {other} (95% interval {interval})"
+    return f"is {1 / ratio.value:.2f}x as fast as {other} (95% interval {interval})"
 
 
 def _error(winner: Trial) -> str:
@@ -57,6 +61,8 @@ def _error(winner: Trial) -> str:
         return "it draws other random numbers, and its results agree in their distribution"
     if step.relative_error is None:
         return "unknown, because the step has no results to compare"
+    if not step.relative_error:
+        return "none, as its results equal those of the code as it stands"
     cause = f", as it computes in {precision}" if precision else ""
     return f"{step.relative_error:.1e}, relative to the results of the code as it stands{cause}"
 

@@ -13,6 +13,7 @@ from workbench.tuning.step_facts import StepFacts
 Change = dict[str, Any]
 _PROMISING, _HARMLESS = 0.97, 1.25
 """A setting with a ratio up to the first in eager mode is compiled first, and one up to the second later."""
+_UNDONE = ("channels_last", "attention")
 _BUDGETS_FOR_LEAST_MEMORY = (0.25, 0.1)
 _MOST_BUDGETS, _FILLED = 3, 0.9
 
@@ -40,28 +41,33 @@ class Search:
             self._attempt(eager)
         if self._needs_less_memory():
             self._plan = self._try_plans(eager)
-        if not self._compilers:
-            return
-        first, *others = self._compilers
-        plain, guess = Choices(first), eager.changed(compiler=first, freezing=not self._facts.is_training)
-        # Equal blocks compile once, which gives an answer in a fraction of the time.
-        if self._facts.blocks and self._facts.blocks.are_equal and self._facts.is_training:
-            self._attempt(guess.changed(is_regional=True, plan=self._plan))
-        self._attempt(plain)
-        if self._standings.obstacle(self._attempt(guess)) and not self._facts.is_training:
-            for part in (plain.changed(freezing=True), guess.changed(freezing=False)):
-                self._attempt(part)
-        self._try_less_memory(guess)
-        changes = [*later, *({"compiler": compiler} for compiler in others)]
+        untried = list(self._compilers)
+        while untried and not self._try_compiler(untried.pop(0), eager):
+            pass
+        changes = [*later, *({"compiler": compiler} for compiler in untried)]
         # What helps eager mode may be what the compiler does better by itself.
-        changes += [
-            {name: getattr(Choices(), name)} for name in promising if name in ("channels_last", "attention")
-        ]
+        changes += [{name: getattr(Choices(), name)} for name in _UNDONE if name in promising]
         if self._facts.blocks:
             changes.append({"is_regional": True})
         for change in changes:
-            base = self._best_compiled() or plain
-            self._attempt(base.changed(**change), varies=base)
+            if (base := self._best_compiled()) is not None:
+                self._attempt(base.changed(**change), varies=base)
+
+    def _try_compiler(self, compiler: CompilerChoice, eager: Choices) -> bool:
+        """Tries it alone, and with the settings that are likely to help. Gives whether it works at all."""
+        facts = self._facts
+        plain, guess = Choices(compiler), eager.changed(compiler=compiler, freezing=not facts.is_training)
+        # Equal blocks compile once, which gives an answer in a fraction of the time.
+        if facts.blocks and facts.blocks.are_equal and facts.is_training:
+            self._attempt(guess.changed(is_regional=True, plan=self._plan))
+        if self._attempt(plain).ratio is None:
+            return False
+        if self._attempt(guess).ratio is None or self._standings.is_too_inexact(self._attempt(guess)):
+            for part in (plain.changed(freezing=guess.freezing), guess.changed(freezing=False)):
+                self._attempt(part)
+            guess = plain
+        self._try_less_memory(guess)
+        return True
 
     def _try_in_eager_mode(self) -> tuple[Change, list[Change]]:
         """These need no compiling. Gives the settings that help, and those that may help compiled code."""

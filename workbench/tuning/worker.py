@@ -36,7 +36,8 @@ from workbench.state.output_capture import OWN_THREADS
 from workbench.tuning.trial_runner import TrialRunner, TuningJob
 from workbench.variants.isolation import isolated
 
-_STALLED_S = 20
+_LOOK_S, _MOST_IDLE_LOOKS = 4.0, 3
+"""A worker has hung if it has used no processor time at so many looks in a row."""
 _IDLE_SHARE = 0.02
 
 
@@ -89,23 +90,20 @@ class Worker:
         assert process is not None and process.stdin is not None
         with contextlib.suppress(OSError):  # If it has ended, reading says how.
             _send(process.stdin, (method, args, kwargs))
-        start_s = checked_s = time.perf_counter()
-        used_s = self._processor_s()
-        while (now_s := time.perf_counter()) < start_s + limit_s:
+        end_s, idle_looks, used_s = time.perf_counter() + limit_s, 0, 0.0
+        while (left_s := end_s - time.perf_counter()) > 0:
             try:
-                message = self._messages.get(
-                    timeout=min(start_s + limit_s, checked_s + _STALLED_S) - now_s + 0.01
-                )
+                message = self._messages.get(timeout=min(left_s, _LOOK_S))
             except queue.Empty:
-                earlier_s, used_s, checked_s = used_s, self._processor_s(), time.perf_counter()
-                if checked_s < start_s + limit_s and 0 <= used_s - earlier_s < _IDLE_SHARE * _STALLED_S:
-                    self.stop()
-                    raise WorkerError(f"it hung, and did nothing for {_STALLED_S} s") from None
-                continue
+                earlier_s, used_s = used_s, self._processor_s()
+                idle_looks = idle_looks + 1 if abs(used_s - earlier_s) < _IDLE_SHARE * _LOOK_S else 0
+                if idle_looks < _MOST_IDLE_LOOKS:
+                    continue
+                self.stop()
+                raise WorkerError(f"it hung, and did nothing for {idle_looks * _LOOK_S:g} s") from None
             if message is None:
                 raise WorkerError(f"it ended the worker process {_how(process.wait())}{self.stop()}")
-            kind, value = message
-            checked_s, used_s = time.perf_counter(), self._processor_s()
+            (kind, value), idle_looks = message, 0
             if kind in self._listeners:
                 self._listeners[kind](value)
             elif kind == "result":

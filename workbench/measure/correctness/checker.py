@@ -170,5 +170,5 @@ class Checker:
         return (
             f"differs from {self._rule.against} by up to {distance.largest:.3g}, on values of up to "
             f"{magnitude:.3g}, with a relative error of {distance.relative:.2g}"
-            f"{self._rounding.describe(key, self._rule.against)}"
+            f"{self._rounding.describe(key, self._rule.against == 'eager')}"
         )

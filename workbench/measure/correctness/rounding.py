@@ -93,11 +93,12 @@ class Rounding:
             for key in excused
         }
 
-    def describe(self, key: Key, reference: str) -> str:
+    def describe(self, key: Key, is_eager: bool) -> str:
         """Says what a wrong result was judged by."""
         if (own := self._own.get(key)) is None:
             return ""
-        return f" ({reference}'s own error against {self._dtype_name} is {own.relative:.2g})"
+        whose = "eager's" if is_eager else "the baseline's"
+        return f" ({whose} own error against {self._dtype_name} is {own.relative:.2g})"
 
     @property
     def _dtype_name(self) -> str:
