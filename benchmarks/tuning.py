@@ -2,8 +2,8 @@
 
     python benchmarks/tuning.py [resnet gpt2 minilm gpt2-memory]
 
-The fresh process has three copies of the model: plain, under default torch.compile, and under the recipe. They
-take turns in plain loops of about a second. Peaks come from the profiler's allocation events.
+The fresh process has three copies of the model: plain, under default torch.compile, and under the recipe.
+They take turns in plain loops of about a second. Peaks come from the profiler's allocation events.
 """
 
 from __future__ import annotations
@@ -127,7 +127,7 @@ def main() -> None:
         deviation = plain["eager"] / found["claim"] - 1
         print(f"{found['recipe']}\n{case}, searched for {found['search_s']:.0f} s:", end=" ")
         print(
-            f"the claim is {found['claim']:.3f}×, the plain loop gives {plain['eager']:.3f}× ({deviation:+.1%})"
+            f"claimed {found['claim']:.3f}×, in a plain loop {plain['eager']:.3f}× ({deviation:+.1%})"
         )
         if found["limit"] is None:
             print(f"The recipe is {plain['default']:.3f}× as fast as default torch.compile.", flush=True)
@@ -135,7 +135,7 @@ def main() -> None:
             over_default.append(plain["default"])
         else:
             print(
-                f"Its peak is {plain['peak'] / 2**20:.1f} MiB, and the limit {found['limit'] / 2**20:.1f} MiB."
+                f"Its peak is {plain['peak'] / 2**20:.1f} MiB, of {found['limit'] / 2**20:.1f} MiB."
             )
             met.append(plain["peak"] <= found["limit"])
     if not all(met) or max(over_default, default=LEAST_OVER_DEFAULT) < LEAST_OVER_DEFAULT:

@@ -201,3 +201,14 @@ def test_the_tensorboard_magic_starts_a_server_that_has_the_run(shell, tmp_path,
     finally:
         os.kill(server.pid, signal.SIGTERM)
     assert [(row["name"], row["host_self_duration"]) for row in table["data"]] == [("aten::mm", 30)]
+
+
+def test_the_magic_for_tuning_shows_the_recipe_and_binds_the_run(shell, monkeypatch):
+    monkeypatch.setattr("workbench.tuning.trial_host.Worker", None)
+    line = "%workbench_tune --goal memory --memory-limit 1GiB --budget-s 0 --no-trace --out r model(x)"
+    summary, _ = run_cell(shell, line)
+    about = shell.user_ns["r"].meta["tune"]
+    assert (about["goal"], about["memory_limit"], about["budget_s"]) == ("memory", 2**30, 0)
+    assert "optimize" in summary["text/html"]
+    with pytest.raises(UsageError, match="Unknown option '--split'"):
+        shell.run_line_magic("workbench_tune", "--split graph model(x)")

@@ -121,6 +121,8 @@ def what_the_guide_says(names):
         ["shape", "x", "[8, 64]", "[16, 64]"],
         ["shape", "x", "[16, 64]", "[24, 64]"],
     ]
+    assert "def optimize(fn):" in names["tuned"].recipe
+    assert set(names["rewrite"].sweep.status) == {"ok"}
     assert names["plan"].recomputed_us > 0
     assert "layer_norm" in "".join(names["change"].code.text)
     assert set(names["wrong"].timings.query("backend == 'sloppy'").status) == {"mismatch"}

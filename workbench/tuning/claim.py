@@ -30,7 +30,8 @@ def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
         return
     assert winner.step.ratio is not None
     times = f"{units.duration(winner.step.median_us)} a step against {units.duration(winner.baseline_us)}"
-    yield f"{'Gain' if winner.step.ratio.value < 1 else 'Cost'}: it {_speed(winner.step.ratio, 'the code as it stands')}, with {times}."
+    speed = _speed(winner.step.ratio, "the code as it stands")
+    yield f"{'Gain' if winner.step.ratio.value < 1 else 'Cost'}: it {speed}, with {times}."
     if standings.against_default is not None:
         yield f"It {_speed(standings.against_default, f'default {DEFAULT}')}."
     if not standings.is_confirmed:
