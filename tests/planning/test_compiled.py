@@ -138,7 +138,7 @@ def test_a_profile_of_a_planned_model_has_its_graph_and_its_saving(case):
     options = {"backends": ("eager", "dynamo-eager"), "split": "graph", "trace": False}
     run = wb.profile(plan.apply(model), images, {"threshold": 0.1}, **options)
     assert_all_ok(run)
-    assert len(run.graphs) == 1 and "blocks.0.conv" in set(run.nodes.module)
+    assert len(run.graphs) == 1 and {"stem", "blocks.0"} <= set(run.nodes.module)
     assert (run.totals.peak_bytes <= plan.memory_limit).all()
 
 

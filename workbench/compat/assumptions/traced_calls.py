@@ -67,11 +67,12 @@ def regions_are_called_by_name_in_the_graphs_code() -> None:
 @assumption("a plan's source, for a model that sets attributes")
 def side_effects_are_listed_and_can_be_allowed() -> None:
     unchecked = find("torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer")
-    translator, layer = find("torch._dynamo.symbolic_convert.InstructionTranslator"), torch.nn.Tanh()
+    translator = find("torch._dynamo.symbolic_convert.InstructionTranslator")
+    holder: Any = torch.nn.Module()
 
     def counting(x: Any) -> Any:
-        layer.sizes = [len(x)]
-        return layer(x)
+        holder.sizes = [len(x)]
+        return x.sin()
 
     def function(x: Any) -> Any:
         return checkpoint(unchecked, counting, x, use_reentrant=False)

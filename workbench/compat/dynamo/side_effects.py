@@ -7,7 +7,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 IMPORT_OF_ALLOWING = (
     "from torch._dynamo.utils import _disable_side_effect_safety_checks_for_current_subtracer as unchecked"
 )
-"""For generated source. Inside a checkpoint, Dynamo lets ``unchecked(fn, *args, **kwargs)`` set attributes."""
+"""For generated source. In a checkpoint, Dynamo lets ``unchecked(fn, *args, **kwargs)`` set attributes."""
 
 
 def sets_attributes() -> bool:

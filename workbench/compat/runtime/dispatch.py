@@ -23,6 +23,7 @@ from workbench.compat import patches
 unobserved = _disable_current_modes
 without_subclass_overrides = torch._C.DisableTorchFunctionSubclass
 map_leaves = pytree.tree_map
+flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
 # Fake and jagged tensors answer these in Python. Autograd asks them while it holds the tensor's lock.
 _METADATA_QUERIES = frozenset(
     (
