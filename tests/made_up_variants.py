@@ -17,14 +17,14 @@ from workbench.record.writer import all_or_nothing
 
 MIB = 2**20
 AS_IT_STANDS, DEFAULT, FROZEN = "as it stands", "torch.compile", "torch.compile + freezing"
-RECIPE = '''\
+RECIPE = """\
 # 2.00× as fast </pre></script> "名"
 import torch
 
 
 def optimize(fn):
-    return torch.compile(fn, options={"freezing": True, "a long setting": "that a narrow terminal would wrap"})
-'''
+    return torch.compile(fn, options={"freezing": True, "a long setting": "that a terminal would wrap"})
+"""
 
 
 def row(ratio=None, *, margin=0.01, baseline_us=1000.0, **columns):
@@ -113,7 +113,9 @@ def tuned(store, rows=None, *, meta=None, traces=None, findings=(), **tune):
 
 
 def _table(name, rows):
-    return schema.make_table(name, ({"backend": label, "basis": "step", **own} for label, own in rows.items()))
+    return schema.make_table(
+        name, ({"backend": label, "basis": "step", **own} for label, own in rows.items())
+    )
 
 
 def _traced(writer, traces, rows):
@@ -127,7 +129,9 @@ def _traced(writer, traces, rows):
         history = [(0, 0, MIB, MIB), (5, 1, peak - MIB, peak), (9, 1, MIB - peak, MIB)]
         columns = ("time_us", "allocation", "size_bytes", "allocated_bytes")
         own = {"source": "measured", "device": "cpu", "category": "temporaries"}
-        memory = schema.make_table("memory", [dict(zip(columns, each, strict=True)) | own for each in history])
+        memory = schema.make_table(
+            "memory", [dict(zip(columns, each, strict=True)) | own for each in history]
+        )
         made = {"events": events, "ops": summarize(events), "steps": step_table(events), "memory": memory}
         for name, table in made.items():
             parts.setdefault(name, []).append(schema.conform(name, table.assign(backend=label, rank_id=0)))

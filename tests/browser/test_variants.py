@@ -44,7 +44,9 @@ def copy_the_recipe(app):
 @pytest.mark.parametrize(("width", "theme"), LOOKS)
 def test_a_benchmark_shows_its_variants_and_their_labels_stay_text(opened, store, width, theme):
     rows = {"plain": row(), MARKUP_NAME: row(0.5, peak_bytes=60 * MIB), "bad": without_time("failed")}
-    app = opened(benchmarked(store, rows, traces={"plain": SLOW_TRACE, MARKUP_NAME: FAST_TRACE}), width, theme)
+    app = opened(
+        benchmarked(store, rows, traces={"plain": SLOW_TRACE, MARKUP_NAME: FAST_TRACE}), width, theme
+    )
     expect(app).to_have_attribute("data-theme", theme)
     expect(app.get_by_role("tab")).to_have_text(["Summary", "Variants", "Trace", "Trace diff", "Memory"])
     expect(app.locator("dd").first).to_contain_text(f"Use {MARKUP_NAME}: it is 2.00× as fast as plain")

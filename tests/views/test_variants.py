@@ -68,7 +68,9 @@ def test_further_names_are_fixed_and_text_values_are_categories(store):
     assert list(traces(figure)["plain"].y) == [200, 400]
     assert list(traces(wb.figures.sweep(run, at={"length": 1}))["plain"].y) == [100, 200]
     by_layout = wb.figures.sweep(run, x="layout")
-    assert list(by_layout.layout.xaxis.ticktext) == ["&lt;b&gt;a", "b"] and by_layout.data[0].mode == "markers"
+    assert (
+        list(by_layout.layout.xaxis.ticktext) == ["&lt;b&gt;a", "b"] and by_layout.data[0].mode == "markers"
+    )
     for wrong in ({"x": "bach"}, {"at": {"length": 3}}, {"at": {"batch": 1}}, {"at": 1}, {"measure": "size"}):
         with pytest.raises(wb.WorkbenchError):
             wb.figures.sweep(run, **wrong)
@@ -103,7 +105,9 @@ def test_a_page_has_only_the_tabs_that_it_has_data_for(store):
         (search, "Summary,Candidates,Trace,Trace diff,Memory"),
     ):
         tabs, text = documents(run)
-        assert ",".join(tabs) == titles and not re.search("No graph|ubgraph ran|node", text.replace("nodes", ""))
+        assert ",".join(tabs) == titles and not re.search(
+            "No graph|ubgraph ran|node", text.replace("nodes", "")
+        )
         assert {link["tab"] for each in tabs["Summary"][0]["rows"] for link in each["evidence"]} <= set(tabs)
     tabs, _ = documents(search)
     table = next(block for block in tabs["Candidates"] if block["type"] == "table")

@@ -21,7 +21,13 @@ import plotly.graph_objects as go
 from workbench.views.figures.style import GRID, INK, round_ticks
 
 _WIDTH, _CHARACTER_WIDTH, _BOTTOM_MARGIN = 900, 6.3, 56
-_POLYGONS = {"square": (4, 0.5), "diamond": (4, 0), "triangle-up": (3, 0), "triangle-down": (3, 0.5), "star": (10, 0)}
+_POLYGONS = {
+    "square": (4, 0.5),
+    "diamond": (4, 0),
+    "triangle-up": (3, 0),
+    "triangle-down": (3, 0.5),
+    "star": (10, 0),
+}
 """Each symbol's corners, and how far it is turned, as a share of the angle between two of them."""
 _NOT_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
@@ -50,14 +56,18 @@ def _line(points: Sequence[tuple[float, float]], stroke: str, fill: str = "none"
 def _marker(x: float, y: float, marker: dict[str, Any]) -> str:
     radius, colour, symbol = marker["size"] / 2, marker["color"], marker.get("symbol", "circle")
     if symbol == "x":
-        return "".join(_line([(x - radius, y - up), (x + radius, y + up)], colour) for up in (radius, -radius))
+        return "".join(
+            _line([(x - radius, y - up), (x + radius, y + up)], colour) for up in (radius, -radius)
+        )
     corners, turn = _POLYGONS.get(symbol, (0, 0))
     if not corners:
         fill = "none" if symbol.endswith("-open") else colour
         return f'<circle cx="{x:.1f}" cy="{y:.1f}" r="{radius}" stroke="{colour}" fill="{fill}"/>'
     angles = (2 * math.pi * (n + turn) / corners for n in range(corners + 1))
     radii = itertools.cycle((radius, 0.45 * radius) if symbol == "star" else (1.2 * radius,))
-    points = [(x + r * math.sin(angle), y - r * math.cos(angle)) for angle, r in zip(angles, radii, strict=False)]
+    points = [
+        (x + r * math.sin(angle), y - r * math.cos(angle)) for angle, r in zip(angles, radii, strict=False)
+    ]
     return _line(points, colour, colour)
 
 
@@ -107,7 +117,8 @@ class _Drawing:
         bars = [trace for trace in self._traces if trace["type"] == "bar"]
         for trace in bars:
             yield from self._bars(trace) if trace.get("orientation") == "h" else ()
-        yield from self._columns([trace for trace in bars if trace.get("orientation") != "h"])
+        if columns := [trace for trace in bars if trace.get("orientation") != "h"]:
+            yield from self._columns(columns)
         # Each area is filled down to the axis, so the top one is drawn first and the lower ones over it.
         yield from (self._steps(trace) for trace in reversed(self._traces) if "stackgroup" in trace)
         yield from (self._steps(trace) for trace in self._traces if trace.get("mode") == "lines")

@@ -29,7 +29,9 @@ def whether_results_agree(facts: Facts) -> Conclusion | None:
             by_outcome.setdefault(_outcome(facts, backend), []).append(backend)
             errors += [row["relative_error"] for row in rows if row["relative_error"] is not None]
             evidence.append(_evidence(max(rows, key=lambda row: row["relative_error"] or 0)))
-    clauses += [f"the results of {units.joined(backends)} {outcome}" for outcome, backends in by_outcome.items()]
+    clauses += [
+        f"the results of {units.joined(backends)} {outcome}" for outcome, backends in by_outcome.items()
+    ]
     if not clauses:
         return None
     text = "; ".join(clauses)

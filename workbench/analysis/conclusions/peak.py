@@ -64,7 +64,8 @@ def _without_timeline(facts: Facts) -> Conclusion | None:
     if real_bytes := observed.peak_bytes(records(facts.rank.observed)):
         lead = f"The real steps peak at {units.size(real_bytes)}"
     elif is_profiled(facts.rank) and (peaks := _peaks(facts)):
-        lead = f"The peak is {units.joined([f'{units.size(size)} under {name}' for name, size in peaks.items()])}"
+        sizes = [f"{units.size(size)} under {name}" for name, size in peaks.items()]
+        lead = f"The peak is {units.joined(sizes)}"
     elif len(segments := facts.rank.segments):
         lead = f"The snapshot ends with {units.size(segments['allocated_bytes'].sum())} allocated"
         return Conclusion(

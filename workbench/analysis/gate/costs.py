@@ -18,7 +18,14 @@ def _growth(before: float, after: float) -> str:
 
 
 def more_memory(
-    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits, *, name: str | None = None, has_timelines: bool = True
+    baseline: AnalyzedRun,
+    run: AnalyzedRun,
+    before: Row,
+    after: Row,
+    limits: Limits,
+    *,
+    name: str | None = None,
+    has_timelines: bool = True,
 ) -> Iterator[Check]:
     """Without `has_timelines`, the runs' timelines are of another size than these rows."""
     name, old, new = name or before["backend"], before["peak_bytes"], after["peak_bytes"]
@@ -41,7 +48,13 @@ def more_memory(
 
 
 def more_time(
-    baseline: AnalyzedRun, run: AnalyzedRun, before: Row, after: Row, limits: Limits, *, name: str | None = None
+    baseline: AnalyzedRun,
+    run: AnalyzedRun,
+    before: Row,
+    after: Row,
+    limits: Limits,
+    *,
+    name: str | None = None,
 ) -> Iterator[Check]:
     name, column = name or before["backend"], time_column(before)
     if before[column] is None:

@@ -63,7 +63,9 @@ def _of_rows(
         before, after = old.get(label), new.get(label)
         if after and (status := after["status"]) in BAD_STATUSES:
             if not before or before["status"] != status:
-                yield Check("status", "failed", f"{label} has a new status, {status}: {after['error']}", label)
+                yield Check(
+                    "status", "failed", f"{label} has a new status, {status}: {after['error']}", label
+                )
         elif before and before["status"] == "ok":
             if not after or after["status"] != "ok":
                 yield Check("missing", "failed", f"{label} isn't measured any more.", label)

@@ -8,15 +8,19 @@ from workbench.analysis.variants.results import Row, VariantResults
 from workbench.analysis.variants.wording import PROBLEMS, with_caveat
 
 
-def what_was_found(results: VariantResults) -> list[str]:
-    """One or two sentences without their full stops. They hold while the search goes on, too."""
+def what_was_found(results: VariantResults, *, may_go_on: bool = False) -> list[str]:
+    """One or two sentences without their full stops. Until the search ends, its winner is the best so far."""
     if (winner := results.winner) is None:
         return [_without_winner(results)]
-    if winner["backend"] == results.baseline:
-        return [f"Nothing beats the code as it stands: no candidate {_would_have_won(results)}"]
-    label, gains = winner["backend"], _gains(results, winner)
-    text = with_caveat(f"The recipe, {results.called(label)}, {gains}", results, label)
-    return [text] if results.tune["is_confirmed"] else [text, "Fresh rounds haven't confirmed this"]
+    label, is_confirmed = winner["backend"], results.tune["is_confirmed"]
+    if len(results.totals) == 1 and not is_confirmed:
+        return ["Only the code as it stands has been measured"]
+    if label == results.baseline:
+        lead = "Nothing beats" if is_confirmed else "So far, nothing has beaten"
+        return [f"{lead} the code as it stands: no candidate {_would_have_won(results)}"]
+    lead = "The best so far" if may_go_on else "The recipe"
+    text = with_caveat(f"{lead}, {results.called(label)}, {_gains(results, winner)}", results, label)
+    return [text] if is_confirmed else [text, "Fresh rounds haven't confirmed this"]
 
 
 def smallest(results: VariantResults) -> Row | None:

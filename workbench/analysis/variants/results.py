@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -86,7 +87,10 @@ class VariantResults:
         return sorted(values) if self.is_numeric(name) else values
 
     def is_numeric(self, name: str) -> bool:
-        return all(type(point.values[name]) in (int, float) for point in self.points)
+        return all(
+            type(value := point.values[name]) in (int, float) and math.isfinite(value)
+            for point in self.points
+        )
 
     def called(self, label: str) -> str:
         """The variant's name within a sentence."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from workbench import units
 from workbench.analysis.variants.regions import region
 from workbench.analysis.variants.results import Point, VariantResults
 from workbench.analysis.variants.winners import NO_CLEAR_WINNER, by_winners, judged
@@ -33,7 +32,11 @@ def who_wins_where(results: VariantResults) -> str:
     if shared := [point for winners in order if winners not in shown for point in groups[winners]]:
         clauses.append(f"several variants share the lead over {baseline} {region(results, shared)}")
     if undecided:
-        words = "there is no clear difference" if len(results.labels) == 2 else f"nothing clearly beats {baseline}"
+        words = (
+            "there is no clear difference"
+            if len(results.labels) == 2
+            else f"nothing clearly beats {baseline}"
+        )
         clauses.append(f"{words} {region(results, undecided)}")
     for label in dict.fromkeys(label for winners in shown for label in winners):
         if found := caveat(results, label):

@@ -36,7 +36,9 @@ def backends(
     require("measure", measure, [name for name in MEASURES if name != "throughput"])
     require("phase", phase or "forward", _PHASES)
     if has_variants(run):
-        return style.empty("A variant is timed only as a whole step.") if phase else variant_bars(run, measure)
+        return (
+            style.empty("A variant is timed only as a whole step.") if phase else variant_bars(run, measure)
+        )
     labels: list[str] = run.meta["backends"]
     rows, left_out = _subgraph_rows(run, phase, pieces)
     shown = labels[1:] if measure == "ratio" else labels

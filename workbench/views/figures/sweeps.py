@@ -157,7 +157,9 @@ def _x_axis(results: VariantResults, x: str, places: list[Any], fixed: Mapping[s
     axis = Axis.around(places) if results.is_numeric(x) else Axis(-0.5, len(places) - 0.5, is_log=False)
     if results.is_numeric(x) and len(places) > _MOST_TICKS:
         return axis.layout(title)
-    return axis.layout_with(title, places, [style.escape(written(value), 24) for value in results.values_of(x)])
+    return axis.layout_with(
+        title, places, [style.escape(written(value), 24) for value in results.values_of(x)]
+    )
 
 
 def _title(results: VariantResults, measure: str, unit: str) -> str:

@@ -71,7 +71,10 @@ def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         if site.is_live
         else "This report doesn't include that pair."
     )
-    return [*map(blocks.note, filter(None, [sheets.run.held_point(run)])), blocks.choice(site, controls, offered, make, hint)]
+    return [
+        *map(blocks.note, filter(None, [sheets.run.held_point(run)])),
+        blocks.choice(site, controls, offered, make, hint),
+    ]
 
 
 def _backends(run: AnalyzedRun) -> list[str]:

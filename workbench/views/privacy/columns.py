@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 import pandas as pd
@@ -9,7 +10,21 @@ import pandas as pd
 from workbench.record import schema
 from workbench.views.privacy.aliases import Aliases, Rule, unless
 
-_ERROR = unless(r"budget_s was spent|no graph was captured|the workbench couldn't measure it", Aliases.error)
+_ERROR = unless(
+    r"budget_s was spent|no graph was captured|the workbench couldn't measure it"
+    r"|the run ended before it was measured|a call took [\d.,]+ [µm]?s, so it wasn't measured further"
+    r"|it was stopped after \d+ s, which was its share of budget_s",
+    Aliases.error,
+)
+_OBSTACLE = unless(
+    r"its peak of [\d.,]+ \w*B is above the limit of [\d.,]+ \w*B|its peak memory can't be measured"
+    r"|its relative error of [\d.e+-]+ is above max_error=[\d.e+-]+"
+    r"|its error can't be measured, because it draws other random numbers"
+    r"|it couldn't be timed beside the code as it stands",
+    _ERROR,
+)
+_BEATEN = re.compile(r"it (is slower|needs more memory|isn't clearly better) than ")
+_PROBLEM = re.compile(r"(its results are wrong|it failed|it ran out of memory|it is unavailable): ")
 _SPLIT_REASON = unless(
     r"((block|module|checkpointed region) \w+|(before the first|after the last|between two) [a-z ]+)"
     r"(, and what follows up to the next possible cut)?"
@@ -17,8 +32,16 @@ _SPLIT_REASON = unless(
     r"|: it has no checkpointed region|: Thunder supports all of it)?"
 )
 _PRECISION = unless(r"(b?float|u?int|TF)\d+\w*")
-_DROPPED = Aliases.private
 _ALLOCATOR = unless(r"(DDP|FSDP)'s [a-z -]+")
+
+
+def _dropped(aliases: Aliases, text: str) -> str:
+    """Keeps the kind of reason for which `tune` dropped a candidate."""
+    if beaten := _BEATEN.match(text):
+        return f"{beaten[0]}the winner"
+    if problem := _PROBLEM.match(text):
+        return problem[0] + aliases.error(text[problem.end() :])
+    return _OBSTACLE(aliases, text)
 
 
 def _declare(public: str = "", names: str = "", **others: Rule) -> dict[str, Rule]:
@@ -34,7 +57,7 @@ _NODE_OR_INPUT = unless(r"(?![lLgG]_\w*_(_\d+)?$)\w+")
 _IN_ANY_TABLE = _declare(
     "graph subgraph phase", "backend", module=Aliases.module, file=Aliases.file, caller_file=Aliases.file
 )
-_TOTALS = _declare("status verdict check basis", error=_ERROR, precision=_PRECISION, dropped=_DROPPED)
+_TOTALS = _declare("status verdict check basis", error=_ERROR, precision=_PRECISION, dropped=_dropped)
 _BY_TABLE = {
     "graphs": _declare(names="function"),
     "subgraphs": _declare("fingerprint measured_as", "label shapes ambient", reason=_SPLIT_REASON),

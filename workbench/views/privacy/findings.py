@@ -13,12 +13,12 @@ _OWN_WORDS = frozenset(
     activation-memory autocast-assumed best-mix budget-spent checkpoint-no-saving compile-cached
     compile-estimated data-loading device-assumed device-mixed exposed-communication far-from-eager
     fragmentation fsdp-units fsdp-use-orig-params function-fallback gloo-scratch gpu-idle grad-enabled
-    graphs-alone incomplete inputs-changed launch-bound limit-not-met lower-precision math-attention memory-by-graph
-    missing-kernels partly-checked unconfirmed
-    no-cuda-graphs no-graphs no-history no-peak no-snapshot no-steps no-trace not-repeatable optimizer-state
-    out-of-memory parameters-outside partial-history parts-differ prediction-off profiler-attached
-    randomness ranks-absent recompiled-before several-devices shapes-left-out slow-steps split-cost
-    straggler unchecked value-drawn value-unknown window-not-reached workspace-unknown wrapped-model
+    graphs-alone incomplete inputs-changed launch-bound limit-not-met lower-precision math-attention
+    memory-by-graph missing-kernels no-cuda-graphs no-graphs no-history no-peak no-snapshot no-steps
+    no-trace not-repeatable optimizer-state out-of-memory parameters-outside partial-history partly-checked
+    parts-differ prediction-off profiler-attached randomness ranks-absent recompiled-before several-devices
+    shapes-left-out slow-steps split-cost straggler unchecked unconfirmed value-drawn value-unknown
+    window-not-reached workspace-unknown wrapped-model
     """.split()  # noqa: SIM905
 )
 """These hold only the workbench's own words, figures and names."""

@@ -34,7 +34,9 @@ def redacted_meta(meta: Mapping[str, Any], aliases: Aliases) -> dict[str, Any]:
         if items not in (None, "items"):
             items = " × ".join(_SWEPT_NAME(aliases, name) for name in items.split(" × "))
         found["benchmark"] = {
-            "variants": {aliases.name(label): aliases.private(text) for label, text in own["variants"].items()},
+            "variants": {
+                aliases.name(label): aliases.private(text) for label, text in own["variants"].items()
+            },
             "sweep": [_SWEPT_NAME(aliases, name) for name in own["sweep"]],
             "point": point and {_SWEPT_NAME(aliases, n): _swept_value(aliases, v) for n, v in point.items()},
             "items": items,

@@ -1,5 +1,15 @@
 """A sheet is a table formatted as text. The notebook, the report and the terminal all show sheets."""
 
-from workbench.views.sheets import comparison, compiles, diff, memory, ranks, real_steps, run, traces, variants
+from workbench.views.sheets import (
+    comparison,
+    compiles,
+    diff,
+    memory,
+    ranks,
+    real_steps,
+    run,
+    traces,
+    variants,
+)
 
 __all__ = ["comparison", "compiles", "diff", "memory", "ranks", "real_steps", "run", "traces", "variants"]

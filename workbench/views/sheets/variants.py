@@ -8,7 +8,18 @@ from typing import Any
 from workbench import units
 from workbench.analysis.variants.regions import written
 from workbench.analysis.variants.results import Point, VariantResults
-from workbench.views.sheets.columns import COMPILE, RATIO, RESULT, Column, Row, Sheet, amount, size, time, words
+from workbench.views.sheets.columns import (
+    COMPILE,
+    RATIO,
+    RESULT,
+    Column,
+    Row,
+    Sheet,
+    amount,
+    size,
+    time,
+    words,
+)
 
 _ERROR = amount("Relative error", "relative_error", units.error)
 _PEAK, _PRECISION = size("Peak memory", "peak_bytes"), words("Precision", "precision")

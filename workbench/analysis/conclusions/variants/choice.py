@@ -57,7 +57,7 @@ def _close_behind(results: VariantResults, best: Row) -> list[Row]:
 def _of_search(facts: Facts, results: VariantResults) -> str:
     if results.winner is None and facts.may_go_on:
         return "The search has no winner yet"
-    return ". ".join(recipe_text.what_was_found(results))
+    return ". ".join(recipe_text.what_was_found(results, may_go_on=facts.may_go_on))
 
 
 def what_was_searched(facts: Facts, results: VariantResults) -> Conclusion | None:

@@ -33,7 +33,10 @@ def _peaks(results: VariantResults) -> list[str]:
     peaks = [_peak(results, row, first) for row in (first, *others)]
     lead = f"At {point_name(point)}, the" if (point := results.benchmark["point"]) else "The"
     limit = results.tune.get("memory_limit")
-    return [f"{lead} peak is {units.joined(peaks)}", *([f"the limit is {units.size(limit)}"] if limit else [])]
+    return [
+        f"{lead} peak is {units.joined(peaks)}",
+        *([f"the limit is {units.size(limit)}"] if limit else []),
+    ]
 
 
 def _peak(results: VariantResults, row: Row, first: Row) -> str:
@@ -50,4 +53,6 @@ def _out_of_memory(results: VariantResults) -> list[str]:
     if results.names:
         return sweep_text.problems(results, ["oom"])
     labels = [results.baseline] if results.tune else results.labels
-    return [f"{results.called(label)} runs out of memory" for label in labels if results.rows_of(label, "oom")]
+    return [
+        f"{results.called(label)} runs out of memory" for label in labels if results.rows_of(label, "oom")
+    ]

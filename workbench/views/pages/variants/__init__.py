@@ -15,8 +15,8 @@ from workbench.views.pages.diff import picker_view
 from workbench.views.pages.memory import memory_view
 from workbench.views.pages.site import Exportable, Site
 from workbench.views.pages.trace import trace_view
+from workbench.views.pages.variants.overview import summary_view
 from workbench.views.pages.variants.rows import rows_view
-from workbench.views.pages.variants.summary import summary_view
 from workbench.views.pages.variants.sweep import sweep_view
 
 

@@ -42,7 +42,10 @@ def _recipe(run: AnalyzedRun) -> View:
     text, why_hidden = recipe_of(run)
     if not text:
         return [blocks.heading(RECIPE_HEADING), blocks.note(why_hidden)] if why_hidden else []
-    return [blocks.heading(RECIPE_HEADING), {"type": "recipe", "text": text, **listings.listing(text.rstrip())}]
+    return [
+        blocks.heading(RECIPE_HEADING),
+        {"type": "recipe", "text": text, **listings.listing(text.rstrip())},
+    ]
 
 
 def _chart_and_table(run: AnalyzedRun, results: VariantResults) -> View:
