@@ -64,7 +64,7 @@ def test_an_unclear_or_unchecked_variant_is_not_simply_recommended(store):
 @pytest.mark.parametrize(
     ("rows", "headline"),
     [
-        ({"a": without_time("skipped"), "b": without_time("skipped")}, "b hasn't been measured."),
+        ({"a": without_time("skipped"), "b": without_time("skipped")}, "No variant has been measured."),
         ({"a": without_time("oom"), "b": without_time("skipped")}, "the baseline a runs out of memory."),
         ({"a": row(), "b": without_time("failed")}, "There is no verdict: b fails."),
         ({"a": row()}, "Only a was measured, and it takes 1.00 ms a step."),

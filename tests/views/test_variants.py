@@ -55,7 +55,7 @@ def test_a_sweep_is_drawn_on_log_axes_with_intervals_and_its_missing_points_mark
     assert list(fused.error_y.array) == pytest.approx([0.00125, 0.005, 0.016, 0.032, 0])
     assert (marks.name, list(marks.x)) == ("plain: out of memory", [256])
     rates = wb.figures.sweep(run, "throughput")
-    assert rates.layout.yaxis.type == "linear" and rates.layout.yaxis.title.text == "batch per second"
+    assert rates.layout.yaxis.type == "linear" and rates.layout.yaxis.title.text == "items per second (batch)"
     assert traces(rates)["fused"].error_y.array[3] == pytest.approx(20_000 / 0.99 - 20_000)
     assert list(traces(wb.figures.sweep(run, "memory"))["plain"].y) == [2, 8, 32, 128, None]
 

@@ -26,6 +26,8 @@ _THUNDERFX_FIX = (
 
 
 def contrast_findings(tables: Mapping[str, pd.DataFrame]) -> Iterator[Finding]:
+    if tables["contrasts"].empty:
+        return
     places = {row["graph"]: (row["file"], row["line"]) for row in records(tables["graphs"])}
     splits: dict[tuple[str, str], list[str]] = {}
     for row in records(tables["contrasts"]):

@@ -20,6 +20,8 @@ def why_no_verdict(results: VariantResults) -> str | None:
         if baseline and baseline["step_us"] is not None:
             return f"Only {name} was measured, and it takes {units.duration(baseline['step_us'])} a step"
         return f"Only {name} is in this run, and it hasn't been measured"
+    if all(row["status"] == "skipped" for row in results.totals.values()):
+        return "No variant has been measured"
     if len(judged(results, results.totals)) < 2:
         return f"There is no verdict: {how_they_fare(results, results.labels[1:])}"
     return None

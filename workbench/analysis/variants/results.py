@@ -62,6 +62,11 @@ class VariantResults:
         name = self.benchmark["metric"]
         return units.shortened(name, _LONGEST_LABEL) if name and name != "<lambda>" else "your metric"
 
+    @property
+    def items(self) -> str | None:
+        """The product of swept names that `items_per_s` counts, unless the user gave the count."""
+        return None if (items := self.benchmark["items"]) == "items" else items
+
     def rows_of(self, label: str, status: str = "ok") -> list[Row]:
         """The variant's rows with this status, at all points."""
         groups = [point.rows for point in self.points] or [self.totals]

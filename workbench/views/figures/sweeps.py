@@ -164,7 +164,7 @@ def _x_axis(results: VariantResults, x: str, places: list[Any], fixed: Mapping[s
 
 def _title(results: VariantResults, measure: str, unit: str) -> str:
     if measure == "throughput":
-        return style.escape(f"{results.benchmark['items'] or 'items'} per second", 50)
+        return style.escape(f"items per second ({results.items})" if results.items else "items per second", 60)
     if measure == "ratio":
         return f"time relative to {style.escape(results.baseline, 30)}"
     return MEASURES[measure].title.format(unit=unit)

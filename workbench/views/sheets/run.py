@@ -12,6 +12,7 @@ from workbench.analysis.ranks import folded
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
 from workbench.analysis.variants.regions import point_name
+from workbench.analysis.variants.results import VariantResults
 from workbench.record.run import has_variants, is_distributed, is_profiled
 from workbench.record.schema import records
 from workbench.views.sheets.columns import (
@@ -62,7 +63,9 @@ def context(run: AnalyzedRun) -> list[str]:
     machine = f"{meta['device']} ({meta['device_name']}, {units.counted(meta['threads'], 'thread')})"
     clock = " Verdicts use wall time, not the kernels' time." if meta["device"].startswith("cuda") else ""
     if has_variants(run):
-        return [f"Step: {meta['step']}.{clock}", f"{machine}; torch {meta['versions']['torch']}."]
+        items = VariantResults.of(run).items
+        counted = f" A step's items are counted as {items}." if items else ""
+        return [f"Step: {meta['step']}.{counted}{clock}", f"{machine}; torch {meta['versions']['torch']}."]
     rank = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
     return [
         f"{'Replays' if 'job' in meta else 'Step'}: {meta['step']}.{clock}",

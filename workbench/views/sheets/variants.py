@@ -99,7 +99,6 @@ def _swept(results: VariantResults) -> list[Column]:
 
 
 def _measures(results: VariantResults) -> list[Column]:
-    items = results.benchmark["items"]
     rows = [row for label in results.labels for row in results.rows_of(label)]
     return [
         time("Step", "step_us"),
@@ -107,8 +106,8 @@ def _measures(results: VariantResults) -> list[Column]:
         RESULT,
         time("Kernels", "kernel_us"),
         _PEAK,
-        COMPILE,
-        amount("Items/s" if items in (None, "items") else f"{items} per s", "items_per_s", units.rate),
+        *([COMPILE] if any(row["compile_s"] for row in rows) else []),
+        amount("Items/s", "items_per_s", units.rate),
         *_quality(results, rows),
     ]
 

@@ -91,6 +91,8 @@ def _after_sweep(results: VariantResults) -> Conclusion | None:
     rows = results.rows_of(label)
     if any(row["verdict"] == "slower" for row in rows):
         return _said(f"Use {name} only where it wins, because it is slower elsewhere", link)
+    if all(row["verdict"] == "faster" for row in rows):
+        return _said(f"Switch to {name}, which beats {results.called(results.baseline)} at all these sizes", link)
     return _said(f"Switch to {name}, which is nowhere clearly slower at these sizes", link)
 
 
