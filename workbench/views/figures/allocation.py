@@ -10,9 +10,11 @@ import plotly.graph_objects as go
 from workbench import units
 from workbench.analysis.memory import notable_moments, timeline
 from workbench.analysis.run import AnalyzedRun
+from workbench.analysis.variants.results import VariantResults
 from workbench.record.memory_history import CATEGORIES
 from workbench.record.run import backend_labels, has_variants, require_backend
 from workbench.views.figures import style
+from workbench.views.figures.variants import variant_colours
 
 _MOST_BUCKETS = 800
 _NO_TIMELINE = "There is no memory timeline."
@@ -51,7 +53,7 @@ def memory(
         y = (rows["reserved_bytes"][kept] / scale).tolist()
         traces.append(go.Scatter(x=x, y=y, name="reserved", mode="lines", line=line))
     others = run.memory[run.memory["device"] == rows["device"][0]].groupby(["backend", "source"], sort=False)
-    colours = style.colours(backend_labels(run))
+    colours = _colours(run)
     for (label, kind), events in others if others.ngroups > 1 else ():
         line = {"color": colours[str(label)], "width": 1.5, "dash": "dash" if kind == "measured" else "dot"}
         name, y = style.escape(f"{label}'s {kind} peak"), [events["allocated_bytes"].max() / scale] * 2
@@ -59,6 +61,12 @@ def memory(
     which = rows["device"][0] if "imported" in run.meta else f"{rows['backend'][0]}, {rows['source'][0]}"
     return _over_a_step(
         traces, style.escape(f"{'ms' if has_times else 'allocations and frees'} ({which})"), unit
+    )
+
+
+def _colours(run: AnalyzedRun) -> dict[str, str]:
+    return (
+        variant_colours(VariantResults.of(run)) if has_variants(run) else style.colours(backend_labels(run))
     )
 
 
@@ -98,7 +106,7 @@ def _overlaid(run: AnalyzedRun, timelines: list[pd.DataFrame]) -> go.Figure:
     """
     has_times = all(rows["time_us"].notna().all() for rows in timelines)
     unit, scale = style.size_scale(max(rows["allocated_bytes"].max() for rows in timelines))
-    colours, traces, drawn = style.colours(backend_labels(run)), [], set()
+    colours, traces, drawn = _colours(run), [], set()
     for rows in (rows.reset_index(drop=True) for rows in timelines):
         kept, label, source = notable_moments(rows, _MOST_BUCKETS), rows["backend"][0], rows["source"][0]
         so_far = rows["size_bytes"].clip(lower=0).cumsum()

@@ -23,15 +23,15 @@ class Axis:
     is_log: bool
 
     @classmethod
-    def around(cls, values: Sequence[float], *, from_zero: bool = False, room_above: float = 0.0) -> Axis:
-        """`from_zero` applies only if the axis is linear. `room_above` is a share of the values' span."""
+    def around(cls, values: Sequence[float], *, from_zero: bool = False) -> Axis:
+        """`from_zero` applies only if the axis is linear."""
         low, high = min(values), max(values)
         if is_log := low > 0 and high >= _WIDE * low:
             low, high = math.log10(low), math.log10(high)
         span = high if from_zero and not is_log else high - low
         span = span or abs(high) / 2 or 1
         start = 0 if from_zero and not is_log else low - 0.06 * span
-        return cls(start, high + (0.06 + room_above) * span, is_log)
+        return cls(start, high + 0.06 * span, is_log)
 
     def at(self, share: float) -> float:
         """The value that lies this far along the axis."""

@@ -15,7 +15,7 @@ from workbench.errors import OptionError, unknown_name
 from workbench.views.figures import style
 from workbench.views.figures.axes import Axis
 from workbench.views.figures.bars import MEASURES, Measure, error_bars, hover_text, require, span_of
-from workbench.views.figures.variants import NOT_MEASURED
+from workbench.views.figures.variants import NOT_MEASURED, variant_colours
 
 _MARKS = {"oom": ("out of memory", "x"), "mismatch": ("wrong results", "triangle-up")}
 _MARKS |= dict.fromkeys(("failed", "unavailable"), ("failed", "triangle-down"))
@@ -42,8 +42,9 @@ def sweep(
 
 
 def main_name(results: VariantResults) -> str:
-    """The name to draw along the x axis: the first that has several numbers as its values."""
-    return max(results.names, key=lambda name: (len(results.values_of(name)) > 1, results.is_numeric(name)))
+    """The name to draw along the x axis: of those whose values are numbers, the one with the most."""
+    counts = {name: len(results.values_of(name)) for name in results.names}
+    return max(counts, key=lambda name: (counts[name] > 1, results.is_numeric(name), counts[name]))
 
 
 def default_values(results: VariantResults, x: str) -> dict[str, Any]:
@@ -73,24 +74,22 @@ def sweep_chart(results: VariantResults, measure: str, x: str, fixed: Mapping[st
     if not (any(ends) or marks):
         return style.empty(NOT_MEASURED)
     unit, scale = shown.scale(max(ends, default=0))
-    y_axis = Axis.around(
-        [end / scale for end in ends] or [1],
-        from_zero=measure != "ratio",
-        room_above=_ROOM_FOR_A_MARK * (len(marks) + 1) if marks else 0,
-    )
+    y_axis = Axis.around([end / scale for end in ends] or [1], from_zero=measure != "ratio")
     places = values if results.is_numeric(x) else list(range(len(values)))
     xs = [places[values.index(point.values[x])] for point in points]
-    colours, traces = style.colours(results.labels), []
+    colours, traces = variant_colours(results), []
     for position, (label, own) in enumerate(spans.items()):
         # Categories have no order to draw a line through, so their markers stand side by side.
         shift = 0 if results.is_numeric(x) else 0.4 * ((position + 0.5) / len(spans) - 0.5)
         look = {"mode": "lines+markers" if results.is_numeric(x) else "markers", "x": [n + shift for n in xs]}
         if any(own):
             traces.append(_curve(label, points, own, scale, colours[label]).update(look))
-    height = 1 / (1.12 + _ROOM_FOR_A_MARK * (len(marks) + 1)) * _ROOM_FOR_A_MARK
     for level, ((label, status), indices) in enumerate(marks.items(), 1):
-        where = {"x": [xs[n] for n in indices], "y": [y_axis.at(1 - level * height)] * len(indices)}
+        where = {"x": [xs[n] for n in indices], "y": [y_axis.at(1 + level * _ROOM_FOR_A_MARK)] * len(indices)}
         traces.append(_mark(label, status, [points[n] for n in indices], colours[label]).update(where))
+    # The marks lie above the last tick, so that none is read as a value.
+    room = _ROOM_FOR_A_MARK * (len(marks) + 0.6) * (y_axis.high - y_axis.low) if marks else 0
+    extent = {"range": [y_axis.low, y_axis.high + room], "visible": bool(ends)}
     return style.figure_of(
         traces,
         height=400,
@@ -98,7 +97,7 @@ def sweep_chart(results: VariantResults, measure: str, x: str, fixed: Mapping[st
         showlegend=True,
         legend=style.LEGEND_ABOVE,
         xaxis=_x_axis(results, x, places, fixed),
-        yaxis={**y_axis.layout(_title(results, measure, unit)), "visible": bool(ends)},
+        yaxis={**y_axis.layout(_title(results, measure, unit)), **extent},
     )
 
 
@@ -164,7 +163,9 @@ def _x_axis(results: VariantResults, x: str, places: list[Any], fixed: Mapping[s
 
 def _title(results: VariantResults, measure: str, unit: str) -> str:
     if measure == "throughput":
-        return style.escape(f"items per second ({results.items})" if results.items else "items per second", 60)
+        return style.escape(
+            f"items per second ({results.items})" if results.items else "items per second", 60
+        )
     if measure == "ratio":
         return f"time relative to {style.escape(results.baseline, 30)}"
     return MEASURES[measure].title.format(unit=unit)

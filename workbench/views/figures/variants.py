@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from workbench.views.figures.bars import MEASURES, error_bars, grouped_bars
 from workbench.views.sheets.columns import Row, result_of
 
 NOT_MEASURED = "No variant has this measurement."
+_BY_POSITION = ("#8a8f98", "#3d94d0", "#e69f00", "#aa4499", "#228833", "#cc6677", "#6a5acd", "#997700")
 _ROLES: dict[str, dict[str, Any]] = {
     "dropped": {"color": "#9aa0a8", "symbol": "circle-open", "size": 9},
     "candidate": {"color": "#9aa0a8", "symbol": "circle", "size": 9},
@@ -27,9 +29,9 @@ _ROLES: dict[str, dict[str, Any]] = {
 
 
 def variant_colours(results: VariantResults) -> dict[str, str]:
-    """A tuned run has too many candidates to tell apart, so their colours say what became of them."""
+    """The baseline is grey. Candidates are too many to tell apart, so theirs say what became of them."""
     if not results.tune:
-        return style.colours(results.labels)
+        return dict(zip(results.labels, itertools.cycle(_BY_POSITION)))
     return {label: _ROLES[_role(results, label)]["color"] for label in results.labels}
 
 

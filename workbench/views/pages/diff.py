@@ -10,7 +10,10 @@ from typing import Any
 from workbench.analysis.diff import DiffTables, side_of, sides
 from workbench.analysis.diff.causes import worth_showing
 from workbench.analysis.run import AnalyzedRun
+from workbench.analysis.variants.results import VariantResults
+from workbench.analysis.variants.winners import recommended
 from workbench.record import store
+from workbench.record.run import has_variants
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks, run_index, trace
@@ -78,13 +81,14 @@ def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
 
 
 def _backends(run: AnalyzedRun) -> list[str]:
-    """Of a tuned run's many candidates, only a few have a trace. Its winner comes second."""
-    backends: list[str] = run.meta.get("backends") or []
-    if "tune" not in run.meta:
-        return backends
-    traced = set(run.steps["backend"])
-    order = dict.fromkeys([backends[0], run.meta["tune"]["winner"], *backends])
-    return [label for label in order if label in traced] or backends[:1]
+    """The best variant comes second. Of a tuned run's many candidates, only the traced ones are offered."""
+    if not has_variants(run):
+        return list(run.meta.get("backends") or ())
+    results = VariantResults.of(run)
+    best = results.winner if results.tune else recommended(results)
+    labels = list(dict.fromkeys([results.baseline, *([best["backend"]] if best else []), *results.labels]))
+    offered = set(run.steps["backend"] if results.tune else labels)
+    return [label for label in labels if label in offered] or labels[:1]
 
 
 def _pairs(site: Site, positions: range) -> list[tuple[int, ...]]:

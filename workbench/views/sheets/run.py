@@ -64,7 +64,7 @@ def context(run: AnalyzedRun) -> list[str]:
     clock = " Verdicts use wall time, not the kernels' time." if meta["device"].startswith("cuda") else ""
     if has_variants(run):
         items = VariantResults.of(run).items
-        counted = f" A step's items are counted as {items}." if items else ""
+        counted = f" Items in a step: {items}." if items else ""
         return [f"Step: {meta['step']}.{counted}{clock}", f"{machine}; torch {meta['versions']['torch']}."]
     rank = f"Rank {meta['rank_id']} of {meta['world_size']}: " if "rank_id" in meta else ""
     return [
@@ -76,7 +76,7 @@ def context(run: AnalyzedRun) -> list[str]:
 def held_point(run: AnalyzedRun) -> str:
     """Says which point of a sweep the totals, traces and timelines are of. It is empty without a sweep."""
     point = run.meta.get("benchmark", {}).get("point")
-    return f"This is the sweep's point {point_name(point)}." if point else ""
+    return f"This is the sweep at {point_name(point)}." if point else ""
 
 
 def _prediction(row: Row) -> str:

@@ -79,7 +79,7 @@ def _after_sweep(results: VariantResults) -> Conclusion | None:
         labels = (label for label in results.labels if any(label in winners for winners in clear))
         doubt = next(filter(None, (_doubt(results, label) for label in labels)), None)
         by = units.joined(results.names)
-        return doubt or _said(f"Choose the variant by {by}, because no one of them is best everywhere", link)
+        return doubt or _said(f"Choose the variant by {by}, because none of them is best everywhere", link)
     label = everywhere[0]
     if doubt := _doubt(results, label):
         return doubt
@@ -92,7 +92,9 @@ def _after_sweep(results: VariantResults) -> Conclusion | None:
     if any(row["verdict"] == "slower" for row in rows):
         return _said(f"Use {name} only where it wins, because it is slower elsewhere", link)
     if all(row["verdict"] == "faster" for row in rows):
-        return _said(f"Switch to {name}, which beats {results.called(results.baseline)} at all these sizes", link)
+        return _said(
+            f"Switch to {name}, which beats {results.called(results.baseline)} at all these sizes", link
+        )
     return _said(f"Switch to {name}, which is nowhere clearly slower at these sizes", link)
 
 

@@ -42,8 +42,9 @@ def _recipe(run: AnalyzedRun) -> View:
     text, why_hidden = recipe_of(run)
     if not text:
         return [blocks.heading(RECIPE_HEADING), blocks.note(why_hidden)] if why_hidden else []
+    about = "" if run.meta["tune"]["is_confirmed"] else "It is the best so far, and hasn't been confirmed."
     return [
-        blocks.heading(RECIPE_HEADING),
+        blocks.heading(RECIPE_HEADING, about),
         {"type": "recipe", "text": text, **listings.listing(text.rstrip())},
     ]
 

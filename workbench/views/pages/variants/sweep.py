@@ -16,7 +16,7 @@ from workbench.views.pages.variants.measures import EXPLAINED, offered
 
 def sweep_view(site: Site, results: VariantResults) -> View:
     about = "Each ratio is to the baseline at the same point."
-    about += f" A step's items are counted as {results.items}." if results.items else ""
+    about += f" Items in a step: {results.items}." if results.items else ""
     table = blocks.section("All points", sheets.variants.sweep(results, in_full=True), about)
     return [*charts(site, results), *table]
 
