@@ -69,6 +69,7 @@ def test_a_sweep_has_a_menu_for_the_measure_and_for_each_further_name(opened, st
     app = opened(swept(store, values, lambda batch, length, **_: crossing(batch, length)), width, theme)
     view = go_to(app, "Sweep")
     chart = view.locator(".wb-chart:visible")
+    view.get_by_label("length").select_option("8")
     expect(chart.locator(".legendtext")).to_have_text(["plain", "fused", "plain: out of memory"])
     view.get_by_label("length").select_option("1")
     view.get_by_label("Show").select_option("Peak memory")
@@ -102,12 +103,6 @@ def test_the_recipe_is_copied_without_the_clipboard_api_and_is_selected_if_nothi
     expect(app.get_by_role("status")).to_contain_text("The recipe is selected")
     app.page.keyboard.press("Control+C")
     assert pasted(app.page).strip() == recipe.strip()
-
-
-def test_without_source_the_recipe_is_left_out(opened, store):
-    app = opened(tuned(store), source=False)
-    expect(app).to_contain_text("The recipe is code. This report leaves out code and paths.")
-    expect(app.get_by_role("button", name="Copy the recipe")).to_have_count(0)
 
 
 LIVE = """\

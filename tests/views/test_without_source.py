@@ -118,8 +118,8 @@ def watched(tmp_path_factory):
 def with_variants(store):
     """A sweep and a tuned run, with the marker wherever the user's text can be."""
     labels = "plain", PATHS[0]
-    values = {"batch": [1, 64, 256], f"{MARKER}_kind": [SHAPES[1], SHAPES[2]]}
-    where = f"batch=256, {MARKER}_kind={SHAPES[2]!r}"
+    values = {"batch": [1, 64, 256], f"{MARKER}_kind": [SHAPES[2]]}
+    where = f"batch 256, {MARKER}_kind {SHAPES[2]}"
     findings = [
         {"code": "lower-precision", "message": f"{PATHS[0]} was checked in bfloat16 at {where}."},
         {"code": "backend-oom", "message": f"plain ran out of memory at {where}: {MARKER}"},
@@ -160,15 +160,20 @@ def test_the_users_paths_code_values_and_errors_are_in_no_document(watched, tmp_
     assert "forward after a graph break recompiled once" in shown and "Graph break, reached 4 times" in shown
 
 
-def test_a_sweeps_text_and_a_recipe_are_in_no_document_and_the_sentences_stay(store, tmp_path):
-    sweep, search = with_variants(store)
-    for subject in (sweep, search, sweep.diff(), wb.diff(sweep, search), wb.compare([sweep, search])):
-        assert MARKER in report_of(subject, tmp_path, source=True).everything
-        assert_no_marker(subject, tmp_path)
-    text = report_of(sweep, tmp_path).text
-    assert re.search(r"\[hidden \d+\] is faster at batch 64 \(2.00× as fast as plain\)", text)
-    assert "was checked in bfloat16 at batch=256" in text and "The metric failed for plain: OSError" in text
-    assert "in bfloat16, with a relative error of 2.0e-07" in report_of(search, tmp_path).text
+def test_a_sweeps_text_and_a_recipe_are_in_no_document_and_the_sentences_and_figures_stay(store, tmp_path):
+    shown = []
+    for run in with_variants(store):
+        full, redacted = (report_of(run, tmp_path, source=source) for source in (True, False))
+        assert MARKER in full.everything and MARKER not in redacted.everything
+        assert sorted(map(repr, figures_in(full.documents))) == sorted(
+            map(repr, figures_in(redacted.documents))
+        )
+        shown.append(redacted.text)
+    sweep, search = shown
+    assert re.search(r"\[hidden \d+\] is faster at batch 64 \(2.00× as fast as plain\)", sweep)
+    assert "was checked in bfloat16 at batch 256" in sweep and "The metric failed for plain: OSError" in sweep
+    assert "in bfloat16, with a relative error of 2.0e-07" in search and "it failed: [hidden" in search
+    assert "The recipe is code. This report leaves out code and paths." in search
 
 
 def plant(folder):
@@ -242,8 +247,7 @@ def figures_in(document):
 def test_every_table_chart_and_timeline_has_the_same_rows_and_figures(run, watched, tmp_path):
     traces = trace(tmp_path, 20), trace(tmp_path, 30)
     snapshots = snapshot(tmp_path, "a", range(1, 8)), snapshot(tmp_path, "b", range(2, 9))
-    variants = with_variants(tmp_path / "variants")
-    for subject in (run, watched, traces[0], snapshots[0], wb.diff(*traces), wb.diff(*snapshots), *variants):
+    for subject in (run, watched, traces[0], snapshots[0], wb.diff(*traces), wb.diff(*snapshots)):
         full, redacted = (
             sorted(map(repr, figures_in(report_of(subject, tmp_path, source=source).documents)))
             for source in (True, False)

@@ -1,13 +1,15 @@
 // Draws a tuned run's recipe, with a button that copies it.
 import { button, fill, h } from "./dom.js";
-import { listing } from "./listing.js";
+import { coloured } from "./listing.js";
 
 const CONFIRMATION_MS = 4000;
 
 export function recipeBlock({ text, lines, spans }) {
-  const code = listing(
-    lines.map((line, n) => ({ text: line, spans: spans[n] })),
-    "Recipe",
+  // The lines are one text and not rows, so that a selection of them keeps the blank ones.
+  const code = h(
+    "div.wb-listing",
+    { tabindex: 0, role: "group", "aria-label": "Recipe" },
+    lines.map((line, n) => [coloured(line, spans[n]), "\n"]),
   );
   const status = h("span.wb-quiet", { role: "status" });
   let timer = null;

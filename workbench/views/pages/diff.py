@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -100,7 +100,8 @@ def _pairs(site: Site, positions: range) -> list[tuple[int, ...]]:
 def _other_runs(run: AnalyzedRun) -> Iterator[_Option]:
     found = [] if "rank_id" in run.meta else store.scan(run.path.parent, AnalyzedRun)[0]
     for other in [other for other in found if other.id != run.id][:_MOST_OTHER_RUNS]:
-        for backend in _backends(other) or [None]:
+        backends: Sequence[str | None] = _backends(other)
+        for backend in backends or [None]:
             yield _Option(" · ".join(filter(None, [other.name, backend, other.id])), other, backend)
 
 
