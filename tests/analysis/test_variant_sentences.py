@@ -163,6 +163,6 @@ def test_a_search_says_when_nothing_beats_the_code_or_meets_the_limit(store):
     )
     assert said(unmet)["Next"].startswith("Raise memory_limit")
     slower = tuned(store, rows, winner=DEFAULT, memory_limit=75 * MIB).meta["headline"]
-    assert "peaks at 70.0 MiB instead of 100 MiB and takes 1.50× as long as the code as it stands" in slower
+    assert "takes 1.50× as long as the code as it stands, and peaks at 70.0 MiB instead of 100 MiB" in slower
     searching = tuned(store, rows, winner=None, recipe=None, is_confirmed=False, meta=MEASURING)
     assert said(searching)["Recipe"] == "The search has no winner yet."

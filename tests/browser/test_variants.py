@@ -75,7 +75,7 @@ def test_a_sweep_has_a_menu_for_the_measure_and_for_each_further_name(opened, st
     view.get_by_label("Show").select_option("Peak memory")
     expect(chart.locator(".legendtext")).to_have_text(["plain", "fused"])
     expect(chart.locator(".scatterlayer .point")).to_have_count(6)
-    expect(chart).to_contain_text("batch, at length 1, <i>kind")
+    expect(chart).to_contain_text("batch (log scale), at length 1, <i>kind")
     expect(view.locator("tbody tr")).to_have_count(12)
     expect(view.locator("tbody tr").first).to_contain_text(MARKUP_NAME[:15])
     expect(app.locator("a, i")).to_have_count(0)

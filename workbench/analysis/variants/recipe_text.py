@@ -54,15 +54,28 @@ def _would_have_won(results: VariantResults) -> str:
 
 
 def _gains(results: VariantResults, winner: Row) -> str:
-    tune, clauses = results.tune, []
-    if winner["ratio"] is not None:
-        clauses.append(speed(winner, results.called(results.baseline)))
+    """The goal of the search comes first."""
+    clauses = [_speeds(results, winner), _peak(results, winner)]
+    if results.tune["goal"] == "memory":
+        clauses.reverse()
+    return ", and ".join(filter(None, clauses))
+
+
+def _speeds(results: VariantResults, winner: Row) -> str:
+    if winner["ratio"] is None:
+        return "has no ratio to the code as it stands"
+    text, tune = speed(winner, results.called(results.baseline)), results.tune
     if tune["against_default"] and winner["backend"] != tune["default"]:
         against = speed(tune["against_default"], results.called(tune["default"]))
-        clauses.append(against.removeprefix("is ") if clauses and clauses[0].startswith("is ") else against)
-    if (tune["goal"] == "memory" or tune["memory_limit"]) and winner["peak_bytes"]:
-        before = results.totals[results.baseline]["peak_bytes"]
-        peak = f"peaks at {units.size(winner['peak_bytes'])}"
-        peak += f" instead of {units.size(before)}" if before else ""
-        clauses.insert(0, peak)
-    return units.joined(clauses) or "has no ratio to the code as it stands"
+        text += f" and {against.removeprefix('is ') if text.startswith('is ') else against}"
+    return text
+
+
+def _peak(results: VariantResults, winner: Row) -> str:
+    """It is empty unless the search was about memory."""
+    if not ((results.tune["goal"] == "memory" or results.tune["memory_limit"]) and winner["peak_bytes"]):
+        return ""
+    before = results.totals[results.baseline]["peak_bytes"]
+    return f"peaks at {units.size(winner['peak_bytes'])}" + (
+        f" instead of {units.size(before)}" if before else ""
+    )

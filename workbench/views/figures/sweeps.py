@@ -152,13 +152,13 @@ def _mark(label: str, status: str, points: Sequence[Point], colour: str) -> go.S
 
 
 def _x_axis(results: VariantResults, x: str, places: list[Any], fixed: Mapping[str, Any]) -> dict[str, Any]:
-    title = style.escape(f"{x}, at {point_name(fixed)}" if fixed else x)
+    title = style.escape(x)
     axis = Axis.around(places) if results.is_numeric(x) else Axis(-0.5, len(places) - 0.5, is_log=False)
-    if results.is_numeric(x) and len(places) > _MOST_TICKS:
-        return axis.layout(title)
-    return axis.layout_with(
-        title, places, [style.escape(written(value), 24) for value in results.values_of(x)]
-    )
+    texts = [style.escape(written(value), 24) for value in results.values_of(x)]
+    is_crowded = results.is_numeric(x) and len(places) > _MOST_TICKS
+    layout = axis.layout(title) if is_crowded else axis.layout_with(title, places, texts)
+    layout["title"]["text"] += style.escape(f", at {point_name(fixed)}") if fixed else ""
+    return layout
 
 
 def _title(results: VariantResults, measure: str, unit: str) -> str:

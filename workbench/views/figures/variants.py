@@ -19,8 +19,8 @@ from workbench.views.sheets.columns import Row, result_of
 NOT_MEASURED = "No variant has this measurement."
 _BY_POSITION = ("#8a8f98", "#3d94d0", "#e69f00", "#aa4499", "#228833", "#cc6677", "#6a5acd", "#997700")
 _ROLES: dict[str, dict[str, Any]] = {
-    "dropped": {"color": "#9aa0a8", "symbol": "circle-open", "size": 9},
-    "candidate": {"color": "#9aa0a8", "symbol": "circle", "size": 9},
+    "dropped": {"color": "#6f757d", "symbol": "circle-open", "size": 9},
+    "candidate": {"color": "#6f757d", "symbol": "circle", "size": 9},
     "wrong": {"color": style.BAD, "symbol": "x", "size": 9},
     "baseline": {"color": "#b5a800", "symbol": "square", "size": 11},
     "default": {"color": "#3d94d0", "symbol": "diamond", "size": 12},

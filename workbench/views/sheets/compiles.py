@@ -70,7 +70,14 @@ def phases(run: AnalyzedRun) -> Sheet:
     ]
     total = Column("Total", lambda row: units.seconds(sum(row["times"].values())))
     if has_variants(run):
-        return Sheet.of([words("Variant", "backend"), total, *map(_phase, _PHASES)], rows)
+        return Sheet.of(
+            [
+                words("Candidate" if "tune" in run.meta else "Variant", "backend"),
+                total,
+                *map(_phase, _PHASES),
+            ],
+            rows,
+        )
     return Sheet.of(
         [words("Compiled", "what"), words("Backend", "backend"), total, *map(_phase, _PHASES)], rows
     )

@@ -15,9 +15,9 @@ from workbench.analysis.variants.winners import beats, judged, recommended
 from workbench.analysis.variants.wording import with_caveat
 
 _FATES = {
-    "ok": "timed in pairs",
-    "skipped": "not timed in pairs",
-    "mismatch": "wrong",
+    "ok": "timed",
+    "skipped": "skipped",
+    "mismatch": "with wrong results",
     "oom": "out of memory",
     "failed": "failed",
     "unavailable": "unavailable",
@@ -67,7 +67,9 @@ def what_was_searched(facts: Facts, results: VariantResults) -> Conclusion | Non
     fates = Counter(_FATES[row["status"]] for row in rows)
     counts = units.joined([f"{count} {fate}" for fate, count in fates.most_common()])
     goal = "the lowest peak" if results.tune["goal"] == "memory" else "the shortest step"
-    text = f"The search for {goal} has {units.counted(len(rows), 'candidate')}"
+    text = (
+        f"The search for {goal} {'has' if facts.may_go_on else 'had'} {units.counted(len(rows), 'candidate')}"
+    )
     text += f"{' so far' if facts.may_go_on else ''}: {counts}"
     if results.tune["is_confirmed"] and results.tune["winner"] != results.baseline:
         text += "; fresh paired rounds then confirmed the winner"
