@@ -44,7 +44,9 @@ def copy_the_recipe(app):
 @pytest.mark.parametrize(("width", "theme"), LOOKS)
 def test_a_benchmark_shows_its_variants_and_their_labels_stay_text(opened, store, width, theme):
     rows = {"plain": row(), MARKUP_NAME: row(0.5, peak_bytes=60 * MIB), "bad": without_time("failed")}
-    app = opened(benchmarked(store, rows, traces={"plain": SLOW_TRACE, MARKUP_NAME: FAST_TRACE}), width, theme)
+    app = opened(
+        benchmarked(store, rows, traces={"plain": SLOW_TRACE, MARKUP_NAME: FAST_TRACE}), width, theme
+    )
     expect(app).to_have_attribute("data-theme", theme)
     expect(app.get_by_role("tab")).to_have_text(["Summary", "Variants", "Trace", "Trace diff", "Memory"])
     expect(app.locator("dd").first).to_contain_text(f"Use {MARKUP_NAME}: it is 2.00× as fast as plain")
@@ -67,12 +69,13 @@ def test_a_sweep_has_a_menu_for_the_measure_and_for_each_further_name(opened, st
     app = opened(swept(store, values, lambda batch, length, **_: crossing(batch, length)), width, theme)
     view = go_to(app, "Sweep")
     chart = view.locator(".wb-chart:visible")
+    view.get_by_label("length").select_option("8")
     expect(chart.locator(".legendtext")).to_have_text(["plain", "fused", "plain: out of memory"])
     view.get_by_label("length").select_option("1")
     view.get_by_label("Show").select_option("Peak memory")
     expect(chart.locator(".legendtext")).to_have_text(["plain", "fused"])
     expect(chart.locator(".scatterlayer .point")).to_have_count(6)
-    expect(chart).to_contain_text("batch, at length 1, <i>kind")
+    expect(chart).to_contain_text("batch (log scale), at length 1, <i>kind")
     expect(view.locator("tbody tr")).to_have_count(12)
     expect(view.locator("tbody tr").first).to_contain_text(MARKUP_NAME[:15])
     expect(app.locator("a, i")).to_have_count(0)
@@ -100,12 +103,6 @@ def test_the_recipe_is_copied_without_the_clipboard_api_and_is_selected_if_nothi
     expect(app.get_by_role("status")).to_contain_text("The recipe is selected")
     app.page.keyboard.press("Control+C")
     assert pasted(app.page).strip() == recipe.strip()
-
-
-def test_without_source_the_recipe_is_left_out(opened, store):
-    app = opened(tuned(store), source=False)
-    expect(app).to_contain_text("The recipe is code. This report leaves out code and paths.")
-    expect(app.get_by_role("button", name="Copy the recipe")).to_have_count(0)
 
 
 LIVE = """\

@@ -8,15 +8,19 @@ from workbench.analysis.variants.results import Row, VariantResults
 from workbench.analysis.variants.wording import PROBLEMS, with_caveat
 
 
-def what_was_found(results: VariantResults) -> list[str]:
-    """One or two sentences without their full stops. They hold while the search goes on, too."""
+def what_was_found(results: VariantResults, *, may_go_on: bool = False) -> list[str]:
+    """One or two sentences without their full stops. Until the search ends, its winner is the best so far."""
     if (winner := results.winner) is None:
         return [_without_winner(results)]
-    if winner["backend"] == results.baseline:
-        return [f"Nothing beats the code as it stands: no candidate {_would_have_won(results)}"]
-    label, gains = winner["backend"], _gains(results, winner)
-    text = with_caveat(f"The recipe, {results.called(label)}, {gains}", results, label)
-    return [text] if results.tune["is_confirmed"] else [text, "Fresh rounds haven't confirmed this"]
+    label, is_confirmed = winner["backend"], results.tune["is_confirmed"]
+    if len(results.totals) == 1 and not is_confirmed:
+        return ["Only the code as it stands has been measured"]
+    if label == results.baseline:
+        lead = "Nothing beats" if is_confirmed else "So far, nothing has beaten"
+        return [f"{lead} the code as it stands: no candidate {_would_have_won(results)}"]
+    lead = "The best so far" if may_go_on else "The recipe"
+    text = with_caveat(f"{lead}, {results.called(label)}, {_gains(results, winner)}", results, label)
+    return [text] if is_confirmed else [text, "Fresh rounds haven't confirmed this"]
 
 
 def smallest(results: VariantResults) -> Row | None:
@@ -50,15 +54,28 @@ def _would_have_won(results: VariantResults) -> str:
 
 
 def _gains(results: VariantResults, winner: Row) -> str:
-    tune, clauses = results.tune, []
-    if winner["ratio"] is not None:
-        clauses.append(speed(winner, results.called(results.baseline)))
+    """The goal of the search comes first."""
+    clauses = [_speeds(results, winner), _peak(results, winner)]
+    if results.tune["goal"] == "memory":
+        clauses.reverse()
+    return ", and ".join(filter(None, clauses))
+
+
+def _speeds(results: VariantResults, winner: Row) -> str:
+    if winner["ratio"] is None:
+        return "has no ratio to the code as it stands"
+    text, tune = speed(winner, results.called(results.baseline)), results.tune
     if tune["against_default"] and winner["backend"] != tune["default"]:
         against = speed(tune["against_default"], results.called(tune["default"]))
-        clauses.append(against.removeprefix("is ") if clauses and clauses[0].startswith("is ") else against)
-    if (tune["goal"] == "memory" or tune["memory_limit"]) and winner["peak_bytes"]:
-        before = results.totals[results.baseline]["peak_bytes"]
-        peak = f"peaks at {units.size(winner['peak_bytes'])}"
-        peak += f" instead of {units.size(before)}" if before else ""
-        clauses.insert(0, peak)
-    return units.joined(clauses) or "has no ratio to the code as it stands"
+        text += f" and {against.removeprefix('is ') if text.startswith('is ') else against}"
+    return text
+
+
+def _peak(results: VariantResults, winner: Row) -> str:
+    """It is empty unless the search was about memory."""
+    if not ((results.tune["goal"] == "memory" or results.tune["memory_limit"]) and winner["peak_bytes"]):
+        return ""
+    before = results.totals[results.baseline]["peak_bytes"]
+    return f"peaks at {units.size(winner['peak_bytes'])}" + (
+        f" instead of {units.size(before)}" if before else ""
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,11 @@ class VariantResults:
         name = self.benchmark["metric"]
         return units.shortened(name, _LONGEST_LABEL) if name and name != "<lambda>" else "your metric"
 
+    @property
+    def items(self) -> str | None:
+        """The product of swept names that `items_per_s` counts, unless the user gave the count."""
+        return None if (items := self.benchmark["items"]) == "items" else items
+
     def rows_of(self, label: str, status: str = "ok") -> list[Row]:
         """The variant's rows with this status, at all points."""
         groups = [point.rows for point in self.points] or [self.totals]
@@ -86,7 +92,10 @@ class VariantResults:
         return sorted(values) if self.is_numeric(name) else values
 
     def is_numeric(self, name: str) -> bool:
-        return all(type(point.values[name]) in (int, float) for point in self.points)
+        return all(
+            type(value := point.values[name]) in (int, float) and math.isfinite(value)
+            for point in self.points
+        )
 
     def called(self, label: str) -> str:
         """The variant's name within a sentence."""

@@ -8,7 +8,18 @@ from typing import Any
 from workbench import units
 from workbench.analysis.variants.regions import written
 from workbench.analysis.variants.results import Point, VariantResults
-from workbench.views.sheets.columns import COMPILE, RATIO, RESULT, Column, Row, Sheet, amount, size, time, words
+from workbench.views.sheets.columns import (
+    COMPILE,
+    RATIO,
+    RESULT,
+    Column,
+    Row,
+    Sheet,
+    amount,
+    size,
+    time,
+    words,
+)
 
 _ERROR = amount("Relative error", "relative_error", units.error)
 _PEAK, _PRECISION = size("Peak memory", "peak_bytes"), words("Precision", "precision")
@@ -88,7 +99,6 @@ def _swept(results: VariantResults) -> list[Column]:
 
 
 def _measures(results: VariantResults) -> list[Column]:
-    items = results.benchmark["items"]
     rows = [row for label in results.labels for row in results.rows_of(label)]
     return [
         time("Step", "step_us"),
@@ -96,8 +106,8 @@ def _measures(results: VariantResults) -> list[Column]:
         RESULT,
         time("Kernels", "kernel_us"),
         _PEAK,
-        COMPILE,
-        amount("Items/s" if items in (None, "items") else f"{items} per s", "items_per_s", units.rate),
+        *([COMPILE] if any(row["compile_s"] for row in rows) else []),
+        amount("Items/s", "items_per_s", units.rate),
         *_quality(results, rows),
     ]
 
