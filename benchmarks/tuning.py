@@ -126,17 +126,13 @@ def main() -> None:
             plain = in_fresh_process(case, "--paste", str(recipe), folder=folder)
         deviation = plain["eager"] / found["claim"] - 1
         print(f"{found['recipe']}\n{case}, searched for {found['search_s']:.0f} s:", end=" ")
-        print(
-            f"claimed {found['claim']:.3f}×, in a plain loop {plain['eager']:.3f}× ({deviation:+.1%})"
-        )
+        print(f"claimed {found['claim']:.3f}×, in a plain loop {plain['eager']:.3f}× ({deviation:+.1%})")
         if found["limit"] is None:
             print(f"The recipe is {plain['default']:.3f}× as fast as default torch.compile.", flush=True)
             met += [abs(deviation) <= MOST_DEVIATION, min(plain["eager"], plain["default"]) >= 1 - NOISE]
             over_default.append(plain["default"])
         else:
-            print(
-                f"Its peak is {plain['peak'] / 2**20:.1f} MiB, of {found['limit'] / 2**20:.1f} MiB."
-            )
+            print(f"Its peak is {plain['peak'] / 2**20:.1f} MiB, of {found['limit'] / 2**20:.1f} MiB.")
             met.append(plain["peak"] <= found["limit"])
     if not all(met) or max(over_default, default=LEAST_OVER_DEFAULT) < LEAST_OVER_DEFAULT:
         sys.exit("A target is missed.")

@@ -43,7 +43,9 @@ def pasted(choices, fn, **facts):
 
 def test_every_setting_is_in_force_while_compiling_and_none_afterwards():
     model, x = nn.Sequential(Block(), Block()), torch.randn(2, 4, 8, 8)
-    choices = Choices(SPY, freezing=True, channels_last=True, attention="MATH", autocast="bfloat16", memory_budget=0.25)
+    choices = Choices(
+        SPY, freezing=True, channels_last=True, attention="MATH", autocast="bfloat16", memory_budget=0.25
+    )
     fast, seen = pasted(choices, nn.Sequential(*model, nn.Conv2d(4, 4, 1)))
     assert fast(x).dtype == torch.bfloat16
     assert seen == [(3, True, 0.25, False, False)]
@@ -75,7 +77,7 @@ def test_regional_compiling_compiles_one_block_and_keeps_the_results(build):
 
 def test_a_name_with_quotes_stays_text():
     model = nn.Sequential()
-    model.add_module("it's \"a\"\nstage", nn.Sequential(Block(), Block()))
+    model.add_module('it\'s "a"\nstage', nn.Sequential(Block(), Block()))
     fast, seen = pasted(Choices(SPY, is_regional=True), model)
     fast(torch.randn(2, 4, 8, 8))
     assert seen

@@ -68,7 +68,13 @@ class Machine:
 
 def test_settings_that_help_eager_mode_are_compiled_first_and_harmless_ones_later():
     facts = dataclasses.replace(PLAIN, has_convolutions=True, other_attention=("CUDNN_ATTENTION", "MATH"))
-    factors = {"channels-last": 0.8, "cudnn attention": 1.1, "math attention": 2, DEFAULT: 0.9, "freezing": 0.9}
+    factors = {
+        "channels-last": 0.8,
+        "cudnn attention": 1.1,
+        "math attention": 2,
+        DEFAULT: 0.9,
+        "freezing": 0.9,
+    }
     machine = Machine(factors)
     assert machine.search(facts)[3:] == [
         "torch.compile",
@@ -112,7 +118,7 @@ def test_under_a_limit_the_fastest_that_fits_wins_and_the_budget_is_searched():
     machine.search(TRAINING)
     best, default = machine.standings.best, machine.standings.trials[DEFAULT]
     assert best.choices.memory_budget is not None and 500 < best.peak_bytes <= 600
-    assert machine.standings.why_dropped(default) == "its peak of 1,000 B is above the limit of 600 B"
+    assert machine.standings.why_dropped(default) == "its peak of 1000 B is above the limit of 600 B"
 
 
 def test_the_goal_of_memory_takes_the_lowest_peak_and_then_the_fastest():

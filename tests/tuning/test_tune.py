@@ -73,7 +73,9 @@ def optimize_of(run, **names):
     return names["optimize"]
 
 
-def test_the_fastest_right_candidate_becomes_the_recipe_and_the_others_say_why_not(monkeypatch, in_this_process):
+def test_the_fastest_right_candidate_becomes_the_recipe_and_the_others_say_why_not(
+    monkeypatch, in_this_process
+):
     use_exact_clock(monkeypatch)
 
     def wrong(graph, inputs):
@@ -85,7 +87,13 @@ def test_the_fastest_right_candidate_becomes_the_recipe_and_the_others_say_why_n
     def fast(graph, inputs):
         return costing(50)(graph, inputs)
 
-    backends = {"slow": costing(80), "wrong": wrong, "fast": fast, "hopeless": costing(900), "failing": failing}
+    backends = {
+        "slow": costing(80),
+        "wrong": wrong,
+        "fast": fast,
+        "hopeless": costing(900),
+        "failing": failing,
+    }
     run = wb.tune(ticking(torch.sin), (x := torch.randn(3, 5),), backends=backends, **QUICK)
     rows = run.totals.set_index("backend")
     assert rows["status"].tolist() == ["ok", "ok", "mismatch", "ok", "skipped", "failed"]
@@ -120,7 +128,10 @@ def test_a_change_that_gains_nothing_on_one_block_is_never_compiled_whole(monkey
 
 def test_a_recipe_keeps_to_a_memory_limit_by_torchs_own_events(in_this_process, never_hopeless):
     model, x = tower(16, 6), torch.randn(1024, 16)
-    before, resident_bytes = copy.deepcopy(model.state_dict()), sum(t.nbytes for t in (x, *model.parameters()))
+    before, resident_bytes = (
+        copy.deepcopy(model.state_dict()),
+        sum(t.nbytes for t in (x, *model.parameters())),
+    )
 
     def peak_bytes(fn):
         return resident_bytes + allocated_peak_bytes(lambda: fn(x).sum().backward())
@@ -134,7 +145,7 @@ def test_a_recipe_keeps_to_a_memory_limit_by_torchs_own_events(in_this_process, 
 
 def test_a_limit_that_nothing_meets_is_an_error_with_the_figures(in_this_process, never_hopeless):
     model, x = tower(16, 2), torch.randn(1024, 16)
-    with pytest.raises(OptionError, match=r"limit of 1,000 B: .* alone take 80.\d KiB"):
+    with pytest.raises(OptionError, match=r"limit of 1000 B: .* alone take 80.\d KiB"):
         wb.tune(model, (x,), memory_limit=1000, backends=())
     with pytest.raises(OptionError, match=r"limit of 100 KiB. The lowest peak is [\d.,]+ [KM]iB"):
         wb.tune(model, (x,), memory_limit="100KiB", backends=(), **QUICK)

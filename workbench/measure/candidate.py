@@ -185,7 +185,8 @@ class Candidate:
 
     def _compile(self) -> None:
         if self._backend.compile is not None:
-            self._settings.announce(f"compiling and checking {self._workload.title} under {self._label}")
+            doing = "preparing" if self.variant.check is None else "compiling and checking"
+            self._settings.announce(f"{doing} {self._workload.title} under {self._label}")
             self._workload.mutations.copies.undo_drift()  # The backend may fold the weights into its code.
         hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
         run = self._compile_and_call()

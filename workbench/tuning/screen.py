@@ -44,7 +44,7 @@ class BlockScreen:
         self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options, settings: Settings
     ) -> None:
         self._call, self._announce = (fn, args, kwargs), settings.announce
-        self._options = dataclasses.replace(options, backends=(), trace=False, memory=False)
+        self._options = dataclasses.replace(options, backends=("eager",), trace=False, memory=False)
         self._session: Session | None = None
 
     def close(self) -> None:

@@ -48,8 +48,8 @@ class Tuner:
         self._recorder = VariantRecorder(job.options, progress)
         self._standings = Standings(goal)
         self._unplanned: Outcomes = {}
-        self._whole_compile_s = 0.0
-        """How long the latest trial took that compiled the whole step."""
+        self._whole_compile_s = self._longest_compile_s = 0.0
+        """How long the latest and the longest trial took that compiled the whole step."""
         self._is_short_of_time = self._has_ended = False
 
     def run(self) -> Path:
@@ -115,6 +115,7 @@ class Tuner:
         trial = Trial(choices, outcome, outcomes[BASELINE].phases["step"].median_us if outcomes else None)
         if is_whole and trial.ratio is not None:
             self._whole_compile_s = time.perf_counter() - start_s
+            self._longest_compile_s = max(self._longest_compile_s, self._whole_compile_s)
         self._take_eager_error(trial)
         standings.add(trial, outcomes)
         self._write()
@@ -142,14 +143,22 @@ class Tuner:
         return None
 
     def _why_not(self, choices: Choices, varies: Choices | None) -> str | None:
-        is_whole = choices.compiler is not None and not choices.is_regional
-        if self._left_s() <= (self._whole_compile_s * 0.75 if is_whole else 0):
+        if self._left_s() <= self._expected_s(choices):
             self._is_short_of_time = True
             return OUT_OF_BUDGET
         is_worthwhile = self._whole_compile_s > _WORTH_SCREENING_S and self._goal.kind == "time"
         if varies is not None and is_worthwhile and can_screen(choices, varies):
             return self._host.call("screen", choices, varies, limit_s=self._left_s() / 2)  # type: ignore[no-any-return]
         return None
+
+    def _expected_s(self, choices: Choices) -> float:
+        """Stopping a candidate ends the worker, and the finalists' code with it. So few should be stopped."""
+        if choices.compiler is None or (
+            choices.is_regional and self._facts.blocks and self._facts.blocks.are_equal
+        ):
+            return 0
+        # Each kind of block is compiled anew, and often again with dynamic shapes.
+        return 2 * self._longest_compile_s if choices.is_regional else self._whole_compile_s
 
     def _measure(self, choices: Choices) -> Outcomes:
         """One candidate may take half of the time that is left, unless it is known to need more."""
@@ -164,7 +173,7 @@ class Tuner:
             [*filter(None, [best]), choices],
             [trial.choices for trial in standings.finalists() if trial.choices],
             is_new=True,
-            limit_s=left_s if is_first else min(left_s, max(left_s / 2, 2 * self._whole_compile_s)),
+            limit_s=left_s if is_first else min(left_s, max(left_s / 2, 2 * self._longest_compile_s)),
             hopeless_us=(_HOPELESS_FOR_MEMORY if wants_memory else _HOPELESS) * self._baseline_s * 1e6,
             patience=3,
             most_s=_TRIAL_SHARE * self._goal.budget_s,
