@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from tests.tuning.test_search import PLAIN
-from workbench.tuning.choices import Choices, CompilerChoice
+from workbench.tuning.choices import Choices, CompilerChoice, Compilers
 from workbench.tuning.model_access import find_blocks, find_model, with_copied_models
 from workbench.tuning.recipe import code_of
 
-SPY = CompilerChoice("spy", "backend=spy", is_inductor=True, takes_memory_budget=True)
+SPY = CompilerChoice("spy", "backend=spy", takes_memory_budget=True)
 
 
 class Block(nn.Module):
@@ -51,6 +51,21 @@ def test_every_setting_is_in_force_while_compiling_and_none_afterwards():
     assert seen == [(3, True, 0.25, False, False)]
     assert model[0].conv.weight.is_contiguous(memory_format=torch.channels_last)
     assert not torch._inductor.config.freezing and torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("backend", ["inductor", "inductor-max-autotune", "aot_eager_decomp_partition"])
+def test_code_that_was_compiled_without_the_settings_is_not_reused(backend, monkeypatch):
+    def noting(*arguments):
+        budgets.append(torch._functorch.config.activation_memory_budget)
+        return arguments[-2].forward
+
+    budgets, x = [], torch.randn(2, 4, 8, 8)
+    monkeypatch.setattr(torch._TorchCompileInductorWrapper, "__call__", noting)
+    monkeypatch.setattr(torch._TorchCompileWrapper, "__call__", noting)
+    (compiler,) = Compilers.of([backend]).choices
+    for budget in (None, 0.5):
+        pasted(Choices(compiler, memory_budget=budget), Block())[0](x)
+    assert budgets == [1, 0.5]
 
 
 def torchs_block():

@@ -126,6 +126,22 @@ def test_a_change_that_gains_nothing_on_one_block_is_never_compiled_whole(monkey
     assert run.meta["tune"]["winner"] == "faster"
 
 
+def test_a_function_that_steps_an_optimizer_gets_a_plan_for_its_model(in_this_process, never_hopeless):
+    model, x = tower(16, 6), torch.randn(1024, 16)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        model(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(x)
+    resident_bytes = x.nbytes + 3 * sum(p.nbytes for p in model.parameters())
+    limit = int(0.6 * (resident_bytes + allocated_peak_bytes(lambda: step(x))))
+    planned = optimize_of(wb.tune(step, (x,), memory_limit=limit, backends=(), **QUICK))(step)
+    assert resident_bytes + allocated_peak_bytes(lambda: planned(x)) <= limit
+
+
 def test_a_recipe_keeps_to_a_memory_limit_by_torchs_own_events(in_this_process, never_hopeless):
     model, x = tower(16, 6), torch.randn(1024, 16)
     before, resident_bytes = (

@@ -14,6 +14,7 @@ from workbench.options import BackendChoice
 from workbench.planning.module_plan import ModulePlan
 
 BASELINE, DEFAULT = "as it stands", "torch.compile"
+_NAMES_IN_A_RECIPE = ("optimize", "fn", "model", "compiled", "run", "block", "path", "checkpoint", "torch")
 _WITH_MIN_CUT = ("aot_eager_decomp_partition",)
 
 
@@ -134,7 +135,7 @@ class Compilers:
         name = getattr(function, "__name__", "")
         if has_script and f"import {name}\n" not in choice.setup:  # As with Thunder's script.
             return choice
-        if not name.isidentifier() or name in self.functions:
+        if not name.isidentifier() or name in (*self.functions, *_NAMES_IN_A_RECIPE):
             name, has_script = f"backend_{len(self.functions) + 1}", False
         self.functions[name] = function
         backend = name if registry.takes_example_inputs(function) else f"lambda gm, inputs: {name}(gm)"

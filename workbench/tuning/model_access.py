@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from workbench.compat.dynamo import tracing
+
 _TRAINING_STATE = (Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _LEAST_SHARE = 0.25
 
@@ -26,6 +28,15 @@ class Blocks:
     are_torchs: bool
     are_equal: bool
     """Whether all have parameters of the same shapes, so that they probably share their compiled code."""
+
+
+def unwrapped(fn: Any) -> tuple[str | None, Any]:
+    """Gives the callable inside a compiled one, and an expression that gets it from ``fn``."""
+    if tracing.uncompiled(fn) is not fn:
+        return "fn._orig_mod", tracing.uncompiled(fn)
+    if tracing.is_compiled(fn) and not isinstance(fn, Module):
+        return "fn.__wrapped__", fn.__wrapped__
+    return None, fn
 
 
 def find_model(fn: Any) -> tuple[str, Module] | None:

@@ -33,9 +33,14 @@ def code_of(choices: Choices, facts: StepFacts) -> str:
     called = "fn"
     if choices.compiler and choices.is_regional:
         assert facts.blocks is not None
-        body += _compiling_blocks(model, facts.blocks, choices.compiler.arguments)
+        body += _compiling_blocks(model, facts.blocks, _arguments(choices))
     elif choices.compiler:
-        called = f"torch.compile({_listed('fn', choices.compiler.arguments)})"
+        is_shared = _has_unguarded_settings(choices) and not choices.compiler.is_inductor
+        own = "lambda *args, **kwargs: fn(*args, **kwargs)" if is_shared else "fn"
+        called = f"torch.compile({_listed(own, _arguments(choices))})"
+        if _has_unguarded_settings(choices):
+            cause = "The lambda keeps" if is_shared else "The options keep"
+            body.append(f"# {cause} Dynamo from reusing code that was compiled without the settings below.")
     body += _returning(called, contexts)
     in_place = " It changes the model in place." if choices.changes_the_model else ""
     frozen = " The weights must not change afterwards." if choices.freezing else ""
@@ -50,6 +55,22 @@ def code_of(choices: Choices, facts: StepFacts) -> str:
     return "\n\n\n".join(filter(None, parts)) + "\n"
 
 
+def _has_unguarded_settings(choices: Choices) -> bool:
+    """Dynamo has no guards for these. It would reuse what the same backend has compiled for the same code."""
+    return choices.freezing or choices.attention is not None or choices.memory_budget is not None
+
+
+def _arguments(choices: Choices) -> str:
+    """Inductor with other options counts as another backend, even if an option only repeats its default."""
+    compiler = choices.compiler
+    assert compiler is not None
+    if not (compiler.is_inductor and _has_unguarded_settings(choices)):
+        return compiler.arguments
+    mode = (compiler.name or "").partition("-")[2]
+    own = '"freezing": True' if choices.freezing else '"reorder_for_peak_memory": True'
+    return f"options={{{_listed(mode and f'**torch._inductor.list_mode_options({mode!r})', own)}}}"
+
+
 def _contexts(choices: Choices, facts: StepFacts) -> Iterator[str]:
     if facts.drops_autograd or choices.freezing:
         yield "torch.no_grad()"
@@ -57,7 +78,7 @@ def _contexts(choices: Choices, facts: StepFacts) -> Iterator[str]:
         yield f'torch.autocast("{facts.device_type}", torch.{choices.autocast})'
     if choices.attention:
         yield f"sdpa_kernel(SDPBackend.{choices.attention})"
-    if choices.freezing:  # It has no effect unless Dynamo sees it too, so it can't be among the options.
+    if choices.freezing:  # It has no effect unless Dynamo sees it too, so the option alone isn't enough.
         yield "torch._inductor.config.patch(freezing=True)"
     if choices.memory_budget is not None:
         yield f"torch._functorch.config.patch(activation_memory_budget={choices.memory_budget:g})"

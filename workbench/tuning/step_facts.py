@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat.dynamo import tracing
 from workbench.compat.runtime import profiling
 from workbench.dynamo.step import Step
 from workbench.measure import precision
@@ -19,7 +18,7 @@ from workbench.measure.correctness.results import Key, each_result
 from workbench.measure.workload import Runner
 from workbench.session import environment
 from workbench.state.objects import leaves
-from workbench.tuning.model_access import Blocks, find_blocks, find_model
+from workbench.tuning.model_access import Blocks, find_blocks, find_model, unwrapped
 
 _ATTENTION = {
     "cpu": ("FLASH_ATTENTION", "MATH"),
@@ -55,11 +54,7 @@ class StepFacts:
 def facts_of(
     step: Step, eager: Runner, args: Sequence[Any], kwargs: Mapping[str, Any], *, drops_autograd: bool
 ) -> StepFacts:
-    device, plain, unwrapped = step.state.mutations.device(), step.fn, None
-    if plain is not tracing.uncompiled(plain):
-        plain, unwrapped = tracing.uncompiled(plain), "fn._orig_mod"
-    elif tracing.is_compiled(plain) and not isinstance(plain, torch.nn.Module):
-        plain, unwrapped = plain.__wrapped__, "fn.__wrapped__"
+    device, (unwrapping, plain) = step.state.mutations.device(), unwrapped(step.fn)
     access, model = find_model(plain) or (None, None)
     operators = " ".join(_operators(eager))
     kernels = _ATTENTION.get(device.type, ()) if "scaled_dot_product" in operators else ()
@@ -72,7 +67,7 @@ def facts_of(
         device.type,
         is_training,
         drops_autograd,
-        unwrapped,
+        unwrapping,
         access,
         find_blocks(model) if model is not None else None,
         model is not None and any(p.ndim == 4 and p.is_contiguous() for p in model.parameters()),

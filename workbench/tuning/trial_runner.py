@@ -16,6 +16,7 @@ from workbench.backends.backend import EAGER, Backend
 from workbench.backends.variant_settings import VariantSettings
 from workbench.compat.dynamo import tracing
 from workbench.compat.inductor import provenance
+from workbench.compat.runtime.dispatch import storages_in, tensors_in
 from workbench.errors import WorkbenchError
 from workbench.measure.outcome import Outcomes
 from workbench.measure.settings import Settings
@@ -25,7 +26,7 @@ from workbench.options import Options
 from workbench.planning.module_plan import ModulePlan, modules_to_checkpoint
 from workbench.state import interrupts
 from workbench.tuning.choices import BASELINE, Choices, Compilers
-from workbench.tuning.model_access import with_copied_models
+from workbench.tuning.model_access import find_model, unwrapped, with_copied_models
 from workbench.tuning.recipe import code_of
 from workbench.tuning.screen import BlockScreen
 from workbench.tuning.step_facts import StepFacts, facts_of
@@ -96,11 +97,28 @@ class TrialRunner:
             return self._screen.why_hopeless(choices, other, self._job.compilers, self._facts)
 
     def plan(self, memory_limit: int) -> ModulePlan:
-        job = self._job
+        """For a function that calls the model, that call is planned, with room for what else the step holds."""
+        job, facts = self._job, self._facts
         self._settings.announce("planning checkpoints")
-        return modules_to_checkpoint(
-            tracing.uncompiled(job.fn), job.args, job.kwargs, [memory_limit], job.options
-        )[0]
+        found = find_model(unwrapped(job.fn)[1])
+        assert found is not None
+        model = tracing.uncompiled(found[1])
+        if facts.model == "fn":
+            return modules_to_checkpoint(model, job.args, job.kwargs, [memory_limit], job.options)[0]
+        args, kwargs = self._first_call_of(model)
+        own = [*model.parameters(), *model.buffers(), *tensors_in((args, kwargs))]
+        other_bytes = max(facts.resident_bytes - sum(storage.nbytes() for storage in set(storages_in(own))), 0)
+        options = dataclasses.replace(job.options, loss=None)
+        plan = modules_to_checkpoint(model, args, kwargs, [max(memory_limit - other_bytes, 1)], options)[0]
+        return dataclasses.replace(plan, peak_bytes=plan.peak_bytes + other_bytes)
+
+    def _first_call_of(self, model: torch.nn.Module) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        calls: list[Any] = []
+        with model.register_forward_pre_hook(lambda _, *call: calls.append(call), with_kwargs=True):
+            self._comparison.step_of(BASELINE).runs_eagerly()
+        if not calls:
+            raise WorkbenchError("the step doesn't call the model as a module, so there is no call to plan")
+        return calls[0]  # type: ignore[no-any-return]
 
     def _add_baseline(self) -> None:
         with self._grad_mode():
@@ -124,11 +142,11 @@ class TrialRunner:
     def _optimized(self, choices: Choices, fn: Any) -> Any:
         """`fn` is a copy already, if it is a module or a method of one."""
         if choices.changes_the_model and isinstance(fn, types.FunctionType):
-            plain = with_copied_models(fn.__wrapped__ if self._facts.unwrapped else fn)  # type: ignore[attr-defined]
+            plain = with_copied_models(unwrapped(fn)[1])
             fn = types.SimpleNamespace(__wrapped__=plain) if self._facts.unwrapped else plain
         if choices.compiler is not None and choices.compiler.function_name is not None:
             choices = dataclasses.replace(choices, compiler=dataclasses.replace(choices.compiler, setup=""))
-        namespace: dict[str, Any] = {"__name__": "recipe", **self._job.compilers.functions}
+        namespace: dict[str, Any] = dict(self._job.compilers.functions)
         exec(compile(code_of(choices, self._facts), "<recipe>", "exec"), namespace)
         return namespace["optimize"](fn)
 

@@ -127,8 +127,8 @@ class Tuner:
         return trial
 
     def plan(self, memory_limit: int) -> ModulePlan | None:
-        if self._facts.model != "fn":
-            why = "the planner needs a module. Pass the model itself, and its loss as loss="
+        if self._facts.model is None:
+            why = "the function names no module to checkpoint. Pass the model itself, and its loss as loss="
             self._unplanned[_PLAN] = _unmeasured("skipped", why)
         elif self._left_s() > 0:
             try:
