@@ -1,18 +1,23 @@
 """Times the checkpoint planner's solver, and compares its plans with checkpointing every block.
 
-python benchmarks/planner.py
+Each plan runs as `plan.apply(model)` and as its pasted source. With `compiled`, it runs both under aot_eager
+and Inductor instead, on smaller models.
+
+python benchmarks/planner.py [compiled [FAMILY ...]]
 """
 
 from __future__ import annotations
 
 import copy
 import random
+import re
+import sys
 import time
 from typing import Any
 
 import torch
 import transformers as hf
-from models import checkpoint_every_block, measured_peak_bytes
+from models import build, checkpoint_every_block, measured_peak_bytes
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
@@ -56,17 +61,63 @@ def compare(name: str, model: Any, inputs: dict[str, Any]) -> None:
         start_s = time.perf_counter()
         plan = wb.plan_checkpoints(model, (), inputs, memory_limit=limit)
         planning_s = time.perf_counter() - start_s
-        results, peak_bytes, flops = outcome(plan.apply(model), inputs)
-        error = max(float((a - b).abs().max()) for a, b in zip(results, expected, strict=True))
-        print(
-            f"  limit {limit / 2**20:.0f} MiB: predicted {plan.peak_bytes / 2**20:.0f}, measured "
-            f"{peak_bytes / 2**20:.0f}; {flops / plain_flops - 1:.1%} more FLOPs; gradients and buffers "
-            f"differ by {error:g}; {len(plan.stages)} stages, planned in {planning_s:.0f} s"
-        )
+        print(f"  limit {limit / 2**20:.0f} MiB: {len(plan.stages)} stages, planned in {planning_s:.0f} s")
+        for label, planned, predicted in (
+            ("applied", plan.apply(model), f"{plan.peak_bytes / 2**20:.0f} MiB"),
+            ("pasted", pasted(plan.source, model), re.findall(r"[\d.]+ [MG]iB", plan.source)[0]),
+        ):
+            results, peak_bytes, flops = outcome(planned, inputs)
+            print(
+                f"    {label}: predicted {predicted}, measured {peak_bytes / 2**20:.0f} MiB; "
+                f"{flops / plain_flops - 1:.1%} more FLOPs; gradients and buffers differ by "
+                f"{largest_difference(results, expected):g}",
+                flush=True,
+            )
+
+
+def pasted(source: str, model: Any) -> Any:
+    exec(source, {"model": (model := copy.deepcopy(model))})
+    return model
+
+
+def largest_difference(results: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
+    return max(float((a - b).abs().max()) for a, b in zip(results, expected, strict=True))
+
+
+def compare_compiled(family: str) -> None:
+    model, inputs = build(family)
+    model.loss_type = "ForCausalLM"  # Otherwise GPT-2 logs a warning, which is a graph break.
+    plain_bytes = measured_peak_bytes(model, inputs)
+    limit = int((0.85 if family == "resnet" else 0.7) * plain_bytes)
+    plan = wb.plan_checkpoints(model, (), inputs, memory_limit=limit)
+    print(f"{family}: eager {plain_bytes / 2**20:.0f} MiB, limit {limit / 2**20:.0f} MiB")
+    variants = {"plain": model, "applied": plan.apply(model), "pasted": pasted(plan.source, model)}
+    for backend in ("aot_eager", "inductor"):
+        expected: list[torch.Tensor] = []
+        for label, each in variants.items():
+            torch.compiler.reset()
+            start = copy.deepcopy(each.state_dict())
+            compiled = torch.compile(each, backend=backend, fullgraph=True)
+            compiled(**inputs).loss.backward()
+            each.load_state_dict(start)
+            torch.manual_seed(0)
+            peak_bytes = measured_peak_bytes(compiled, inputs)
+            results = [tensor.clone() for tensor in (*(p.grad for p in each.parameters()), *each.buffers())]
+            each.load_state_dict(start)
+            expected = expected or results
+            print(
+                f"  {backend} {label}: {peak_bytes / 2**20:.0f} MiB; gradients and buffers differ from "
+                f"plain's by {largest_difference(results, expected):g}",
+                flush=True,
+            )
 
 
 def main() -> None:
     hf.logging.set_verbosity_error()
+    if sys.argv[1:2] == ["compiled"]:
+        for family in sys.argv[2:] or ("gpt2", "llama", "resnet"):
+            compare_compiled(family)
+        return
     solve()
     tokens = torch.randint(50257, (2, 256))
     gpt2 = hf.AutoModelForCausalLM.from_pretrained("openai-community/gpt2")

@@ -257,3 +257,24 @@ def test_an_optimizer_that_cant_step_the_model_is_refused(optimizer, cause):
 def test_a_function_that_is_compiled_as_one_graph_is_estimated():
     compiled = torch.compile(lambda x: x.sin(), backend="eager", fullgraph=True)
     assert wb.estimate(lambda x: compiled(x), torch.ones(8)).totals.peak_bytes[0] == 2 * 8 * 4
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() == "AVX512", reason="oneDNN has other kernels")
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d(64, 64, 3, padding=1), (8, 64, 2, 2)),
+        (nn.Conv2d(3, 64, 16, stride=16), (2, 3, 64, 64)),
+        (nn.Conv1d(64, 64, 3, dilation=4), (4, 64, 100)),
+    ],
+)
+def test_a_convolution_that_onednn_unfolds_has_its_scratch_counted(layer, shape):
+    x = torch.randn(shape)
+    predicted_bytes = wb.estimate(layer, x, loss=lambda y: y.square().sum()).totals.peak_bytes[0]
+    held_bytes = sum(t.nbytes for t in (x, *layer.parameters()))
+
+    def step():
+        output = layer(x)
+        output.square().sum().backward()
+
+    assert predicted_bytes == pytest.approx(held_bytes + allocated_peak_bytes(step), rel=0.01)

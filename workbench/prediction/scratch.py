@@ -17,6 +17,7 @@ from workbench.compat.runtime.dispatch import convolution_backend, operator_name
 
 _FEW_CHANNELS = 4
 """oneDNN reads an input with fewer channels than this directly, without copying it."""
+_WIDE_KERNEL, _MANY_POSITIONS, _ALIGNMENT_BYTES = 14, 256, 256
 
 
 def scratch_bytes(func: Any, args: Sequence[Any], results: Sequence[Tensor]) -> int:
@@ -92,4 +93,24 @@ def _convolution_backward(
         return x * wanted[0] + 3 * w
     for_input = max(y + w + x, (3 if max(settings[0]) > 1 else 2) * x)
     for_weight = x * wanted[0] + max(y + x * (source.shape[1] >= _FEW_CHANNELS) + w, 2 * w)
+    if _weight_gradient_unfolds(source, weight, settings):
+        for_weight = x * wanted[0] + w + max(_unfolding_bytes(source, weight, gradient, settings), w)
     return max(for_input * wanted[0], for_weight * wanted[1])
+
+
+def _weight_gradient_unfolds(source: Tensor, weight: Tensor, settings: Sequence[Any]) -> bool:
+    """Whether oneDNN's AVX2 kernel refuses the shapes, and a matrix product gives the weight's gradient."""
+    kernel, (dilations, is_transposed) = weight.shape[2:], settings[2:4]
+    if is_transposed or source.dtype != torch.float32 or torch.backends.cpu.get_cpu_capability() == "AVX512":
+        return False
+    exceeds_input = any(size > length for size, length in zip(kernel, source.shape[2:], strict=True))
+    return exceeds_input or kernel[-1] >= _WIDE_KERNEL or max(dilations) > 1
+
+
+def _unfolding_bytes(source: Tensor, weight: Tensor, gradient: Tensor, settings: Sequence[Any]) -> int:
+    """Each thread that takes whole images has one image unfolded, and four times the weight for its sums."""
+    positions, threads = math.prod(gradient.shape[2:]), torch.get_num_threads()
+    if positions // threads >= _MANY_POSITIONS or (len(source) == 1 and settings[-1] <= 2):
+        threads = 1
+    image_bytes = positions * math.prod(weight.shape[1:]) * source.element_size()
+    return threads * (image_bytes + 4 * tensor_bytes(weight)) + _ALIGNMENT_BYTES
