@@ -90,7 +90,18 @@ def test_a_sweep_says_where_the_winner_changes_and_where_memory_runs_out(store):
         "memory at batch 256."
     )
     assert found["Results"].startswith("The results of fused agree with those of plain")
+    assert found["Results"].endswith("but weren't checked where plain didn't run.")
     assert found["Next"].startswith("Choose the variant by batch")
+
+
+def test_a_sweep_claims_nothing_for_the_points_that_are_still_to_come(store):
+    def rows_at(batch):
+        return crossing(batch) if batch < 128 else dict.fromkeys(("plain", "fused"), without_time("skipped"))
+
+    assert swept(store, {"batch": [32, 64, 128]}, rows_at, meta=MEASURING).meta["headline"] == (
+        "fused is faster up to batch 64 (1.25× to 2.00× as fast as plain). 1 of the 3 points hasn't been "
+        "measured."
+    )
 
 
 def test_values_in_any_order_give_the_same_regions(store):
@@ -164,5 +175,7 @@ def test_a_search_says_when_nothing_beats_the_code_or_meets_the_limit(store):
     assert said(unmet)["Next"].startswith("Raise memory_limit")
     slower = tuned(store, rows, winner=DEFAULT, memory_limit=75 * MIB).meta["headline"]
     assert "takes 1.50× as long as the code as it stands, and peaks at 70.0 MiB instead of 100 MiB" in slower
+    begun = tuned(store, {AS_IT_STANDS: row()}, winner=AS_IT_STANDS, is_confirmed=False, meta=MEASURING)
+    assert begun.meta["headline"] == "Only the code as it stands has been measured."
     searching = tuned(store, rows, winner=None, recipe=None, is_confirmed=False, meta=MEASURING)
     assert said(searching)["Recipe"] == "The search has no winner yet."

@@ -23,7 +23,7 @@ def headline(totals: pd.DataFrame, sweep: pd.DataFrame, meta: Mapping[str, Any])
     if results.tune:
         sentences = recipe_text.what_was_found(results)
     elif results.names:
-        problems = sweep_text.problems(results)[:_MOST_PROBLEMS]
+        problems = [*sweep_text.problems(results)[:_MOST_PROBLEMS], *sweep_text.unmeasured(results)]
         sentences = [sweep_text.who_wins_where(results), "; ".join(problems)]
     else:
         sentences = _of_one_size(results)

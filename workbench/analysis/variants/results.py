@@ -60,7 +60,7 @@ class VariantResults:
     @property
     def metric_name(self) -> str:
         name = self.benchmark["metric"]
-        return units.shortened(name, _LONGEST_LABEL) if name and name != "<lambda>" else "your metric"
+        return units.shortened(name, _LONGEST_LABEL) if name else "metric"
 
     @property
     def items(self) -> str | None:

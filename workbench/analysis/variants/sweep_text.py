@@ -61,6 +61,16 @@ def _wins(results: VariantResults, winners: tuple[str, ...], points: Sequence[Po
     )
 
 
+def unmeasured(results: VariantResults) -> list[str]:
+    """A clause about the points that were skipped, or are still to come, unless those are all or none."""
+    points = results.points
+    count = sum(all(row["status"] == "skipped" for row in point.rows.values()) for point in points)
+    verb = "hasn't" if count == 1 else "haven't"
+    return (
+        [f"{count:,} of the {len(points):,} points {verb} been measured"] if 0 < count < len(points) else []
+    )
+
+
 def problems(results: VariantResults, statuses: Iterable[str] = PROBLEMS) -> list[str]:
     """A clause for each variant that has one of these statuses somewhere."""
     return [

@@ -41,6 +41,9 @@ def _agreeing(results: VariantResults, labels: list[str], *, is_first: bool) -> 
             outcome += f"{',' if check != 'elementwise' else ''} {precision}"
         elif check not in (*NOT_CHECKED, "statistical") and error is not None:
             outcome += f", with a relative error of at most {units.error(error)}" if error else " exactly"
+        checks = {row["check"] for label in own for row in results.rows_of(label)}
+        if check != "unchecked" and "unchecked" in checks:
+            outcome += f", but weren't checked where {results.called(results.baseline)} didn't run"
         whose = "the recipe" if results.tune else units.joined([*map(results.called, own)])
         clauses.append(f"{'The' if is_first and not clauses else 'the'} results of {whose} {outcome}")
     return clauses

@@ -29,7 +29,7 @@ def which_variant(facts: Facts, results: VariantResults) -> Conclusion:
         text = _of_search(facts, results)
     elif results.names:
         failures = sweep_text.problems(results, ("failed", "unavailable"))
-        text = "; ".join([sweep_text.who_wins_where(results), *failures])
+        text = "; ".join([sweep_text.who_wins_where(results), *failures, *sweep_text.unmeasured(results)])
     else:
         text = choice_text.why_no_verdict(results) or _of_one_size(facts, results)
     return Conclusion("Recipe" if results.tune else "Variant", f"{text}.", [evidence.measurements(results)])
@@ -65,7 +65,9 @@ def what_was_searched(facts: Facts, results: VariantResults) -> Conclusion | Non
     if not (results.tune and rows):
         return None
     fates = Counter(_FATES[row["status"]] for row in rows)
-    counts = units.joined([f"{count} {fate}" for fate, count in fates.most_common()])
+    counts = units.joined(
+        [f"{'all' if count == len(rows) > 1 else count} {fate}" for fate, count in fates.most_common()]
+    )
     goal = "the lowest peak" if results.tune["goal"] == "memory" else "the shortest step"
     text = (
         f"The search for {goal} {'has' if facts.may_go_on else 'had'} {units.counted(len(rows), 'candidate')}"

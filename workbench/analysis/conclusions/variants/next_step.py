@@ -23,6 +23,7 @@ def what_to_do_next(facts: Facts, results: VariantResults) -> Conclusion | None:
         or wait_or_run_again(facts)
         or (_after_sweep(results) if results.names else _after_one_size(facts, results))
         or _first_error(facts)
+        or _more_budget(facts)
     )
 
 
@@ -40,6 +41,12 @@ def _wrong_results(results: VariantResults) -> Conclusion | None:
 def _first_error(facts: Facts) -> Conclusion | None:
     errors = (row for row in records(facts.whole.findings) if row["severity"] == "error")
     return next((cure({**row, "file": None}) for row in errors), None)
+
+
+def _more_budget(facts: Facts) -> Conclusion | None:
+    if not (facts.whole.findings["code"] == "budget-spent").any():
+        return None
+    return _said("Run it again with a larger budget_s, because some measurements were skipped", FINDINGS)
 
 
 def _doubt(results: VariantResults, label: str) -> Conclusion | None:
@@ -107,10 +114,8 @@ def _after_search(facts: Facts, results: VariantResults) -> Conclusion | None:
             return _said("Raise memory_limit, or tune a smaller batch", rows)
         return wait_or_run_again(facts) or _first_error(facts)
     if winner["backend"] == results.baseline:
-        if (facts.whole.findings["code"] == "budget-spent").any():
-            return _said("Tune again with a larger budget_s, because the search was cut short", FINDINGS)
         text = "Keep the code as it stands; wb.profile shows which of its lines cost the most"
-        return wait_or_run_again(facts) or _said(text, rows)
+        return wait_or_run_again(facts) or _more_budget(facts) or _said(text, rows)
     if doubt := _doubt(results, winner["backend"]):
         return doubt
     if not tune["is_confirmed"]:
