@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from workbench.api.diffs import compare, diff
     from workbench.api.estimate import estimate
     from workbench.api.importing import import_snapshot, import_trace
+    from workbench.api.max_batch import max_batch
     from workbench.api.planning import plan_checkpoints
     from workbench.api.profiling import capture, profile
     from workbench.api.run import Run
@@ -38,6 +39,7 @@ __all__ = [
     "import_trace",
     "load",
     "load_thunder",
+    "max_batch",
     "mixed_backend",
     "plan_checkpoints",
     "profile",
@@ -59,6 +61,7 @@ _HOMES = {
     "import_trace": "workbench.api.importing",
     "load": "workbench.api.store",
     "load_thunder": "workbench.api.backends",
+    "max_batch": "workbench.api.max_batch",
     "mixed_backend": "workbench.api.backends",
     "plan_checkpoints": "workbench.api.planning",
     "profile": "workbench.api.profiling",

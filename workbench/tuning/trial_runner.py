@@ -97,7 +97,7 @@ class TrialRunner:
             return self._screen.why_hopeless(choices, other, self._job.compilers, self._facts)
 
     def plan(self, memory_limit: int) -> ModulePlan:
-        """For a function that calls the model, that call is planned, with room for what else the step holds."""
+        """If a function calls the model, that call is planned, with room for what else the step holds."""
         job, facts = self._job, self._facts
         self._settings.announce("planning checkpoints")
         found = find_model(unwrapped(job.fn)[1])
@@ -107,7 +107,9 @@ class TrialRunner:
             return modules_to_checkpoint(model, job.args, job.kwargs, [memory_limit], job.options)[0]
         args, kwargs = self._first_call_of(model)
         own = [*model.parameters(), *model.buffers(), *tensors_in((args, kwargs))]
-        other_bytes = max(facts.resident_bytes - sum(storage.nbytes() for storage in set(storages_in(own))), 0)
+        other_bytes = max(
+            facts.resident_bytes - sum(storage.nbytes() for storage in set(storages_in(own))), 0
+        )
         options = dataclasses.replace(job.options, loss=None)
         plan = modules_to_checkpoint(model, args, kwargs, [max(memory_limit - other_bytes, 1)], options)[0]
         return dataclasses.replace(plan, peak_bytes=plan.peak_bytes + other_bytes)
