@@ -72,16 +72,13 @@ def language_model(family):
     return model, {"input_ids": tokens, "labels": tokens}
 
 
-class Graphs(list):
-    """A backend that keeps each graph, and hands it to another backend or runs it as it is."""
+class Regions(list):
+    """A backend that lists the number of checkpoints in each graph, and hands it to another or runs it."""
 
     def __init__(self, backend=None):
         self.compile = torch._dynamo.lookup_backend(backend) if backend else lambda gm, _: gm.forward
 
     def backend(self, gm, example_inputs):
-        self.append(gm)
-        return self.compile(gm, example_inputs)
-
-    def regions(self):
         target = torch.ops.higher_order.tag_activation_checkpoint
-        return [sum(node.target is target for node in gm.graph.nodes) for gm in self]
+        self.append(sum(node.target is target for node in gm.graph.nodes))
+        return self.compile(gm, example_inputs)

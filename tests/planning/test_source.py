@@ -11,7 +11,7 @@ from torch import nn
 
 import workbench as wb
 from tests.models import Block, Tower, allocated_peak_bytes
-from tests.planning.models import Graphs, Net, language_model, train
+from tests.planning.models import Net, Regions, language_model, train
 from tests.processes import on_one_worker, run_python
 from workbench.options import Options
 from workbench.planning.chain import Chain, Stage
@@ -68,12 +68,13 @@ def test_each_limit_gets_code_that_keeps_to_its_peak_and_trains_as_the_original(
 
 def test_the_code_compiles_as_one_graph_and_updates_statistics_once(case):
     model, images, expected, plans = case
-    plan, graphs = list(plans.values())[1], Graphs("aot_eager")
-    compiled = torch.compile(pasted(plan.code("model"), model), backend=graphs.backend, fullgraph=True)
+    plan, regions = list(plans.values())[1], Regions("aot_eager")
+    compiled = torch.compile(pasted(plan.code("model"), model), backend=regions.backend, fullgraph=True)
     torch.testing.assert_close(train(compiled, images)[1], expected)
-    assert graphs.regions() == [len(plan.names)] and train(compiled, images)[0] <= plan.peak_bytes
+    assert regions == [len(plan.names)] and train(compiled, images)[0] <= plan.peak_bytes
 
 
+@pytest.mark.slow
 @on_one_worker
 def test_the_source_states_its_peak_and_runs_without_the_workbench():
     build = (
@@ -188,9 +189,9 @@ def test_a_language_model_keeps_its_gradients_and_its_cache(family, use_cache):
     plain_bytes, expected, plain_output = outcome(copy.deepcopy(model), **inputs)
     (plan,) = modules_to_checkpoint(model, (), inputs, [int(0.6 * plain_bytes)], Options())
     assert plan.fits
-    graphs = Graphs("aot_eager")
+    regions = Regions("aot_eager")
     changed = pasted(plan.code("model"), model)
-    for each in (changed, torch.compile(changed, backend=graphs.backend, fullgraph=True)):
+    for each in (changed, torch.compile(changed, backend=regions.backend, fullgraph=True)):
         outcome(each, **inputs)
         peak_bytes, results, output = outcome(each, **inputs)
         assert peak_bytes <= plan.peak_bytes
@@ -198,4 +199,4 @@ def test_a_language_model_keeps_its_gradients_and_its_cache(family, use_cache):
         if use_cache:
             caches = (list(each.values())[-1] for each in (output, plain_output))
             torch.testing.assert_close(*([(each.keys, each.values) for each in c.layers] for c in caches))
-    assert graphs.regions() == [len(plan.names)]
+    assert regions == [len(plan.names)]

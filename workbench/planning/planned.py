@@ -110,25 +110,21 @@ def planned(model: Module, cuts: Cuts, schedule: Schedule, regions: GraphRegions
             raise other_operations()
         return Program(uncut(graph, "", ""), subgraphs, schedule, cuts.written)
 
-    routed = RoutedForward(copy.forward, handler)
-    traced = traced_calls.rewriting(original, lambda nodes: regions.prepare(submodule_names(copy), nodes))
-
-    def forward(self: Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.training != source.training:  # They share their submodules, and so their mode.
-            self.training = source.training
-        if not torch.is_grad_enabled() or (was_training and not source.training):
-            return original(self, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling():
-            return traced(self, *args, **kwargs)
-        return routed(*args, **kwargs)
+    def applies(module: Module) -> bool:
+        if module.training != source.training:  # They share their submodules, and so their mode.
+            module.training = source.training
+        is_in_inference = not torch.is_grad_enabled() or (was_training and not source.training)
+        return not (is_in_inference or torch.compiler.is_exporting())
 
     def train(mode: bool = True) -> Module:
         copy.training = tracing.uncompiled(model.train(mode)).training
         return copy
 
-    own = traced_calls.with_own_code(forward, "planned_forward")
-    vars(own)["__wrapped__"] = original
-    vars(copy).update({_ROUTED: routed, "forward": types.MethodType(own, copy), "train": train})
+    routed = RoutedForward(copy.forward, handler)
+    forward = traced_calls.rewriting_forward(
+        original, applies, routed, lambda nodes: regions.prepare(submodule_names(copy), nodes)
+    )
+    vars(copy).update({_ROUTED: routed, "forward": types.MethodType(forward, copy), "train": train})
     return copy
 
 

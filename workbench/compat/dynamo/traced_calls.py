@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -19,13 +20,21 @@ from torch.fx import GraphModule, Node
 from workbench.compat.dynamo import tracing
 
 Rewrite = Callable[[GraphModule], None]
+_OWN_FRAME = re.compile(rf' *File "{re.escape(__file__)}", .*\n(?: {{4}}.*\n?)*')
 _numbers = itertools.count()
 
 
-def rewriting(fn: Callable[..., Any], prepare: Callable[[list[Node]], Rewrite]) -> Callable[..., Any]:
-    """Wraps `fn`, for calls that Dynamo traces. A graph break inside it is an error, and logging is skipped.
+def rewriting_forward(
+    actual: Callable[..., Any],
+    applies: Callable[[Any], bool],
+    eager: Callable[..., Any],
+    prepare: Callable[[list[Node]], Rewrite],
+) -> Callable[..., Any]:
+    """Returns a function to bind as a module's `forward`. It is `actual`, unless ``applies(module)``.
 
-    `prepare` gets the nodes of each traced call, and returns what to do to the finished graph.
+    Then it calls `eager`, or if Dynamo is tracing, `actual` with its graph rewritten. `prepare` gets the
+    nodes of each traced call, and returns what to do to the finished graph. In such a call, a graph break is
+    an error and logging is skipped.
     """
     earlier: set[Node] = set()
     settings = contextlib.ExitStack()
@@ -39,29 +48,37 @@ def rewriting(fn: Callable[..., Any], prepare: Callable[[list[Node]], Rewrite]) 
     def end(context: Any) -> None:
         nodes = [node for node in context.graph().nodes if node not in earlier and node.op.startswith("call")]
         settings.close()
+        for node in nodes:
+            node.meta["stack_trace"] = _OWN_FRAME.sub("", node.meta.get("stack_trace") or "")
         _output_graph(context).add_graph_finalizer(prepare(nodes))
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not applies(self):
+            return actual(self, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            return eager(*args, **kwargs)
         with torch._dynamo.error_on_graph_break(True):
             comptime(begin)
-            result = fn(*args, **kwargs)
+            result = actual(self, *args, **kwargs)
             comptime(end)
         return result
 
-    return with_own_code(call, "traced_call")
+    own = _with_own_code(forward)
+    vars(own)["__wrapped__"] = actual
+    return own
 
 
 def _output_graph(context: Any) -> Any:
     return context._i_will_not_complain_if_bc_breaks_InstructionTranslator().output
 
 
-def with_own_code(fn: Any, name: str) -> Callable[..., Any]:
+def _with_own_code(fn: Any) -> Callable[..., Any]:
     """Copies a nested function, with a code object and a numbered name of its own.
 
     Dynamo's guards tell functions apart by their code. Its cache, its recompile limit and its history of
     sizes belong to the code too.
     """
-    code = fn.__code__.replace(co_name=f"{name}_{next(_numbers)}")
+    code = fn.__code__.replace(co_name=f"{fn.__name__}_{next(_numbers)}")
     return types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
 
 

@@ -13,8 +13,6 @@ from torch.fx import Graph, GraphModule, Node
 from workbench.compat.fx import checkpoints, graph_meta
 from workbench.compat.fx.uncompiled_regions import BODY, RUNNER, call_checkpoint_in
 
-_PLACE = ("stack_trace", "nn_module_stack", "source_fn_stack")
-
 
 def add_region(module: GraphModule, nodes: Sequence[Node], is_written: Callable[[Node], bool]) -> None:
     """Moves `nodes` into a region. `is_written` says which of the graph's inputs they may change in place."""
@@ -45,17 +43,22 @@ def add_region(module: GraphModule, nodes: Sequence[Node], is_written: Callable[
             (graph.get_attr(name), *inputs),
             {"use_reentrant": False},
         )
-        region.meta = _meta_of(nodes[0], "stack_trace")
-        region.meta["example_value"] = tuple(map(graph_meta.example_value, outputs))
+        place = {**_meta_of(nodes[0], "stack_trace"), "nn_module_stack": _shared_modules(nodes)}
+        region.meta = {**place, "example_value": tuple(map(graph_meta.example_value, outputs))}
         for position, node in enumerate(outputs):
             item = graph.call_function(operator.getitem, (region, position))
-            item.meta = _meta_of(node, "example_value", *_PLACE)
+            item.meta = {**place, **_meta_of(node, "example_value")}
             node.replace_all_uses_with(item, delete_user_cb=lambda user: user not in inside)
     for node in (*reversed(nodes), *attributes):
         if not node.users:
             graph.erase_node(node)
     call_checkpoint_in(graph)
     module.recompile()
+
+
+def _shared_modules(nodes: Sequence[Node]) -> dict[str, Any]:
+    first, *others = (node.meta.get("nn_module_stack") or {} for node in nodes)
+    return {key: module for key, module in first.items() if all(key in other for other in others)}
 
 
 def _meta_of(node: Node, *keys: str) -> dict[str, Any]:
