@@ -103,7 +103,7 @@ def test_the_fastest_right_candidate_becomes_the_recipe_and_the_others_say_why_n
     assert rows.loc["hopeless", "dropped"] == "a call took 900 µs, so it wasn't measured further"
     assert run.meta["tune"]["is_confirmed"] and "error" not in set(run.findings["severity"])
     comment = " ".join(run.recipe.replace("#", " ").split())
-    for claim in ("2.00x as fast", "50.0 µs a step against 100 µs", "float32[3, 5]", torch.__version__):
+    for claim in ("2.00x as fast", "a step of 100 µs becomes 50.0 µs", "float32[3, 5]", torch.__version__):
         assert claim in comment
     torch.testing.assert_close(optimize_of(run, fast=fast)(torch.sin)(x), x.sin())
 
@@ -167,8 +167,7 @@ def test_a_limit_that_nothing_meets_is_an_error_with_the_figures(in_this_process
         wb.tune(model, (x,), memory_limit="100KiB", backends=(), **QUICK)
     stored = wb.load(wb.runs()["id"][0])
     assert "limit-not-met" in set(stored.findings["code"]) and stored.totals["dropped"].notna().all()
-    with pytest.raises(wb.WorkbenchError, match="has no recipe"):
-        _ = stored.recipe
+    assert stored.recipe is None
 
 
 def test_the_error_of_autocast_is_measured_even_if_it_draws_other_masks(in_this_process, never_hopeless):

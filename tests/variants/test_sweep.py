@@ -52,6 +52,7 @@ def test_running_out_of_memory_is_a_result_wherever_it_happens():
     alone = run.sweep.query("n == 3 and backend == 'third'").iloc[0]
     assert alone["step_us"] > 0 and alone["check"] == "unchecked" and alone[["ratio", "verdict"]].isna().all()
     assert run.meta["status"] == "complete" and run.meta["benchmark"]["point"] == {"n": 2}
+    assert "error" not in set(run.findings["severity"])
     assert set(run.events["backend"]) == {"first", "third"}
 
 

@@ -96,13 +96,9 @@ class StoredRun:
             self.meta = parts.joined_meta(self._manifest, {n: part.meta for n, part in self._parts.items()})
 
     @property
-    def recipe(self) -> str:
-        """The source text that `tune` found. It defines ``optimize(fn)``, and needs only torch."""
-        if "tune" not in self.meta:
-            raise WorkbenchError(f"Run {self.id} has no recipe, because wb.tune didn't make it.")
-        if not (recipe := self.meta["tune"].get("recipe")):
-            raise WorkbenchError(f"Run {self.id} has no recipe. Its findings say why.")
-        return str(recipe)
+    def recipe(self) -> str | None:
+        """The source text that `tune` found, which defines ``optimize(fn)``. Any other run has None."""
+        return self.meta.get("tune", {}).get("recipe")  # type: ignore[no-any-return]
 
     def rank(self, rank_id: int | None = None) -> Self:
         """Returns one rank of a distributed run as a run: by default this process's rank, or else the lowest.

@@ -29,9 +29,13 @@ def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
         yield f"A step takes {units.duration(winner.step.median_us)}, with a peak of {peak}."
         return
     assert winner.step.ratio is not None
-    times = f"{units.duration(winner.step.median_us)} a step against {units.duration(winner.baseline_us)}"
+    # Two medians from a busy machine can disagree with the paired ratio, so the second time is derived.
+    before_us = winner.baseline_us or 0
+    times = (
+        f"a step of {units.duration(before_us)} becomes {units.duration(before_us * winner.step.ratio.value)}"
+    )
     speed = _speed(winner.step.ratio, "the code as it stands")
-    yield f"{'Gain' if winner.step.ratio.value < 1 else 'Cost'}: it {speed}, with {times}."
+    yield f"{'Gain' if winner.step.ratio.value < 1 else 'Cost'}: it {speed}, so {times}."
     if standings.against_default is not None:
         yield f"It {_speed(standings.against_default, f'default {DEFAULT}')}."
     if not standings.is_confirmed:

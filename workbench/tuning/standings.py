@@ -132,6 +132,7 @@ class Standings:
             assert trial.peak_bytes is not None and other.peak_bytes is not None
             if min(trial.peak_bytes, other.peak_bytes) < _BETTER * max(trial.peak_bytes, other.peak_bytes):
                 return trial.peak_bytes < other.peak_bytes
+            clearly = True
         if (ratio := _ratio(outcomes, trial.label, other.label)) is None:
             return (trial.ratio or 1) < _BETTER * (other.ratio or 1)
         return ratio.verdict == "faster" if clearly else ratio.value < _BETTER

@@ -159,6 +159,8 @@ def findings_about(compared: Mapping[str, tuple[Sequence[Row], Outcomes]]) -> li
             if separator:  # Of the points at which a variant fails in one way, the first is named.
                 message = f"{head.removesuffix(' on').removesuffix(' for')}{place and ' at '}{place}: {error}"
                 each = dataclasses.replace(each, message=message, fix=_FIXES.get(each.code, each.fix))
+            if place and each.code == "backend-oom":  # A sweep is meant to find where that happens.
+                each = dataclasses.replace(each, severity="info", fix=None)
             found.setdefault(head, each)
         for label, outcome in outcomes.items():
             if outcome.metric_error:
