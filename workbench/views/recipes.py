@@ -10,4 +10,4 @@ def recipe_of(run: AnalyzedRun) -> tuple[str, str]:
     """Returns the recipe, and the note that replaces it if it is hidden. Without one, both are empty."""
     if not run.meta.get("tune", {}).get("recipe"):
         return "", ""
-    return ("", f"The recipe is code. {HIDDEN}") if isinstance(run, RedactedRun) else (run.recipe, "")
+    return ("", f"The recipe is code. {HIDDEN}") if isinstance(run, RedactedRun) else (run.recipe or "", "")
