@@ -64,7 +64,7 @@ def compare(name: str, model: Any, inputs: dict[str, Any]) -> None:
         print(f"  limit {limit / 2**20:.0f} MiB: {len(plan.stages)} stages, planned in {planning_s:.0f} s")
         for label, planned, predicted in (
             ("applied", plan.apply(model), f"{plan.peak_bytes / 2**20:.0f} MiB"),
-            ("pasted", pasted(plan.source, model), re.findall(r"[\d.]+ [MG]iB", plan.source)[0]),
+            ("pasted", pasted(plan.source, model), re.findall(r"[\d.]+ MiB", plan.source)[0]),
         ):
             results, peak_bytes, flops = outcome(planned, inputs)
             print(

@@ -143,23 +143,29 @@ def make_plan(
 
 
 def _as_a_limit(size_bytes: int) -> str:
-    return f"{size_bytes} bytes ({math.ceil(size_bytes / 2**20 * 100) / 100:.2f} MiB)"
+    return f"{size_bytes} bytes ({_rounded_up(size_bytes)})"
+
+
+def _rounded_up(size_bytes: int) -> str:
+    """A peak that is stated as a bound must not be rounded down."""
+    return f"{math.ceil(size_bytes / 2**20 * 100) / 100:.2f} MiB"
 
 
 def _source(planner: ModulePlanner, memory_limit: int, plain: Cost) -> str:
-    found, limit = planner.plan(memory_limit), units.size(memory_limit)
-    peak = f"The predicted peak of an eager step is {units.size(found.peak_bytes)}"
+    found, limit = planner.plan(memory_limit), _rounded_up(memory_limit)
+    peak = f"The predicted peak of an eager step is {_rounded_up(found.peak_bytes)}"
     if not found.fits:
         sentences = [
             f"Checkpoints around whole submodules can't meet the limit of {limit}, though plan.apply(model) "
-            f"does. The least that they can reach is a predicted peak of {_as_a_limit(found.peak_bytes)}, "
-            + ("with this code." if found.names else "which is that of the model as it is.")
+            "does.",
+            f"The least that they can reach is a predicted peak of {_as_a_limit(found.peak_bytes)}, "
+            + ("with this code." if found.names else "which is that of the model as it is."),
         ]
         for name, obstacle in list(planner.obstacles.items())[:1]:
             others = f", nor can {count} more" if (count := len(planner.obstacles) - 1) else ""
             sentences.append(f"{name!r} can't be checkpointed because it {obstacle}{others}.")
     elif found.names:
-        sentences = [f"{peak}, within {limit}; without checkpoints, {units.size(plain.peak_bytes)}."]
+        sentences = [f"{peak}, within {limit}; without checkpoints, {_rounded_up(plain.peak_bytes)}."]
     else:
         sentences = [f"No checkpoint is needed. {peak}, within {limit}."]
     if found.names:
@@ -167,7 +173,7 @@ def _source(planner: ModulePlanner, memory_limit: int, plain: Cost) -> str:
             f"Recomputing {units.counted(len(found.names), 'submodule')} adds "
             f"{found.recomputed_us / plain.time_us:.1%} to a step of {units.duration(plain.time_us)}."
         )
-    comment = [f"# {line}" for line in textwrap.wrap(" ".join(sentences), 96, break_on_hyphens=False)]
+    comment = [f"# {line}" for each in sentences for line in textwrap.wrap(each, 108, break_on_hyphens=False)]
     return "\n".join([*comment, str(found.code("model"))]).rstrip("\n") + "\n"
 
 
