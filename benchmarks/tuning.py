@@ -1,14 +1,17 @@
-"""Tunes real models, and holds each recipe to its claim in a fresh process that doesn't import the workbench.
+"""Tunes real models, and holds each recipe to its claim in fresh processes that don't import the workbench.
 
     python benchmarks/tuning.py [resnet gpt2 minilm gpt2-memory]
 
-The fresh process has three copies of the model: plain, under default torch.compile, and under the recipe.
-They take turns in plain loops of about a second. Peaks come from the profiler's allocation events.
+The model runs plain, under default torch.compile and under the recipe, in plain loops of about a second that
+take turns. This is done in two ways at once: with a process for each of the three, and with all three in one
+process. In that one, eager's page faults depend on what the other two have left in the heap. Peaks come from
+the profiler's allocation events.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import itertools
 import json
 import os
@@ -25,6 +28,7 @@ import torch
 import transformers
 
 CASES = ("resnet", "gpt2", "minilm", "gpt2-memory")
+WAYS = ("eager", "default", "recipe")
 TURNS, LOOP_S, MEMORY_SHARE = 12, 1.0, 0.6
 MOST_DEVIATION, LEAST_OVER_DEFAULT, NOISE = 0.05, 1.15, 0.02
 
@@ -80,63 +84,91 @@ def tuned(case: str) -> dict[str, Any]:
     return {"recipe": run.recipe, "claim": claim, "limit": limit, "search_s": run.meta["duration_s"]}
 
 
-def pasted(case: str, recipe: str) -> dict[str, Any]:
-    exec(recipe, namespace := {})
-    ways = {"eager": lambda fn: fn, "default": torch.compile, "recipe": namespace["optimize"]}
-    if case.endswith("memory"):
-        del ways["default"]
-    steps = {name: step_of(case, optimize) for name, optimize in ways.items()}
+def serve_loops(case: str, recipe: Path, ways: list[str]) -> None:
+    """Reads the name of a way from each line of input, and answers with its time for a step, or its peak."""
+    exec(recipe.read_text(), namespace := {})
+    known = {"eager": lambda fn: fn, "default": torch.compile, "recipe": namespace["optimize"]}
+    steps = {way: step_of(case, known[way]) for way in ways}
 
-    def loop_s(name: str, calls: int) -> float:
+    def loop_s(way: str, calls: int) -> float:
         start_s = time.perf_counter()
         for _ in range(calls):
-            steps[name][0]()
+            steps[way][0]()
         return (time.perf_counter() - start_s) / calls
 
-    for name in steps:
-        loop_s(name, 3)
-    calls = max(round(LOOP_S / loop_s("eager", 2)), 3)
-    turns = [{name: loop_s(name, calls) for name in steps} for _ in range(TURNS)]
+    calls = {way: loop_s(way, 3) and max(round(LOOP_S / loop_s(way, 2)), 3) for way in ways}
     assert "workbench" not in sys.modules
-    gains = {name: statistics.median(turn[name] / turn["recipe"] for turn in turns) for name in steps}
-    return {**gains, "peak": peak_bytes(*steps["recipe"])}
+    for way in map(str.strip, sys.stdin):
+        print(peak_bytes(*steps["recipe"]) if way == "peak" else loop_s(way, int(calls[way])), flush=True)
 
 
-def in_fresh_process(*arguments: str, folder: str) -> dict[str, Any]:
+def start(folder: str, *arguments: str) -> subprocess.Popen[str]:
     environment = {"WORKBENCH_STORE": f"{folder}/runs", **os.environ, "TORCHINDUCTOR_CACHE_DIR": folder}
-    command = [sys.executable, __file__, *arguments]
-    child = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, check=True)
-    return json.loads(child.stdout.splitlines()[-1])
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    return subprocess.Popen([sys.executable, __file__, *arguments], text=True, env=environment, **pipes)
+
+
+def ask(process: subprocess.Popen[str], way: str) -> float:
+    print(way, file=process.stdin, flush=True)
+    return float(process.stdout.readline())
+
+
+def gains(case: str, recipe: str, folder: str) -> dict[str, dict[str, float]]:
+    """How many times as fast the recipe is as each way, `apart` and `together`."""
+    with contextlib.ExitStack() as stack:
+        shared = stack.enter_context(start(folder, case, "--paste", recipe, "--ways", *WAYS))
+        ask(shared, "eager")  # It has filled the cache for the others.
+        own = {
+            way: stack.enter_context(start(folder, case, "--paste", recipe, "--ways", way)) for way in WAYS
+        }
+        places = {"apart": own, "together": dict.fromkeys(WAYS, shared)}
+        turns = [
+            {(place, way): ask(process, way) for place in places for way, process in places[place].items()}
+            for _ in range(1 + TURNS)
+        ][1:]
+    return {
+        place: {way: statistics.median(t[place, way] / t[place, "recipe"] for t in turns) for way in WAYS}
+        for place in places
+    }
+
+
+def is_met(case: str, over_default: list[float]) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        found = json.loads(start(folder, case, "--tune").communicate()[0].splitlines()[-1])
+        Path(recipe := f"{folder}/recipe.py").write_text(found["recipe"])
+        print(
+            f"{found['recipe']}\n{case}: searched for {found['search_s']:.0f} s, claimed {found['claim']:.3f}×"
+        )
+        if found["limit"] is not None:
+            with start(folder, case, "--paste", recipe, "--ways", "recipe") as process:
+                peak = ask(process, "peak")
+            print(f"Its peak is {peak / 2**20:.1f} MiB, of {found['limit'] / 2**20:.1f} MiB.", flush=True)
+            return peak <= found["limit"]
+        measured = gains(case, recipe, folder)
+    for place, gain in measured.items():
+        against = f"{gain['eager']:.3f}× eager ({gain['eager'] / found['claim'] - 1:+.1%})"
+        print(f"  {place}: {against}, {gain['default']:.3f}× default torch.compile", flush=True)
+    gain = measured["apart"]
+    over_default.append(gain["default"])
+    return abs(gain["eager"] / found["claim"] - 1) <= MOST_DEVIATION and min(gain.values()) >= 1 - NOISE
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--tune", action="store_true", help="only tune, in this process")
-    parser.add_argument("--paste", type=Path, help="only time this recipe, in this process")
+    parser.add_argument("--paste", type=Path, help="only serve loops with this recipe, in this process")
+    parser.add_argument("--ways", nargs="+", choices=WAYS)
     arguments = parser.parse_args()
-    if arguments.tune or arguments.paste:
-        (case,) = arguments.cases
-        return print(json.dumps(tuned(case) if arguments.tune else pasted(case, arguments.paste.read_text())))
-    met, over_default = [], []
-    for case in arguments.cases:
-        with tempfile.TemporaryDirectory() as folder:
-            found = in_fresh_process(case, "--tune", folder=folder)
-            (recipe := Path(folder, "recipe.py")).write_text(found["recipe"])
-            plain = in_fresh_process(case, "--paste", str(recipe), folder=folder)
-        deviation = plain["eager"] / found["claim"] - 1
-        print(f"{found['recipe']}\n{case}, searched for {found['search_s']:.0f} s:", end=" ")
-        print(f"claimed {found['claim']:.3f}×, in a plain loop {plain['eager']:.3f}× ({deviation:+.1%})")
-        if found["limit"] is None:
-            print(f"The recipe is {plain['default']:.3f}× as fast as default torch.compile.", flush=True)
-            met += [abs(deviation) <= MOST_DEVIATION, min(plain["eager"], plain["default"]) >= 1 - NOISE]
-            over_default.append(plain["default"])
-        else:
-            print(f"Its peak is {plain['peak'] / 2**20:.1f} MiB, of {found['limit'] / 2**20:.1f} MiB.")
-            met.append(plain["peak"] <= found["limit"])
-    if not all(met) or max(over_default, default=LEAST_OVER_DEFAULT) < LEAST_OVER_DEFAULT:
-        sys.exit("A target is missed.")
-    return None
+    if arguments.tune:
+        print(json.dumps(tuned(*arguments.cases)))
+    elif arguments.paste:
+        serve_loops(*arguments.cases, arguments.paste, arguments.ways)
+    else:
+        over_default: list[float] = []
+        met = [is_met(case, over_default) for case in arguments.cases]
+        if not all(met) or max(over_default, default=LEAST_OVER_DEFAULT) < LEAST_OVER_DEFAULT:
+            sys.exit("A target is missed.")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 import copy
 import os
 import signal
+import statistics
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,7 +15,8 @@ import workbench as wb
 from tests.exact_clock import Costed, use_exact_clock
 from tests.models import allocated_peak_bytes
 from workbench.errors import OptionError
-from workbench.tuning import trial_host, tuner, worker
+from workbench.tuning import plain_loops, trial_host, tuner, worker
+from workbench.tuning.choices import DEFAULT, CompilerChoice, Compilers
 
 QUICK = {"trace": False, "memory": False}
 
@@ -22,7 +25,6 @@ QUICK = {"trace": False, "memory": False}
 def short_rounds(monkeypatch):
     monkeypatch.setattr(tuner, "_LONGEST_CONFIRMATION_S", 0)
     monkeypatch.setattr(tuner, "_TRIAL_SHARE", 0)
-    monkeypatch.setattr(tuner, "_MOST_SHARE", 0)
 
 
 @pytest.fixture
@@ -246,6 +248,30 @@ def test_a_compile_that_never_ends_is_stopped_within_the_budget(never_hopeless):
 
     run = wb.tune(torch.sin, (torch.randn(3),), backends={"endless": endless}, budget_s=30, **QUICK)
     assert "budget_s" in run.totals["error"][1] and run.meta["status"] == "complete"
+
+
+@pytest.mark.slow
+def test_on_the_cpu_each_finalist_is_confirmed_in_a_process_of_its_own(tmp_path, monkeypatch, never_hopeless):
+    monkeypatch.setattr(plain_loops, "_MOST_DEPARTURE", 1e9)
+    model, folder = Block(64), str(tmp_path)
+
+    def step(x):
+        if not torch.compiler.is_compiling():
+            Path(folder, f"process {os.getpid()}").touch()
+        return model(x)
+
+    taken, replace_times = [], plain_loops.replace_times
+    monkeypatch.setattr(
+        plain_loops, "replace_times", lambda *both: taken.append(both[1]) or replace_times(*both)
+    )
+    compiler = CompilerChoice(DEFAULT, "backend='eager'")
+    monkeypatch.setattr(tuner.Tuner, "_compilers", lambda self: Compilers([compiler]))
+    run = wb.tune(step, (torch.randn(2048, 64),), **QUICK)
+    rows, (rounds,) = run.totals.set_index("backend"), taken
+    assert len(list(tmp_path.glob("process *"))) == 3  # This one, the worker, and the baseline's own.
+    assert rounds.times_us.keys() >= {"as it stands", DEFAULT}
+    for label, times in rounds.times_us.items():
+        assert rows.loc[label, "step_us"] == statistics.median(times["step"])
 
 
 @pytest.mark.slow

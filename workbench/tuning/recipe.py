@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
 
-from workbench.tuning.choices import Choices
+from workbench.tuning.choices import Choices, Compilers
 from workbench.tuning.model_access import Blocks
 from workbench.tuning.step_facts import StepFacts
 
@@ -53,6 +55,15 @@ def code_of(choices: Choices, facts: StepFacts) -> str:
         "\n".join(["def optimize(fn):", *(line and f"    {line}" for line in [about, *body])]),
     ]
     return "\n\n\n".join(filter(None, parts)) + "\n"
+
+
+def optimize_of(choices: Choices, facts: StepFacts, compilers: Compilers) -> Callable[[Any], Any]:
+    """Runs the source. A backend of the user's is handed to it, since a worker may fail to import it."""
+    if choices.compiler is not None and choices.compiler.function_name is not None:
+        choices = dataclasses.replace(choices, compiler=dataclasses.replace(choices.compiler, setup=""))
+    namespace: dict[str, Any] = dict(compilers.functions)
+    exec(compile(code_of(choices, facts), "<recipe>", "exec"), namespace)
+    return namespace["optimize"]  # type: ignore[no-any-return]
 
 
 def _has_unguarded_settings(choices: Choices) -> bool:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import math
+import tempfile
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from workbench.errors import DeviceLostError, WorkbenchError, describe
 from workbench.record.schema import Finding
 from workbench.state import interrupts
 from workbench.state.output_capture import OutputCapture
+from workbench.tuning import job_file
 from workbench.tuning.step_facts import StepFacts, is_same_step
 from workbench.tuning.trial_runner import TrialRunner, TuningJob
 from workbench.tuning.worker import Worker, WorkerError
@@ -24,12 +28,15 @@ class TrialHost:
         self._job, self._announce, self._output = job, announce, output
         self._worker: Worker | None = None
         self._local: TrialRunner | None = None
+        self._folder = tempfile.TemporaryDirectory(prefix="workbench-")
+        self._job_path = Path(self._folder.name, "job.pt")
         self.findings: list[Finding] = []
 
     def start(self) -> StepFacts:
         """The step first runs here, so its errors are the user's own, and its copy can be checked."""
         try:
-            self._worker = Worker(self._job, self._announce, self._output.add)
+            self._worker = Worker(self._job_path, TrialRunner, self._announce, self._output.add)
+            job_file.save(self._job, self._job_path)
             self._worker.start()
         except Exception as error:
             interrupts.check()
@@ -40,7 +47,7 @@ class TrialHost:
         self._close_local()
         self._announce("starting a worker process")
         try:
-            if is_same_step(facts, self._worker.call("start", limit_s=math.inf)):
+            if is_same_step(facts, self._worker.call("start")):
                 return facts
             self._do_without_a_worker("its copy gave other results: it may read something that wasn't copied")
         except WorkerError as error:
@@ -64,14 +71,20 @@ class TrialHost:
         if not self._worker.is_running:
             self._announce("starting another worker process")
             self._worker.start()
-            self._worker.call("start", limit_s=math.inf)
+            self._worker.call("start")
         return self._worker.call(method, *args, limit_s=limit_s, **kwargs)
 
+    def fresh_workers(self, kind: type, count: int) -> list[Worker]:
+        """Gives workers that are yet to be started, or none if the job or the memory doesn't allow them."""
+        if self._worker is None or count * self._worker.resident_bytes() > psutil.virtual_memory().available:
+            return []
+        return [Worker(self._job_path, kind, self._announce, self._output.add) for _ in range(count)]
+
     def close(self) -> None:
-        with contextlib.ExitStack() as stack:
+        with self._folder, contextlib.ExitStack() as stack:
             stack.callback(self._close_local)
             if self._worker is not None:
-                stack.callback(self._worker.close)
+                stack.callback(self._worker.stop)
 
     def _start_here(self) -> StepFacts:
         self._local = TrialRunner(self._job, self._announce, self._output.add)
@@ -88,7 +101,7 @@ class TrialHost:
     def _do_without_a_worker(self, why: str) -> None:
         worker, self._worker = self._worker, None
         if worker is not None:
-            worker.close()
+            worker.stop()
         message = f"The candidates ran in this process, and not in a worker, because {why}"
         fix = (
             "The figures are unaffected, but a compile that hangs or crashes would take this process with it."

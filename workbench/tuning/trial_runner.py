@@ -27,7 +27,7 @@ from workbench.planning.module_plan import ModulePlan, modules_to_checkpoint
 from workbench.state import interrupts
 from workbench.tuning.choices import BASELINE, Choices, Compilers
 from workbench.tuning.model_access import find_model, unwrapped, with_copied_models
-from workbench.tuning.recipe import code_of
+from workbench.tuning.recipe import optimize_of
 from workbench.tuning.screen import BlockScreen
 from workbench.tuning.step_facts import StepFacts, facts_of
 from workbench.tuning.without_dropout import WithoutDropout
@@ -146,11 +146,7 @@ class TrialRunner:
         if choices.changes_the_model and isinstance(fn, types.FunctionType):
             plain = with_copied_models(unwrapped(fn)[1])
             fn = types.SimpleNamespace(__wrapped__=plain) if self._facts.unwrapped else plain
-        if choices.compiler is not None and choices.compiler.function_name is not None:
-            choices = dataclasses.replace(choices, compiler=dataclasses.replace(choices.compiler, setup=""))
-        namespace: dict[str, Any] = dict(self._job.compilers.functions)
-        exec(compile(code_of(choices, self._facts), "<recipe>", "exec"), namespace)
-        return namespace["optimize"](fn)
+        return optimize_of(choices, self._facts, self._job.compilers)(fn)
 
     @contextlib.contextmanager
     def _grad_mode(self) -> Iterator[None]:

@@ -19,7 +19,7 @@ from workbench.record.schema import Finding, Status
 from workbench.record.statistics import FEWEST_ROUNDS, ratio_columns
 from workbench.session.run_recorder import Progress
 from workbench.state import interrupts
-from workbench.tuning import recipe
+from workbench.tuning import plain_loops, recipe
 from workbench.tuning.choices import BASELINE, DEFAULT, Choices, Compilers, usual_backends
 from workbench.tuning.claim import claim_of
 from workbench.tuning.screen import can_screen
@@ -31,8 +31,8 @@ from workbench.tuning.worker import WorkerError
 from workbench.variants.isolation import isolated
 from workbench.variants.recorder import VariantRecorder, findings_about, row_of
 
-# Shares of the budget for which each side is timed: in a trial, and at least and at most in the last rounds.
-_TRIAL_SHARE, _LEAST_SHARE, _MOST_SHARE = 1 / 100, 1 / 60, 1 / 25
+# Shares of the budget for which each side is timed: at most in a trial, and at least in the last rounds.
+_TRIAL_SHARE, _LEAST_SHARE = 1 / 100, 1 / 60
 _LONGEST_CONFIRMATION_S = 10
 _HOPELESS, _HOPELESS_FOR_MEMORY = 3, 6
 """A candidate is dropped at once if a call takes this many times as long as the baseline's."""
@@ -50,6 +50,8 @@ class Tuner:
         self._unplanned: Outcomes = {}
         self._whole_compile_s = self._longest_compile_s = 0.0
         """How long the latest and the longest trial took that compiled the whole step."""
+        self._start_s = 0.0
+        """How long it took to start a worker."""
         self._is_short_of_time = self._has_ended = False
 
     def run(self) -> Path:
@@ -59,6 +61,7 @@ class Tuner:
                 self._host = TrialHost(self._job, self._recorder.announce, self._recorder.output_capture)
                 stack.callback(self._host.close)
                 self._facts = self._host.start()
+                self._start_s = time.perf_counter() - (self._end_s - self._goal.budget_s)
                 stack.callback(self._write_the_last)
                 self._measure_baseline()
                 Search(self, self._standings, self._facts, self._compilers().choices).run()
@@ -200,24 +203,40 @@ class Tuner:
     def _left_s(self) -> float:
         """Some of the budget is kept for three finalists' rounds, peaks and traces."""
         kept_s = 3 * (max(self._confirming_s, FEWEST_ROUNDS * self._baseline_s) + 10 * self._baseline_s)
+        if self._wants_plain_loops:
+            kept_s += self._start_s + self._longest_compile_s / 4
         return self._end_s - min(kept_s, self._goal.budget_s / 3) - time.perf_counter()
+
+    @property
+    def _wants_plain_loops(self) -> bool:
+        return plain_loops.may_differ(self._facts, self._standings.trials[BASELINE])
 
     def _confirm(self) -> None:
         if self._standings.best is None:
             return
-        finalists = [trial.choices for trial in self._standings.finalists() if trial.choices]
+        finalists = self._standings.finalists()
         self._recorder.announce("confirming the winner")
+        rounds, workers = None, []
+        # Longer rounds see more of a shared machine's changes of speed.
+        spare_s = (self._end_s - time.perf_counter() - 2 * self._start_s) / (len(finalists) + 2)
+        least_s = max(min(spare_s, 3 * self._confirming_s), self._confirming_s) if finalists[1:] else 0
+        if finalists[1:] and self._wants_plain_loops and time.perf_counter() < self._end_s:
+            workers = self._host.fresh_workers(plain_loops.PlainLoop, len(finalists))
+        if workers:
+            rounds = plain_loops.time_in_turns(finalists, workers, self._facts, least_s)
         with contextlib.suppress(WorkerError):  # The recipe then says that it isn't confirmed.
             outcomes = self._host.call(
                 "measure",
-                finalists,
+                [trial.choices for trial in finalists if trial.choices],
                 [],
                 is_new=False,
                 is_profiled=True,
                 with_traces=self._job.options.trace,
-                least_s=self._confirming_s if finalists else 0,
-                most_s=max(_MOST_SHARE * self._goal.budget_s, self._confirming_s),
+                least_s=0 if rounds else least_s,
+                most_s=0 if rounds else 1.5 * least_s,
             )
+            if rounds is not None:
+                plain_loops.replace_times(outcomes, rounds)
             self._standings.confirm(outcomes)
 
     def _write_the_last(self) -> None:

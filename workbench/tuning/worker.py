@@ -1,4 +1,4 @@
-"""Runs a `TrialRunner` in another process, so that a compile which hangs or crashes ends only that process.
+"""Runs candidates in another process, so that a compile which hangs or crashes ends only that process.
 
 The worker is a new interpreter, because a forked one can't use CUDA. It gets a pickled copy of the job.
 """
@@ -6,34 +6,27 @@ The worker is a new interpreter, because a forked one can't use CUDA. It gets a 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import pickle
+import pkgutil
 import queue
-import random
 import signal
 import subprocess
 import sys
-import sysconfig
-import tempfile
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
-import cloudpickle
-import numpy as np
 import psutil
-import torch
 
-from workbench.compat import compiler_config
-from workbench.compat.inductor import compilers
 from workbench.errors import DeviceLostError, WorkbenchError, describe
 from workbench.state import interrupts
-from workbench.state.ambient import Ambient
 from workbench.state.output_capture import OWN_THREADS
-from workbench.tuning.trial_runner import TrialRunner, TuningJob
+from workbench.tuning import job_file
 from workbench.variants.isolation import isolated
 
 _LOOK_S, _MOST_IDLE_LOOKS = 4.0, 3
@@ -50,22 +43,14 @@ class WorkerError(WorkbenchError):
 
 
 class Worker:
-    """Raises whatever stops the job from being pickled. After a crash, `start` gives a new process."""
+    """Calls the methods of ``kind(job, announce, log)``. After a crash, `start` gives a new process."""
 
-    def __init__(self, job: TuningJob, announce: Callable[[str], None], log: Callable[[str], None]) -> None:
-        self._listeners = {"announce": announce, "log": log}
-        self._folder = tempfile.TemporaryDirectory(prefix="workbench-")
-        self._job, self._output = Path(self._folder.name, "job.pt"), Path(self._folder.name, "output.txt")
+    def __init__(
+        self, job_path: Path, kind: type, announce: Callable[[str], None], log: Callable[[str], None]
+    ) -> None:
+        self._job_path, self._kind, self._listeners = job_path, kind, {"announce": announce, "log": log}
+        self._output = job_path.with_name(f"output-{id(self)}.txt")
         self._process: subprocess.Popen[bytes] | None = None
-        config = {
-            k: v for k, v in compiler_config.current().items() if isinstance(v, int | float | str | None)
-        }
-        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-        surroundings = Ambient.current(), config, random.getstate(), np.random.get_state(), gpu
-        with _users_modules_by_value(
-            [job.fn, *job.compilers.functions.values(), *job.compilers.registered.values()]
-        ):
-            torch.save((job, surroundings), self._job, pickle_module=cloudpickle)
 
     @property
     def is_running(self) -> bool:
@@ -74,9 +59,10 @@ class Worker:
     @interrupts.deferred()
     def start(self) -> None:
         """In a session of its own, the worker doesn't get the user's Ctrl-C."""
+        kind = f"{self._kind.__module__}:{self._kind.__name__}"
         with self._output.open("wb") as output:
             self._process = process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve()", str(self._job)],
+                [sys.executable, "-c", f"from {__name__} import serve; serve()", str(self._job_path), kind],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=output,
@@ -85,11 +71,18 @@ class Worker:
             )
         self._messages = _read_in_background(process.stdout, on_end=lambda: None)
 
-    def call(self, method: str, *args: Any, limit_s: float, **kwargs: Any) -> Any:
+    def call(self, method: str, *args: Any, limit_s: float = math.inf, **kwargs: Any) -> Any:
+        self.begin(method, *args, **kwargs)
+        return self.result(limit_s)
+
+    def begin(self, method: str, *args: Any, **kwargs: Any) -> None:
+        assert self._process is not None and self._process.stdin is not None
+        with contextlib.suppress(OSError):  # If it has ended, `result` says how.
+            _send(self._process.stdin, (method, args, kwargs))
+
+    def result(self, limit_s: float = math.inf) -> Any:
         process = self._process
-        assert process is not None and process.stdin is not None
-        with contextlib.suppress(OSError):  # If it has ended, reading says how.
-            _send(process.stdin, (method, args, kwargs))
+        assert process is not None
         end_s, idle_looks, used_s = time.perf_counter() + limit_s, 0, 0.0
         while (left_s := end_s - time.perf_counter()) > 0:
             try:
@@ -133,9 +126,12 @@ class Worker:
         self._listeners["log"](output := self._output.read_text(errors="replace"))
         return "".join(f" ({line[:200]})" for line in output.strip().splitlines()[-1:])
 
-    def close(self) -> None:
-        with self._folder:
-            self.stop()
+    def resident_bytes(self) -> int:
+        """Gives 0 if it isn't running."""
+        with contextlib.suppress(psutil.Error):
+            if self._process is not None:
+                return psutil.Process(self._process.pid).memory_info().rss
+        return 0
 
     def _processor_s(self) -> float:
         assert self._process is not None
@@ -158,18 +154,11 @@ def serve() -> None:
     os.dup2(2, 1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
-        job, (ambient, config, python_state, numpy_state, gpu) = torch.load(sys.argv[1], weights_only=False)
+        job, ambient = job_file.load(Path(sys.argv[1]))
     except Exception as error:
         _send(answers, ("fatal", describe(error)))
         return
-    compiler_config.assign(compiler_config.differences(config, compiler_config.current()))
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    if gpu is not None:
-        torch.cuda.set_device(gpu)
-    for name, backend in job.compilers.registered.items():
-        compilers.register(name, backend)
-    runner = TrialRunner(
+    runner = pkgutil.resolve_name(sys.argv[2])(
         job, lambda text: _send(answers, ("announce", text)), lambda text: _send(answers, ("log", text))
     )
     with ambient.applied(), isolated():
@@ -215,19 +204,3 @@ def _how(status: int) -> str:
     return (
         f"with the signal {signal.Signals(-status).name}" if status < 0 else f"with the exit status {status}"
     )
-
-
-@contextlib.contextmanager
-def _users_modules_by_value(callables: list[Any]) -> Iterator[None]:
-    """Importing the user's file again would run it again, and give a function's globals other values."""
-    installed = tuple(sysconfig.get_path(kind) for kind in ("purelib", "platlib", "stdlib"))
-    owners = (getattr(each, "__self__", each) for each in callables)
-    modules = {sys.modules.get(getattr(owner, "__module__", None) or "") for owner in owners}
-    known = cloudpickle.list_registry_pickle_by_value()
-    with contextlib.ExitStack() as stack:
-        for module in filter(None, modules):
-            is_users = not str(getattr(module, "__file__", None) or "").startswith(installed)
-            if is_users and module.__name__ not in known and not module.__name__.startswith("workbench."):
-                cloudpickle.register_pickle_by_value(module)
-                stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        yield
