@@ -136,9 +136,7 @@ def is_met(case: str, over_default: list[float]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         found = json.loads(start(folder, case, "--tune").communicate()[0].splitlines()[-1])
         Path(recipe := f"{folder}/recipe.py").write_text(found["recipe"])
-        print(
-            f"{found['recipe']}\n{case}: searched for {found['search_s']:.0f} s, claimed {found['claim']:.3f}×"
-        )
+        print(f"{found['recipe']}\n{case}: took {found['search_s']:.0f} s, claimed {found['claim']:.3f}×")
         if found["limit"] is not None:
             with start(folder, case, "--paste", recipe, "--ways", "recipe") as process:
                 peak = ask(process, "peak")

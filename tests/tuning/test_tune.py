@@ -2,6 +2,8 @@ import copy
 import os
 import signal
 import statistics
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -186,6 +188,58 @@ def test_the_error_of_autocast_is_measured_even_if_it_draws_other_masks(in_this_
     row = run.totals.iloc[1]
     assert row["check"] == "statistical" and row["relative_error"] == pytest.approx(error.item(), rel=0.01)
     assert "above max_error=1e-06" in row["dropped"]
+
+
+def test_a_method_of_a_module_that_cannot_be_copied_is_compiled(in_this_process, never_hopeless):
+    model, backend = Block(8), costing(0)
+    model.lock = threading.Lock()
+    run = wb.tune(model.forward, (torch.randn(3, 8),), backends={"mine": backend}, **QUICK)
+    assert set(run.totals["status"]) == {"ok"} and backend.compiled
+
+
+def test_a_model_that_is_reached_through_a_helper_or_an_object_is_never_half_changed(
+    in_this_process, never_hopeless
+):
+    model = nn.Conv2d(4, 4, 3).eval()
+    holder = {"model": model}
+
+    def flattened(x):
+        return model(x).view(-1)  # This fails with channels-last.
+
+    def step_with(helper):
+        return lambda x: model.training or helper(x)
+
+    for helper, error in ((flattened, "view size"), (lambda x: holder["model"](x), "in another way")):
+        run = wb.tune(step_with(helper), (torch.randn(2, 4, 8, 8),), backends=(), backward=False, **QUICK)
+        assert error in run.totals["error"][1]
+
+
+def test_a_candidate_whose_results_cannot_be_checked_never_wins(monkeypatch, in_this_process):
+    use_exact_clock(monkeypatch)
+    batches = (torch.full((3,), float(n)) for n in range(10**6))
+    step = ticking(torch.sin)
+    run = wb.tune(lambda: step(next(batches)), backends={"fast": costing(1)}, **QUICK)
+    assert run.meta["tune"]["winner"] == "as it stands" and "state-changed" in set(run.findings["code"])
+
+
+@pytest.mark.slow
+def test_the_worker_gets_a_scripts_classes_as_they_are_compiled(tmp_path):
+    (script := tmp_path / "script.py").write_text(
+        "import torch, workbench as wb\n"
+        "from torch.nn import functional as F\n"
+        "class Block(torch.nn.Module):\n"
+        "    def forward(self, x):\n"
+        "        return F.relu(x)\n"
+        "model = torch.nn.Sequential(Block(), Block())\n"
+        "model[0].compile(backend='eager')\n"
+        "step = torch.compile(lambda x: model(x), backend='eager')\n"
+        "for fn in (model, step):\n"
+        "    wb.tune(fn, (torch.ones(2),), backends=['aot_eager'], budget_s=60, trace=False)\n"
+    )
+    subprocess.run([sys.executable, script], check=True, capture_output=True, timeout=300)
+    for run in map(wb.load, wb.runs()["id"]):
+        assert run.totals["compile_s"][0] > 0 and "no-worker" not in set(run.findings["code"])
+        assert "failed" not in set(run.totals["status"])
 
 
 def test_a_spent_budget_skips_the_candidates(in_this_process):

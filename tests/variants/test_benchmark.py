@@ -122,6 +122,38 @@ def test_steps_with_optimizers_are_compared_by_their_updates_and_undone():
     )
 
 
+def test_equal_weights_that_are_read_in_another_order_are_told_apart():
+    norms, x = [nn.LayerNorm(8) for _ in range(4)], torch.randn(4, 8)
+
+    def swapped(x):
+        second = norms[2](x.cos())
+        return norms[3](x) - 2 * second
+
+    rows = totals({"a": lambda x: norms[0](x) - 2 * norms[1](x.cos()), "b": swapped}, (x,))
+    assert rows.loc["b", ["status", "check"]].tolist() == ["ok", "elementwise"]
+
+
+@pytest.mark.parametrize(("autocast", "rate"), [(None, 1e-5), (True, 1e-3)])
+def test_a_small_update_in_the_wrong_direction_is_a_mismatch(autocast, rate):
+    def trainer(**options):
+        optimizer = torch.optim.SGD((own := copy.deepcopy(model)).parameters(), rate, **options)
+        return lambda x: (own(x).float().square().mean().backward(), optimizer.step(), optimizer.zero_grad())
+
+    model = nn.Linear(8, 8)
+    others = {"same": trainer(), "ascent": trainer(maximize=True)}
+    variants = {
+        "plain": trainer(),
+        **{label: wb.variant(fn, autocast=autocast) for label, fn in others.items()},
+    }
+    assert totals(variants, (torch.randn(64, 8),))["status"].tolist() == ["ok", "ok", "mismatch"]
+
+
+def test_an_iterator_that_the_variants_use_up_is_named():
+    batches = (torch.ones(2) * n for n in range(10**6))
+    run = wb.benchmark({"a": lambda: next(batches)}, **QUICK)
+    assert "state-changed" in set(run.findings["code"])
+
+
 def test_another_structure_is_described_with_its_shapes():
     rows = totals({"one": torch.sin, "two": lambda x: (x.sin(), x[0])}, (torch.randn(2, 3),))
     assert rows.loc["two", "status"] == "mismatch"
@@ -132,7 +164,9 @@ def test_another_structure_is_described_with_its_shapes():
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong"), [(np.arange(3.0), np.ones(3)), ("a cat", "a dog"), ({"n": 1}, {"n": 2})], ids=str
+    ("right", "wrong"),
+    [(np.arange(3.0), np.ones(3)), ("a cat", "a dog"), ({"n": 10**8}, {"n": 10**8 + 1})],
+    ids=str,
 )
 def test_results_that_are_not_tensors_are_compared_too(right, wrong):
     rows = totals({"a": lambda: right, "b": lambda: copy.copy(right), "c": lambda: wrong}, ())

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import workbench as wb
-from tests.variants.test_benchmark import QUICK, network, totals
+from tests.variants.test_benchmark import QUICK, Wrapped, network, totals
 
 
 def relative_error(actual, expected):
@@ -118,6 +118,44 @@ def test_settings_hold_for_the_lazy_backward_compile_and_reach_no_other_variant(
         (label, phase): each for label, each in expected.items() for phase in ("forward", "backward")
     }
     assert settings_now() == usual
+
+
+def test_settings_that_prepare_changes_in_place_or_by_the_newer_api_are_undone():
+    def prepare(module):
+        torch._inductor.config.post_grad_fusion_options["batch_linear"] = {}
+        torch.backends.mkldnn.matmul.fp32_precision = "bf16"
+
+    def now():
+        return dict(
+            torch._inductor.config.post_grad_fusion_options
+        ), torch.backends.mkldnn.matmul.fp32_precision
+
+    class Noting(nn.Module):
+        def forward(self, x):
+            seen.append(torch.backends.mkldnn.matmul.fp32_precision)
+            return x + 1
+
+    usual, seen = now(), []
+    totals({"plain": lambda x: x + 1, "changed": wb.variant(Noting(), prepare=prepare)}, (torch.ones(2),))
+    assert now() == usual and set(seen) <= {"bf16"}
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_prepared_copy_keeps_gradients_computed_weights_and_its_compiled_code():
+    class Trains(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.utils.weight_norm(nn.Linear(4, 4))
+            self.inner = Wrapped(nn.Linear(4, 4))
+
+        def forward(self, x):
+            self.inner(self.layer(x)).sum().backward()
+
+    model, x = Trains(), torch.randn(2, 4)
+    model.inner.compile(backend="eager")
+    model(x)
+    rows = totals({"plain": model, "copy": wb.variant(prepare=lambda module: module)}, (x,))
+    assert rows["status"].tolist() == ["ok", "ok"] and rows.loc["copy", "compile_s"] > 0
 
 
 def test_dynamic_is_each_variants_own():

@@ -27,6 +27,8 @@ class VariantSettings:
     config: compiler_config.Config = field(default_factory=dict)
     dynamic: bool | None = None
     prepare: Callable[[Any], Any] | None = None
+    wrap: Callable[[Any], Any] | None = None
+    """Maps the callable itself to the one to run, as a recipe of `tune` does."""
 
     @classmethod
     def checked(cls, autocast: Any, config: Any, dynamic: Any, prepare: Any) -> VariantSettings:
@@ -56,7 +58,7 @@ class VariantSettings:
     @property
     def needs_own_step(self) -> bool:
         """Whether even an eager run differs, or Dynamo has to be given the function anew."""
-        return any(value is not None for value in (self.autocast, self.dynamic, self.prepare))
+        return any(value is not None for value in (self.autocast, self.dynamic, self.prepare, self.wrap))
 
     def why_not_on_subgraphs(self) -> str | None:
         """Subgraphs come from one trace of the plain model, and have their weights as inputs."""

@@ -46,9 +46,18 @@ def short_name(name: str) -> str:
 
 
 def current() -> dict[str, Any]:
+    """Containers are copied, since code may change them in place."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # Reading a deprecated setting warns.
-        return {name: getattr(_module(name.partition(".")[0]), short_name(name)) for name in _names()}
+        values = {name: getattr(_module(name.partition(".")[0]), short_name(name)) for name in _names()}
+    return {name: v.copy() if isinstance(v, dict | list | set) else v for name, v in values.items()}
+
+
+def set_by_the_user() -> dict[str, Any]:
+    """The settings that don't have their default value."""
+    entries = {f"{owner}.{key}": entry for owner in _OWNERS for key, entry in _module(owner)._config.items()}
+    own = {name: value for name, value in current().items() if entries[name].alias is None}
+    return differences(own, {name: entry.default for name, entry in entries.items()})
 
 
 @contextlib.contextmanager

@@ -45,10 +45,10 @@ def _lowest(*names: str | None) -> str | None:
 
 
 def _set_for(step: Step) -> Iterator[str | None]:
-    mutations, settings = step.state.mutations, dict(step.ambient.settings)
+    mutations = step.state.mutations
     yield from map(name_of, mutations.autocast_dtypes)
     if step.ambient.uses_tf32(with_cudnn=False):
-        yield "bfloat16" if settings["matmul_precision"] == "medium" else "TF32"
+        yield "bfloat16" if "bf16" in dict(step.ambient.fp32_precisions).values() else "TF32"
     modules = [inner for outer in step.state.outermost_modules() for inner in outer.modules()]
     # Operators may see only the tensors inside a quantised weight.
     weights = (weight for module in modules for weight in module.parameters(recurse=False))

@@ -64,6 +64,10 @@ class StepComparison:
         assert isinstance(workload, StepWorkload)
         return workload.step
 
+    def lost_changes(self) -> list[str]:
+        """What the variants change that can't be put back."""
+        return self._steps.lost_changes()
+
     def remove(self, label: str) -> None:
         self._failed.pop(label, None)
         if (variant := self.variants.pop(label, None)) is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import functools
 import types
@@ -28,6 +27,7 @@ from workbench.measure.whole_step import StepWorkload
 from workbench.options import Options
 from workbench.state import interrupts
 from workbench.state.ambient import Ambient
+from workbench.state.module_copies import faithful_copy
 from workbench.state.tensor_store import TensorStore
 
 
@@ -78,6 +78,9 @@ class VariantSteps:
         context = functools.partial(compiler_config.patched, config) if config else None
         return Variant(label, made.workload, backend, context, self._rule(made.step, settings))
 
+    def lost_changes(self) -> list[str]:
+        return [change for made in self._made.values() for change in made.step.lost_changes()]
+
     def remove(self, variant: Variant) -> None:
         """Frees the step of a variant that shares it with no other."""
         for key in [key for key, made in self._made.items() if made.workload is variant.workload]:
@@ -98,6 +101,8 @@ class VariantSteps:
             with Ambient.current().applied():
                 if settings.prepare is not None:
                     fn = _prepared(fn, settings.prepare)
+                if settings.wrap is not None:
+                    fn = settings.wrap(fn)
                 with settings.autocasting():
                     step = Step(fn, self._args, self._kwargs, self._options_for(fn, settings), tensor_store)
             on_failure.callback(interrupts.deferred()(step.close))
@@ -152,10 +157,7 @@ class VariantSteps:
 
 def _prepared(fn: Any, prepare: Callable[[Any], Any]) -> Any:
     """A function that changes the copy in place may return None."""
-    owner = getattr(fn, "__self__", fn)
-    if not isinstance(owner, torch.nn.Module):
-        return prepare(fn)
-    module = copy.deepcopy(owner)
+    module = faithful_copy(getattr(fn, "__self__", fn), {})
     module = module if (result := prepare(module)) is None else result
     if not callable(module):
         raise OptionError(f"prepare must return the module to run, not {type(module).__name__}.")

@@ -37,6 +37,13 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
 }
 
 
+# The newer way to choose the precision of float32 work. The older setters above change these too.
+_FP32_OWNERS = {
+    "cuda_matmul": _cuda.matmul,
+    **{f"mkldnn_{name}": getattr(torch.backends.mkldnn, name) for name in ("matmul", "conv")},
+}
+
+
 def _read(name: str) -> Any:
     try:
         return _SETTINGS[name][0]()
@@ -51,6 +58,7 @@ class Ambient:
     autocast: tuple[tuple[str, torch.dtype], ...]
     autocast_cache: bool
     settings: tuple[tuple[str, Any], ...]
+    fp32_precisions: tuple[tuple[str, str], ...] = ()
 
     @classmethod
     def current(cls) -> Ambient:
@@ -61,6 +69,7 @@ class Ambient:
             tuple((device, torch.get_autocast_dtype(device)) for device in autocasting),
             torch.is_autocast_cache_enabled(),
             tuple((name, _read(name)) for name in _SETTINGS),
+            tuple((name, owner.fp32_precision) for name, owner in _FP32_OWNERS.items()),
         )
 
     def for_backward(self) -> Ambient:
@@ -101,6 +110,9 @@ class Ambient:
         for (name, wanted), (_, actual) in zip(self.settings, now.settings, strict=True):
             if wanted != actual and wanted is not None:
                 _SETTINGS[name][1](wanted)
+        for name, wanted in self.fp32_precisions:
+            if _FP32_OWNERS[name].fp32_precision != wanted:
+                _FP32_OWNERS[name].fp32_precision = wanted
 
     def uses_tf32(self, *, with_cudnn: bool) -> bool:
         """Whether float32 products may be computed with about half of float32's digits.

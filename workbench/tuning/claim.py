@@ -23,8 +23,12 @@ def claim_of(winner: Trial, standings: Standings, facts: StepFacts) -> str:
 def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
     baseline = standings.trials[BASELINE]
     if winner is baseline:
-        measured = sum(trial.step.median_us is not None for trial in standings.trials.values()) - 1
-        yield f"Nothing beats the code as it stands, of {units.counted(measured, 'measured candidate')}."
+        others = (trial for trial in standings.trials.values() if trial is not baseline)
+        measured = sum(t.ratio is not None and t.step.check != "partial" for t in others)
+        if measured:
+            yield f"Nothing beats the code as it stands, of {units.counted(measured, 'usable candidate')}."
+        else:
+            yield "The code stays as it stands, because no candidate could be measured and checked."
         peak = units.size(winner.peak_bytes)
         yield f"A step takes {units.duration(winner.step.median_us)}, with a peak of {peak}."
         return
@@ -44,6 +48,8 @@ def _gain(winner: Trial, standings: Standings) -> Iterator[str]:
     within = f", within the limit of {units.size(limit)}" if limit is not None else ""
     yield f"Peak memory: {units.size(winner.peak_bytes)} against {units.size(baseline.peak_bytes)}{within}."
     yield f"Error: {_error(winner)}."
+    if winner.step.check == "partial":
+        yield "Some results change from one call to the next, and couldn't be checked."
     step = winner.step
     cached = ", with part of the code found in a cache" if step.compile_cached else ""
     yield (
@@ -65,7 +71,7 @@ def _error(winner: Trial) -> str:
     if step.check == "statistical" and precision is None:
         return "it draws other random numbers, and its results agree in their distribution"
     if step.relative_error is None:
-        return "unknown, because the step has no results to compare"
+        return "unknown"
     if not step.relative_error:
         return "none, as its results equal those of the code as it stands"
     cause = f", as it computes in {precision}" if precision else ""
@@ -74,7 +80,7 @@ def _error(winner: Trial) -> str:
 
 def _conditions(facts: StepFacts) -> Iterator[str]:
     machine = facts.machine
-    without = ", all under torch.no_grad()" if facts.drops_autograd else ""
+    without = ", all under torch.no_grad()" if facts.drops_autograd else facts.surroundings
     yield f"Measured for {facts.name} on {facts.inputs}: {facts.description}{without}."
     threads = f" with {units.counted(machine['threads'], 'thread')}" if facts.device_type == "cpu" else ""
     yield f"Machine: {machine['device_name']}{threads}, torch {machine['versions']['torch']}."

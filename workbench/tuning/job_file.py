@@ -6,7 +6,8 @@ import contextlib
 import random
 import sys
 import sysconfig
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import numpy as np
 import torch
 
 from workbench.compat import compiler_config
+from workbench.compat.dynamo import tracing
 from workbench.compat.inductor import compilers
 from workbench.state.ambient import Ambient
 from workbench.tuning.trial_runner import TuningJob
@@ -22,18 +24,49 @@ from workbench.tuning.trial_runner import TuningJob
 
 def save(job: TuningJob, path: Path) -> None:
     """Raises whatever stops the job from being pickled."""
-    config = {k: v for k, v in compiler_config.current().items() if isinstance(v, int | float | str | None)}
+    config = compiler_config.set_by_the_user()
     gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
     surroundings = Ambient.current(), config, random.getstate(), np.random.get_state(), gpu
     backends = [*job.compilers.functions.values(), *job.compilers.registered.values()]
     with _users_modules_by_value([job.fn, *backends]):
-        torch.save((job, surroundings), path, pickle_module=cloudpickle)
+        torch.save(
+            (job, surroundings), path, pickle_module=types.SimpleNamespace(__name__="", Pickler=_Pickler)
+        )
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, obj: Any) -> Any:
+        if parts := tracing.parts_of_compiled(obj):
+            return _applied, parts
+        if isinstance(obj, torch.nn.Parameter) and obj.grad is not None:
+            return (*obj.__reduce_ex__(self.proto)[:2], obj.grad, None, None, _set_gradient)
+        if isinstance(obj, torch.nn.Module) and tracing.is_compiled(obj) and tracing.uncompiled(obj) is obj:
+            return object.__new__, (type(obj),), vars(obj)  # Its own state leaves Module.compile() out.
+        reduced = super().reducer_override(obj)
+        if isinstance(obj, types.FunctionType) and reduced is not NotImplemented:
+            return (_without_its_module, (reduced[0], *reduced[1]), *reduced[2:])
+        return reduced
+
+
+def _applied(decorator: Callable[[Any], Any], fn: Any) -> Any:
+    return decorator(fn)
+
+
+def _set_gradient(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+    weight.grad = gradient
+
+
+def _without_its_module(make: Callable[..., types.FunctionType], *args: Any) -> types.FunctionType:
+    """Dynamo would look its globals up in the module that ``__name__`` names, which lacks them here."""
+    function = make(*args)
+    function.__globals__.pop("__name__", None)
+    return function
 
 
 def load(path: Path) -> tuple[TuningJob, Ambient]:
     """Gives this process the settings of the one that has saved the job, so only a worker may call it."""
     job, (ambient, config, python_state, numpy_state, gpu) = torch.load(path, weights_only=False)
-    compiler_config.assign(compiler_config.differences(config, compiler_config.current()))
+    compiler_config.assign(config)
     random.setstate(python_state)
     np.random.set_state(numpy_state)
     if gpu is not None:

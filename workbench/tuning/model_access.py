@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import types
 from collections import Counter
@@ -14,6 +13,7 @@ import torch
 from torch.nn import Module
 
 from workbench.compat.dynamo import tracing
+from workbench.state.module_copies import faithful_copy
 
 _TRAINING_STATE = (Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _LEAST_SHARE = 0.25
@@ -57,19 +57,33 @@ def _references(fn: Any) -> Iterator[tuple[str, object]]:
 
 
 def with_copied_models(fn: Any) -> Any:
-    """Copies a function along with the modules and optimizers that it refers to."""
+    """Copies a callable, with the modules and optimizers that it and the helpers in its own file refer to."""
     memo: dict[int, Any] = {}
+    file_globals = getattr(unwrapped(fn)[1], "__globals__", {})
+    # Dynamo would look a name up in the module that `__name__` names, where it finds the original.
+    scope = {name: value for name, value in file_globals.items() if name != "__name__"}
 
-    def copied(value: object) -> object:
-        return copy.deepcopy(value, memo) if isinstance(value, _TRAINING_STATE) else value
+    def copied(value: Any) -> Any:
+        if isinstance(value, _TRAINING_STATE):
+            return faithful_copy(value, memo)
+        if isinstance(value, types.MethodType) and isinstance(value.__self__, Module):
+            return types.MethodType(value.__func__, copied(value.__self__))
+        if parts := tracing.parts_of_compiled(value):
+            return parts[0](copied(parts[1]))
+        if isinstance(value, types.FunctionType) and value.__globals__ is file_globals:
+            return memo[id(value)] if id(value) in memo else copied_function(value)
+        return value
 
-    used = {name: copied(value) for name, value in inspect.getclosurevars(fn).globals.items()}
-    cells = tuple(types.CellType(copied(cell.cell_contents)) for cell in fn.__closure__ or ())
-    new = types.FunctionType(
-        fn.__code__.replace(), {**fn.__globals__, **used}, fn.__name__, fn.__defaults__, cells
-    )
-    new.__kwdefaults__ = fn.__kwdefaults__
-    return new
+    def copied_function(old: types.FunctionType) -> types.FunctionType:
+        cells = tuple(types.CellType() for _ in old.__closure__ or ())
+        new = memo[id(old)] = types.FunctionType(old.__code__.replace(), scope, None, old.__defaults__, cells)
+        new.__kwdefaults__ = old.__kwdefaults__
+        for cell, old_cell in zip(cells, old.__closure__ or (), strict=True):
+            cell.cell_contents = copied(old_cell.cell_contents)
+        scope.update({name: copied(value) for name, value in inspect.getclosurevars(old).globals.items()})
+        return new
+
+    return copied(fn)
 
 
 def find_blocks(model: Module) -> Blocks | None:

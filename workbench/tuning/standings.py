@@ -101,6 +101,8 @@ class Standings:
             return f"{_PROBLEMS[step.status]}{step.error}".removesuffix(".")
         if step.ratio is None:
             return "it couldn't be timed beside the code as it stands"
+        if trial.choices is not None and step.check in ("partial", "unchecked") and step.max_error is None:
+            return "none of its results could be checked, because the step has none that it repeats"
         if trial.choices is not None and (obstacle := self._error_obstacle(trial)):
             return obstacle
         if trial.peak_bytes is None and (limit is not None or self.goal.kind == "memory"):
@@ -123,7 +125,7 @@ class Standings:
         error, most = trial.step.relative_error, self.goal.max_error
         if error is None and trial.choices is not None and trial.choices.lowers_precision:
             return "its error can't be measured, because it draws other random numbers"
-        if most and error is not None and error > most:
+        if most is not None and error is not None and error > most:
             return f"its relative error of {error:.1e} is above max_error={most:g}"
         return None
 

@@ -49,6 +49,9 @@ class StepFacts:
     resident_bytes: int
     """What the weights, the optimizer's state and the inputs take."""
     fingerprint: dict[str, float]
+    lost_changes: tuple[str, ...] = ()
+    surroundings: str = ""
+    """The grad mode and autocast around the call, as the end of a sentence."""
 
 
 def facts_of(
@@ -75,6 +78,8 @@ def facts_of(
         () if precision.lowest_chosen(step) not in (None, "TF32") else _lower_precisions(step, is_training),
         step.state.mutations.resident_bytes(),
         _fingerprint(eager),
+        tuple(step.lost_changes()),
+        "".join(f", under {each}" for each in step.ambient.as_code() if "enable_grad" not in each),
     )
 
 

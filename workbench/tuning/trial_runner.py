@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -135,18 +134,28 @@ class TrialRunner:
     def _add(self, choices: Choices) -> None:
         if choices.label not in self._kept:
             self._kept.add(choices.label)
-            settings = VariantSettings(prepare=functools.partial(self._optimized, choices))
+            settings = VariantSettings(wrap=functools.partial(self._optimized, choices))
             with self._grad_mode():
                 self._comparison.add(
                     choices.label, self._job.fn, Backend(tracing.as_written, settings=settings)
                 )
+            if choices.changes_the_model and choices.label in self._comparison.variants:
+                self._require_the_copy(choices.label)
 
     def _optimized(self, choices: Choices, fn: Any) -> Any:
-        """`fn` is a copy already, if it is a module or a method of one."""
-        if choices.changes_the_model and isinstance(fn, types.FunctionType):
-            plain = with_copied_models(unwrapped(fn)[1])
-            fn = types.SimpleNamespace(__wrapped__=plain) if self._facts.unwrapped else plain
+        fn = with_copied_models(fn) if choices.changes_the_model else fn
         return optimize_of(choices, self._facts, self._job.compilers)(fn)
+
+    def _require_the_copy(self, label: str) -> None:
+        """Otherwise the candidate would be measured without its changes, and pasted with them."""
+        found = find_model(unwrapped(self._job.fn)[1])
+        called = self._comparison.step_of(label).state.outermost_modules()
+        if found is not None and not set(found[1].modules()).isdisjoint(called):
+            self._comparison.remove(label)
+            self._kept.remove(label)
+            raise WorkbenchError(
+                "the step also reaches the model in another way, so no copy can stand for it"
+            )
 
     @contextlib.contextmanager
     def _grad_mode(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ from workbench.record.schema import Finding, Status
 from workbench.record.statistics import FEWEST_ROUNDS, ratio_columns
 from workbench.session.run_recorder import Progress
 from workbench.state import interrupts
+from workbench.state.user_state import lost_change_findings
 from workbench.tuning import plain_loops, recipe
 from workbench.tuning.choices import BASELINE, DEFAULT, Choices, Compilers, usual_backends
 from workbench.tuning.claim import claim_of
@@ -288,6 +289,7 @@ class Tuner:
 
     def _findings(self) -> Iterator[Finding]:
         yield from self._host.findings
+        yield from lost_change_findings(self._facts.lost_changes)
         if self._is_short_of_time:
             message = f"The budget of {self._goal.budget_s:g} s was too short for some candidates."
             yield Finding(

@@ -25,6 +25,7 @@ from workbench.session import environment
 from workbench.session.results import NOT_REACHED
 from workbench.session.run_recorder import Progress
 from workbench.state import interrupts
+from workbench.state.user_state import lost_change_findings
 from workbench.variants.entries import Entry
 from workbench.variants.isolation import isolated
 from workbench.variants.metric import Metric
@@ -49,6 +50,7 @@ class Benchmark:
         self._labels, self._points = list(entries), sweep.points()
         self._recorder = recorder = VariantRecorder(options, progress)
         self._place = ""
+        self._lost_changes: list[str] = []
         self._settings = Settings(
             deadline_s=time.perf_counter() + (math.inf if options.budget_s is None else options.budget_s),
             announce=lambda activity: recorder.announce(f"{self._place}{self._place and ': '}{activity}"),
@@ -104,6 +106,7 @@ class Benchmark:
                     comparison.add(label, entry.fn, entry.backend, may_fail=not is_first_call)
                 if label == baseline:
                     self._open(comparison)
+            self._lost_changes += comparison.lost_changes()
             if any(variant.backend.compile for variant in comparison.variants.values()):
                 provenance.load_inductor()  # now, so that it is in no variant's compile time
             changes: dict[str, Any] = {"patience": _SWEEP_PATIENCE} if self._sweep.values else {}
@@ -155,6 +158,7 @@ class Benchmark:
         )
 
     def _own_findings(self, rows: Sequence[Row]) -> Iterator[Finding]:
+        yield from lost_change_findings(self._lost_changes)
         if any(row["error"] == OUT_OF_BUDGET for row in rows):
             message = f"The budget of {self._options.budget_s:g} s was spent, and what remained was skipped."
             yield Finding("budget-spent", "warning", message, "Raise budget_s.")

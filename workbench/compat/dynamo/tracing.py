@@ -8,7 +8,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -43,6 +43,14 @@ def is_compiled(fn: object) -> bool:
 
 def is_compile_wrapper(code: CodeType | None) -> bool:
     return code is not None and code.co_name == "compile_wrapper" and code.co_filename == eval_frame.__file__
+
+
+def parts_of_compiled(fn: object) -> tuple[Callable[[Any], Any], Any] | None:
+    """Splits a compiled function into a decorator with its settings, and the plain function."""
+    if not isinstance(fn, FunctionType) or not is_compile_wrapper(fn.__code__):
+        return None
+    context = dict(zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True))["self"].cell_contents
+    return (context, fn.__wrapped__) if isinstance(context, eval_frame.OptimizeContext) else None  # type: ignore[attr-defined]
 
 
 def caller_of_compiled() -> str | None:

@@ -19,6 +19,7 @@ from workbench.measure.correctness.randomness import equal_in_distribution
 from workbench.measure.correctness.reference import Difference, Reference
 from workbench.measure.correctness.results import Key, StoredResult
 from workbench.measure.correctness.rounding import Excuse, Rounding
+from workbench.measure.correctness.updates import describe_wrong_update
 from workbench.measure.variant import CheckRule
 from workbench.measure.workload import Runner, phases_of
 from workbench.record.schema import CHECKS
@@ -71,6 +72,14 @@ class Checker:
         }
         if run.workload.is_whole_step and not differences:
             return {"step": CheckResult("unchecked")}
+        if "step" in results and results["step"].error is None and not self._is_explicit:
+            is_comparable = not any(each.method in ("partial", "statistical") for each in excused.values())
+            if (
+                is_comparable
+                and not self._eager.workload.mutations.is_random
+                and (error := describe_wrong_update(self._eager.workload, self.reference, differences))
+            ):
+                return {"step": dataclasses.replace(results["step"], error=error)}
         if any(key.name in run.workload.lacking_results for key in self.reference.expected):
             return {"step": dataclasses.replace(results["step"], method="partial", lacks_counterparts=True)}
         return results

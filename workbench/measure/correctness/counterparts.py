@@ -6,19 +6,23 @@ different ones. Gradients and changed tensors can be compared only in the first 
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
+from workbench.compat.dynamo import callbacks, tracing
 from workbench.compat.runtime.dispatch import has_strided_data, plain_parts, tensors_in
 from workbench.compat.runtime.modules import plain_path
 from workbench.dynamo.step import Step
-from workbench.measure.correctness.digests import digest_of_values
+from workbench.measure.correctness.digests import digest_of_values, strided_sample
 from workbench.state.tensor_store import bytes_of
 
 _GRADIENT, _CHANGED = "the gradient of {}", "{}, which is changed in place,"
+_NUMBERED = " (number "
 _CORNER_SIDE = 32
 
 
@@ -58,12 +62,13 @@ class Counterparts:
     """Both steps must have had their dry run, and be at their start."""
 
     def __init__(self, baseline: Step) -> None:
-        self._entries = _entries(baseline)
+        self._step, self._entries = baseline, _entries(baseline)
         self.baseline = _names({entry: entry for entry in self._entries})
 
     def names_in(self, step: Step) -> Names:
         entries = _entries(step)
-        pairs = _paired(entries, self._entries)
+        results = functools.cache(lambda: _results(self._step, self._entries) | _results(step, entries))
+        pairs = _paired(entries, self._entries, results)
         names = _names(pairs)
         own = [entry for entry in entries if entry not in pairs]
         for entry in set(self._entries).difference(pairs.values()):
@@ -103,7 +108,7 @@ def _entries(step: Step) -> list[_Entry]:
         for tensor in chosen:
             name = known.get(id(tensor), f"a tensor of shape {list(tensor.shape)}")
             uses[name] += 1
-            name += f" (number {uses[name]})" if uses[name] > 1 else ""
+            name += f"{_NUMBERED}{uses[name]})" if uses[name] > 1 else ""
             found.append(_Entry(tensor, name, id(tensor) in trained, is_changed))
     return found
 
@@ -120,7 +125,9 @@ def _known_names(step: Step) -> dict[int, str]:
     return names
 
 
-def _paired(entries: list[_Entry], baseline: list[_Entry]) -> dict[_Entry, _Entry]:
+def _paired(
+    entries: list[_Entry], baseline: list[_Entry], results: Callable[[], dict[_Entry, Tensor]]
+) -> dict[_Entry, _Entry]:
     """Pairs by the surest sign first: the same memory, the same name and values, and then values alone."""
     pairs: dict[_Entry, _Entry] = {}
     values: dict[_Entry, Hashable] = {}
@@ -139,16 +146,44 @@ def _paired(entries: list[_Entry], baseline: list[_Entry]) -> dict[_Entry, _Entr
     pair_unique({entry: entry.memory for entry in (*entries, *baseline)})
     taken = {*pairs, *pairs.values()}
     values.update({entry: entry.values() for entry in (*entries, *baseline) if entry not in taken})
-    pair_unique({entry: (entry.name, value) for entry, value in values.items()})
+    pair_unique({entry: (entry.name.partition(_NUMBERED)[0], value) for entry, value in values.items()})
     pair_unique(values)
     # A copy in another dtype has other values.
     for own, base in list(groups({entry: (entry.name, entry.tensor.shape) for entry in values})):
         if own[0].tensor.dtype != base[0].tensor.dtype:
             pairs[own[0]] = base[0]
-    # Many weights start out equal, as all ones or all zeros. Their order tells them apart, if it has held for
-    # the others.
-    position = {entry: n for n, entry in enumerate(baseline)}
-    order = [position[pairs[entry]] for entry in entries if entry in pairs and entry.is_trained]
-    if order == sorted(order):
-        pairs.update([pair for own, base in groups(values) for pair in zip(own, base, strict=True)])
+    # Many weights start out equal, as all ones or all zeros. What the step makes of them tells them apart.
+    kinds: dict[_Entry, Hashable] = {
+        entry: (value, entry.is_trained, entry.is_changed) for entry, value in values.items()
+    }
+    for own, base in list(groups(kinds)):
+        if own[0].is_trained or own[0].is_changed:
+            pairs.update(_nearest(own, base, results()))
     return pairs
+
+
+def _nearest(own: list[_Entry], base: list[_Entry], results: dict[_Entry, Tensor]) -> dict[_Entry, _Entry]:
+    rows, columns = (torch.stack([results[entry] for entry in side]) for side in (own, base))
+    distances = torch.cdist(rows, columns)
+    pairs: dict[_Entry, _Entry] = {}
+    for position in distances.flatten().argsort(stable=True).tolist():
+        mine, theirs = own[position // len(base)], base[position % len(base)]
+        if mine not in pairs and theirs not in pairs.values():
+            pairs[mine] = theirs
+    return pairs
+
+
+def _results(step: Step, entries: list[_Entry]) -> dict[_Entry, Tensor]:
+    """Runs the step, and gives a sample of each tensor's gradient or else of its new values."""
+
+    def sample(entry: _Entry) -> Tensor:
+        gradient = entry.tensor.grad if entry.is_trained else None
+        part = plain_parts(entry.tensor if gradient is None else gradient.to_dense())[0]
+        return strided_sample(part.detach().reshape(-1)).double().nan_to_num(0, 0, 0)
+
+    with callbacks.all_eager(), step.from_the_start():
+        with step.ambient.applied():
+            output, loss = step.forward(tracing.uncompiled(step.fn))
+        if step.has_backward:
+            step.first_backward(output, loss)
+        return {entry: sample(entry) for entry in entries if entry.is_trained or entry.is_changed}

@@ -113,6 +113,8 @@ def _comparable(value: Any) -> Iterator[Tensor]:
         )
     if isinstance(value, str):
         value = torch.tensor(list(map(ord, value)), dtype=torch.int32, device="cpu")
+    if isinstance(value, int) and abs(value) < 2**63:
+        value = torch.tensor(value, dtype=torch.int64, device="cpu")
     if not isinstance(value, Tensor):
         value = torch.tensor(complex(value) if isinstance(value, complex) else float(value), device="cpu")
     value = subclasses.awaited(value).detach()

@@ -20,6 +20,7 @@ _OBSTACLE = unless(
     r"its peak of [\d.,]+ \w*B is above the limit of [\d.,]+ \w*B|its peak memory can't be measured"
     r"|its relative error of [\d.e+-]+ is above max_error=[\d.e+-]+"
     r"|its error can't be measured, because it draws other random numbers"
+    r"|none of its results could be checked, because the step has none that it repeats"
     r"|it couldn't be timed beside the code as it stands",
     _ERROR,
 )
