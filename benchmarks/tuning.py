@@ -3,7 +3,7 @@
     python benchmarks/tuning.py [resnet gpt2 minilm gpt2-memory]
 
 The model runs plain, under default torch.compile and under the recipe, in plain loops of about a second that
-take turns. This is done in two ways at once: with a process for each of the three, and with all three in one
+take turns. This is done in two ways at once: with separate processes for the three, and with all three in one
 process. In that one, eager's page faults depend on what the other two have left in the heap. Peaks come from
 the profiler's allocation events.
 """
@@ -30,6 +30,7 @@ import transformers
 CASES = ("resnet", "gpt2", "minilm", "gpt2-memory")
 WAYS = ("eager", "default", "recipe")
 TURNS, LOOP_S, MEMORY_SHARE = 12, 1.0, 0.6
+EAGER_PROCESSES = 3  # Its page faults differ between equal processes.
 MOST_DEVIATION, LEAST_OVER_DEFAULT, NOISE = 0.05, 1.15, 0.02
 
 
@@ -118,14 +119,16 @@ def gains(case: str, recipe: str, folder: str) -> dict[str, dict[str, float]]:
     with contextlib.ExitStack() as stack:
         shared = stack.enter_context(start(folder, case, "--paste", recipe, "--ways", *WAYS))
         ask(shared, "eager")  # It has filled the cache for the others.
-        own = {
-            way: stack.enter_context(start(folder, case, "--paste", recipe, "--ways", way)) for way in WAYS
-        }
-        places = {"apart": own, "together": dict.fromkeys(WAYS, shared)}
+
+        def own(way: str) -> subprocess.Popen[str]:
+            return stack.enter_context(start(folder, case, "--paste", recipe, "--ways", way))
+
+        apart = {way: [own(way) for _ in range(EAGER_PROCESSES if way == "eager" else 1)] for way in WAYS}
+        places = {"apart": apart, "together": {way: [shared] for way in WAYS}}
         turns = [
-            {(place, way): ask(process, way) for place in places for way, process in places[place].items()}
-            for _ in range(1 + TURNS)
-        ][1:]
+            {(p, way): ask(each[n % len(each)], way) for p in places for way, each in places[p].items()}
+            for n in range(EAGER_PROCESSES + TURNS)
+        ][EAGER_PROCESSES:]
     return {
         place: {way: statistics.median(t[place, way] / t[place, "recipe"] for t in turns) for way in WAYS}
         for place in places

@@ -322,7 +322,7 @@ def test_on_the_cpu_each_finalist_is_confirmed_in_a_process_of_its_own(tmp_path,
     monkeypatch.setattr(tuner.Tuner, "_compilers", lambda self: Compilers([compiler]))
     run = wb.tune(step, (torch.randn(2048, 64),), **QUICK)
     rows, (rounds,) = run.totals.set_index("backend"), taken
-    assert len(list(tmp_path.glob("process *"))) == 3  # This one, the worker, and the baseline's own.
+    assert len(list(tmp_path.glob("process *"))) == 5  # This one, the worker, and the baseline's three.
     assert rounds.times_us.keys() >= {"as it stands", DEFAULT}
     for label, times in rounds.times_us.items():
         assert rows.loc[label, "step_us"] == statistics.median(times["step"])

@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -80,18 +80,31 @@ class PlainLoop:
                 leaf.grad = None
 
 
+def to_start(finalists: Sequence[Trial]) -> list[Trial]:
+    """Eager's page faults differ by half between equal processes, so it gets three, which take turns."""
+    baseline = finalists[0]
+    return [*finalists, *([] if baseline.step.compile_s else [baseline, baseline])]
+
+
+def _next_turn(workers: Iterator[Worker], calls: int) -> dict[str, float]:
+    return next(workers).call("run", calls)  # type: ignore[no-any-return]
+
+
 def time_in_turns(
     finalists: Sequence[Trial], workers: Sequence[Worker], facts: StepFacts, least_s: float
 ) -> paired.Rounds | None:
     """Gives None if a loop fails, or doesn't resemble the step that was tuned."""
     calls = max(math.ceil(_TURN_US / (finalists[0].step.median_us or math.inf)), _FEWEST_CALLS)
-    turns: dict[str, Any] = {}
+    own: dict[str, list[Worker]] = {}
     with interrupts.ExitStack() as stack:
-        for trial, worker in zip(finalists, workers, strict=True):
+        for trial, worker in zip(to_start(finalists), workers, strict=True):
             stack.callback(worker.stop)
             worker.start()
             worker.begin("start", trial.choices, facts)
-            turns[trial.label] = functools.partial(worker.call, "run", calls)
+            own.setdefault(trial.label, []).append(worker)
+        turns = {
+            label: functools.partial(_next_turn, itertools.cycle(each), calls) for label, each in own.items()
+        }
         try:
             for worker in workers:
                 worker.result()

@@ -222,7 +222,7 @@ class Tuner:
         spare_s = (self._end_s - time.perf_counter() - 2 * self._start_s) / (len(finalists) + 2)
         least_s = max(min(spare_s, 3 * self._confirming_s), self._confirming_s) if finalists[1:] else 0
         if finalists[1:] and self._wants_plain_loops and time.perf_counter() < self._end_s:
-            workers = self._host.fresh_workers(plain_loops.PlainLoop, len(finalists))
+            workers = self._host.fresh_workers(plain_loops.PlainLoop, len(plain_loops.to_start(finalists)))
         if workers:
             rounds = plain_loops.time_in_turns(finalists, workers, self._facts, least_s)
         with contextlib.suppress(WorkerError):  # The recipe then says that it isn't confirmed.

@@ -33,6 +33,7 @@ _MODULES = (
     "cuda_graphs",
     "fake_cuda",
     "watching",
+    "variants",
     "distributed",
     "thunder",
     "pytest_benchmark",
