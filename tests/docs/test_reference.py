@@ -47,7 +47,7 @@ def assert_describes(listed, owner, names):
         if inspect.isroutine(function := getattr(owner, name)):
             actual = list(inspect.signature(function).parameters.values())
             if "**options" in written:
-                actual = [parameter for parameter in actual if parameter.name not in FLAGS and parameter.name != "options" or f"{parameter.name}=" in written]
+                actual = [p for p in actual if p.name not in (*FLAGS, "options") or f"{p.name}=" in written]
             said = inspect.signature(eval(f"lambda {written.removesuffix(')')}: None")).parameters.values()
             assert [(p.name, p.default) for p in said if p.name != "options"] == [
                 (p.name, p.default) for p in actual
