@@ -4,7 +4,7 @@ import pytest
 
 from tests.economies import economize, freeze_the_heap
 
-_SLOW_FOLDERS = ("tests/browser/", "tests/distributed/", "tests/repro/")
+_SLOW_FOLDERS = ("tests/browser/", "tests/distributed/", "tests/docs/test_examples.py", "tests/repro/")
 
 
 @pytest.fixture(autouse=True)
