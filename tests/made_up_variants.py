@@ -5,6 +5,7 @@ import itertools
 import pandas as pd
 
 import workbench as wb
+from tests.stored import USUAL_META
 from tests.traces import span, step, text_of
 from workbench.analysis.operators import summarize
 from workbench.analysis.steps import step_table
@@ -59,15 +60,9 @@ def benchmarked(store, rows, *, traces=None, findings=(), sweep=(), meta=None, *
         points = [_table("sweep", own).assign(**values) for values, own in sweep]
         tables["sweep"] = schema.conform("sweep", pd.concat(points, ignore_index=True))
     meta = {
-        "status": "complete",
+        **USUAL_META,
         "backends": list(rows),
         "backend_names": dict.fromkeys(rows, "eager"),
-        "step": "forward only",
-        "device": "cpu",
-        "device_name": "a processor",
-        "threads": 1,
-        "versions": {"torch": "2"},
-        "options": {},
         "benchmark": {"variants": dict.fromkeys(rows, ""), "sweep": [], "point": None}
         | {"items": None, "metric": None, **benchmark},
         **(meta or {}),

@@ -7,21 +7,24 @@ from workbench.record.schema import make_table
 from workbench.record.writer import all_or_nothing
 
 _NUMBERS = itertools.count()
+USUAL_META = {
+    "status": "complete",
+    "step": "forward only",
+    "device": "cpu",
+    "device_name": "a processor",
+    "threads": 1,
+    "versions": {"torch": "2"},
+    "options": {},
+}
 
 
 def stored_run(store, meta=None, **tables):
     rows = (row for name in ("totals", "timings", "events") for row in tables.get(name, ()))
     backends = list(dict.fromkeys(row["backend"] for row in rows))
     meta = {
-        "status": "complete",
+        **USUAL_META,
         "backends": backends,
         "backend_names": {name: name for name in backends},
-        "step": "forward only",
-        "device": "cpu",
-        "device_name": "a processor",
-        "threads": 1,
-        "versions": {"torch": "2"},
-        "options": {},
         **(meta or {}),
     }
     store.mkdir(exist_ok=True)

@@ -46,7 +46,7 @@ class SpareProcess(Generic[_Result]):
         try:
             used_s = None
             while not self._connection.poll(_STALLED_S):
-                if used_s == (used_s := self._processor_s()):
+                if used_s == (used_s := processor_s(self._pid)):
                     return None
             return self._connection.recv()  # type: ignore[no-any-return]
         except (EOFError, OSError):
@@ -69,12 +69,14 @@ class SpareProcess(Generic[_Result]):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._pid, number)
 
-    def _processor_s(self) -> float:
-        total_s = 0.0
-        with contextlib.suppress(psutil.Error):
-            for process in (child := psutil.Process(self._pid), *child.children(recursive=True)):
-                total_s += sum(process.cpu_times())
-        return total_s
+
+def processor_s(pid: int | None) -> float:
+    """The processor time that a process and its descendants have used."""
+    total_s = 0.0
+    with contextlib.suppress(psutil.Error):
+        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
+            total_s += sum(process.cpu_times())
+    return total_s
 
 
 def _serve(work: Callable[[], object], connection: multiprocessing.connection.Connection) -> NoReturn:

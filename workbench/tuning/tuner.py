@@ -123,11 +123,9 @@ class Tuner:
         self._take_eager_error(trial)
         standings.add(trial, outcomes)
         self._write()
-        rows = [
-            row_of(label, each, is_baseline=label == BASELINE, items=None) for label, each in outcomes.items()
-        ]
+        rows = [row_of(BASELINE, outcomes[BASELINE], is_baseline=True, items=None)] if outcomes else []
         own = row_of(choices.label, outcome, is_baseline=False, items=None)
-        self._recorder.show_verdicts("the whole step", [*rows[:1], own])
+        self._recorder.show_verdicts("the whole step", [*rows, own])
         return trial
 
     def plan(self, memory_limit: int) -> ModulePlan | None:

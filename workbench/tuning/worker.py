@@ -23,6 +23,7 @@ from typing import IO, Any
 
 import psutil
 
+from workbench.backends.spare_process import processor_s
 from workbench.errors import DeviceLostError, WorkbenchError, describe
 from workbench.state import interrupts
 from workbench.state.output_capture import OWN_THREADS
@@ -88,7 +89,7 @@ class Worker:
             try:
                 message = self._messages.get(timeout=min(left_s, _LOOK_S))
             except queue.Empty:
-                earlier_s, used_s = used_s, self._processor_s()
+                earlier_s, used_s = used_s, processor_s(process.pid)
                 idle_looks = idle_looks + 1 if abs(used_s - earlier_s) < _IDLE_SHARE * _LOOK_S else 0
                 if idle_looks < _MOST_IDLE_LOOKS:
                     continue
@@ -132,14 +133,6 @@ class Worker:
             if self._process is not None:
                 return psutil.Process(self._process.pid).memory_info().rss
         return 0
-
-    def _processor_s(self) -> float:
-        assert self._process is not None
-        total_s = 0.0
-        with contextlib.suppress(psutil.Error):
-            for each in (worker := psutil.Process(self._process.pid), *worker.children(recursive=True)):
-                total_s += sum(each.cpu_times())
-        return total_s
 
 
 def serve() -> None:
