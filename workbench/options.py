@@ -86,6 +86,7 @@ class Options:
     memory: bool = _option(True, bool, "Store memory timelines and the costs of nodes. Default: on.")
     snapshot: bool = _option(False, bool, "On CUDA, store the allocator's snapshot for each backend.")
     compile_ahead: bool = _option(True, bool, "Compile the whole step on spare cores meanwhile. Default: on.")
+    try_cures: bool = _option(True, bool, "Try the settings that may cure breaks or recompiles. Default: on.")
     only: str | None = _option(None, str, "Measure only subgraphs whose label matches this pattern.")
     steps: str | None = _option(None, str, "Under capture, record only these steps, as in 10:13.")
     shapes: int | None = _option(None, int, "Under capture, measure only this many shapes of each graph.")

@@ -51,8 +51,7 @@ CAUSES = {
     ),
     "print": Cause(
         "print() can't go into a graph",
-        "Print outside the compiled code, or defer printing to the end of the graph with "
-        "torch._dynamo.config.reorderable_logging_functions.add(print).",
+        "Print outside the compiled code, or only under `if not torch.compiler.is_compiling():`.",
         report=r"operator `print`",
     ),
     "logging": Cause(
@@ -63,8 +62,7 @@ CAUSES = {
     ),
     "item": Cause(
         "a tensor's value is read into Python, as by item(), float() or tolist()",
-        "Keep the value as a tensor, and read it outside the compiled code. For item(), you can also set "
-        "torch._dynamo.config.capture_scalar_outputs = True.",
+        "Keep the value as a tensor, and read it outside the compiled code.",
         report=r"Tensor\.item\(\)|Tensor\.tolist\(\)|_local_scalar_dense|Data dependent operator",
     ),
     "branch": Cause(
@@ -75,8 +73,7 @@ CAUSES = {
     ),
     "data-shape": Cause(
         "a result's shape depends on the data, as with nonzero(), unique() or a boolean index",
-        "Keep the shape fixed with a mask and torch.where, or set "
-        "torch._dynamo.config.capture_dynamic_output_shape_ops = True.",
+        "Keep the shape fixed with a mask and torch.where.",
         report=r"Dynamic shape operator",
     ),
     "explicit": Cause(

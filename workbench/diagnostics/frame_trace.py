@@ -48,6 +48,8 @@ class FrameTrace:
     backend: str | None = None
     is_dynamic: bool = False
     """Whether ``dynamic=True`` was in force."""
+    config: dict[str, object] = field(default_factory=dict)
+    """The values that were in force for the settings of Dynamo that a cure may change."""
     earlier_compiles: int = 0
     """How many entries the user's own cache had for this code, under the same backend."""
     wrapped_id: int | None = None

@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from workbench import units
 from workbench.diagnostics import source_lines
 from workbench.diagnostics.break_causes import CAUSES, OTHER, cause_of
+from workbench.diagnostics.cures import break_edits, settings
+from workbench.diagnostics.cures.diagnosis import Diagnosis
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.source_lines import SourceLine, frames_in
 from workbench.record import places
@@ -204,6 +206,12 @@ def findings(
                 f"The line is in {row.library}, so look for an option or input that avoids it, or compile "
                 f"only the modules around it. If you can change that code: {fix[0].lower()}{fix[1:]}"
             )
-        yield Finding(
+        finding = Finding(
             "graph-break", "info" if cause.is_expected else "warning", message, fix, row.file, row.line
         )
+        yield finding if cause.is_expected else _with_cures(finding, row)
+
+
+def _with_cures(finding: Finding, row: GraphBreak) -> Diagnosis:
+    edit = None if row.library else break_edits.edit_for(row.cause, row.file, row.line, row.detail or "")
+    return Diagnosis.of(finding, row.cause, settings.for_break(row.cause, row.code), edit)

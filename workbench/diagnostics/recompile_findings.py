@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from workbench import units
+from workbench.diagnostics.cures import call_edits, settings
+from workbench.diagnostics.cures.diagnosis import Diagnosis
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.recompiles import SIZE_CAUSES, Change, summary
 from workbench.record.schema import Finding, Severity
 
-_ACCUMULATED_LIMIT = 256
 _MOST_SHOWN = 4
 _ONE_PER_MODE = "One compile for each mode is normal, such as one for training and one for evaluation."
 _CURES = {
@@ -133,7 +134,8 @@ def _recompile_finding(
     )
     severity: Severity = "info" if len(firsts) == 1 else "warning"
     place, cost_s = (first.row.file, first.row.line), (lost_s or None) if first.row.observed else None
-    return Finding("recompile", severity, message, _cure(firsts, call), *place, cost_once_s=cost_s)
+    finding = Finding("recompile", severity, message, _cure(firsts, call), *place, cost_once_s=cost_s)
+    return _with_cures(finding, firsts, call)
 
 
 def limit_finding(
@@ -144,7 +146,7 @@ def limit_finding(
     event = f"Dynamo's recompile limit after {units.counted(hit.compiles, 'compile')}"
     event = f"reached {event}" if row.observed else f"would reach {event} if it were compiled"
     message = f"{_function(hit)} {event}, because {_what_changed(same)}. "
-    needed, enough = hit.compiles + 1, "or more, since later calls weren't seen"
+    needed = hit.compiles + 1
     if trace.raised:
         message += "This raises an error under fullgraph=True or fail_on_recompile_limit_hit."
     elif row.eager_calls is None:
@@ -152,15 +154,21 @@ def limit_finding(
     else:
         verb = "ran" if row.observed else "would run"
         message += f"{row.eager_calls:,} of its calls {verb} eagerly and are in no graph."
-        needed, enough = hit.compiles + len(trace.eager_variants), "is enough for the calls in this run"
-    settings = ["recompile_limit"]
-    if needed > _ACCUMULATED_LIMIT:
-        settings.append("accumulated_recompile_limit")
-    higher = " and ".join(f"torch._dynamo.config.{setting} = {needed}" for setting in settings)
-    fix = f"{_cure(same, calls[trace])} Or allow more compiles: {higher} {enough}."
-    return Finding(
-        "recompile-limit", "error" if trace.raised else "warning", message, fix, row.file, row.line
-    )
+        needed = hit.compiles + len(trace.eager_variants)
+    severity: Severity = "error" if trace.raised else "warning"
+    finding = Finding("recompile-limit", severity, message, _cure(same, calls[trace]), row.file, row.line)
+    higher = settings.for_limit(needed, is_enough=not trace.raised and row.eager_calls is not None)
+    return _with_cures(finding, same, calls[trace], higher)
+
+
+def _with_cures(
+    finding: Finding, changes: Sequence[Change], call: CompiledCall, *more: settings.Settings
+) -> Finding:
+    row = changes[0].row
+    if not more and (call.library or row.cause == "training-mode"):  # There is nothing to edit or to set.
+        return finding
+    found, edit = [*settings.for_recompiles(changes), *more], call_edits.edit_for(changes)
+    return Diagnosis.of(finding, row.cause, more if call.library else found, edit, row.function)
 
 
 def _function(change: Change) -> str:
@@ -224,14 +232,10 @@ def _for_shapes(changes: Sequence[Change], name: str) -> str:
         )
     if is_sharded:
         return (
-            "Compile with dynamic=True. If each shard can be processed on its own, you can instead unwrap "
-            "the DTensors with to_local() before the call."
+            "If each shard can be processed on its own, unwrap the DTensors with to_local() before the call."
         )
     if "Parameter" in kinds:
-        return (
-            "The sizes of parameters stay static even under dynamic=True. Compile with dynamic=True, and "
-            "also set torch._dynamo.config.force_parameter_static_shapes = False."
-        )
+        return "Dynamo keeps the sizes of parameters static, so give the function parameters of one shape."
     marks = [
         f"`torch._dynamo.mark_dynamic({tensor}, {min(found) if len(found) == 1 else sorted(found)})`"
         for tensor, found in varying.items()
@@ -242,8 +246,8 @@ def _for_shapes(changes: Sequence[Change], name: str) -> str:
             f"Call torch._dynamo.mark_dynamic on each dimension of {name} that varies, before the first call."
         )
     if not marks or len(marks) > _MOST_SHOWN:
-        return "Compile with dynamic=True, or pad the inputs to one shape."
-    return f"Compile with dynamic=True, or call {' and '.join(marks)} before the first call."
+        return "Pad the inputs to one shape."
+    return f"Call {' and '.join(marks)} before the first call."
 
 
 def _for_dimensions(changes: Sequence[Change], name: str) -> str:
@@ -281,6 +285,4 @@ def _for_value(change: Change, name: str) -> str:
         return f"An operator needs {name} as a constant, so it can't be a tensor. Use only a few values."
     if "." in change.row.argument:
         return f"Hold {name} in a tensor, such as a buffer, and change it in place."
-    may_be_dynamic = change.kind() == "int" and not change.trace.is_dynamic
-    as_size = " If it is a size or an index, compile with dynamic=True." if may_be_dynamic else ""
-    return f"Pass {name} as a tensor, with torch.tensor(...), and don't branch on it.{as_size}"
+    return f"Pass {name} as a tensor, with torch.tensor(...), and don't branch on it."

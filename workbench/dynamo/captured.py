@@ -79,3 +79,5 @@ class Capture:
     recompiles: list[Recompile]
     findings: list[Finding]
     compiles: list[FrameCompile] = field(default_factory=list)
+    replayed: Capture | None = None
+    """For a job, what its replays alone have shown. The trial of a cure is compared with this."""

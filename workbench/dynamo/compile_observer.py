@@ -62,7 +62,7 @@ class CompileObserver:
         return self.clock.stopped()
 
     def tracing(self, trace: FrameTrace, forgiving: bool) -> contextlib.AbstractContextManager[None]:
-        library = compiling_library(trace) if trace.is_users else None
+        library = tracing.compiling_library(trace.code) if trace.is_users else None
         self._calls[trace] = CompiledCall(self._call_count, not self._is_at_entry, False, library)
         # Hide Dynamo's warnings about code that only the workbench compiles.
         return self._output_capture.diverted() if forgiving else contextlib.nullcontext()
@@ -150,16 +150,3 @@ class CompileObserver:
             times, period = [BreakTimes(time_ns, inseparable)], "over all recorded calls, in replay"
         compiles = Compiles(traces, calls, compile_times.by_trace(traces, self._spans))
         return compile_report.Traced(compiles, self._runs, self.graph_ids, times, period)
-
-
-def compiling_library(trace: FrameTrace) -> str | None:
-    """Names the library that called ``torch.compile``: one that both defines the function and calls it."""
-    library = source_lines.library_of(trace.code.co_filename)
-    caller = tracing.caller_of_compiled()
-    is_own = (
-        library
-        and caller
-        and not source_lines.is_machinery(caller)
-        and source_lines.library_of(caller) == library
-    )
-    return library if is_own else None

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from workbench.compat.dynamo import tracing
 from workbench.diagnostics import compile_errors, graph_breaks, recompile_findings, recompiles, source_lines
 from workbench.diagnostics.break_causes import CAUSES, OTHER
+from workbench.diagnostics.cures.diagnosis import Diagnosis
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.graph_breaks import BreakTimes, GraphBreak
 from workbench.diagnostics.recompiles import Change
@@ -62,7 +63,12 @@ def report(graphs: list[CapturedGraph], traced: Traced, job: Compiles | None = N
         *recompile_findings.earlier(earlier, tracing.recompile_limit()),
         *graph_breaks.findings(breaks, traced.period, hypothetical),
     ]
-    return Capture(graphs, breaks, [change.row for change in changes], findings, list(frames.values()))
+    configs = [trace.config for trace in (*own.traces, *(job.calls if job else ()))]
+    findings = [
+        each.without_settings_in(configs) if isinstance(each, Diagnosis) else each for each in findings
+    ]
+    rows, replayed = [change.row for change in changes], report(graphs, traced) if job else None
+    return Capture(graphs, breaks, rows, findings, list(frames.values()), replayed)
 
 
 def explain(error: BaseException, traced: Traced, job: Compiles | None = None) -> None:

@@ -99,6 +99,10 @@ class GraphRecorder:
         return _RecordedGraph(self, trace, copy, source, run, own_backend, is_built_in=is_built_in)
 
     @property
+    def frame_count(self) -> int:
+        return len(self._route.traces)
+
+    @property
     def job_callers(self) -> Sequence[SourceLine]:
         """The lines that led to the real call for which the current run stands."""
         return self._callers

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -45,8 +45,13 @@ class StepWorkload:
         with_history: bool = False,
         may_drift: DriftRule = never,
         names: Names | None = None,
+        job: Hashable = None,
     ) -> None:
-        """`names` is needed if the results are to be compared with those of another step."""
+        """`names` is needed if the results are to be compared with those of another step.
+
+        Steps with the same `job` share their compiled code, as the calls of a real job do.
+        """
+        self._job = job or step
         self.may_drift = may_drift
         self.with_history = with_history
         self.ambient = step.ambient
@@ -81,14 +86,14 @@ class StepWorkload:
     def compile(self, backend: Backend, context: Context | None = None) -> Compiled:
         if backend.compile is None:
             return _PlainStep(self.step, self._names)
-        key = self.step, backend, context
+        key = self._job, backend, context
         earlier = self._cache.steps.get(key)
         if (
             isinstance(earlier, _RoutedStep)
             and earlier.is_open
             and (earlier.annotates or not self.with_history)
         ):
-            return earlier
+            return earlier.running(self.step)
         if earlier is not None:
             earlier.close()
         compiled = self._cache.steps[key] = _RoutedStep(
@@ -123,14 +128,21 @@ class _RoutedStep(_CompiledStep):
         self._modules: list[ModuleType] = []
         super().__init__(step, names)
         self._is_as_written = compiler is tracing.as_written
-        self._fn = step.fn if self._is_as_written else step.under_dynamo()
         self._compiler = compiler
         self._route = routing.Route(self._compile)
         self._backend_error: Exception | None = None
-        self._counters = MovedCounters()
         self._graph_calls = 0
-        self._executions = 0
-        self._settled_traces = 0
+        self._start_on(step)
+
+    def _start_on(self, step: Step) -> None:
+        self._step, self._counters = step, MovedCounters()
+        self._fn = step.fn if self._is_as_written else step.under_dynamo()
+        self._executions = self._settled_traces = 0
+
+    def running(self, step: Step) -> _RoutedStep:
+        if step is not self._step:
+            self._start_on(step)
+        return self
 
     @property
     def is_open(self) -> bool:

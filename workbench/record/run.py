@@ -58,6 +58,7 @@ class StoredRun:
     contrasts = _Table()
     breaks = _Table()
     recompiles = _Table()
+    cures = _Table()
     compiles = _Table()
     events = _Table()
     repeats = _Table()

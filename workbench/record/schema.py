@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -93,6 +94,16 @@ _TABLES: dict[str, dict[str, str]] = {
         "eager_calls": _COUNT,
         "library": _TEXT,
         "observed": _FLAG,
+    },
+    "cures": {
+        **_columns(_TEXT, "code cause"),
+        **_SOURCE,
+        **_columns(_TEXT, "setting outcome error"),
+        **_columns(_COUNT, "graphs_before graphs_after breaks_before breaks_after"),
+        **_columns(_COUNT, "recompiles_before recompiles_after"),
+        "backend": _TEXT,
+        **_columns(_NUMBER, "ratio ratio_low ratio_high"),
+        "verdict": _TEXT,
     },
     "observed": {
         "step": _COUNT,
@@ -208,7 +219,8 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def findings_table(findings: Iterable[Finding]) -> pd.DataFrame:
-    return make_table("findings", map(vars, findings))
+    names = [field.name for field in dataclasses.fields(Finding)]  # A subclass may have more.
+    return make_table("findings", ({name: getattr(each, name) for name in names} for each in findings))
 
 
 def make_table(name: str, rows: Iterable[Mapping[str, Any]] = ()) -> pd.DataFrame:

@@ -37,7 +37,7 @@ from workbench.session import environment
 from workbench.session.live_state import LiveState
 from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Captured
-from workbench.session.tables import code, compiles, graphs, memory, timings
+from workbench.session.tables import code, compiles, cures, graphs, memory, timings
 from workbench.session.tables.findings import result_findings
 from workbench.session.tables.ranks import rank_table
 from workbench.session.tables.traces import store_traces
@@ -143,6 +143,9 @@ class RunRecorder:
 
     def add_findings(self, found: Iterable[Finding]) -> None:
         self._findings += found
+
+    def replace_finding(self, old: Finding, new: Finding) -> None:
+        self._findings = [new if finding is old else finding for finding in self._findings]
 
     @interrupts.deferred()
     def add_observed(self, job: Observation, description: str) -> None:
@@ -361,6 +364,7 @@ class RunRecorder:
             memory=memory_table(histories | self._real_memory, writer.meta["device"]),
             totals=memory.with_peaks(tables["totals"], histories, self._optimizers),
             optimizers=schema.make_table("optimizers", self._optimizers.sizes),
+            cures=cures.cures_table(self._findings),
         )
         found = [Finding(**row) for row in schema.records(tables["findings"].drop(columns="rank_id"))]
         found += state_findings(self._optimizers.sizes)

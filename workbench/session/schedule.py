@@ -14,6 +14,7 @@ from workbench.errors import OtherRankError, WorkbenchError, describe
 from workbench.measure.device_health import require_working_gpu
 from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.record.schema import Finding
+from workbench.session.cure_trials import CureTrials
 from workbench.session.own_backend import OwnBackendCheck
 from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Session
@@ -77,6 +78,13 @@ class Schedule:
             for position, team in lockstep.schedule("the profiler's passes", [name for name, _ in later]):
                 with contextlib.suppress(OtherRankError), team, lockstep.attempt("a job"):
                     later[position][1]()
+        self._try_cures(results)
+
+    def _try_cures(self, results: Results) -> None:
+        trials = CureTrials(self._session, results)
+        for diagnosis in trials.wanted():
+            with self._containing("a cure", results):
+                self._recorder.replace_finding(diagnosis, trials.tried(diagnosis))
 
     def _jobs(self, results: Results, later: list[tuple[str, Job]]) -> list[tuple[str, Job]]:
         """Each with a name that is the same on all the ranks that can do it together.

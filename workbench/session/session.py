@@ -60,6 +60,7 @@ from workbench.split.partition import Partition, partition
 from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.output_capture import OutputCapture
 from workbench.state.tensor_store import TensorStore
+from workbench.watch.models import Model
 from workbench.watch.observation import Observation
 from workbench.watch.sample_tracing import SampleTracer
 from workbench.watch.watcher import Watcher
@@ -78,6 +79,8 @@ class Captured:
     optimizers: OptimizerMemory = field(default_factory=OptimizerMemory)
     jobs_backend: str | None = None
     """The backend under which a watched job ran its models, if it was one for all."""
+    frames: Mapping[Model, int] = field(default_factory=dict)
+    """For each model of a watched job, how many frames Dynamo worked on in its replays."""
 
 
 class Session:
@@ -221,8 +224,8 @@ class Session:
         if not (replays and (job.rows or self.options.steps is None)):  # Another finding gives the cause.
             capture.findings[:] = [finding for finding in capture.findings if finding.code != "no-graphs"]
         optimizers = dataclasses.replace(job.optimizers, compile_ids=tracer.optimizer_graphs)
-        name, description = job.name, self.describe_replays()
-        return self._keep(Captured(capture, name, description, job.device, optimizers, tracer.jobs_backend()))
+        about = job.name, self.describe_replays(), job.device, optimizers
+        return self._keep(Captured(capture, *about, tracer.jobs_backend(), tracer.frames))
 
     def describe_replays(self) -> str:
         assert self.observation is not None

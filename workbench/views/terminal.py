@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import textwrap
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -98,7 +99,7 @@ def _print_findings(out: Console, findings: Sequence[Row]) -> None:
         label += plain(f"[{finding['cost']}] " if finding["cost"] else "", "bold")
         out.print(label + plain(f"{finding['message']} {finding['place']}".strip()))
         if finding["fix"]:
-            out.print(plain(f"  {finding['fix']}", "dim"))
+            out.print(plain(textwrap.indent(finding["fix"], "  "), "dim"))
 
 
 def summary_text(run: AnalyzedRun) -> str:

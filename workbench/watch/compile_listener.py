@@ -8,13 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 
 from workbench.compat.dynamo import compile_phases, job_compiles
+from workbench.compat.dynamo.tracing import compiling_library
 from workbench.compat.runtime import job_hooks
 from workbench.diagnostics import compile_errors, compile_times, source_lines
 from workbench.diagnostics.compile_times import Span
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.recompile_findings import CompiledCall
 from workbench.dynamo.captured import Compiles
-from workbench.dynamo.compile_observer import compiling_library
 
 
 class CompileListener:
@@ -46,7 +46,7 @@ class CompileListener:
 
     @contextlib.contextmanager
     def _around_frame(self, trace: FrameTrace) -> Iterator[None]:
-        library = compiling_library(trace)
+        library = compiling_library(trace.code)
         self._depth += 1
         try:
             with self._compiling():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import traceback
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from workbench import units
-from workbench.compat.dynamo import callbacks, job_compiles, tracing
+from workbench.compat.dynamo import callbacks, cure_settings, job_compiles, tracing
 from workbench.compat.dynamo.compile_ids import compile_id_of
 from workbench.compat.runtime.dispatch import storages_in
 from workbench.diagnostics.source_lines import innermost_own
@@ -60,6 +61,8 @@ class SampleTracer:
     ) -> None:
         self.optimizer_graphs: set[str] = set()
         """Dynamo's ids for the graphs that an optimizer's step ran."""
+        self.frames: Counter[Model] = Counter()
+        """How many frames Dynamo has worked on for each model."""
         self._observation, self._options, self._output_capture = observation, options, output_capture
         self._recorder = GraphRecorder(tensor_store, output_capture, self._may_borrow)
         # If Dynamo has raised in the job, it raises in the replay too, so no graph appears that never ran.
@@ -83,7 +86,9 @@ class SampleTracer:
                 sample = samples[position]
                 announce(f"tracing sample {done + 1} of {len(samples)} ({sample.model.name})")
                 with team, self._failure_noted(sample), lockstep.attempt("a sample"):
+                    frames_before = self._recorder.frame_count
                     self._trace(sample, leaves)
+                    self.frames[sample.model] += self._recorder.frame_count - frames_before
         nothing = _NOTHING_RAN if not self._failures else "no call could be replayed"
         capture = self._recorder.result(nothing, self._observation.compiles)
         findings = [*self._failures.values(), *capture.findings, *lost_change_findings(self._lost_changes)]
@@ -115,6 +120,7 @@ class SampleTracer:
         calls, first_graph = self._observation.counts[sample], len(recorder.graphs)
         with interrupts.ExitStack() as stack:
             stack.enter_context(model.as_it_was(sample.settings, self._weights[model]))
+            stack.enter_context(cure_settings.applied(sample.dynamo_config))
             tensor_store = stack.enter_context(contextlib.closing(TensorStore()))
             args, kwargs = sample.arguments.load()
             roots = {"self": model.target, "args": args, "kwargs": kwargs}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.compat.dynamo import cure_settings
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.dispatch import is_fake, plain_parts, unobserved
 from workbench.diagnostics.source_lines import SourceLine, current_stack
@@ -45,6 +46,7 @@ class Sample:
     callers: list[SourceLine]
     """The stack of the real call, outermost frame first."""
     is_in_optimizer: bool
+    dynamo_config: dict[str, Any] = field(default_factory=cure_settings.current)
     gradients: gradients.GradientRecord = field(default_factory=gradients.GradientRecord)
     """Which of the tensors in the output a backward pass has reached."""
     tries: int = 0

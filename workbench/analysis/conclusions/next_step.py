@@ -120,7 +120,8 @@ def cure(finding: Row) -> Conclusion:
         text = f"Resolve the first error: {units.shortened(_sentences(finding['message'])[0], 200)}"
     else:
         text += f" ({cost})" if (cost := describe_cost(finding)) else ""
-        text += f": {_as_clauses(finding['fix'])}" if finding["fix"] else ""
+        words = (finding["fix"] or "").partition("\n")[0]  # The other lines are a diff.
+        text += f": {_as_clauses(words)}" if words else ""
     place = line_of(finding)
     return Conclusion(_TOPIC, f"{text}.", [*([Evidence("Source", place)] if place else []), FINDINGS])
 

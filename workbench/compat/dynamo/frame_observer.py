@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.types import FrameAction
 
-from workbench.compat.dynamo import compile_log, frame_values
+from workbench.compat.dynamo import compile_log, cure_settings, frame_values
 from workbench.diagnostics import guard_text
 from workbench.diagnostics.frame_trace import CompileError, FrameTrace
 from workbench.diagnostics.source_lines import current_stack, parse_stack
@@ -61,6 +61,7 @@ def observing(trace: FrameTrace, frame: Any) -> Iterator[None]:
     """Encloses Dynamo's work on a frame that hasn't run yet."""
     log = compile_log.DynamoLog()
     trace.is_dynamic = not torch._dynamo.config.assume_static_by_default
+    trace.config = cure_settings.described()
     try:
         with log.listening():
             yield

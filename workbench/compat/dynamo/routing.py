@@ -25,7 +25,7 @@ from torch._dynamo.types import ConvertFrameReturn
 from torch.fx import GraphModule
 
 from workbench.compat import patches
-from workbench.compat.dynamo import cache_entries, callbacks, compiled_globals, frame_observer
+from workbench.compat.dynamo import cache_entries, callbacks, compiled_globals, cure_settings, frame_observer
 from workbench.compat.dynamo.tracing import Compiler, is_compile_wrapper, never_traced, without_lazy_graphs
 from workbench.compat.runtime.autograd import is_in_backward
 from workbench.diagnostics.frame_trace import FrameTrace
@@ -175,6 +175,7 @@ class Route:
         forgiving = is_forgiven and callback.allows_breaks
         frame_state = self._frame_states.setdefault(id(trace.code), {})
         with contextlib.ExitStack() as stack:
+            stack.enter_context(cure_settings.overriding(trace))
             stack.enter_context(self._counting_only_own_entries(trace))
             stack.enter_context(without_lazy_graphs())
             if observer and frame_observer.may_be_traced(trace):

@@ -18,6 +18,7 @@ from torch._dynamo.types import FrameAction, FrameExecStrategy
 from torch.fx import GraphModule, _lazy_graph_module
 
 from workbench.compat.fx import checkpoints
+from workbench.diagnostics import source_lines
 
 Compiler = Callable[[GraphModule, Sequence[Any]], Callable[..., Any]]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,6 +59,13 @@ def caller_of_compiled() -> str | None:
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     wrapper = next((frame for frame in frames if is_compile_wrapper(frame.f_code)), None)
     return wrapper.f_back.f_code.co_filename if wrapper and wrapper.f_back else None
+
+
+def compiling_library(code: CodeType) -> str | None:
+    """Names the library that called ``torch.compile``: one that both defines the function and calls it."""
+    library, caller = source_lines.library_of(code.co_filename), caller_of_compiled()
+    is_own = caller and not source_lines.is_machinery(caller) and source_lines.library_of(caller) == library
+    return library if is_own else None
 
 
 def uncompiled(fn: Any) -> Any:

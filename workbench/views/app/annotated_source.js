@@ -1,5 +1,5 @@
 // Draws the source with each line's costs beside it: see views/pages/source.py.
-import { button, fill, h, menu, quiet, reveal } from "./dom.js";
+import { button, fill, fixOf, h, menu, quiet, reveal } from "./dom.js";
 import { coloured } from "./listing.js";
 import { locationOf, snippetOf } from "./selection.js";
 import { swatch } from "./table.js";
@@ -111,7 +111,7 @@ export async function annotatedSourceBlock({ columns, files, hasCalls, withoutLi
     ].filter(Boolean);
     return [
       findings.map(({ severity, message, fix }) =>
-        h(`div.wb-finding.wb-${severity}`, {}, h("p", {}, message), quiet(fix)),
+        h(`div.wb-finding.wb-${severity}`, {}, h("p", {}, message), ...fixOf(fix)),
       ),
       notes.map((text) => h("p", {}, text)),
       quiet(modules),

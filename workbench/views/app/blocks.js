@@ -3,7 +3,7 @@ import { annotatedSourceBlock } from "./annotated_source.js";
 import { chartBlock } from "./chart.js";
 import { codeBlock } from "./code.js";
 import { conclusionsBlock } from "./conclusions.js";
-import { h, load, menu, quiet } from "./dom.js";
+import { fixOf, h, load, menu, quiet } from "./dom.js";
 import { drawingBlock } from "./drawing.js";
 import { patchBlock } from "./listing.js";
 import { memoryTimelineBlock } from "./memory_timeline.js";
@@ -94,7 +94,7 @@ function findingsBlock({ rows, clickTargets }, { selection, scope }) {
       " ",
       link,
     );
-    const element = h(`div.wb-finding.wb-${severity}`, { "data-inspects": true }, words, quiet(fix));
+    const element = h(`div.wb-finding.wb-${severity}`, { "data-inspects": true }, words, ...fixOf(fix));
     return element;
   });
 }

@@ -27,6 +27,12 @@ export const button = (text, onclick, attributes = {}) =>
 
 export const quiet = (text) => text && h("p.wb-quiet", {}, text);
 
+/** A finding's fix. Its lines after the first are an edit of the user's source, as a diff. */
+export function fixOf(fix) {
+  const [words, ...diff] = (fix ?? "").split("\n");
+  return [quiet(words), diff.length > 0 && h("pre.wb-edit", {}, diff.join("\n"))];
+}
+
 export const isShown = (element) => element.offsetParent !== null;
 
 /** A labelled menu. `onchange` gets the position of the option. */

@@ -33,6 +33,7 @@ def graphs_view(site: Site, run: AnalyzedRun) -> View:
         *([] if run.subgraphs.empty else code),
         *blocks.section("Graph breaks", breaks, otherwise="None was seen."),
         *blocks.section("Recompiles", sheets.compiles.recompiles(run), otherwise="None was seen."),
+        *blocks.section("Settings that were considered as cures", sheets.compiles.cures(run)),
         *blocks.folds(
             {"Graphs": sheets.run.graphs(run), "How the graphs were split": sheets.run.subgraphs(run)}
         ),

@@ -70,6 +70,7 @@ _BY_TABLE = {
     "contrasts": _declare("kind status verdict", "against", error=_ERROR),
     "breaks": _declare("cause summary", "skipped library"),
     "recompiles": _declare("cause", "function library"),
+    "cures": _declare("code cause setting outcome verdict"),
     "compiles": _declare("scope", "function"),
     "events": _declare("kind", "device thread stream nodes", name=Aliases.operator, op=Aliases.operator),
     "repeats": _declare("kind", "device nodes", name=Aliases.operator),

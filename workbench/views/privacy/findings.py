@@ -52,6 +52,8 @@ def redacted(row: dict[str, Any], aliases: Aliases, quoted: Mapping[str, str]) -
     """`quoted` maps each hidden text that the run's sentences may quote to its alias."""
     code, message, fix = row["code"], row["message"] or "", row["fix"]
     hidden = aliases.private(message)
+    if code in ("graph-break", *_IN_BACKTICKS):
+        fix = fix and fix.partition("\n")[0]  # The lines after the first are an edit of the user's source.
     if code in _IN_BACKTICKS:
         message, fix = without_quotes(message, aliases), fix and without_quotes(fix, aliases)
     elif code in _PRIVATE_AFTER:

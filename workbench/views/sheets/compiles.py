@@ -60,6 +60,24 @@ def recompiles(run: AnalyzedRun) -> Sheet:
     return Sheet.of(columns, sorted(rows, key=lambda row: (-times[row["cause"]], row["cause"] or "")))
 
 
+def cures(run: AnalyzedRun) -> Sheet:
+    def counts(name: str) -> Column:
+        before, after = f"{name}_before", f"{name}_after"
+        return Column(name.title(), lambda row: "" if row[after] is None else f"{row[before]} → {row[after]}")
+
+    columns = [
+        PLACE,
+        words("Cause", "cause"),
+        words("Setting", "setting"),
+        words("Outcome", "outcome"),
+        *map(counts, ("graphs", "breaks", "recompiles")),
+        Column("Time ratio", lambda row: units.ratio(row["ratio"], row["ratio_low"], row["ratio_high"])),
+        words("Backend", "backend"),
+        words("Why", "error"),
+    ]
+    return Sheet.of(columns, records(run.cures))
+
+
 def phases(run: AnalyzedRun) -> Sheet:
     sums: dict[tuple[str, str | None], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for row in records(run.compiles):
