@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from workbench.compat.dynamo import shape_marks
 from workbench.compat.runtime.dispatch import has_strided_data, plain_parts, without_subclass_overrides
 from workbench.state.snapshot import Snapshot
 from workbench.state.tensor_store import TensorStore
@@ -86,6 +87,7 @@ class StoredArguments:
 
     def __init__(self, arguments: Any, signature: Signature, tensor_store: TensorStore) -> None:
         self._snapshot = Snapshot(signature.tensors, tensor_store, lambda tensor: False)
+        self._marks = list(map(shape_marks.of, signature.tensors))
         copies = {id(tensor): _TensorNumber(n) for n, tensor in enumerate(signature.tensors)}
         self._template = _copy(arguments, copies, signature.copied_ids.__contains__)
         self._tensor_ids = [id(copies[id(tensor)]) for tensor in signature.tensors]
@@ -94,6 +96,8 @@ class StoredArguments:
     def load(self) -> Any:
         """A new copy, which the replay may change."""
         tensors = dict(zip(self._tensor_ids, self._snapshot.load().fresh(), strict=True))
+        for tensor, marks in zip(tensors.values(), self._marks, strict=True):
+            shape_marks.put_on(tensor, marks)
         return _copy(self._template, tensors, self._copied_ids.__contains__)
 
 

@@ -34,6 +34,7 @@ _MODULES = (
     "fake_cuda",
     "watching",
     "variants",
+    "cures",
     "distributed",
     "thunder",
     "pytest_benchmark",

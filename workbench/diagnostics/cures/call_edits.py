@@ -68,7 +68,8 @@ def _marked_dynamic(changes: Sequence[Change]) -> Edit | None:
     # A mark that is missing at the first call comes too late.
     found = [_argument(changes[0].earlier, name) for name in varying]
     named = [each for each in found if each and isinstance(each[1], ast.Name | ast.Attribute | ast.Subscript)]
-    if not named or len(named) < len(found) or changes[0].trace.is_dynamic or not _has_one_call_site(changes):
+    is_forced_static = changes[0].trace.is_dynamic and changes[0].row.cause == "shape"
+    if not named or len(named) < len(found) or is_forced_static or not _has_one_call_site(changes):
         return None
     statement = named[0][0]
     if any(isinstance(part, ast.comprehension | ast.Lambda) for part in statement.expressions()):
