@@ -59,6 +59,6 @@ def disagreement(cure: dict[str, Any], without: dict[str, Any], cured: dict[str,
             return f"{name} go from {without[name]} to {cured[name]}, not from {counts[0]} to {counts[1]}"
     if cure["code"] == "graph-break":
         place = f"{cure['file']}:{cure['line']}"
-        if place in cured["broken_lines"] or len(cured["broken_lines"]) >= len(without["broken_lines"]):
+        if place in cured["broken_lines"]:
             return f"the break at {place} isn't gone"
     return None

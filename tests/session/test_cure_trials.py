@@ -99,6 +99,16 @@ def test_a_setting_that_only_moves_the_break_is_not_offered():
     assert "capture_scalar_outputs" not in finding(run, "graph-break").fix
 
 
+def test_a_setting_that_gets_a_skipped_function_compiled_is_a_cure_although_later_breaks_appear():
+    def routes(x):
+        for sign in (1, -1):
+            x = x + x[x * sign > 0].sum()
+        return x + 1 if x.sum() > 0 else x - 1
+
+    cure = profile(routes, torch.ones(3), backends=()).cures.iloc[0]
+    assert (cure.outcome, cure.graphs_before, cure.graphs_after, cure.breaks_after) == ("cured", 0, 2, 1)
+
+
 @pytest.mark.parametrize("outcome", ["failed", "mismatch"])
 def test_a_setting_that_the_backend_gets_wrong_is_not_offered(outcome):
     def cant_take_item(gm, example_inputs):

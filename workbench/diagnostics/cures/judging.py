@@ -31,6 +31,10 @@ class TraceResult:
         return {(row.file, row.line) for row in self.breaks}
 
     @property
+    def _skipped(self) -> set[str]:
+        return {function for row in self.breaks if row.skipped for function in row.skipped.split(", ")}
+
+    @property
     def _at_the_limit(self) -> set[str]:
         return {row.function for row in self.recompiles if row.limit_hit}
 
@@ -56,7 +60,9 @@ class TraceResult:
         if self._at_the_limit - before._at_the_limit:
             return False
         if problem.code == "graph-break":
-            return not self.shows(problem) and self.counts.breaks < before.counts.breaks
+            # A function that is no longer skipped may show breaks that Dynamo hadn't reached before.
+            is_better = self.counts.breaks < before.counts.breaks or self._skipped < before._skipped
+            return is_better and not self.shows(problem)
         if self.counts.breaks > before.counts.breaks:
             return False
         if problem.code == "recompile-limit":

@@ -56,6 +56,8 @@ class Trial:
             effects = [_becomes(before.recompiles, after.recompiles, "recompile")]
         else:
             effects = ["the break is gone" if finding_code == "graph-break" else "the limit isn't reached"]
+        if finding_code == "graph-break" and (revealed := after.breaks - before.breaks + 1) > 0:
+            effects[0] += f" (Dynamo then reaches {units.counted(revealed, 'later break')})"
         if before.graphs != after.graphs:
             effects.append(_becomes(before.graphs, after.graphs, "graph"))
         if (timing := self.timing) is None or (ratio := timing.ratio) is None:
