@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.distributed.own_work import OwnWork
+from workbench.measure.time_breakdown import Breakdown
 from workbench.measure.traced_pass import Excerpts
 from workbench.record.memory_history import History
 from workbench.record.schema import Status
@@ -53,6 +54,7 @@ class Outcome:
     devices: tuple[str, ...] = ()
     trace_error: str | None = None
     excerpts: Excerpts = field(default_factory=dict)
+    breakdown: Breakdown = field(default_factory=dict)
     rounds_us: Mapping[str, list[float]] = field(default_factory=dict)
     own_work: OwnWork | None = None
     compile_phases: Mapping[str, float] = field(default_factory=dict)

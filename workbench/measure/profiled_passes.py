@@ -22,6 +22,7 @@ from workbench.measure.memory import measure_peaks, with_residents
 from workbench.measure.outcome import Outcome, Outcomes
 from workbench.measure.settings import Settings
 from workbench.measure.step_trace import trace_steps
+from workbench.measure.time_breakdown import measure_breakdowns
 from workbench.measure.traced_pass import run_traced
 from workbench.measure.variant import Variant
 from workbench.measure.workload import Runner, Workload
@@ -29,6 +30,8 @@ from workbench.measure.workload import Runner, Workload
 
 def trace(workload: Workload, runs: Mapping[str, Runner], outcomes: Outcomes, settings: Settings) -> None:
     """Adds the traces to `outcomes`."""
+    if settings.wants_breakdown:
+        _add_breakdowns(workload, runs, outcomes, settings)
     if not (runs and workload.to_trace):
         return
     settings.announce(f"tracing {workload.title}")
@@ -78,6 +81,19 @@ def profile_whole_steps(
             _add_kernel_times(run.workload, {label: run}, outcomes, settings)
             with _failure_noted([outcome], run.workload, settings):
                 outcome.trace = trace_steps(label, run, outcome.phases["step"].median_us or 0)
+
+
+def _add_breakdowns(
+    workload: Workload, runs: Mapping[str, Runner], outcomes: Outcomes, settings: Settings
+) -> None:
+    runs = {label: run for label, run in runs.items() if outcomes[label].first_problem() is None}
+    if not runs or lockstep.team() is not None or why_not_profiled(workload.mutations.device()):
+        return
+    settings.announce(f"finding where the time of {workload.title} is")
+    time_us = sum(m.median_us or 0 for label in runs for m in outcomes[label].phases.values())
+    with settings.quiet(), _failure_noted([outcomes[label] for label in runs], workload, settings):
+        for label, breakdown in measure_breakdowns(workload, runs, time_us).items():
+            outcomes[label].breakdown = breakdown
 
 
 def _add_history(run: Runner, outcome: Outcome, settings: Settings) -> None:

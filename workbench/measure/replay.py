@@ -168,6 +168,9 @@ class _CompiledSubgraph(Compiled):
         traces = thunder_backends.traces_of(self._call)
         return "\n\n".join(filter(None, [traces, self._code.text(rewritten=traces is None)])) or None
 
+    def with_call_ranges(self) -> contextlib.AbstractContextManager[object]:
+        return provenance.with_call_ranges(self._code.modules, ranges.push_call, ranges.pop)
+
     @contextlib.contextmanager
     def with_ranges(self) -> Iterator[Compiled]:
         if self._backend.with_node_ranges is not None:
@@ -177,7 +180,7 @@ class _CompiledSubgraph(Compiled):
         else:
             call = thunder_backends.with_symbol_ranges(self._call)
         ranged = _CompiledSubgraph(self._workload, call, self._code, self._backend, self._context)
-        with provenance.with_call_ranges(self._code.modules, ranges.push_call, ranges.pop):
+        with self.with_call_ranges():
             yield self if call is self._call else ranged
 
 

@@ -27,6 +27,8 @@ class Settings:
     is_timed: bool = True
     """If it is false, the variants are only compiled, checked and measured for their peak memory."""
     measures_peak: bool = True
+    wants_breakdown: bool = False
+    """Whether to trace the timed code again, to learn how much of it is library calls, guards and so on."""
     may_profile: bool = True
     """If it is false, what needs the profiler on a GPU is left to `profile_after_timing`."""
     announce: Callable[[str], None] = lambda activity: None

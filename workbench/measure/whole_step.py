@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
+from workbench.analysis.speedup.attribution import COMPILED_CALL, GRAPH_CALL
 from workbench.backends.backend import Backend
 from workbench.compat.dynamo import callbacks, routing, tracing
 from workbench.compat.fx import graph_meta
@@ -43,6 +45,7 @@ class StepWorkload:
         cache: CompileCache,
         *,
         with_history: bool = False,
+        is_traced: bool = False,
         may_drift: DriftRule = never,
         names: Names | None = None,
         job: Hashable = None,
@@ -54,6 +57,7 @@ class StepWorkload:
         self._job = job or step
         self.may_drift = may_drift
         self.with_history = with_history
+        self._annotates = with_history or is_traced
         self.ambient = step.ambient
         self.seeds = step.seeds
         self.step, self._cache, self._names = step, cache, names
@@ -91,13 +95,13 @@ class StepWorkload:
         if (
             isinstance(earlier, _RoutedStep)
             and earlier.is_open
-            and (earlier.annotates or not self.with_history)
+            and (earlier.annotates or not self._annotates)
         ):
             return earlier.running(self.step)
         if earlier is not None:
             earlier.close()
         compiled = self._cache.steps[key] = _RoutedStep(
-            self.step, self._names, backend.compile, annotates=self.with_history
+            self.step, self._names, backend.compile, annotates=self._annotates
         )
         return compiled
 
@@ -120,6 +124,8 @@ class _PlainStep(_CompiledStep):
 class _RoutedStep(_CompiledStep):
     """Compiles at its first execution, as ``torch.compile`` does."""
 
+    marks_graphs = True
+
     def __init__(
         self, step: Step, names: Names | None, compiler: tracing.Compiler, *, annotates: bool
     ) -> None:
@@ -132,6 +138,7 @@ class _RoutedStep(_CompiledStep):
         self._route = routing.Route(self._compile)
         self._backend_error: Exception | None = None
         self._graph_calls = 0
+        self._has_ranges = False
         self._start_on(step)
 
     def _start_on(self, step: Step) -> None:
@@ -160,7 +167,7 @@ class _RoutedStep(_CompiledStep):
 
         def counted(*inputs: Any) -> Any:
             self._graph_calls += 1
-            return compiled(*inputs)
+            return _in_range(GRAPH_CALL, compiled, *inputs) if self._has_ranges else compiled(*inputs)
 
         return counted
 
@@ -170,7 +177,8 @@ class _RoutedStep(_CompiledStep):
             provenance.commenting(self._modules) if self._executions < 2 else contextlib.nullcontext()
         )
         with commenting, self._route.active(), self._step.from_the_start(self._counters):
-            yield _Execution(self._step, self._names, self._fn, self._counters)
+            fn = functools.partial(_in_range, COMPILED_CALL, self._fn) if self._has_ranges else self._fn
+            yield _Execution(self._step, self._names, fn, self._counters)
         self._executions += 1
         # The second call may still compile: that is when Dynamo learns which values vary.
         if self._executions <= 2:
@@ -183,6 +191,15 @@ class _RoutedStep(_CompiledStep):
     def with_ranges(self) -> Iterator[Compiled]:
         with provenance.with_call_ranges(self._modules, ranges.push_call, ranges.pop):
             yield self
+
+    @contextlib.contextmanager
+    def with_call_ranges(self) -> Iterator[None]:
+        self._has_ranges = True
+        try:
+            with self.with_ranges():
+                yield
+        finally:
+            self._has_ranges = False
 
     def constants_bytes(self) -> int:
         mutations = self._step.state.mutations
@@ -204,6 +221,14 @@ class _RoutedStep(_CompiledStep):
     def close(self) -> None:
         self._route.close()
         self._modules.clear()
+
+
+def _in_range(name: str, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    ranges.push(name)
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        ranges.pop()
 
 
 class _Execution:

@@ -53,6 +53,9 @@ class Execution(Protocol):
 class Compiled(abc.ABC):
     """A workload under one backend."""
 
+    marks_graphs = False
+    """Whether it has code outside graphs too, so that `with_call_ranges` puts a range around each graph."""
+
     @abc.abstractmethod
     def execution(self) -> contextlib.AbstractContextManager[Execution]: ...
 
@@ -67,6 +70,10 @@ class Compiled(abc.ABC):
     def with_ranges(self) -> contextlib.AbstractContextManager[Compiled]:
         """Yields the same code with a profiler range around each node, symbol or kernel, if possible."""
         return contextlib.nullcontext(self)
+
+    def with_call_ranges(self) -> contextlib.AbstractContextManager[object]:
+        """Meanwhile, the very code that is timed has a range around each call that Inductor generated."""
+        return contextlib.nullcontext()
 
     def graphs(self) -> list[GraphModule]:
         """Lists the graphs whose nodes the generated code refers to."""

@@ -56,6 +56,7 @@ class StoredRun:
     totals = _Table()
     sweep = _Table()
     contrasts = _Table()
+    breakdown = _Table()
     breaks = _Table()
     recompiles = _Table()
     cures = _Table()

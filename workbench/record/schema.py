@@ -77,6 +77,7 @@ _TABLES: dict[str, dict[str, str]] = {
         "verdict": _TEXT,
         **_columns(_NUMBER, "peak_bytes against_peak_bytes"),
     },
+    "breakdown": {**_columns(_TEXT, "backend basis part detail"), **_columns(_NUMBER, "time_us share")},
     "breaks": {
         **_SOURCE,
         **_columns(_TEXT, "reason detail code"),

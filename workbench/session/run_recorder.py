@@ -39,6 +39,7 @@ from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Captured
 from workbench.session.tables import code, compiles, cures, graphs, memory, timings
 from workbench.session.tables.findings import result_findings
+from workbench.session.tables.little_gain import gain_tables
 from workbench.session.tables.ranks import rank_table
 from workbench.session.tables.traces import store_traces
 from workbench.split.subgraphs import Subgraph
@@ -405,6 +406,9 @@ class RunRecorder:
         events = store_traces(self._results, real_trace, writer)
         if self._results is not None:
             self._write_final_tables(self._results, events, writer)
+            self._write(
+                gain_tables(self._results, self._table, events, self._profiled_steps, real_trace, writer)
+            )
         if self._tables:  # A run that lost a rank before any capture has none.
             self._write({"sources": sources_table(self._tables, self._quoted)})
         writer.write_log(self._output_capture.text())

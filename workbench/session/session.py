@@ -94,6 +94,7 @@ class Session:
         self.output_capture = OutputCapture()
         self.check = CheckRule(options.rtol, options.atol)
         self.wants_memory = options.memory and bool(self.backends)
+        self._wants_breakdown = options.trace and len(self.backends) > 1
         self._ahead = CompileAhead(self.backends)
         self._warmup = BackgroundWarmup(self.backends)
         self.settings = Settings(
@@ -177,7 +178,7 @@ class Session:
         return functools.partial(
             self._ahead.offer,
             has_backward=not step.records_unused_autograd,
-            annotates=self.wants_memory,
+            annotates=self.wants_memory or options.trace,
             settle=self._warmup.wait,
         )
 
@@ -287,8 +288,14 @@ class Session:
 
     def step_workload(self, *, with_history: bool = False) -> StepWorkload:
         assert self.step is not None
-        may_drift = self._drift_rule(None)
-        return StepWorkload(self.step, self._compile_cache, with_history=with_history, may_drift=may_drift)
+        may_drift, is_traced = self._drift_rule(None), self.options.trace
+        return StepWorkload(
+            self.step,
+            self._compile_cache,
+            with_history=with_history,
+            is_traced=is_traced,
+            may_drift=may_drift,
+        )
 
     def _drift_rule(self, subgraph: Subgraph | None) -> DriftRule:
         """What an optimizer updates may drift in a subgraph, and in a step that no value can steer."""
@@ -336,6 +343,7 @@ class Session:
                 self.backends,
                 patience,
                 counts_earlier_kernels=is_whole,
+                wants_breakdown=is_whole and self._wants_breakdown,
                 on_timed=lambda outcomes: on_timed(Compared(first, outcomes)),
             )
             timelines = self._timelines(workload, outcomes, findings) if self.settings.may_profile else None
@@ -362,7 +370,11 @@ class Session:
                 outcomes = self._compare_own_steps(backends)
             else:
                 outcomes = self.compare_backends(
-                    workload, backends, HEADLINE_PATIENCE, counts_earlier_kernels=True
+                    workload,
+                    backends,
+                    HEADLINE_PATIENCE,
+                    counts_earlier_kernels=True,
+                    wants_breakdown=self._wants_breakdown,
                 )
         findings = self._ahead.correct(outcomes)
         timelines = self._timelines(workload, outcomes, findings) if self.settings.may_profile else None
@@ -392,7 +404,9 @@ class Session:
                 variants = backend_variants(
                     workload, {label: self.backends[label] for label in outcomes}, self.check
                 )
-                profile_after_timing(variants, outcomes, self.settings, with_kernel_times=self.options.trace)
+                wants_breakdown = self._wants_breakdown and (is_whole or replay is None)
+                settings = dataclasses.replace(self.settings, wants_breakdown=wants_breakdown)
+                profile_after_timing(variants, outcomes, settings, with_kernel_times=self.options.trace)
                 free_cuda_graph_pools(self.backends.values())
             timelines = self._timelines(workload, outcomes, findings) if outcomes else None
         return Compared(replay.subgraph if replay else None, outcomes, timelines, findings=findings)

@@ -1,10 +1,11 @@
-"""Says in at most five sentences what a run shows. Each has its own module, and reads only stored tables."""
+"""Says in at most six sentences what a run shows. Each has its own module, and reads only stored tables."""
 
 from __future__ import annotations
 
 from workbench.analysis.conclusions.agreement import whether_results_agree
 from workbench.analysis.conclusions.backend import choose_backend
 from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts
+from workbench.analysis.conclusions.little_gain import why_compiling_gains_little
 from workbench.analysis.conclusions.next_step import what_to_do_next
 from workbench.analysis.conclusions.peak import what_holds_the_peak
 from workbench.analysis.conclusions.time_spent import where_time_goes
@@ -27,6 +28,7 @@ def conclusions(whole: AnalyzedRun, rank: AnalyzedRun | None = None) -> list[Con
     found = [
         time,
         choice.conclusion,
+        why_compiling_gains_little(facts),
         whether_results_agree(facts),
         what_holds_the_peak(facts),
         what_to_do_next(facts, choice, time),

@@ -11,6 +11,7 @@ from workbench import units
 from workbench.analysis.conclusions.agreement import CHECKS_HEADING, own_backend_is_wrong
 from workbench.analysis.conclusions.backend import Choice
 from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, line_of
+from workbench.analysis.conclusions.little_gain import evidence_of, explanation_of
 from workbench.analysis.finding_costs import Scale, describe_cost
 from workbench.analysis.speed import NOT_CHECKED
 from workbench.record.schema import records
@@ -32,6 +33,7 @@ _ACTIONS = {
     "fragmentation": "Reduce the fragmentation",
     "activation-memory": "If memory is tight, save fewer activations",
     "out-of-memory": "Make room for the request that ran out of memory",
+    "slow-kernel": "Avoid the kernel that is slower than eager",
     "no-graphs": "Get a graph captured",
     "dynamo-error": "Fix the error that stops Dynamo",
     "grad-enabled": "Turn off autograd, which this step doesn't use",
@@ -155,6 +157,8 @@ def _measure_or_rewrite(facts: Facts, time: Conclusion | None) -> Conclusion | N
     if any(row["status"] == "skipped" for row in facts.totals):
         text = "Profile it without only= and budget_s, to get a verdict on the whole step."
         return Conclusion(_TOPIC, text, [Evidence("Backends", heading="Failed or skipped")])
+    if (explanation := explanation_of(facts)) and (advice := explanation.advice()):
+        return Conclusion(_TOPIC, f"{_sentences(advice)[0]}.", evidence_of(explanation))
     for evidence in reversed(time.evidence if time else ()):
         if (
             part := "line"

@@ -12,6 +12,7 @@ from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
+from workbench.views.pages.breakdown import breakdown_section
 from workbench.views.pages.site import Site
 from workbench.views.sheets.checks import checks
 from workbench.views.sheets.columns import Row, Sheet, words
@@ -40,7 +41,8 @@ def backends_view(site: Site, run: AnalyzedRun) -> View:
         return [
             blocks.note(
                 f"{why}, so there is nothing to compare. The Summary and Graphs tabs show what was captured."
-            )
+            ),
+            *(breakdown_section(run) if len(run.breakdown) else []),
         ]
     measures = [name for name in _MEASURES if name != "ratio" or summary.has_ratios(run)]
     phases = [None, "forward", "backward"] if (run.timings["phase"] == "backward").any() else [None]
@@ -59,6 +61,7 @@ def backends_view(site: Site, run: AnalyzedRun) -> View:
     offered = itertools.product(*(range(len(control["options"])) for control in controls))
     return [
         blocks.choice(site, controls, offered, drawn),
+        *breakdown_section(run),
         *blocks.section("Failed or skipped", _failures(run), folded=True),
         *blocks.section(
             CHECKS_HEADING, checks(run), "Of identical subgraphs, the worst is shown.", folded=True

@@ -68,6 +68,7 @@ _BY_TABLE = {
     "timings": _declare("status verdict check", error=_ERROR),
     **dict.fromkeys(("totals", "sweep"), _TOTALS),
     "contrasts": _declare("kind status verdict", "against", error=_ERROR),
+    "breakdown": _declare("basis part detail"),
     "breaks": _declare("cause summary", "skipped library"),
     "recompiles": _declare("cause", "function library"),
     "cures": _declare("code cause setting outcome verdict"),

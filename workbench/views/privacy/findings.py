@@ -18,7 +18,7 @@ _OWN_WORDS = frozenset(
     no-trace not-repeatable optimizer-state out-of-memory parameters-outside partial-history partly-checked
     parts-differ prediction-off profiler-attached randomness ranks-absent recompiled-before several-devices
     shapes-left-out slow-steps split-cost straggler unchecked unconfirmed value-drawn value-unknown
-    window-not-reached workspace-unknown wrapped-model
+    no-speedup window-not-reached workspace-unknown wrapped-model
     """.split()  # noqa: SIM905
 )
 """These hold only the workbench's own words, figures and names."""
@@ -30,6 +30,7 @@ _PRIVATE_AFTER = {
     **dict.fromkeys(("backend-failed", "backend-mismatch", "backend-oom", "backend-unavailable"), ": "),
     **dict.fromkeys(("costs-failed", "dynamo-error", "replay-failed", "split-failed", "trace-failed"), ": "),
     **dict.fromkeys(("metric-failed", "no-worker"), ": "),
+    **dict.fromkeys(("compiled-peak", "slow-kernel"), ": "),
 }
 """These go on to quote an error after the separator."""
 _INSTEAD = {

@@ -1,0 +1,165 @@
+"""Decides whether compiling gained little, and puts the reason into words."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from workbench.analysis import observed
+from workbench.analysis.speed import speed
+from workbench.analysis.speedup.attribution import FUSIBLE, LIBRARY, OUTSIDE, OVERHEAD, PARTS, PYTHON
+from workbench.analysis.speedup.shares import Shares, shares_by_backend
+from workbench.record.schema import OBSERVED, Finding, records
+
+Row = Mapping[str, Any]
+LITTLE_GAIN = 0.9
+"""A backend whose ratio is at least this has gained little."""
+NOTABLE_OVERHEAD = 1.25
+"""From this factor on, the profiler has slowed a step enough to bend its shares."""
+_NOTABLE_SHARE, _LARGEST_BOUND = 0.1, 20
+_WITHOUT_KERNELS = ("aot_eager", "dynamo-eager", "aot_eager_decomp_partition")
+_SUBJECTS = {"step": "the step", "graphs": "the graphs", "observed": "the real step"}
+_ADVICE = {
+    LIBRARY: "Make the library calls cheaper, because a compiler mostly calls the same ones. A lower "
+    "precision may help, and wb.tune tries it if you pass max_error.",
+    OUTSIDE: "Get more of the step into graphs, because a compiler changes nothing outside them. Start with "
+    "the costliest graph break.",
+    OVERHEAD: "Give each compiled call more work, because its guards and wrappers cost the same at any size. "
+    "Use a larger batch, or compile a function that covers more of the step.",
+    FUSIBLE: "Look at the operators and kernels in run.diff(), because most of the time is in work that the "
+    "compiler was free to change.",
+    PYTHON: "Look at the backend's own code, because most of the time is outside torch's operators.",
+}
+_OUTSIDE_WITHOUT_BREAKS = (
+    "Use a larger batch, or move the loss into the compiled function. There is no graph break, so the time "
+    "outside graphs is that of the loss and of autograd."
+)
+_OUTSIDE_THE_MODEL = (
+    "Start with the phases of the real step, because a compiler shortens only what is in graphs."
+)
+_USE_INDUCTOR = "Add inductor to `backends`, because {} generates no kernels and isn't meant to be faster."
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The best compiled backend of a run in which none gained much."""
+
+    baseline: Row
+    best: Row
+    shares: Mapping[str, Shares]
+    meta: Row
+    has_breaks: bool
+    steps: Sequence[Row]
+
+    @property
+    def pair(self) -> tuple[Shares, Shares] | None:
+        before, after = (self.shares.get(row["backend"]) for row in (self.baseline, self.best))
+        return (before, after) if before and after else None
+
+    def sentence(self) -> str | None:
+        """The summary's sentence. It is None if the shares are unknown."""
+        if (pair := self.pair) is None:
+            return None
+        before, after = pair
+        part = max(PARTS, key=after.of)
+        where = "In replay under the profiler" if after.basis == "graphs" else "Under the profiler"
+        text = f"{where}, {after.percents()[part]}% of the time of {after.backend} is {after.title(part)}"
+        text += f", and {bound}" if (bound := _bound(before)) else ""
+        if real := self.shares.get(OBSERVED):
+            part = max(PARTS, key=real.of)
+            text += f"; of the real step, {real.percents()[part]}% is {real.title(part)}"
+        return f"{text}."
+
+    def finding(self) -> Finding:
+        lead = "In replay, " if "job" in self.meta else ""
+        sentences = [f"{lead}{self.best['backend']} {speed(self.best, self.baseline['backend'])}."]
+        if pair := self.pair:
+            before, after = pair
+            sentences += [
+                f"Under the profiler, the time of {before.backend} is {before.in_words()}.",
+                f"That of {after.backend} is {after.in_words()}.",
+                *describe_bounds(before),
+                *describe_overhead(pair, [self.baseline, self.best]),
+            ]
+        else:
+            sentences.append(f"Where the time is, and so what compiling could gain, is unknown{self._why()}.")
+        return Finding("no-speedup", "info", " ".join([*sentences, *self._real_step()]), self.advice())
+
+    def advice(self) -> str | None:
+        name = self.meta.get("backend_names", {}).get(self.best["backend"])
+        if name in _WITHOUT_KERNELS:
+            return _USE_INDUCTOR.format(name)
+        if (pair := self.pair) is None:
+            return None
+        if (real := self.shares.get(OBSERVED)) and real.of(OUTSIDE) > 0.5:
+            return _OUTSIDE_THE_MODEL
+        part = max(PARTS, key=pair[1].of)
+        return _OUTSIDE_WITHOUT_BREAKS if part == OUTSIDE and not self.has_breaks else _ADVICE[part]
+
+    def _why(self) -> str:
+        reason = why_unknown(self.meta)
+        return f", because {reason}" if reason else ""
+
+    def _real_step(self) -> list[str]:
+        if real := self.shares.get(OBSERVED):
+            return [f"The real step is {real.in_words()}.", *describe_bounds(real)]
+        if (typical := observed.typical_step(self.steps)) is None or typical.caveat:
+            return []
+        rest = 1 - (typical.phases_us["forward"] + typical.phases_us["backward"]) / typical.wall_us
+        return [
+            f"The replay has only the graphs, and {rest:.0%} of a real step is outside forward and backward."
+        ]
+
+
+def why_unknown(meta: Row) -> str | None:
+    """Why a run has no breakdown, if its options tell."""
+    options = meta.get("options", {})
+    if not options.get("trace", True):
+        return "the run has trace=False"
+    if not options.get("end_to_end", True):
+        return "the run has end_to_end=False"
+    return "it isn't measured on several ranks" if meta.get("world_size", 1) > 1 else None
+
+
+def _bound(shares: Shares) -> str | None:
+    if (factor := shares.most_speedup()) > _LARGEST_BOUND:
+        return None
+    return f"compiling could make {_SUBJECTS[shares.basis]} at most {factor:.2f}× as fast"
+
+
+def describe_bounds(shares: Shares) -> list[str]:
+    if (bound := _bound(shares)) is None:
+        return []
+    fixed = "the library calls and the time outside graphs" if shares.of(OUTSIDE) else "the library calls"
+    text = f"While {fixed} stay as they are, {bound}"
+    if shares.of(OUTSIDE) >= _NOTABLE_SHARE and (factor := shares.most_speedup(LIBRARY)) <= _LARGEST_BOUND:
+        text += f"; with no time outside graphs, the limit would be {factor:.2f}×"
+    return [f"{text}."]
+
+
+def describe_overhead(shares: Sequence[Shares], totals: Sequence[Row]) -> list[str]:
+    timed_us = {row["backend"]: row["step_us"] for row in totals}
+    factors = (each.total_us / timed_us[each.backend] for each in shares if timed_us.get(each.backend))
+    if (factor := max(factors, default=0)) < NOTABLE_OVERHEAD:
+        return []
+    return [f"These shares are rough, because the work took up to {factor:.1f}× as long under the profiler."]
+
+
+def compiled_rows(totals: pd.DataFrame, meta: Row) -> list[dict[str, Any]]:
+    """The rows of `totals` with a ratio to eager's. There are none if the baseline is another backend."""
+    rows, names = records(totals), meta.get("backend_names", {})
+    if not rows or names.get(rows[0]["backend"]) != "eager":
+        return []
+    return [row for row in rows[1:] if row["ratio"] is not None and names.get(row["backend"]) != "eager"]
+
+
+def explain(tables: Mapping[str, pd.DataFrame], meta: Row) -> Explanation | None:
+    """`tables` has `totals`, `breakdown`, `breaks` and `observed`. It gives None if a backend gained much."""
+    best = min(compiled_rows(tables["totals"], meta), key=lambda row: row["ratio"], default=None)
+    if best is None or best["ratio"] < LITTLE_GAIN:
+        return None
+    baseline, shares = records(tables["totals"])[0], shares_by_backend(tables["breakdown"])
+    return Explanation(baseline, best, shares, meta, not tables["breaks"].empty, records(tables["observed"]))
