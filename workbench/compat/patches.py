@@ -147,6 +147,11 @@ IS_IN_DISPATCH_MODE = Target(
 DDP_COMPILE = Target(
     "torch._dynamo.backends.distributed", "DDPOptimizer.compile_fn", "capturing graphs under DDP"
 )
+SHOULD_PARTITION = Target(
+    "torch._inductor.scheduler",
+    "Scheduler.should_partition",
+    "the reasons for which CUDA graphs were skipped",
+)
 FSDP1_PRE_FORWARD = Target(
     "torch.distributed.fsdp.fully_sharded_data_parallel", "_root_pre_forward", "profiling under FSDP1"
 )

@@ -15,7 +15,7 @@ import torch
 from workbench import units
 from workbench.backends.backend import Backend
 from workbench.compat.dynamo import compile_phases
-from workbench.compat.inductor import compilers, kernel_reuse
+from workbench.compat.inductor import compilers, cuda_graph_skips, kernel_reuse
 from workbench.compat.runtime import cuda_capture
 from workbench.compat.runtime.allocations import recording_snapshot
 from workbench.distributed import lockstep, own_work
@@ -189,10 +189,12 @@ class Candidate:
             self._settings.announce(f"{doing} {self._workload.title} under {self._label}")
             self._workload.mutations.copies.undo_drift()  # The backend may fold the weights into its code.
         hits, refusals = compilers.cache_hits(), compilers.cuda_graph_refusals()
-        run = self._compile_and_call()
+        skips = self.outcome.cuda_graph_skips
+        with cuda_graph_skips.listening(skips) if self._backend.cuda_graphs else contextlib.nullcontext():
+            run = self._compile_and_call()
         run.compiled.confirm()
         self.outcome.code = run.compiled.code()
-        refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals
+        refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals or bool(skips)
         self.outcome.without_cuda_graphs = self._backend.cuda_graphs and refused
         for measurement in self._working_phases().values():
             measurement.compile_cached = compilers.cache_hits() > hits

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from workbench.diagnostics.cuda_graph_skips import Skip
 from workbench.distributed.own_work import OwnWork
 from workbench.measure.time_breakdown import Breakdown
 from workbench.measure.traced_pass import Excerpts
@@ -42,6 +43,8 @@ class Outcome:
     snapshot: dict[str, Any] | None = None
     without_cuda_graphs: bool = False
     """Whether the backend should have used CUDA graphs, and didn't."""
+    cuda_graph_skips: list[Skip] = field(default_factory=list)
+    """Torch's reasons for that."""
     remark: str | None = None
     """Describes a result that passed the check although it is far from eager's."""
     output_summary: dict[str, Any] | None = None

@@ -6,7 +6,6 @@ The backends take turns, under one profiler. These runs never count as timings.
 from __future__ import annotations
 
 import contextlib
-import statistics
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -46,7 +45,7 @@ def measure_breakdowns(
         is_in_graph = not runs[label].compiled.marks_graphs
         complete = filter(recorded[0].is_complete, own)
         if executions := [_of_execution(recorded[0], each, is_in_graph=is_in_graph) for each in complete]:
-            found[label] = {phase: _medians([each[phase] for each in executions]) for phase in executions[0]}
+            found[label] = {phase: _least([each[phase] for each in executions]) for phase in executions[0]}
     return found
 
 
@@ -58,7 +57,7 @@ def _of_execution(trace: ProfilerTrace, numbers: Sequence[int], *, is_in_graph: 
     return found
 
 
-def _medians(executions: Sequence[Times]) -> Times:
-    """A stall falls into one part of one execution, so each part gets a median of its own."""
+def _least(executions: Sequence[Times]) -> Times:
+    """A stall only adds time, and to one part of one execution. So each part gets its own minimum."""
     labels = dict.fromkeys(label for times in executions for label in times)
-    return {label: statistics.median(times.get(label, 0) for times in executions) for label in labels}
+    return {label: min(times.get(label, 0) for times in executions) for label in labels}

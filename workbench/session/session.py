@@ -27,8 +27,9 @@ from workbench.backends.backend import Backend
 from workbench.backends.warmup import BackgroundWarmup
 from workbench.compat.distributed import collectives
 from workbench.compat.dynamo.compile_ids import compile_id_of
-from workbench.compat.inductor import provenance
+from workbench.compat.inductor import cuda_graph_skips, provenance
 from workbench.diagnostics.break_causes import CAUSES, OTHER
+from workbench.diagnostics.cuda_graph_skips import Skip
 from workbench.distributed import lockstep
 from workbench.distributed.fsdp_check import FsdpCheck
 from workbench.dynamo import compile_report
@@ -54,6 +55,7 @@ from workbench.options import Options
 from workbench.record.schema import Finding
 from workbench.session.compile_ahead import CompileAhead
 from workbench.session.equal_subgraphs import check_equals
+from workbench.session.job_cuda_graphs import job_skip_findings
 from workbench.session.memory_profile import MemoryProfiler, Timelines
 from workbench.session.results import Compared
 from workbench.split.partition import Partition, partition
@@ -113,7 +115,7 @@ class Session:
         """Also set if compiling failed part of the way, to what came before the failure."""
         self._partition: Partition | None = None
         self._tensor_store, self._compile_cache = TensorStore(), CompileCache()
-        self._fsdp = FsdpCheck()
+        self._fsdp, self._job_skips = FsdpCheck(), list[Skip]()
         eager = next((label for label, backend in self.backends.items() if backend.is_plain_eager), None)
         self._memory = MemoryProfiler(eager)
 
@@ -204,7 +206,11 @@ class Session:
         self.watcher = watcher = Watcher(self.options, on_window_end)
         error = None
         try:
-            with self._fsdp.watching(), watcher.watching():
+            with (
+                self._fsdp.watching(),
+                cuda_graph_skips.listening_to_a_job(self._job_skips),
+                watcher.watching(),
+            ):
                 yield
         except BaseException as raised:
             error = raised
@@ -224,6 +230,7 @@ class Session:
         capture = tracer.trace(job.samples if replays else [], self.settings.announce)
         if not (replays and (job.rows or self.options.steps is None)):  # Another finding gives the cause.
             capture.findings[:] = [finding for finding in capture.findings if finding.code != "no-graphs"]
+        capture.findings.extend(job_skip_findings(capture.graphs, self._job_skips, job.device))
         optimizers = dataclasses.replace(job.optimizers, compile_ids=tracer.optimizer_graphs)
         about = job.name, self.describe_replays(), job.device, optimizers
         return self._keep(Captured(capture, *about, tracer.jobs_backend(), tracer.frames))

@@ -8,9 +8,18 @@ from typing import Any
 
 import pandas as pd
 
+from workbench import units
 from workbench.analysis import observed
 from workbench.analysis.speed import speed
-from workbench.analysis.speedup.attribution import FUSIBLE, LIBRARY, OUTSIDE, OVERHEAD, PARTS, PYTHON
+from workbench.analysis.speedup.attribution import (
+    FUSIBLE,
+    LIBRARY,
+    OUTSIDE,
+    OUTSIDE_PYTHON,
+    OVERHEAD,
+    PARTS,
+    PYTHON,
+)
 from workbench.analysis.speedup.shares import Shares, shares_by_backend
 from workbench.record.schema import OBSERVED, Finding, records
 
@@ -19,7 +28,7 @@ LITTLE_GAIN = 0.9
 """A backend whose ratio is at least this has gained little."""
 NOTABLE_OVERHEAD = 1.25
 """From this factor on, the profiler has slowed a step enough to bend its shares."""
-_NOTABLE_SHARE, _LARGEST_BOUND = 0.1, 20
+_NOTABLE_SHARE, _LARGEST_BOUND, _CLEAR_LOSS = 0.1, 20, 1.1
 _WITHOUT_KERNELS = ("aot_eager", "dynamo-eager", "aot_eager_decomp_partition")
 _SUBJECTS = {"step": "the step", "graphs": "the graphs", "observed": "the real step"}
 _ADVICE = {
@@ -29,16 +38,20 @@ _ADVICE = {
     "the costliest graph break.",
     OVERHEAD: "Give each compiled call more work, because its guards and wrappers cost the same at any size. "
     "Use a larger batch, or compile a function that covers more of the step.",
-    FUSIBLE: "Look at the operators and kernels in run.diff(), because most of the time is in work that the "
+    FUSIBLE: "Look at the operators and kernels in run.diff(), because the time is in work that the "
     "compiler was free to change.",
     PYTHON: "Look at the backend's own code, because most of the time is outside torch's operators.",
 }
+_SLOWER_LIBRARY = (
+    "Compare the library calls in run.diff(), because the compiled code makes more of them or slower ones, "
+    "as it can with another memory layout."
+)
 _OUTSIDE_WITHOUT_BREAKS = (
     "Use a larger batch, or move the loss into the compiled function. There is no graph break, so the time "
     "outside graphs is that of the loss and of autograd."
 )
 _OUTSIDE_THE_MODEL = (
-    "Start with the phases of the real step, because a compiler shortens only what is in graphs."
+    "Start with the real step's phases and graph breaks, because most of its time is in no graph."
 )
 _USE_INDUCTOR = "Add inductor to `backends`, because {} generates no kernels and isn't meant to be faster."
 
@@ -59,6 +72,27 @@ class Explanation:
         before, after = (self.shares.get(row["backend"]) for row in (self.baseline, self.best))
         return (before, after) if before and after else None
 
+    @property
+    def losing_part(self) -> str | None:
+        """The part with most of the loss under the profiler, if the timed rounds show a clear loss too."""
+        if (
+            (pair := self.pair) is None
+            or self.best["verdict"] != "slower"
+            or self.best["ratio"] < _CLEAR_LOSS
+        ):
+            return None
+        before, after = pair
+        part = max(PARTS, key=lambda part: after.time_us(part) - before.time_us(part))
+        loss_us = after.total_us - before.total_us
+        is_clear = loss_us > (_CLEAR_LOSS - 1) * before.total_us
+        return part if is_clear and after.time_us(part) - before.time_us(part) > loss_us / 2 else None
+
+    def _loss(self, before: Shares, after: Shares, part: str) -> str:
+        times = (units.duration(each.time_us(part)) if each.of(part) else "none" for each in (after, before))
+        return (
+            f"most of the loss of {after.backend} is in {after.title(part)}, with {' against '.join(times)}"
+        )
+
     def sentence(self) -> str | None:
         """The summary's sentence. It is None if the shares are unknown."""
         if (pair := self.pair) is None:
@@ -67,10 +101,14 @@ class Explanation:
         part = max(PARTS, key=after.of)
         where = "In replay under the profiler" if after.basis == "graphs" else "Under the profiler"
         text = f"{where}, {after.percents()[part]}% of the time of {after.backend} is {after.title(part)}"
-        text += f", and {bound}" if (bound := _bound(before)) else ""
+        if losing := self.losing_part:
+            text = f"{where}, {self._loss(before, after, losing)}"
         if real := self.shares.get(OBSERVED):
             part = max(PARTS, key=real.of)
             text += f"; of the real step, {real.percents()[part]}% is {real.title(part)}"
+        text += f", and {bound}" if (bound := _bound(real or before)) else ""
+        if not real and (graphs := self._graphs_of_a_step()) and graphs[1]:
+            text += f"; but {graphs[0]}"
         return f"{text}."
 
     def finding(self) -> Finding:
@@ -81,6 +119,7 @@ class Explanation:
             sentences += [
                 f"Under the profiler, the time of {before.backend} is {before.in_words()}.",
                 f"That of {after.backend} is {after.in_words()}.",
+                *([f"So {self._loss(before, after, part)}."] if (part := self.losing_part) else []),
                 *describe_bounds(before),
                 *describe_overhead(pair, [self.baseline, self.best]),
             ]
@@ -94,9 +133,11 @@ class Explanation:
             return _USE_INDUCTOR.format(name)
         if (pair := self.pair) is None:
             return None
-        if (real := self.shares.get(OBSERVED)) and real.of(OUTSIDE) > 0.5:
+        if (graphs := self._graphs_of_a_step()) and graphs[1]:
             return _OUTSIDE_THE_MODEL
-        part = max(PARTS, key=pair[1].of)
+        if self.losing_part == LIBRARY:
+            return _SLOWER_LIBRARY
+        part = self.losing_part or max(PARTS, key=pair[1].of)
         return _OUTSIDE_WITHOUT_BREAKS if part == OUTSIDE and not self.has_breaks else _ADVICE[part]
 
     def _why(self) -> str:
@@ -106,12 +147,20 @@ class Explanation:
     def _real_step(self) -> list[str]:
         if real := self.shares.get(OBSERVED):
             return [f"The real step is {real.in_words()}.", *describe_bounds(real)]
-        if (typical := observed.typical_step(self.steps)) is None or typical.caveat:
-            return []
-        rest = 1 - (typical.phases_us["forward"] + typical.phases_us["backward"]) / typical.wall_us
-        return [
-            f"The replay has only the graphs, and {rest:.0%} of a real step is outside forward and backward."
-        ]
+        graphs = self._graphs_of_a_step()
+        return [f"Note that {graphs[0]}."] if graphs else []
+
+    def _graphs_of_a_step(self) -> tuple[str, bool] | None:
+        """A clause about a watched job, and whether most of its real step is in no graph."""
+        typical = observed.typical_step(self.steps)
+        if typical is None or typical.caveat or self.baseline["basis"] != "graphs":
+            return None
+        graphs_us = self.baseline["step_us"] / len(self.steps)
+        text = (
+            f"the graphs of one step take {units.duration(graphs_us)} in eager's replay, while a real step "
+            f"takes {units.duration(typical.wall_us)}"
+        )
+        return text, graphs_us < typical.wall_us / 2
 
 
 def why_unknown(meta: Row) -> str | None:
@@ -125,7 +174,8 @@ def why_unknown(meta: Row) -> str | None:
 
 
 def _bound(shares: Shares) -> str | None:
-    if (factor := shares.most_speedup()) > _LARGEST_BOUND:
+    is_compiled_job = shares.basis == OBSERVED and shares.of(OVERHEAD)
+    if is_compiled_job or (factor := shares.most_speedup()) > _LARGEST_BOUND:
         return None
     return f"compiling could make {_SUBJECTS[shares.basis]} at most {factor:.2f}× as fast"
 
@@ -135,7 +185,8 @@ def describe_bounds(shares: Shares) -> list[str]:
         return []
     fixed = "the library calls and the time outside graphs" if shares.of(OUTSIDE) else "the library calls"
     text = f"While {fixed} stay as they are, {bound}"
-    if shares.of(OUTSIDE) >= _NOTABLE_SHARE and (factor := shares.most_speedup(LIBRARY)) <= _LARGEST_BOUND:
+    avoidable = shares.of(OUTSIDE) - shares.times_us.get(OUTSIDE_PYTHON, 0) / shares.total_us
+    if avoidable >= _NOTABLE_SHARE and (factor := shares.most_speedup(LIBRARY)) <= _LARGEST_BOUND:
         text += f"; with no time outside graphs, the limit would be {factor:.2f}×"
     return [f"{text}."]
 
@@ -158,8 +209,11 @@ def compiled_rows(totals: pd.DataFrame, meta: Row) -> list[dict[str, Any]]:
 
 def explain(tables: Mapping[str, pd.DataFrame], meta: Row) -> Explanation | None:
     """`tables` has `totals`, `breakdown`, `breaks` and `observed`. It gives None if a backend gained much."""
-    best = min(compiled_rows(tables["totals"], meta), key=lambda row: row["ratio"], default=None)
-    if best is None or best["ratio"] < LITTLE_GAIN:
+    rows = compiled_rows(tables["totals"], meta)
+    if not rows or any(row["ratio"] < LITTLE_GAIN for row in rows):
         return None
+    best = min(
+        rows, key=lambda row: (meta["backend_names"].get(row["backend"]) in _WITHOUT_KERNELS, row["ratio"])
+    )
     baseline, shares = records(tables["totals"])[0], shares_by_backend(tables["breakdown"])
     return Explanation(baseline, best, shares, meta, not tables["breaks"].empty, records(tables["observed"]))

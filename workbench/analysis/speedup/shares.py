@@ -45,8 +45,11 @@ class Shares:
     def total_us(self) -> float:
         return sum(self.times_us.values())
 
+    def time_us(self, part: str) -> float:
+        return sum(us for label, us in self.times_us.items() if label.part == part)
+
     def of(self, part: str) -> float:
-        return sum(us for label, us in self.times_us.items() if label.part == part) / self.total_us
+        return self.time_us(part) / self.total_us
 
     def percents(self) -> dict[str, int]:
         """Whole numbers that add up to 100."""
@@ -60,7 +63,7 @@ class Shares:
         """For example, "library calls (matrix products and attention)"."""
         if part != LIBRARY or not self.of(part):
             return TITLES[part]
-        least_us = _NOTABLE_KIND * self.of(part) * self.total_us
+        least_us = _NOTABLE_KIND * self.time_us(part)
         kinds = [label for label, us in self.times_us.items() if label.part == part and us >= least_us]
         kinds.sort(key=lambda label: -self.times_us[label])
         return f"{TITLES[part]} ({units.joined([label.detail for label in kinds])})"

@@ -51,13 +51,16 @@ def _is_slow(row: Mapping[str, Any], step_us: float) -> bool:
 
 def _finding(row: Mapping[str, Any], a: Side, b: Side, *, is_confirmed: bool) -> Finding:
     places = f" in {row['places']} places" if row["places"] > 1 else ""
+    after, before = (units.duration(row[f"time_us_{side}"]) for side in "ba")
     message = (
-        f"Under {b.backend}, the {row['phase']} pass of this line is slower than under {a.backend}, where "
-        f"{row['description']}. In the traced pass, that work takes "
-        f"{units.duration(row['time_us_b'])}{places}, against {units.duration(row['time_us_a'])}."
+        f"The {row['phase']} pass of this line is slower under {b.backend} than under {a.backend}. In the "
+        f"traced pass, it takes {after}{places}, against {before}."
     )
     if is_confirmed:
         message += f" The timed rounds confirm that its subgraph, {row['subgraph']}, is slower."
+    message += f" What changed: {row['description']}" + (
+        f", in the module {row['module']}." if row["module"] else "."
+    )
     return Finding(
         "slow-kernel", "warning" if is_confirmed else "info", message, _FIX, row["file"], row["line"]
     )

@@ -31,6 +31,7 @@ _MODULES = (
     "inductor",
     "runtime",
     "cuda_graphs",
+    "breakdown",
     "fake_cuda",
     "watching",
     "variants",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pandas as pd
 
+from workbench.diagnostics.cuda_graph_skips import skip_findings
 from workbench.measure.outcome import Outcome, Outcomes
 from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.record.schema import Finding
@@ -34,15 +35,19 @@ def result_findings(results: Results, tables: Iterable[pd.DataFrame]) -> Iterato
 def outcome_findings(compared: Sequence[Outcomes]) -> Iterator[Finding]:
     yield from _missing_figures([pair for each in compared for pair in each.items()])
     yield from _other_checks([pair for each in compared for pair in each.items() if "step" in pair[1].phases])
+    yield from _without_cuda_graphs([pair for each in compared for pair in each.items()])
     for outcomes in compared:
         for backend, outcome in outcomes.items():
-            if outcome.without_cuda_graphs:
-                message = f"{backend} ran at least one graph without CUDA graphs."
-                fix = "They need a GPU, and no inputs changed in place."
-                yield Finding("no-cuda-graphs", "warning", message, fix)
             if outcome.trace_error is not None:
                 message = f"{backend} failed in the traced pass, so it lacks ranges: {outcome.trace_error}"
                 yield Finding("trace-failed", "warning", message, "Its measurements are unaffected.")
+
+
+def _without_cuda_graphs(measured: Sequence[tuple[str, Outcome]]) -> Iterator[Finding]:
+    for label in dict.fromkeys(label for label, outcome in measured if outcome.without_cuda_graphs):
+        own = [outcome for name, outcome in measured if name == label and outcome.without_cuda_graphs]
+        skips = [skip for outcome in own for skip in outcome.cuda_graph_skips]
+        yield from skip_findings(label, skips, min(own[0].devices, key=lambda name: "cuda" not in name))
 
 
 def _other_checks(steps: Sequence[tuple[str, Outcome]]) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ def stacked_shares(shares: Sequence[Shares]) -> go.Figure:
             textfont={"color": "#1b1e23"},
             hovertext=[
                 f"{style.escape(each.backend)}: {own[part]}% {each.title(part)}, "
-                f"{units.duration(each.of(part) * each.total_us)}"
+                f"{units.duration(each.time_us(part))}"
                 for each, own in zip(shares, percents, strict=True)
             ],
             hoverinfo="text",

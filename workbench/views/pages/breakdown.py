@@ -29,7 +29,7 @@ def breakdown_section(run: AnalyzedRun) -> View:
         return [blocks.heading(HEADING), blocks.note(f"This is unknown, because {reason}.")] if reason else []
     about = _ABOUT.get(shares[0].basis, "")
     if OBSERVED in by_backend:
-        about += " The row observed is the job's real step under the profiler."
+        about += " The row observed is the job's typical step, divided as its profiled steps were."
     bounded = (each for each in shares if each.backend in (run.meta["backends"][0], OBSERVED))
     notes = [*(text for each in bounded for text in describe_bounds(each))]
     notes += describe_overhead(shares, records(run.totals))

@@ -14,7 +14,7 @@ _OWN_WORDS = frozenset(
     compile-estimated data-loading device-assumed device-mixed exposed-communication far-from-eager
     fragmentation fsdp-units fsdp-use-orig-params function-fallback gloo-scratch gpu-idle grad-enabled
     graphs-alone incomplete inputs-changed launch-bound limit-not-met lower-precision math-attention
-    memory-by-graph missing-kernels no-cuda-graphs no-graphs no-history no-peak no-snapshot no-steps
+    memory-by-graph missing-kernels no-graphs no-history no-peak no-snapshot no-steps
     no-trace not-repeatable optimizer-state out-of-memory parameters-outside partial-history partly-checked
     parts-differ prediction-off profiler-attached randomness ranks-absent recompiled-before several-devices
     shapes-left-out slow-steps split-cost straggler unchecked unconfirmed value-drawn value-unknown
@@ -30,9 +30,10 @@ _PRIVATE_AFTER = {
     **dict.fromkeys(("backend-failed", "backend-mismatch", "backend-oom", "backend-unavailable"), ": "),
     **dict.fromkeys(("costs-failed", "dynamo-error", "replay-failed", "split-failed", "trace-failed"), ": "),
     **dict.fromkeys(("metric-failed", "no-worker"), ": "),
-    **dict.fromkeys(("compiled-peak", "slow-kernel"), ": "),
 }
 """These go on to quote an error after the separator."""
+_MAY_END_IN_DETAILS = ("compiled-peak", "no-cuda-graphs", "slow-kernel")
+"""These have only the workbench's own words up to a colon, if there is one."""
 _INSTEAD = {
     "calls-not-sampled": "Some calls are in no replay",
     "checkpoint-fallback": "Under Thunder, a checkpointed region goes to Inductor",
@@ -60,6 +61,9 @@ def redacted(row: dict[str, Any], aliases: Aliases, quoted: Mapping[str, str]) -
     elif code in _PRIVATE_AFTER:
         head, separator, rest = message.partition(_PRIVATE_AFTER[code])
         message = f"{head}{separator}{aliases.error(rest)}" if separator else f"{code}: {hidden}"
+    elif code in _MAY_END_IN_DETAILS:
+        head, separator, rest = message.partition(": ")
+        message = f"{head}: {aliases.private(rest)}" if separator else head
     elif code == "memory-growth":  # Its later sentences may name a file.
         message = message.partition(" This line ")[0]
     elif code in _INSTEAD:
