@@ -80,6 +80,6 @@ class Shares:
 
 def shares_by_backend(breakdown: pd.DataFrame) -> dict[str, Shares]:
     times_us: dict[tuple[str, str], Times] = defaultdict(dict)
-    for row in records(breakdown):
+    for row in records(breakdown[breakdown["part"].isin(PARTS)]):
         times_us[row["backend"], row["basis"]][Label(row["part"], row["detail"])] = row["time_us"]
     return {backend: Shares(backend, basis, times) for (backend, basis), times in times_us.items()}
