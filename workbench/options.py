@@ -91,6 +91,7 @@ class Options:
     steps: str | None = _option(None, str, "Under capture, record only these steps, as in 10:13.")
     shapes: int | None = _option(None, int, "Under capture, measure only this many shapes of each graph.")
     budget_s: float | None = _option(None, float, "Start no new measurement after this many seconds.")
+    search_s: float | None = _option(None, float, "Search this many seconds for the node of a mismatch.")
     rtol: float | None = _option(None, float, "Relative tolerance of the check against eager.")
     atol: float | None = _option(None, float, "Absolute tolerance of the check against eager.")
     items_per_step: float | None = _option(None, float, "Tokens or images in a step, for throughput.")
@@ -123,7 +124,7 @@ class Options:
             self._require(name, "a non-empty string", lambda v: isinstance(v, str) and v.strip() != "")
         for name in (name for name, flag in FLAGS.items() if flag.type is bool):
             self._require(name, "True or False", lambda v: isinstance(v, bool))
-        for name in ("budget_s", "rtol", "atol"):
+        for name in ("budget_s", "search_s", "rtol", "atol"):
             self._require(name, "a number, zero or more", lambda v: is_number(v) and v >= 0)
         self._require("items_per_step", "a number above zero", lambda v: is_number(v) and v > 0)
         self._require("shapes", "a whole number above zero", lambda v: is_number(v) and v >= 1 and v % 1 == 0)
@@ -139,7 +140,9 @@ class Options:
     def recorded(self) -> dict[str, Any]:
         """Gives the options that affect a result, as JSON values. A function is recorded by its name."""
         shaping = (
-            name for name in FLAGS if name not in ("name", "store", "backends", "all_ranks", "compile_ahead")
+            name
+            for name in FLAGS
+            if name not in ("name", "store", "backends", "all_ranks", "compile_ahead", "search_s")
         )
         return {name: _recordable(getattr(self, name)) for name in shaping}
 

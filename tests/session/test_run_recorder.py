@@ -47,7 +47,7 @@ def test_a_killed_run_has_every_comparison_that_had_ended(killed):
     assert sorted(run.compiles.to_csv(index=False).split()) == sorted(expected.to_csv(index=False).split())
     for subgraph in run.timings[is_measured].subgraph:
         assert run.code(subgraph, "mine") == whole.code(subgraph, "mine")
-    assert finding(run, "backend-mismatch").message == finding(whole, "backend-mismatch").message
+    assert finding(whole, "backend-mismatch").message.startswith(finding(run, "backend-mismatch").message)
     assert f"checking {last} " in finding(run, "incomplete").message
     assert run.totals.parts_us.isna().all()
     assert not (whole.path / "updates.jsonl").exists()

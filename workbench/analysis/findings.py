@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.analysis.contrasts import contrast_findings
+from workbench.analysis.faults import with_fault
 from workbench.analysis.totals import weighted_timings
 from workbench.record.schema import DYNAMIC_SIZES_ERROR, Finding, Severity, by_severity, records
 
@@ -39,7 +40,7 @@ def derive(tables: Tables, noted: Iterable[Finding]) -> list[Finding]:
     """Returns the findings that the stages `noted` and those from the rules, the most severe first."""
     measured = _measured(tables)
     found = (
-        _failures(measured),
+        _failures(measured, records(tables["faults"]) if "faults" in tables else []),
         _parts_against_whole(tables),
         _waiting_for_launches(measured),
         contrast_findings(tables),
@@ -69,7 +70,7 @@ def _measured(tables: Tables) -> list[dict[str, Any]]:
     ]
 
 
-def _failures(measured: list[dict[str, Any]]) -> Iterator[Finding]:
+def _failures(measured: list[dict[str, Any]], faults: list[dict[str, Any]]) -> Iterator[Finding]:
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for row in measured:
         if row["status"] in _FAILURES:
@@ -78,11 +79,15 @@ def _failures(measured: list[dict[str, Any]]) -> Iterator[Finding]:
         severity, verb, fix = _FAILURES[status]
         first, others = rows[0], len({row["place"] for row in rows}) - 1
         places = first["place"] + (f" and {others} more" if others else "")
-        message = f"{backend} {verb} {places}: {first['error']}"
         if DYNAMIC_SIZES_ERROR in first["error"]:
             fix = "Pass dynamic=False, here and to torch.compile. Each set of shapes then gets its own code."
         where = (None, None) if status == "unavailable" else (first.get("file"), first.get("line"))
-        yield Finding(f"backend-{status}", severity, message, fix, *where)
+        found = [row for row in faults if (row["backend"], row["status"]) == (backend, status)]
+        yield with_fault(
+            Finding(f"backend-{status}", severity, f"{backend} {verb} {places}", fix, *where),
+            first["error"],
+            found,
+        )
 
 
 def _parts_against_whole(tables: Tables) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.api.display import Displayed
 from workbench.errors import WorkbenchError
 from workbench.record import folder as layout
-from workbench.record.run import find_subgraph, of_one_rank, require_backend
+from workbench.record.run import of_one_rank
 
 if TYPE_CHECKING:
     from workbench.api.diffs import Diff
@@ -50,27 +50,32 @@ class Run(AnalyzedRun, Displayed):
 
     @of_one_rank
     def write_repro(
-        self, subgraph: str, backend: str, path: str | os.PathLike[str], *, inputs: bool = False
+        self,
+        subgraph: str,
+        backend: str,
+        path: str | os.PathLike[str],
+        *,
+        inputs: bool = False,
+        minimal: bool = False,
     ) -> Path:
         """Writes a script that runs one subgraph under one backend, and needs only torch and that backend.
 
         Its inputs are random, with the real layout. `inputs=True` puts the real ones in a file beside it.
+        With `minimal=True` it has only the nodes at which the backend goes wrong, as `faults` lists them.
         """
-        from workbench.repro.script import write_repro
+        from workbench.repro import script
 
-        row = find_subgraph(self, subgraph)
-        require_backend(self, backend)
-        stored = self._manifest["code"].get(row["subgraph"], {})
+        subject = (script.of_fault if minimal else script.of_subgraph)(self, subgraph, backend)
+        stored = self._manifest["code"].get(subject.key, {})
         blueprint = layout.read_json(self._code_path(stored.get("blueprint"), subgraph))
         if inputs and self._live_state is None:
             raise WorkbenchError(
                 "The real inputs are at hand only in the run that profile or capture returned: a stored "
                 "run has no tensor values. Leave out inputs=True, for random ones of the same layout."
             )
-        return write_repro(
+        return script.write_repro(
             self,
-            row,
-            backend,
+            subject,
             blueprint,
             Path(path),
             self._live_state.save_inputs if inputs and self._live_state else None,

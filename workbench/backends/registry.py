@@ -13,7 +13,7 @@ from workbench.backends import cuda_graphs, thunder_backends, torch_backends
 from workbench.backends.backend import Backend, Script
 from workbench.backends.variant_settings import VariantSettings, VariantSpec
 from workbench.compat.dynamo import cache_entries, tracing
-from workbench.compat.inductor import compilers
+from workbench.compat.inductor import bisector, compilers
 from workbench.errors import OptionError, unknown_name
 from workbench.options import BackendChoice
 
@@ -52,6 +52,18 @@ def of_variant(label: str, variant: VariantSpec) -> Backend:
     if variant.backend is None and variant.settings.dynamic is None:
         return Backend(tracing.as_written, settings=variant.settings)
     return _with_settings(_backend(label, variant.backend or "inductor"), variant.settings)
+
+
+def of_users_compile(compiler: tracing.Compiler) -> Backend:
+    """Takes the backend that the user's own ``torch.compile`` has made of its arguments."""
+    if (name := cache_entries.registered_name_of(compiler)) and compilers.is_torchs_own(name):
+        return Backend(compiler, script=Script(repr(name)))
+    if bisector.is_inductor(compiler):
+        return Backend(
+            compiler, script=Script(f"'inductor', options={bisector.inductor_options(compiler)!r}")
+        )
+    function: Any = cache_entries.function_of(compiler)
+    return Backend(compiler, script=_from_function(function).script)
 
 
 def as_written(users: Sequence[tracing.Compiler], settings: VariantSettings) -> Backend:

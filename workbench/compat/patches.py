@@ -110,6 +110,11 @@ CALLS_WITHOUT_PROVENANCE = tuple(
 )
 BUILD_KERNEL = Target("torch._inductor.cpp_builder", "CppBuilder.build", "compiling on spare cores")
 WAIT_FOR_KERNELS = Target("torch._inductor.async_compile", "AsyncCompile.wait", "compiling on spare cores")
+BISECTOR_HOOK = Target(
+    "torch._inductor.compiler_bisector",
+    "CompilerBisector.disable_subsystem",
+    "the stage of Inductor's faults",
+)
 RAW_ACCESS = tuple(
     Target("torch", f"Tensor.{name}", "undoing the writes of Triton kernels and of NumPy", is_inherited=True)
     for name in ("data_ptr", "numpy")

@@ -57,6 +57,7 @@ class StoredRun:
     sweep = _Table()
     contrasts = _Table()
     breakdown = _Table()
+    faults = _Table()
     breaks = _Table()
     recompiles = _Table()
     cures = _Table()

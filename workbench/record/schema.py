@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 Status = Literal["ok", "mismatch", "failed", "oom", "unavailable", "skipped"]
 Severity = Literal["error", "warning", "info"]
+SearchResult = Literal["found", "out-of-time", "any-graph", "not-repeated", "outside-graphs"]
 DYNAMIC_SIZES_ERROR = "it can't handle this graph's dynamic sizes"
 """Starts the `error` of a backend that fails on a symbol such as ``s72``."""
 CHECKS = (
@@ -78,6 +79,13 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "peak_bytes against_peak_bytes"),
     },
     "breakdown": {**_columns(_TEXT, "backend basis part detail"), **_columns(_NUMBER, "time_us share")},
+    "faults": {
+        **_columns(_TEXT, "backend status result graph subgraph phase node target module"),
+        **_SOURCE,
+        **_columns(_TEXT, "stage stage_detail error"),
+        **_columns(_NUMBER, "max_error relative_error search_s"),
+        "compiles": _COUNT,
+    },
     "breaks": {
         **_SOURCE,
         **_columns(_TEXT, "reason detail code"),
@@ -212,6 +220,11 @@ class Finding:
     """The time that it took apart from the usual steps, as a recompile does."""
     cost_bytes: float | None = None
     """The memory that it holds. For `memory-growth`, this is what each step adds."""
+
+
+def fault_key(subgraph: str, backend: str, status: str) -> str:
+    """The name under which a run keeps the blueprint and the inputs of a fault's nodes."""
+    return f"{subgraph} {status} under {backend}"
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:

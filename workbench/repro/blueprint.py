@@ -7,7 +7,7 @@ that indices stay in range. For a float tensor it keeps the order of magnitude.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,6 +108,15 @@ def blueprint(
         "matmul_precision": dict(ambient.settings)["matmul_precision"],
         "gradient_outputs": list(gradient_outputs),
     }
+
+
+def literal_settings(settings: Mapping[str, Any]) -> list[str]:
+    """The assignments for those settings of Inductor and functorch that can be written as plain values."""
+    return [
+        f"torch._{name.replace('.', '.config.', 1)} = {value!r}"
+        for name, value in settings.items()
+        if isinstance(value, int | float | str | None) and not name.startswith("dynamo.")
+    ]
 
 
 def _static_dimensions(node: torch.fx.Node) -> list[int]:

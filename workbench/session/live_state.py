@@ -11,6 +11,7 @@ import torch
 from workbench.backends.backend import Backend
 from workbench.errors import WorkbenchError
 from workbench.session.results import Results
+from workbench.session.tables.faults import excerpts
 from workbench.state.tensor_store import TensorStore
 
 _COPIED_BYTES = 256 * 2**20
@@ -37,9 +38,8 @@ class LiveState:
         replays += [
             own for s in failed if (own := results.partition.with_inputs[s.fingerprint][s]) not in replays
         ]
-        self._inputs = {
-            replay.subgraph.id: replay.inputs.offloaded(tensor_store, _COPIED_BYTES) for replay in replays
-        }
+        by_name = {replay.subgraph.id: replay for replay in replays} | excerpts(results.faults)
+        self._inputs = {name: r.inputs.offloaded(tensor_store, _COPIED_BYTES) for name, r in by_name.items()}
 
     def save_inputs(self, subgraph: str, measured_as: str, path: Path) -> None:
         snapshot = self._inputs.get(subgraph) or self._inputs.get(measured_as)

@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
+from workbench.analysis.faults import with_fault
+from workbench.backends import registry
 from workbench.backends.backend import Backend
+from workbench.bisection.fault import Problem
 from workbench.compat.dynamo import cache_entries, tracing
 from workbench.dynamo.captured import CapturedGraph
 from workbench.measure.variant import Variant
 from workbench.record.schema import Finding
+from workbench.session.fault_search import FaultSearch
 from workbench.session.session import Session
+from workbench.session.tables.faults import fault_rows
 from workbench.split.subgraphs import Replay
 from workbench.state.reachable import ReachableState
 
@@ -18,8 +25,8 @@ from workbench.state.reachable import ReachableState
 class OwnBackendCheck:
     """Gives at most one finding of each code for a backend."""
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, faults: FaultSearch) -> None:
+        self._session, self._faults = session, faults
         self._backends: dict[int, Backend] = {}
         self._reported: set[tuple[str, str]] = set()
 
@@ -40,27 +47,21 @@ class OwnBackendCheck:
     def _check(self, whole: Replay, graph: CapturedGraph) -> list[Finding]:
         assert graph.own_backend is not None
         session, name = self._session, cache_entries.name_of_backend(graph.own_backend)
-        backend = self._backends.setdefault(id(graph.own_backend), Backend(graph.own_backend))
-        # The backend is the user's too, and may keep a count or a list of its graphs.
-        state = ReachableState()
-        state.include(cache_entries.function_of(graph.own_backend))
-        try:
-            with tracing.counters_kept(), session.replaying(whole) as workload:
-                variant = Variant(f"your backend {name}", workload, backend, check=session.check)
-                outcome = session.compare([variant], is_timed=False, measures_peak=False)[variant.label]
-        finally:
-            state.note_changes()
-            state.restore()
+        backend = self._backends.setdefault(
+            id(graph.own_backend), registry.of_users_compile(graph.own_backend)
+        )
+        with _state_kept(graph.own_backend), tracing.counters_kept(), session.replaying(whole) as workload:
+            variant = Variant(f"your backend {name}", workload, backend, check=session.check)
+            outcome = session.compare([variant], is_timed=False, measures_peak=False)[variant.label]
         whose, where = (
             f"The backend that your code compiles with, {name},",
             (graph.source.file, graph.source.line),
         )
-        if (problem := outcome.first_problem()) is not None and problem.status == "mismatch":
-            message = f"{whose} gives wrong values on {graph.id}: {problem.error}"
-            fix = "Add it to `backends`, to find the subgraph in which it goes wrong."
-            found = Finding("backend-mismatch", "error", message, fix, *where)
+        if (problem := Problem.of(outcome)) is not None and problem.measurement.status == "mismatch":
+            message = f"{whose} gives wrong values on {graph.id}"
+            found = Finding("backend-mismatch", "error", message, None, *where)
         elif problem is not None:
-            message = f"{whose} couldn't be checked on {graph.id}: {problem.error}"
+            message = f"{whose} couldn't be checked on {graph.id}"
             found = Finding("own-backend-unchecked", "warning", message, None, *where)
         elif outcome.remark is not None:
             found = Finding(
@@ -72,6 +73,26 @@ class OwnBackendCheck:
             )
         else:
             return []
-        is_new = (name, found.code) not in self._reported
+        if (name, found.code) in self._reported:
+            return []
         self._reported.add((name, found.code))
-        return [found] if is_new else []
+        if problem is None:
+            return [found]
+        with _state_kept(graph.own_backend):
+            fault = self._faults.search(variant.label, backend, problem, whole)
+        if fault is None and found.code == "backend-mismatch":
+            fix = "Add it to `backends`, to find the subgraph in which it goes wrong."
+            found = dataclasses.replace(found, fix=fix)
+        return [with_fault(found, str(problem.measurement.error), fault_rows(fault) if fault else [])]
+
+
+@contextlib.contextmanager
+def _state_kept(compiler: tracing.Compiler) -> Iterator[None]:
+    """The backend is the user's too, and may keep a count or a list of its graphs."""
+    state = ReachableState()
+    state.include(cache_entries.function_of(compiler))
+    try:
+        yield
+    finally:
+        state.note_changes()
+        state.restore()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from workbench.bisection.fault import Fault
 from workbench.measure.outcome import Measurement, Outcomes
 from workbench.options import Options
 from workbench.record.schema import Finding
@@ -56,6 +57,7 @@ class Results:
     rough_step_us: float | None = None
     """Eager's time by itself, which stands in until the whole step is compared."""
     contrasts: list[Contrast] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
     timelines: list[Timelines] = field(default_factory=list)
     node_costs: dict[str, NodeCosts] = field(default_factory=dict)
     """By fingerprint."""

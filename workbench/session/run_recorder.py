@@ -22,6 +22,7 @@ from workbench.analysis import findings
 from workbench.analysis.headline import headline
 from workbench.analysis.memory import memory_findings
 from workbench.backends.backend import Backend
+from workbench.bisection.fault import Fault
 from workbench.compat.runtime.profiling import why_not_profiled
 from workbench.distributed.coordinator import Coordinator
 from workbench.errors import DeviceLostError, OtherRankError, RankLostError, WorkbenchError, describe
@@ -37,7 +38,7 @@ from workbench.session import environment
 from workbench.session.live_state import LiveState
 from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Captured
-from workbench.session.tables import code, compiles, cures, graphs, memory, timings
+from workbench.session.tables import code, compiles, cures, faults, graphs, memory, timings
 from workbench.session.tables.findings import result_findings
 from workbench.session.tables.little_gain import gain_tables
 from workbench.session.tables.ranks import rank_table
@@ -272,6 +273,14 @@ class RunRecorder:
         self._results.contrasts.append(contrast)
         result = f"contrast {len(self._results.contrasts)}"
         self._writer.append_rows(result, {"contrasts": [timings.contrast_row(contrast)]})
+
+    @interrupts.deferred()
+    def add_fault(self, fault: Fault) -> None:
+        assert self._writer is not None and self._results is not None
+        self._results.faults.append(fault)
+        faults.store_blueprint(fault, self._writer)
+        self._write({"faults": faults.faults_table(self._results.faults)})
+        self._write(self._derived_tables(self._results))
 
     def _has_new_kind(self, outcomes: Outcomes) -> bool:
         """Whether a backend has a status or a weaker check for the first time, which calls for a finding."""

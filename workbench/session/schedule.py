@@ -15,6 +15,7 @@ from workbench.measure.device_health import require_working_gpu
 from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.record.schema import Finding
 from workbench.session.cure_trials import CureTrials
+from workbench.session.fault_search import FaultSearch
 from workbench.session.own_backend import OwnBackendCheck
 from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Session
@@ -61,7 +62,8 @@ class Schedule:
             with self._containing("the whole step", results):
                 self._recorder.add_rough_time(session.time_eagerly())
         later: list[tuple[str, Job]] = []
-        jobs = self._jobs(results, later) if session.backends else []
+        faults = FaultSearch(session, results, self._recorder.add_fault)
+        jobs = self._jobs(results, faults, later) if session.backends else []
         if jobs and not session.settings.may_profile and profiling.has_profiled_gpu():
             self._recorder.add_findings([_PROFILER_ATTACHED])
         for done, (position, team) in enumerate(lockstep.schedule("the jobs", [name for name, _ in jobs])):
@@ -74,6 +76,8 @@ class Schedule:
                     jobs[position][1]()
             except OtherRankError as error:
                 results.pending_reason = str(error)
+        with self._containing("the nodes at which a backend goes wrong", results):
+            faults.search_all()
         if session.backends and not session.settings.may_profile:
             for position, team in lockstep.schedule("the profiler's passes", [name for name, _ in later]):
                 with contextlib.suppress(OtherRankError), team, lockstep.attempt("a job"):
@@ -86,7 +90,9 @@ class Schedule:
             with self._containing("a cure", results):
                 self._recorder.replace_finding(diagnosis, trials.tried(diagnosis))
 
-    def _jobs(self, results: Results, later: list[tuple[str, Job]]) -> list[tuple[str, Job]]:
+    def _jobs(
+        self, results: Results, faults: FaultSearch, later: list[tuple[str, Job]]
+    ) -> list[tuple[str, Job]]:
         """Each with a name that is the same on all the ranks that can do it together.
 
         A comparison adds to `later` the job that completes it with the profiler.
@@ -149,7 +155,8 @@ class Schedule:
         is_only_part = len(partition.subgraphs) == 1 and options.budget_s is None
         are_all_whole = results.replays_graphs and len(partition.subgraphs) == len(partition.unsplit)
         jobs = whole + parts if is_only_part or are_all_whole else parts + whole
-        jobs += [(name, functools.partial(note, check)) for name, check in OwnBackendCheck(session).wanted()]
+        own_checks = OwnBackendCheck(session, faults).wanted()
+        jobs += [(name, functools.partial(note, check)) for name, check in own_checks]
         return jobs + [
             (name, functools.partial(contrast, name, job)) for name, job in contrasts.wanted(session, results)
         ]

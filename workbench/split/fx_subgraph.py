@@ -58,7 +58,7 @@ def uncut(module: GraphModule, label: str, reason: str) -> FxSubgraph:
 
 def cut(module: GraphModule, groups: Mapping[Node, Group], *, grad_enabled: bool) -> list[FxSubgraph]:
     """Cuts where the group of the operations changes, or at the next place where that is possible."""
-    body = [node for node in module.graph.nodes if node.op != "placeholder" and node.op != "get_attr"]
+    body = _body(module)
     states = regions.regions_before_each(body, grad_enabled)
     starts: list[tuple[int, Group]] = []
     for position, possible in enumerate(_possible_cuts(body, states)):
@@ -78,6 +78,36 @@ def cut(module: GraphModule, groups: Mapping[Node, Group], *, grad_enabled: bool
         closing = states[end] if end < len(body) - 1 else None
         subgraphs.append(_extract(module, body[start:end], group, states[start], closing, grad_enabled))
     return subgraphs
+
+
+def smallest_parts(module: GraphModule, *, grad_enabled: bool) -> list[list[Node]]:
+    """Groups the nodes as the finest cut would. It leaves out the changes of state that `extract` repeats."""
+    body = _body(module)
+    parts: list[list[Node]] = []
+    possible = _possible_cuts(body, regions.regions_before_each(body, grad_enabled))
+    for node, is_start in zip(body[:-1], possible, strict=False):
+        if is_start or not parts:
+            parts.append([])
+        if not regions.is_repeatable(node):
+            parts[-1].append(node)
+    return [part for part in parts if not all(map(regions.changes_state, part))]
+
+
+def extract(
+    module: GraphModule, nodes: Sequence[Node], also_returned: Sequence[Node], *, grad_enabled: bool
+) -> FxSubgraph:
+    """Makes a subgraph of some of the `smallest_parts`. They are in order, but needn't be consecutive."""
+    body, chosen = _body(module), set(nodes)
+    states = regions.regions_before_each(body, grad_enabled)
+    start, end = body.index(nodes[0]), body.index(nodes[-1]) + 1
+    held = [node for node in body[start:end] if node in chosen or regions.is_repeatable(node)]
+    return _extract(
+        module, held, Group(None, "", ""), states[start], states[end], grad_enabled, also_returned
+    )
+
+
+def _body(module: GraphModule) -> list[Node]:
+    return [node for node in module.graph.nodes if node.op != "placeholder" and node.op != "get_attr"]
 
 
 def run_subgraphs(
@@ -141,6 +171,7 @@ def _extract(
     opening: regions.OpenRegions,
     closing: regions.OpenRegions | None,
     grad_enabled: bool,
+    also_returned: Sequence[Node] = (),
 ) -> FxSubgraph:
     inside = set(nodes)
     used = dict.fromkeys(source for node in nodes for source in node.all_input_nodes if source not in inside)
@@ -148,6 +179,7 @@ def _extract(
     outputs = [
         n for n in nodes if not regions.is_reopenable(n) and any(user not in inside for user in n.users)
     ]
+    outputs += [n for n in also_returned if (n in inside or n in inputs) and n not in outputs]
 
     graph = Graph()
     copies: dict[Node, Node] = {}

@@ -12,6 +12,7 @@ from workbench.analysis.conclusions.agreement import CHECKS_HEADING, own_backend
 from workbench.analysis.conclusions.backend import Choice
 from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, line_of
 from workbench.analysis.conclusions.little_gain import evidence_of, explanation_of
+from workbench.analysis.faults import repro_call
 from workbench.analysis.finding_costs import Scale, describe_cost
 from workbench.analysis.speed import NOT_CHECKED
 from workbench.record.schema import records
@@ -54,6 +55,13 @@ def what_to_do_next(facts: Facts, choice: Choice, time: Conclusion | None) -> Co
 
 
 def _wrong_results(facts: Facts) -> Conclusion | None:
+    for fault in records(facts.rank.faults):
+        if (fault["status"], fault["result"]) == ("mismatch", "found"):
+            text = (
+                f"Don't use {fault['backend']} until its fault is fixed. The finding has the line, and "
+                f"{repro_call(fault)} writes a script that shows it."
+            )
+            return Conclusion(_TOPIC, text, [FINDINGS])
     if own_backend_is_wrong(facts):
         text = "Add the backend that your code compiles with to `backends`, to find where it goes wrong."
         return Conclusion(_TOPIC, text, [FINDINGS])

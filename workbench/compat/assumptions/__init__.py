@@ -29,6 +29,7 @@ _MODULES = (
     "fx",
     "traced_calls",
     "inductor",
+    "bisector",
     "runtime",
     "cuda_graphs",
     "breakdown",

@@ -68,6 +68,11 @@ def is_exit(node: Node) -> bool:
     return any(node.target is exit for exit in _REOPENABLE.values())
 
 
+def is_repeatable(node: Node) -> bool:
+    """Whether the node changes a state that `OpenRegions` can set up again in another graph."""
+    return is_reopenable(node) or is_exit(node) or node.target is torch._C._set_grad_enabled
+
+
 def as_statement(node: Node) -> str | None:
     """Returns a change of state as a user would write it. Entering a context becomes a ``with`` line."""
     arguments = ", ".join(map(repr, node.args)) if changes_state(node) else ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -25,11 +26,11 @@ def store_subgraphs(
             texts[subgraph.fx] = subgraph.fx.module.print_readable(print_output=False)
         writer.write_code(subgraph.id, None, texts[subgraph.fx])
         if with_blueprints:
-            writer.write_blueprint(subgraph.id, _blueprint(subgraph))
+            writer.write_blueprint(subgraph.id, blueprint_of(subgraph))
     return {line for text in texts.values() for line in quoted_lines(text)}
 
 
-def _blueprint(subgraph: Subgraph) -> dict[str, object]:
+def blueprint_of(subgraph: Subgraph) -> dict[str, Any]:
     module = subgraph.fx.module
     tensors = [v for v in map(example_value, module.graph.nodes) if isinstance(v, torch.Tensor)]
     devices = {tensor.device for tensor in tensors}

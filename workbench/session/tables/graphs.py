@@ -80,14 +80,12 @@ def subgraph_row(subgraph: Subgraph, measured_as: Subgraph) -> dict[str, Any]:
 
 def _node_rows(subgraph: Subgraph) -> Iterable[dict[str, Any]]:
     for node in subgraph.fx.nodes:
-        yield {
-            "graph": subgraph.graph,
-            "subgraph": subgraph.id,
-            "node": node.name,
-            "target": target_name(node),
-            "module": graph_meta.module_path(node),
-            **_source(node),
-        }
+        yield {"graph": subgraph.graph, "subgraph": subgraph.id, **node_row(node)}
+
+
+def node_row(node: Any) -> dict[str, Any]:
+    module = graph_meta.module_path(node)
+    return {"node": node.name, "target": target_name(node), "module": module, **_source(node)}
 
 
 def _source(node: Any) -> dict[str, Any]:

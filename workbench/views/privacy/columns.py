@@ -69,6 +69,7 @@ _BY_TABLE = {
     **dict.fromkeys(("totals", "sweep"), _TOTALS),
     "contrasts": _declare("kind status verdict", "against", error=_ERROR),
     "breakdown": _declare("basis part detail"),
+    "faults": _declare("status result stage", "node target", error=_ERROR),
     "breaks": _declare("cause summary", "skipped library"),
     "recompiles": _declare("cause", "function library"),
     "cures": _declare("code cause setting outcome verdict"),
