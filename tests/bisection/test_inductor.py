@@ -74,6 +74,9 @@ def doubles_unannounced(x: torch.Tensor) -> None:
     x.mul_(2)
 
 
+doubles_unannounced.register_fake(lambda x: None)
+
+
 @pytest.mark.slow
 def test_an_undeclared_write_that_aot_autograd_drops_is_put_down_to_it():
     def writing(x):
