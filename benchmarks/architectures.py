@@ -132,7 +132,7 @@ def main() -> None:
         "names",
         nargs="*",
         metavar="NAME",
-        help="an architecture (llama), a family (vision), a mode (train) or a case (t5:generate); default: all",
+        help="such as llama, vision, generate or t5:train; by default, all",
     )
     parser.add_argument("--backend", default="aot_eager", help="the backend that is checked against eager")
     parser.add_argument("--results", type=Path, help="a JSON-lines file to append the results to")

@@ -85,7 +85,8 @@ class _Thread(threading.local):
 _thread = _Thread()
 _installed: list[JobHooks] = []
 """Only the last of these is in force."""
-os.register_at_fork(after_in_child=lambda: setattr(_thread, "is_suspended", True))
+# A watched job's children, such as a DataLoader's workers, aren't watched. Any other may start a capture.
+os.register_at_fork(after_in_child=lambda: setattr(_thread, "is_suspended", bool(_installed)))
 
 
 @contextlib.contextmanager
