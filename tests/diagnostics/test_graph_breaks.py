@@ -166,7 +166,7 @@ def test_a_break_that_leaves_no_graph_names_the_skipped_function():
     assert run.breaks[["line", "cause", "skipped"]].to_numpy().tolist() == [
         [line_of(looping, "item"), "item", "looping"]
     ]
-    assert "skips looping" in finding(run, "graph-break").message
+    assert "inside a loop, so looping runs eagerly" in finding(run, "graph-break").message
     assert "graph breaks" in finding(run, "no-graphs").message
 
 

@@ -64,7 +64,7 @@ def test_the_cause_of_a_break_is_found_by_its_files(on_windows):
     ddp = rf"{SITE}\torch\nn\parallel\distributed.py"
     assert (cause(MODULE_CALL, ddp), cause(ddp, MODULE_CALL)) == ("ddp", "other")
     assert cause(rf"{LIB}\logging\__init__.py") == "logging"
-    assert cause(report=rf"in file `{SITE}\torch\optim\adam.py`") == "optimizer"
+    assert cause(report=f"Skipped\nin file `{SITE}\\torch\\optim\\adam.py`") == "optimizer"
 
 
 def test_an_allocations_callers_are_shown_without_their_folders():

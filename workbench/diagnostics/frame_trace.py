@@ -9,6 +9,7 @@ from types import CodeType
 from workbench.diagnostics.guard_text import FailedGuard
 from workbench.diagnostics.source_lines import SourceLine, function_name
 from workbench.diagnostics.values import Naming, Value
+from workbench.diagnostics.writers import Writer
 
 _RESUMED = "torch_dynamo_resume_in"
 
@@ -58,6 +59,12 @@ class FrameTrace:
     failed_guards: list[FailedGuard] = field(default_factory=list)
     matched_by_id: list[str] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)
+    object_ids: dict[str, int] = field(default_factory=dict)
+    """The id of the object in each of the frame's variables."""
+    side_effects: str = ""
+    """Dynamo's list of the objects that the traced code changes, each with the lines that do so."""
+    writers: dict[str, Writer] = field(default_factory=dict)
+    """For the subjects of failed guards, what sets them outside the traced code."""
     naming: Naming = Naming("", {})
     callers: list[SourceLine] = field(default_factory=list)
     """The lines that led to this frame, outermost first."""

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from workbench import units
-from workbench.diagnostics import source_lines
+from workbench.diagnostics import break_text, source_lines
 from workbench.diagnostics.break_causes import CAUSES, OTHER, cause_of
 from workbench.diagnostics.cures import break_edits, settings
 from workbench.diagnostics.cures.diagnosis import Diagnosis
@@ -19,11 +19,8 @@ from workbench.diagnostics.source_lines import SourceLine, frames_in
 from workbench.record import places
 from workbench.record.schema import Finding
 
-# The title of the cause is the line before its explanation. Earlier lines say how Dynamo continues.
-_CAUSE = re.compile(r"^(?:Graph Break Reason: )?(?P<title>.+)\n\s+Explanation: (?P<detail>.*)", re.MULTILINE)
-_FIRST_LINE = re.compile(r"Graph Break Reason: (?P<title>.*)")
 _USER_STACK = re.compile(r"(?:User code traceback|following user code):\n(.*?)\n\n", re.DOTALL)
-_ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+_CHECKPOINTED = "the checkpointed function"
 NOT_COMPILED = "The job doesn't compile this code, so this is what would happen if it did."
 
 
@@ -42,10 +39,16 @@ class GraphBreak:
     cause: str
     summary: str
     skipped: str | None
-    """The functions that run eagerly from start to end, because Dynamo can't resume after the break."""
+    """The functions, or the rests of them, that run eagerly because Dynamo can't resume after the break."""
     library: str | None
     caller_file: str | None
     caller_line: int | None
+    subject: str | None = None
+    """The function, operator or class that Dynamo stopped at."""
+    enclosure: str | None = None
+    """The kind of block that keeps Dynamo from resuming, such as "a loop"."""
+    share: float | None = None
+    """`cost_us` as a share of the time of the compiled calls, in the same run."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class BreakTimes:
     time_ns: Counter[FrameTrace]
     inseparable: set[tuple[FrameTrace, FrameTrace | None]]
     """Pairs of frames whose times can't be separated, because the end of the first one wasn't observed."""
+    calls_ns: int = 0
+    """The time of the outermost compiled calls, graphs included."""
 
 
 @dataclass(frozen=True)
@@ -66,21 +71,23 @@ class Report:
     file: str | None
     line: int | None
     detail: str
-    title: str = field(compare=False)
+    text: break_text.BreakText = field(compare=False)
     cause: str = field(compare=False)
     caller: SourceLine | None = field(compare=False)
     """If the break is in a library, this is the user's line that calls into the library."""
     distance: int = field(compare=False)
     """How many calls lie between the compiled frame and the break."""
 
+    @property
+    def title(self) -> str:
+        return self.text.title
+
 
 def read_report(text: str, trace: FrameTrace) -> Report:
     section = _USER_STACK.search(text)
     stack = source_lines.inside_the_replay(frames_in(section[1] if section else ""))
     stack = stack or [*trace.callers, trace.source]
-    found = _CAUSE.search(text) or _FIRST_LINE.search(text)
-    title = found["title"].strip() if found else text.strip().splitlines()[0]
-    detail = _ADDRESS.sub("", (found and found.groupdict().get("detail")) or title)
+    said = break_text.read(text)
     where = source_lines.innermost(stack) or source_lines.innermost(trace.callers) or stack[-1]
     beneath = stack[len(stack) - stack[::-1].index(where) :] if where in stack else stack
     # The stack may begin with frames from outside the compiled function. The routing frames mark their end.
@@ -88,9 +95,7 @@ def read_report(text: str, trace: FrameTrace) -> Report:
     distance = inward.index(source_lines.ROUTING_FILE) if source_lines.ROUTING_FILE in inward else len(stack)
     own = source_lines.innermost_own([*trace.callers, *stack])
     caller = own if source_lines.library_of(where.file) and own != where else None
-    return Report(
-        where.file, where.line, detail, title, cause_of(f"{title}\n{detail}", beneath), caller, distance
-    )
+    return Report(where.file, where.line, said.detail, said, cause_of(str(said), beneath), caller, distance)
 
 
 def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]) -> dict[Report, int]:
@@ -129,11 +134,16 @@ def rows(
     found = []
     for report, hits in distinct_breaks(traces, runs).items():
         measured = [costs[report] for costs in costs_us if report in costs]
-        skipped = dict.fromkeys(
-            trace.naming.function
+        shares = [
+            costs[report] * 1000 / charged.calls_ns
+            for costs, charged in zip(costs_us, charges, strict=True)
+            if report in costs and charged.calls_ns
+        ]
+        skipped = {
+            part: own.text.enclosure
             for trace in traces
-            if ended_by.get(trace) == report and trace.compiled_code is None and not _is_internal_frame(trace)
-        )
+            if (own := ended_by.get(trace)) == report and own and (part := _eager_part(trace, own))
+        }
         found.append(
             GraphBreak(
                 file=report.file,
@@ -149,9 +159,24 @@ def rows(
                 library=source_lines.library_of(report.file or ""),
                 caller_file=report.caller.file if report.caller else None,
                 caller_line=report.caller.line if report.caller else None,
+                subject=report.text.subject(),
+                enclosure=next(filter(None, skipped.values()), None),
+                share=min(statistics.median(shares), 1) if shares else None,
             )
         )
     return found
+
+
+def _eager_part(trace: FrameTrace, report: Report) -> str | None:
+    """Names the part of the frame's function that runs eagerly after the break that ended its tracing."""
+    is_skipped, function = trace.compiled_code is None, trace.naming.function
+    if report.text.enclosure == break_text.CHECKPOINT and not is_skipped:
+        return _CHECKPOINTED
+    if _is_internal_frame(trace) or not (is_skipped or report.text.skips_rest):
+        return None
+    if trace.naming.is_wrapper and trace.wrapped_id is None:
+        return f"a decorator of {function}"  # Dynamo goes on to compile the function itself.
+    return function if is_skipped and not trace.is_resumed else f"the rest of {function}"
 
 
 def _is_internal_frame(trace: FrameTrace) -> bool:
@@ -190,17 +215,24 @@ def findings(
             message += f", called from {places.written(row.caller_file, row.caller_line, parts=1)}"
         message += f", reached {'once' if hits == 1 else f'{hits:,} times'}" if hits else ""
         message += f": {cause.summary}"
-        message += f" ({row.reason.rstrip('.')})." if cause is OTHER else "."
-        if skipped := ", ".join(dict.fromkeys(each.skipped for each in group if each.skipped)):
-            message += (
-                " Dynamo can't resume after this break (for example, inside a loop or a with or try block), "
-                f"so it skips {skipped} and compiles only the functions called from there."
-            )
+        if cause is OTHER:
+            message += f". Torch's own text is: {own_words(row.reason, row.detail)}"
+        elif subjects := dict.fromkeys(
+            f"`{each.subject}`" for each in group if each.subject and each.cause != "print"
+        ):
+            message += f" ({', '.join(subjects)})"
+        message += f".{_what_runs_eagerly(group)}"
         if costs_us := [each.cost_us for each in group if each.cost_us is not None]:
             message += f" Time outside graphs: {units.duration(sum(costs_us))} {period}."
+        if any(each.skipped for each in group) and (share := sum(each.share or 0 for each in group)):
+            message += f" That is {min(share, 1):.0%} of the time of the compiled code's calls."
         if all(each in hypothetical for each in group):
             message += f" {NOT_COMPILED}"
         fix = cause.cure
+        if not cause.is_expected and any(each.enclosure == "a loop" for each in group):
+            fix += (
+                " If the break has to stay, move the loop's body into a function, which Dynamo then compiles."
+            )
         if row.library and not cause.is_expected:
             fix = (
                 f"The line is in {row.library}, so look for an option or input that avoids it, or compile "
@@ -215,3 +247,23 @@ def findings(
 def _with_cures(finding: Finding, row: GraphBreak) -> Diagnosis:
     edit = None if row.library else break_edits.edit_for(row.cause, row.file, row.line, row.detail or "")
     return Diagnosis.of(finding, row.cause, settings.for_break(row.cause, row.code), edit)
+
+
+def own_words(reason: str, detail: str | None) -> str:
+    """Quotes Dynamo's title for a break, and its explanation if that says more."""
+    return '"' + ". ".join(dict.fromkeys(text.rstrip(". ") for text in (reason, detail) if text)) + '"'
+
+
+def _what_runs_eagerly(group: Sequence[GraphBreak]) -> str:
+    parts = list(dict.fromkeys(part for row in group if row.skipped for part in row.skipped.split(", ")))
+    if not parts:
+        return ""
+    enclosure = next(filter(None, (row.enclosure for row in group)), None)
+    where = f"inside {enclosure}" if enclosure else "after this break"
+    if parts == [_CHECKPOINTED]:
+        return f" Dynamo can't resume {where}, so {_CHECKPOINTED} runs eagerly, with all that it calls."
+    verb, pronoun = ("runs", "it calls") if len(parts) == 1 else ("run", "they call")
+    return (
+        f" Dynamo can't resume {where}, so {' and '.join(parts)} {verb} eagerly. Only the Python functions "
+        f"that {pronoun} can still be compiled, each on its own."
+    )

@@ -2,50 +2,20 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from workbench import units
+from workbench.diagnostics import recompile_cures
 from workbench.diagnostics.cures import call_edits, settings
 from workbench.diagnostics.cures.diagnosis import Diagnosis
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.recompiles import SIZE_CAUSES, Change, summary
 from workbench.record.schema import Finding, Severity
 
-_MOST_SHOWN = 4
-_ONE_PER_MODE = "One compile for each mode is normal, such as one for training and one for evaluation."
-_CURES = {
-    "size-one": (
-        "Sizes 0 and 1 always get their own graph, which is fine for a decoding step. "
-        "If the last batch has size 1, pad it or use drop_last=True."
-    ),
-    "size-condition": (
-        "The size is already dynamic, but the code or a kernel branches on it. Remove the condition, or pad "
-        "the input so that every size takes the same branch."
-    ),
-    "view": "Dynamo also guards a view's base tensor. Call detach() on {}, or clone() to keep gradients.",
-    "placement": "Redistribute {} to one placement before the call, or pass its to_local().",
-    "dtype": "Cast {} to one dtype before the call.",
-    "device": "Move {} to one device before the call.",
-    "strides": "Call contiguous() on {} before the call.",
-    "requires-grad": "Give {} the same requires_grad in every call, with detach() or requires_grad_().",
-    "training-mode": _ONE_PER_MODE,
-    "grad-mode": f"{_ONE_PER_MODE} Otherwise make every call in the same grad mode, including the warm-up.",
-    "autocast": "Make every call under the same autocast, including the warm-up.",
-    "global-state": "Change the setting before the first call.",
-    "length": "Keep the length of {} fixed, or stack its items into one tensor.",
-    "type": "Pass {} as the same type in every call.",
-    "identity": "Create {} once and reuse it, because each new function or object gets its own graph.",
-    "shared-wrapper": (
-        "Dynamo treats all the functions that share a wrapper as one function. Compile a function or module "
-        "of your own that calls them."
-    ),
-    "aliasing": "Pass separate tensors in every call, using clone() if necessary.",
-    "backend": "Call torch.compile once, and reuse the result.",
-    "other": "Keep the guarded value the same in every call. The guard's text is in run.recompiles.",
-}
+_ACCUMULATED_LIMIT = 256
+_MOST_SHOWN, _MOST_ARGUMENTS = 4, 2
 
 
 @dataclass(frozen=True)
@@ -96,6 +66,7 @@ def _group_key(change: Change) -> object:
         trace.naming.function if row.cause != "shared-wrapper" else None,
         row.cause,
         None if row.cause in SIZE_CAUSES else row.argument,
+        change.writer is not None and change.writer.is_traced and row.cause in SIZE_CAUSES,
     )
 
 
@@ -165,7 +136,7 @@ def _with_cures(
     finding: Finding, changes: Sequence[Change], call: CompiledCall, *more: settings.Settings
 ) -> Finding:
     row = changes[0].row
-    if not more and (call.library or row.cause == "training-mode"):  # There is nothing to edit or to set.
+    if not more and (call.library or recompile_cures.why_normal(changes)):  # There is nothing to edit or set.
         return finding
     found, edit = [*settings.for_recompiles(changes), *more], call_edits.edit_for(changes)
     return Diagnosis.of(finding, row.cause, more if call.library else found, edit, row.function)
@@ -178,14 +149,40 @@ def _function(change: Change) -> str:
 
 
 def _what_changed(changes: Sequence[Change]) -> str:
-    row = changes[0].row
-    rows = [change.row for change in changes if change.row.argument == row.argument]
+    by_argument: dict[str | None, list[Change]] = defaultdict(list)
+    for change in changes:
+        by_argument[change.row.argument].append(change)
+    clauses = [_how_it_changed(same) for same in by_argument.values()]
+    text = ", and because ".join(clauses[:_MOST_ARGUMENTS])
+    if clauses[_MOST_ARGUMENTS:]:
+        text += f", and likewise for {len(clauses) - _MOST_ARGUMENTS} more"
+    return text + _who_changed_it(changes[0])
+
+
+def _how_it_changed(changes: Sequence[Change]) -> str:
+    rows = [change.row for change in changes]
     values = list(dict.fromkeys(value for each in rows for value in (each.old, each.new) if value))
     if len(values) > _MOST_SHOWN:
         values[_MOST_SHOWN - 1 : -1] = ["…"]
     shown = (" → " if len(values) == 2 else " | ").join(values).replace("`", "'")
-    cause = row.cause if all(each.cause == row.cause for each in rows) else "shape"
-    return summary(cause, row.argument) + (f" (`{shown}`)" if len(values) > 1 else "")
+    cause = rows[0].cause if all(each.cause == rows[0].cause for each in rows) else "shape"
+    return summary(cause, rows[0].argument, changes[0].subject) + (f" (`{shown}`)" if len(values) > 1 else "")
+
+
+def _who_changed_it(change: Change) -> str:
+    """Names and places go between backticks, by which a report without source finds them."""
+    writer = change.writer
+    if change.row.cause == "other" and change.row.guard:
+        return f". Torch's own text is `{change.row.guard.replace('`', chr(39))}`"
+    if change.is_of_another_object and change.row.cause in ("python-value", "shape", "length", "type"):
+        return ". The calls were on different objects, which share the function's compiled code"
+    if writer is None:
+        return ""
+    if writer.scheduler:
+        return f". The scheduler `{writer}` sets it at each of its steps"
+    if writer.is_traced:
+        return f". The compiled code changes it itself, at `{writer}`"
+    return f". It is {'a global, ' if (change.subject or '').startswith('G[') else ''}assigned at `{writer}`"
 
 
 def _cure(changes: Sequence[Change], call: CompiledCall) -> str:
@@ -196,93 +193,7 @@ def _cure(changes: Sequence[Change], call: CompiledCall) -> str:
             'under torch.compiler.set_stance("force_eager"), which runs it without fusion. To make later '
             "processes start faster, keep TORCHINDUCTOR_CACHE_DIR between runs."
         )
-    first = changes[0]
-    cause, name = first.row.cause, f"`{first.row.argument}`" if first.row.argument else "the input"
-    if cause in ("shape", "equal-sizes"):
-        cure = _for_shapes(changes, name)
-    elif cause == "dimensions":
-        cure = _for_dimensions(changes, name)
-    elif cause == "python-value":
-        cure = _for_value(first, name)
-    else:
-        cure = _CURES[cause].format(name)
+    cure = recompile_cures.cure(changes)
     if call.follows_break:
         return f"Fix the graph breaks first: they make Dynamo compile this separately from its caller. {cure}"
     return cure
-
-
-def _for_shapes(changes: Sequence[Change], name: str) -> str:
-    varying: dict[str, set[int]] = defaultdict(set)
-    kinds, is_sharded, only_ones = set(), False, True
-    for change in changes:
-        for tensor, old, new in change.tensors():
-            pairs = list(zip(old.shape, new.shape, strict=True)) if len(old.shape) == len(new.shape) else []
-            if dimensions := {dimension for dimension, (was, now) in enumerate(pairs) if was != now}:
-                varying[tensor.replace("`", "'")] |= dimensions
-                kinds.add(new.kind)
-                is_sharded |= new.placements is not None
-                only_ones &= all(min(pairs[dimension]) < 2 for dimension in dimensions)
-    if varying and only_ones:
-        return _CURES["size-one"]
-    if changes[0].trace.is_dynamic and "Parameter" not in kinds and changes[0].row.cause == "shape":
-        unwrap = ", or unwrap the DTensors with to_local()" if is_sharded else ""
-        return (
-            "dynamic=True is set, but the code, mark_static or an uneven shard makes that size static. "
-            f"Pad {name} to one shape{unwrap}."
-        )
-    if is_sharded:
-        return (
-            "If each shard can be processed on its own, unwrap the DTensors with to_local() before the call."
-        )
-    if "Parameter" in kinds:
-        return "Dynamo keeps the sizes of parameters static, so give the function parameters of one shape."
-    marks = [
-        f"`torch._dynamo.mark_dynamic({tensor}, {min(found) if len(found) == 1 else sorted(found)})`"
-        for tensor, found in varying.items()
-        if not tensor.startswith("___stack")
-    ]
-    if changes[0].row.cause == "equal-sizes":
-        return (
-            f"Call torch._dynamo.mark_dynamic on each dimension of {name} that varies, before the first call."
-        )
-    if not marks or len(marks) > _MOST_SHOWN:
-        return "Pad the inputs to one shape."
-    return f"Call {' and '.join(marks)} before the first call."
-
-
-def _for_dimensions(changes: Sequence[Change], name: str) -> str:
-    if any(new.placements for change in changes for _, _, new in change.tensors()):
-        return (
-            f"No setting makes the number of dimensions dynamic. Flatten {name} before the call, and compile "
-            "with dynamic=True. Use to_local().view(-1).detach() to get a plain tensor, or "
-            "view(-1).detach() to keep the DTensor."
-        )
-    return (
-        f"No setting makes the number of dimensions dynamic. Flatten {name} before the call, and compile "
-        "with dynamic=True. Use reshape(-1).detach(), or flatten(0, -2).clone() to keep the last dimension "
-        "and gradients. A plain view isn't enough, because Dynamo also guards its base tensor."
-    )
-
-
-def _for_value(change: Change, name: str) -> str:
-    if change.row.old in ("None", "False") and "." in (change.row.argument or ""):
-        return f"If the first call sets {name}, set it beforehand, or make one call before you compile."
-    if change.kind() not in ("int", "float"):
-        return f"Each value of {name} gets its own graph. If there are many, branch on it before the call."
-    if change.row.argument is None:
-        return "The number comes from a graph break, such as a call of item(). Keep it as a tensor."
-    if "param_groups" in change.row.argument:
-        return (
-            f"Give the optimizer {name} as a tensor, as in lr=torch.tensor(0.01). "
-            "Schedulers then update it in place."
-        )
-    if re.search(r"(idx|index)$", change.row.argument):
-        return (
-            f"If {name} picks a layer's entry from a list, pass the entry itself. "
-            "Otherwise hold it in a tensor."
-        )
-    if re.search(r"(^|[._])(p|dropout|pdrop|dim|axis)$", change.row.argument):
-        return f"An operator needs {name} as a constant, so it can't be a tensor. Use only a few values."
-    if "." in change.row.argument:
-        return f"Hold {name} in a tensor, such as a buffer, and change it in place."
-    return f"Pass {name} as a tensor, with torch.tensor(...), and don't branch on it."

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from workbench.diagnostics import source_lines
+from workbench.diagnostics import source_lines, writers
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.guard_text import FailedGuard
 from workbench.diagnostics.source_lines import is_torch_file
 from workbench.diagnostics.values import GRAD_MODE, PythonValue, TensorValue, Value
+from workbench.diagnostics.writers import Writer
 
 # The first aspect that differs is the cause. For example, a new number of dimensions is also a new shape.
 _ASPECTS: dict[str, Callable[[TensorValue], str]] = {
@@ -40,15 +41,19 @@ _SUMMARIES = {
     "python-value": "the Python value of {} changed",
     "training-mode": "the module switched between train() and eval()",
     "length": "the length or the keys of {} changed",
+    "attribute": "{} was set in one call but not in another",
+    "hooks": "a hook was added to {} or removed from it",
+    "missing-gradient": "{} was None in one call but not in another",
+    "dynamic-marks": "a tensor had other marks, such as mark_dynamic's, than in the earlier call",
     "type": "the type of {} changed",
     "identity": "{} is a different object",
     "shared-wrapper": "several functions share one decorator's wrapper",
     "aliasing": "two arguments were the same tensor in one call but not in another",
     "grad-mode": "grad mode changed",
     "autocast": "autocast changed",
-    "global-state": "a global torch setting changed",
+    "global-state": "torch's global setting {} changed",
     "backend": "it was compiled with another backend or other options",
-    "other": "a guard failed",
+    "other": "a guard failed, for a reason that the workbench doesn't know",
 }
 
 
@@ -71,6 +76,8 @@ class Recompile:
     library: str | None
     observed: bool
     """Whether it happened in code that the user compiled. If not, it would happen if they did."""
+    changed_by: str | None = None
+    """The line or the scheduler that sets the value."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,20 @@ class Change:
     """The earlier compile that is most similar to this one."""
     compiles: int
     """How many times the function's code had been compiled before."""
-    subject: str | None
+    guard: FailedGuard
+    writer: Writer | None
+
+    @property
+    def subject(self) -> str | None:
+        return self.guard.subject
+
+    @property
+    def is_of_another_object(self) -> bool:
+        """Whether the value belongs to another object than before, such as the next layer of a model."""
+        return _is_of_another_object(self.subject or "", self.earlier, self.trace)
+
+    def values(self) -> tuple[Value | None, Value | None]:
+        return self.earlier.values.get(self.subject or ""), self.trace.values.get(self.subject or "")
 
     def tensors(self) -> Iterator[tuple[str, TensorValue, TensorValue]]:
         """Yields the name, old value and new value of each changed tensor. A guard names only the first."""
@@ -112,14 +132,32 @@ def changes(
             guard = _refined(guard, earlier, trace)
             compile_s = None if trace.limit_hit else sum(phases_s.get(trace, {}).values())
             eager_calls = (0 if trace.raised else runs.get(trace)) if trace.limit_hit else None
+            writer = _writer(guard, earlier, trace)
             row = _row(guard, earlier, trace, compile_s, eager_calls)
-            yield Change(row, trace, earlier, len(same_code), guard.subject)
+            row = dataclasses.replace(row, changed_by=str(writer) if writer else None)
+            yield Change(row, trace, earlier, len(same_code), guard, writer)
         if trace.compiled_code is not None:
             same_code.append(trace)
 
 
-def summary(cause: str, argument: str | None) -> str:
-    return _SUMMARIES[cause].format(f"`{argument}`" if argument else "an input")
+def summary(cause: str, argument: str | None, subject: str | None = None) -> str:
+    unnamed = "a result from before the graph break" if (subject or "").startswith("___stack") else "an input"
+    return _SUMMARIES[cause].format(f"`{argument}`" if argument else unnamed)
+
+
+def _is_of_another_object(subject: str, earlier: FrameTrace, trace: FrameTrace) -> bool:
+    for name, now in trace.object_ids.items():
+        if subject.startswith(f"{name}.") and trace.naming(name) == "self":
+            return earlier.object_ids.get(name, now) != now
+    return False
+
+
+def _writer(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> Writer | None:
+    # These change by a call, such as eval() or backward(), and not by an assignment to the subject.
+    is_assigned = guard.cause not in ("training-mode", "requires-grad", "hooks", "missing-gradient", "view")
+    if guard.subject is None or not is_assigned or _is_of_another_object(guard.subject, earlier, trace):
+        return None
+    return writers.in_traced_code(guard.subject, earlier.side_effects) or trace.writers.get(guard.subject)
 
 
 def _nearest(trace: FrameTrace, candidates: Sequence[FrameTrace]) -> tuple[FrameTrace, FailedGuard]:
@@ -175,17 +213,33 @@ def _refined(guard: FailedGuard, earlier: FrameTrace, trace: FrameTrace) -> Fail
     if subject in changed and (cause in _ASPECTS or cause == "other"):
         old, new = changed[subject]
         differing = [name for name, aspect in _ASPECTS.items() if aspect(old) != aspect(new)]
-        cause = cause if cause in differing and cause not in ("shape", "strides") else differing[0]
-    elif cause == "size-one" and subject in changed and not _has_size_gone_to_or_from_one(*changed[subject]):
+        is_kept = guard.is_symbolic if cause == "strides" else cause in differing and cause != "shape"
+        cause = cause if is_kept else differing[0]
+        if cause == "shape":
+            cause = _cause_of_new_shape(old, new, is_dynamic=trace.is_dynamic)
+    elif cause == "size-one" and subject in changed and not has_size_gone_to_or_from_one(*changed[subject]):
         cause = "size-condition"  # One guard checks both bounds, but describes only the lower one.
     elif cause == "device" and earlier.values.get(GRAD_MODE) != trace.values.get(GRAD_MODE):
         cause, subject = "grad-mode", GRAD_MODE  # Inference mode shows in a tensor's dispatch keys.
     elif cause in ("identity", "python-value") and subject is not None:
         cause = _cause_by_values(guard, earlier.values.get(subject), trace.values.get(subject))
+    if cause == "type" and (subject or "").endswith(".grad"):
+        cause = "missing-gradient"
     return dataclasses.replace(guard, cause=cause, subject=subject)
 
 
-def _has_size_gone_to_or_from_one(old: TensorValue, new: TensorValue) -> bool:
+def _cause_of_new_shape(old: TensorValue, new: TensorValue, *, is_dynamic: bool) -> str:
+    """Picks out the new shapes that ``dynamic=True`` doesn't cover."""
+    pairs = list(zip(old.shape, new.shape, strict=True))
+    changed = [(was, now) for was, now in pairs if was != now]
+    if changed and all(min(pair) < 2 for pair in changed):
+        return "size-one"
+    # Equal sizes get one symbol, which is static if the code needs any of them to be.
+    was_tied = any((was, was) in pairs for was, _ in changed)
+    return "equal-sizes" if is_dynamic and was_tied and new.kind != "Parameter" else "shape"
+
+
+def has_size_gone_to_or_from_one(old: TensorValue, new: TensorValue) -> bool:
     return any(was != now and min(was, now) < 2 for was, now in zip(old.shape, new.shape, strict=False))
 
 
@@ -214,10 +268,10 @@ def _row(
     subject = guard.subject or ""
     is_named = subject and not subject.startswith(("<", "___stack"))
     # Messages put the name between backticks, by which a report without source finds it.
-    argument = trace.naming(subject).replace("`", "'") if is_named else None
+    argument = (guard.variable or trace.naming(subject)).replace("`", "'") if is_named else None
     old = _as_text(earlier.values.get(subject), guard.cause) or guard.old
     new = _as_text(trace.values.get(subject), guard.cause) or guard.new
-    if old == new:
+    if old == new or guard.cause == "hooks":
         old = new = None
     where = guard.source if guard.source and not source_lines.is_machinery(guard.source.file) else None
     where = where or source_lines.innermost_own(trace.callers) or trace.source
@@ -229,7 +283,7 @@ def _row(
         file=where.file,
         line=where.line,
         cause=guard.cause,
-        summary=summary(guard.cause, argument),
+        summary=summary(guard.cause, argument, subject),
         argument=argument,
         old=old,
         new=new,

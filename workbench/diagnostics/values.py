@@ -11,9 +11,15 @@ _SIMPLIFICATIONS = (
     (r"\._local_tensor\b|\.__code__$", ""),
     (r"\._modules\['(\d+)'\]", r"[\1]"),
     (r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]", r".\1"),
-    (r"^G\['(?:__import_)?(\w+)'\]", r"\1"),
-    (r"_dot_", "."),
 )
+_GLOBALS = ((r"^G\['(?:__import_)?(\w+)'\]", r"\1"), (r"_dot_", "."))
+
+
+def plain_name(name: str) -> str:
+    """Writes a guard's path to a value as the user would, without the dictionaries that modules keep."""
+    for pattern, replacement in _SIMPLIFICATIONS:
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,6 @@ class Naming:
             if name == alias or name.startswith((f"{alias}.", f"{alias}[")):
                 name = meant + name.removeprefix(alias)
                 break
-        for pattern, replacement in _SIMPLIFICATIONS:
+        for pattern, replacement in _GLOBALS:
             name = re.sub(pattern, replacement, name)
-        return name
+        return plain_name(name)

@@ -8,6 +8,7 @@ passes, other breaks, and the workbench's own work.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -39,12 +40,23 @@ class BreakTimer:
         self.device: torch.device | None = None
         """An accelerator to wait for, so that a graph's kernels aren't charged to the break after it."""
         self.charges = BreakTimes(Counter(), set())
+        self._calls_ns = 0
         self._thread = _Thread()
 
     def take(self) -> BreakTimes:
         """Returns the times charged since the last call, and resets them."""
         charges, self.charges = self.charges, BreakTimes(Counter(), set())
-        return charges
+        calls_ns, self._calls_ns = self._calls_ns, 0
+        return dataclasses.replace(charges, calls_ns=calls_ns)
+
+    @contextlib.contextmanager
+    def counting(self, sign: int) -> Iterator[None]:
+        """Adds the enclosed time to that of the compiled calls, or takes it off."""
+        start_ns = self._now_ns()
+        try:
+            yield
+        finally:
+            self._calls_ns += sign * (self._now_ns() - start_ns)
 
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:

@@ -52,14 +52,18 @@ class CompileObserver:
         self._call_count += self._depth == 0
         self._depth += 1
         self._is_at_entry = True
+        is_timed = self.is_repeating and self._depth == 1
         try:
-            with self.clock.stopped():
+            with self.clock.counting(1) if is_timed else contextlib.nullcontext(), self.clock.stopped():
                 yield
         finally:
             self._depth -= 1
 
-    def aside(self) -> contextlib.AbstractContextManager[None]:
-        return self.clock.stopped()
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        is_timed = self.is_repeating and self._depth > 0
+        with self.clock.stopped(), self.clock.counting(-1) if is_timed else contextlib.nullcontext():
+            yield
 
     def tracing(self, trace: FrameTrace, forgiving: bool) -> contextlib.AbstractContextManager[None]:
         library = tracing.compiling_library(trace.code) if trace.is_users else None
@@ -121,9 +125,11 @@ class CompileObserver:
         self.is_repeating = True
         try:
             yield
-            time_ns, inseparable = vars(self.clock.take()).values()
+            time_ns, inseparable, calls_ns = vars(self.clock.take()).values()
             self._warm_times.append(
-                BreakTimes(Counter({t: ns * calls for t, ns in time_ns.items()}), inseparable)
+                BreakTimes(
+                    Counter({t: ns * calls for t, ns in time_ns.items()}), inseparable, calls_ns * calls
+                )
             )
         except Exception as error:
             # The graphs are still useful if the step can't run again. In a distributed job the error must be
@@ -147,6 +153,7 @@ class CompileObserver:
             for each in times:
                 time_ns.update(each.time_ns)
             inseparable = {pair for each in times for pair in each.inseparable}
-            times, period = [BreakTimes(time_ns, inseparable)], "over all recorded calls, in replay"
+            total = BreakTimes(time_ns, inseparable, sum(each.calls_ns for each in times))
+            times, period = [total], "over all recorded calls, in replay"
         compiles = Compiles(traces, calls, compile_times.by_trace(traces, self._spans))
         return compile_report.Traced(compiles, self._runs, self.graph_ids, times, period)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -192,12 +194,14 @@ class _Execution:
         self._outputs: Sequence[Any] = ()
         self._gradients: list[Tensor | None] = []
         named = zip(workload.subgraph.fx.inputs, self._inputs, strict=True)
-        # Take the gradient edges now, because a tensor that the graph writes to gets a new autograd history.
-        self._edges = {
-            graph_meta.input_name(node): get_gradient_edge(value)
+        differentiable = {
+            graph_meta.input_name(node): value
             for node, value in (named if workload.has_backward else ())
             if isinstance(value, Tensor) and value.requires_grad
         }
+        # Take the gradient edges now, because a tensor that the graph writes to gets a new autograd history.
+        self._edges = {name: [get_gradient_edge(value)] for name, value in differentiable.items()}
+        self._leaves = {name: value for name, value in differentiable.items() if value.is_leaf}
 
     def forward(self) -> None:
         self._outputs = self._call(*self._inputs)
@@ -213,10 +217,16 @@ class _Execution:
 
     def backward(self) -> Callable[[], object]:
         roots = [dense_values(self._outputs[index]) for index in self._workload.subgraph.gradient_outputs]
-        seeds, edges = self._workload.seeds.matching(roots), list(self._edges.values())
+        # An assignment to a leaf's `data`, as by Module.to(), gives the operators after it a new edge.
+        for name, leaf in self._leaves.items():
+            if leaf.requires_grad and (edge := get_gradient_edge(leaf)).node is not self._edges[name][0].node:
+                self._edges[name].append(edge)
+        seeds, edges = self._workload.seeds.matching(roots), list(itertools.chain(*self._edges.values()))
         return lambda: self._gradients.extend(torch.autograd.grad(roots, edges, seeds, allow_unused=True))
 
     def gradients(self) -> Results:
-        for name in list(self._edges)[: len(self._gradients)]:
-            if (gradient := self._gradients.pop(0)) is not None:
-                yield f"the gradient of {name}", gradient
+        for name, edges in self._edges.items():
+            parts = [part for part in self._gradients[: len(edges)] if part is not None]
+            del self._gradients[: len(edges)]
+            if parts:
+                yield f"the gradient of {name}", functools.reduce(torch.add, parts)

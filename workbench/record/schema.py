@@ -93,6 +93,8 @@ _TABLES: dict[str, dict[str, str]] = {
         "cost_us": _NUMBER,
         **_columns(_TEXT, "cause summary skipped library caller_file"),
         "caller_line": _COUNT,
+        **_columns(_TEXT, "subject enclosure"),
+        "share": _NUMBER,
     },
     "recompiles": {
         **_columns(_TEXT, "function guard"),
@@ -103,6 +105,7 @@ _TABLES: dict[str, dict[str, str]] = {
         "eager_calls": _COUNT,
         "library": _TEXT,
         "observed": _FLAG,
+        "changed_by": _TEXT,
     },
     "cures": {
         **_columns(_TEXT, "code cause"),

@@ -43,7 +43,7 @@ def _handling_records(on_record: Callable[[str, str], None]) -> Iterator[None]:
 
 
 class DynamoLog:
-    """Collects the text of each graph break and failed guard, and the error that ended the tracing.
+    """Collects the texts of graph breaks, failed guards and side effects, and the error that ended tracing.
 
     It patches the logging function instead of adding a handler. With any handler on the log, Dynamo would
     format all its graphs and guards as text.
@@ -52,6 +52,7 @@ class DynamoLog:
     def __init__(self) -> None:
         self.breaks: list[str] = []
         self.guards: list[str] = []
+        self.side_effects: list[str] = []
         self.error: BaseException | None = None
 
     def listening(self) -> contextlib.AbstractContextManager[None]:
@@ -65,6 +66,8 @@ class DynamoLog:
             self.breaks.append(payload_fn())
         elif artifact == "recompile_reasons":
             self.guards += [reasons] if isinstance(reasons := payload_fn(), str) else reasons
+        elif artifact == "dynamo_side_effects":
+            self.side_effects.append(payload_fn())
         elif artifact == "dynamo_error":
             self.error = sys.exc_info()[1]
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._dynamo.types import FrameAction
 
-from workbench.compat.dynamo import compile_log, cure_settings, frame_values
+from workbench.compat.dynamo import compile_log, cure_settings, frame_values, value_writers
 from workbench.diagnostics import guard_text
 from workbench.diagnostics.frame_trace import CompileError, FrameTrace
 from workbench.diagnostics.source_lines import current_stack, parse_stack
@@ -72,6 +72,10 @@ def observing(trace: FrameTrace, frame: Any) -> Iterator[None]:
             _note_suppressed(trace, log.error)
             log.error = None
         trace.values.update(_values_of(trace, frame))
+        trace.object_ids, trace.side_effects = frame_values.object_ids(frame), "\n".join(log.side_effects)
+        for subject in {guard.subject for guard in trace.failed_guards if guard.subject}:
+            if writer := value_writers.writer_of(subject, frame):
+                trace.writers[subject] = writer
         trace.naming = frame_values.naming(frame)
         trace.callers = current_stack()
 

@@ -109,22 +109,41 @@ def accelerator_of(graph: GraphModule) -> torch.device | None:
     return next((device for device in devices if device.type not in ("cpu", "meta")), None)
 
 
-def look_up(name: str, frame: Any) -> Value | None:
-    """Describes the value at a chain of attributes and constant subscripts, or returns None if it can't."""
+def object_at(name: str, frame: Any, *, with_globals: bool = False) -> Any:
+    """Follows a chain of attributes and constant subscripts from a variable of the frame."""
 
     def follow(node: ast.expr) -> Any:
         if isinstance(node, ast.Attribute):
             return getattr(follow(node.value), node.attr)
         if isinstance(node, ast.Subscript):
             return follow(node.value)[ast.literal_eval(node.slice)]
+        if isinstance(node, ast.Name) and with_globals:
+            return (frame.f_locals if node.id in frame.f_locals else frame.f_globals)[node.id]
         if isinstance(node, ast.Name):
             return frame.f_globals if node.id == "G" else frame.f_locals[node.id]
         raise LookupError(name)
 
+    return follow(ast.parse(name, mode="eval").body)
+
+
+def look_up(name: str, frame: Any) -> Value | None:
+    """Describes the value that a guard knows by that name, or returns None if it can't."""
     try:
-        return describe(follow(ast.parse(name, mode="eval").body))
+        return describe(object_at(name, frame))
     except Exception:  # A property can raise anything.
         return None
+
+
+def object_ids(frame: Any) -> dict[str, int]:
+    """A decorator's wrapper has ``self`` as its first positional argument, or in the method that it wraps."""
+    ids = {}
+    for name, value in frame.f_locals.items():
+        ids[name] = id(value)
+        if type(value) is tuple and value:
+            ids[f"{name}[0]"] = id(value[0])
+        elif type(value) is MethodType:
+            ids[f"{name}.__self__"] = id(value.__self__)
+    return ids
 
 
 def naming(frame: Any) -> Naming:

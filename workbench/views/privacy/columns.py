@@ -70,7 +70,7 @@ _BY_TABLE = {
     "contrasts": _declare("kind status verdict", "against", error=_ERROR),
     "breakdown": _declare("basis part detail"),
     "faults": _declare("status result stage", "node target", error=_ERROR),
-    "breaks": _declare("cause summary", "skipped library"),
+    "breaks": _declare("cause summary enclosure", "skipped library"),
     "recompiles": _declare("cause", "function library"),
     "cures": _declare("code cause setting outcome verdict"),
     "compiles": _declare("scope", "function"),

@@ -13,6 +13,7 @@ import pandas as pd
 from workbench.analysis.diff import DiffTables, sides
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.variants.headline import headline as headline_of_variants
+from workbench.diagnostics.graph_breaks import own_words
 from workbench.errors import WorkbenchError
 from workbench.record import parts, places, schema
 from workbench.record.run import StoredRun, has_variants
@@ -111,6 +112,9 @@ class RedactedRun(AnalyzedRun):
         for row in schema.records(run.breaks):
             if reason := row["reason"]:
                 quoted[f"({reason.rstrip('.')})"] = f"({aliases.private(reason)})"
+                quoted[own_words(reason, row["detail"])] = aliases.private(reason)
+            if subject := row["subject"]:
+                quoted[f"`{subject}`"] = aliases.private(subject)
             if file := row["caller_file"]:
                 line = row["caller_line"]
                 for place in (places.written(file, line, parts=1), f"{PurePath(file).name}:{line}"):
