@@ -21,6 +21,7 @@ from workbench.errors import OptionError, WorkbenchError
 from workbench.options import Options
 from workbench.state import interrupts
 from workbench.state.ambient import Ambient
+from workbench.state.finite import are_finite
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.step_counters import MovedCounters
@@ -48,6 +49,8 @@ class Step:
         self.has_backward = False
         self.runs_own_backward = False
         self.records_unused_autograd = False
+        self.has_finite_results = True
+        """Whether the dry run's results were free of NaN and infinity. Ranks don't look."""
         self.description = ""
         self._args, self._kwargs = _without_history((tuple(args), dict(kwargs)))
         self._options = options
@@ -109,6 +112,21 @@ class Step:
                 self._require_own_history()
                 self.drop_gradients()
                 self.first_backward(output, loss)
+        if lockstep.team() is None:
+            self.has_finite_results = are_finite(value for _, value in self.results(output, loss))
+
+    def results(self, output: Any, loss: Tensor | None) -> Iterator[tuple[str, Any]]:
+        """Names what the run that has just ended has left: its outputs, loss, gradients and changes."""
+        yield "the loss", loss
+        yield from ((f"`{name}`", value) for name, value in leaves(output, "output", into_objects=True))
+        for leaf in self.state.leaves():
+            yield "a gradient", leaf.grad
+        for value in self.state.mutations.written_values():
+            yield "a tensor that the step changes", value
+
+    @property
+    def arguments(self) -> tuple[Sequence[Any], Mapping[str, Any]]:
+        return self._args, self._kwargs
 
     @contextlib.contextmanager
     def _dry_running(self) -> Iterator[Callable[..., Any]]:

@@ -16,6 +16,7 @@ from workbench.measure.settings import OUT_OF_BUDGET
 from workbench.record.schema import Finding
 from workbench.session.cure_trials import CureTrials
 from workbench.session.fault_search import FaultSearch
+from workbench.session.non_finite import first_non_finite
 from workbench.session.own_backend import OwnBackendCheck
 from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Session
@@ -51,6 +52,7 @@ class Schedule:
             raise WorkbenchError(f"The workbench couldn't split the graphs: {describe(error)}") from error
         results = Results(partition, list(session.backends), options, replays_graphs=session.step is None)
         self._recorder.add_findings(session.backend_remarks())
+        self._recorder.add_findings(first_non_finite(session))
         self._recorder.add_split(results, session.settings.startup_s)
         self._recorder.show_run()
         if (

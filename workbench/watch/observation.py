@@ -12,6 +12,7 @@ from workbench.diagnostics.source_lines import SourceLine
 from workbench.dynamo.captured import Compiles
 from workbench.measure.optimizers import OptimizerMemory
 from workbench.options import Window
+from workbench.watch.losses import BadLoss
 from workbench.watch.models import weights_of
 from workbench.watch.samples import BackwardOf, Sample
 from workbench.watch.step_log import Boundary
@@ -51,6 +52,7 @@ class Observation:
     """By step, the first function that was compiled in it."""
     collection_line: SourceLine | None = None
     """The line that started the longest garbage collection."""
+    bad_loss: BadLoss | None = None
 
     @property
     def name(self) -> str:

@@ -31,6 +31,7 @@ from workbench.errors import OtherRankError, RankLostError, describe
 from workbench.options import Options
 from workbench.record.schema import Finding
 from workbench.state import interrupts
+from workbench.state.finite import are_finite
 from workbench.state.output_capture import OutputCapture
 from workbench.state.tensor_store import TensorStore
 from workbench.state.user_state import UserState, live_leaves, lost_change_findings
@@ -144,7 +145,7 @@ class SampleTracer:
                 callbacks.all_eager(),
                 state.dry_running(),
             ):
-                run(call)
+                sample.has_finite_outputs = are_finite(output_tensors(run(call)))
             state.restore()
             args, kwargs = sample.arguments.load()
             with recorder.standing_for(calls, sample.callers, sample.gradients.most_waiting):

@@ -50,6 +50,8 @@ class Sample:
     gradients: gradients.GradientRecord = field(default_factory=gradients.GradientRecord)
     """Which of the tensors in the output a backward pass has reached."""
     tries: int = 0
+    has_finite_outputs: bool = True
+    """Whether the outputs of its eager replay were free of NaN and infinity."""
 
 
 @dataclass(frozen=True)

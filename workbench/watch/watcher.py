@@ -26,7 +26,7 @@ from workbench.errors import UnavailableError
 from workbench.measure.optimizers import parameters_of
 from workbench.options import Options, Window
 from workbench.state.user_state import live_instances
-from workbench.watch import models
+from workbench.watch import losses, models
 from workbench.watch.compile_listener import CompileListener
 from workbench.watch.memory_meter import CpuMeter, MemoryMeter, meter_of
 from workbench.watch.observation import DataSource, Observation
@@ -138,6 +138,9 @@ class Watcher:
         self._take_over()
         self._upgrade(Boundary.BACKWARD)
         self._samples.note_backward(roots, self._steps.running.counts)
+        if self._found.bad_loss is None and (readable := losses.readable_losses(roots)):
+            with self._aside():
+                self._found.bad_loss = losses.bad_loss(readable, self._steps.number, self._modules.values())
         key, depth = bool(self._steps.running.calls), self._enter("backward")
 
         def end(result: Any) -> None:
@@ -384,6 +387,7 @@ class Watcher:
         if kind > self._steps.kind:
             self._steps.upgrade(kind)
             self._found.compile_lines = dict(enumerate([*self._found.compile_lines.values()][:1]))
+            self._found.bad_loss = self._found.bad_loss and self._found.bad_loss._replace(step=0)
             self._later_compiles.clear()
             with self._aside():
                 self._profiler.steps_renumbered()

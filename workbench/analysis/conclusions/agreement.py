@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from workbench import units
-from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row
+from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, line_of
 from workbench.analysis.speed import NOT_CHECKED
+from workbench.record import places
 from workbench.record.schema import records
 
 _TOPIC = "Results"
@@ -17,6 +18,22 @@ _QUALIFIERS = {
 
 
 def whether_results_agree(facts: Facts) -> Conclusion | None:
+    """Two NaNs agree in a check, so NaN in eager's own results comes first."""
+    agreement, found = _agreement(facts), facts.whole.findings
+    if not (rows := records(found[found["code"] == "non-finite"])):
+        return agreement
+    place = line_of(rows[0])
+    text = "The results hold NaN or infinity"
+    if "job" not in facts.whole.meta:
+        text += " even in eager"
+    text += f" (see {places.written(**place)})" if place else ""
+    if agreement is not None:
+        text += f"; apart from that, {agreement.text.removesuffix('.').replace('The ', 'the ', 1)}"
+    evidence = [Evidence("Source", place)] if place else []
+    return Conclusion(_TOPIC, f"{text}.", [*evidence, Evidence("Summary", heading="Findings")])
+
+
+def _agreement(facts: Facts) -> Conclusion | None:
     clauses = [_wrong(backend, rows) for backend, rows in facts.mismatches.items()]
     evidence = [_evidence(rows[0]) for rows in facts.mismatches.values()]
     if own_backend_is_wrong(facts):

@@ -10,7 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -39,6 +39,24 @@ def running_position() -> int | None:
     """Returns the position of the node whose backward is running."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+class RunningNode(NamedTuple):
+    position: int
+    name: str
+    is_custom: bool
+    """Whether it is that of a custom autograd function, whose class `name` then gives."""
+
+
+def running_node() -> RunningNode | None:
+    if (node := torch._C._current_autograd_node()) is None:
+        return None
+    function = getattr(node, "_forward_cls", None)
+    return RunningNode(position_of(node), function.__name__ if function else node.name(), bool(function))
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:

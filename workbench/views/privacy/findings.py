@@ -39,6 +39,7 @@ _INSTEAD = {
     "checkpoint-fallback": "Under Thunder, a checkpointed region goes to Inductor",
     "device-lost": "The GPU failed",
     "fsdp-refuses": "FSDP would refuse this model",
+    "non-finite": "The results hold NaN or infinity",
     "no-observed-memory": "The memory of the real steps is unknown",
     "only-unmatched": "No subgraph matches the option `only`",
     "own-backend-unchecked": "The backend that the code compiles with couldn't be checked",

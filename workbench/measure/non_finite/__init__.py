@@ -1,0 +1,1 @@
+"""Finds the operator that made the first NaN or infinity which reaches a result."""
