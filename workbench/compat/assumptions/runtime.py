@@ -338,3 +338,22 @@ def cuda_memory_history_can_be_recorded() -> None:
     expect_accepts(memory._snapshot, None)
     if torch.backends.cuda.is_built():
         expect_attributes(find("torch._C"), "_cuda_isHistoryEnabled")
+
+
+@assumption("the first NaN or infinity")
+def the_running_node_names_its_custom_function() -> None:
+    seen = []
+
+    class Own(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+            return x * 2
+
+        @staticmethod
+        def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+            seen.append(getattr(find("torch._C._current_autograd_node")(), "_forward_cls", None))
+            return gradient
+
+    with torch.enable_grad():
+        Own.apply(torch.ones((), requires_grad=True)).backward()
+    expect(seen == [Own], "the node whose backward is running doesn't give its autograd function")

@@ -55,8 +55,9 @@ def running_node() -> RunningNode | None:
     return RunningNode(position_of(node), function.__name__ if function else node.name(), bool(function))
 
 
-def is_view(tensor: Tensor) -> bool:
-    return tensor._is_view()
+def base_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def saved_tensors(node: Node) -> Iterator[Tensor]:

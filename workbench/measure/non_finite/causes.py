@@ -45,7 +45,11 @@ def cause_of(operation: Operation, kind: Kind, values: list[Any], *, has_mask: b
             return Cause("a mean over no targets, as all are ignored", "Skip batches that have no target.")
     if name in ("var", "std") and operation.arguments[0].numel() == operation.result.numel():
         return Cause("the variance of one value", "Pass correction=0, or handle the case of one value.")
-    if kind == "infinity" and _GROWING.fullmatch(name) and all(is_finite(o.value) for o in operation.operands):
+    if (
+        kind == "infinity"
+        and _GROWING.fullmatch(name)
+        and all(is_finite(o.value) for o in operation.operands)
+    ):
         dtype = operation.result.dtype
         words = f"an overflow, as {str(dtype).removeprefix('torch.')} ends at {torch.finfo(dtype).max:.5g}"
         fix = "Scale the values down, or use a stable form such as logsumexp, softplus or log_softmax."

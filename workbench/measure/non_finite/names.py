@@ -23,7 +23,9 @@ def tensor_names(
         for module in reversed(list(modules))
         for name, weight in (*module.named_buffers(), *module.named_parameters())
     ]
-    given = (pair for name, value in _bound(fn, args, kwargs) for pair in leaves(value, name, into_objects=True))
+    given = (
+        pair for name, value in _bound(fn, args, kwargs) for pair in leaves(value, name, into_objects=True)
+    )
     return [*weights, *((name, value) for name, value in given if isinstance(value, Tensor))]
 
 

@@ -84,4 +84,7 @@ def _selected(name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, An
         return {id(named["self"]): named["mask"].logical_not()}
     if named.get("self") is named.get("other"):
         return {}
-    return {id(named["self"]): named["condition"].bool(), id(named["other"]): named["condition"].logical_not()}
+    return {
+        id(named["self"]): named["condition"].bool(),
+        id(named["other"]): named["condition"].logical_not(),
+    }

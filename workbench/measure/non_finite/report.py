@@ -117,5 +117,3 @@ def _kind(origin: Origin) -> str:
 
 def _value(origin: Origin) -> str:
     return "NaN" if _kind(origin) == "NaN" else f"{origin.value:.4g}"
-
-

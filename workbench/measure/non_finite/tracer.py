@@ -55,7 +55,9 @@ class NonFiniteTracer(OperatorObserver):
         self.origins: list[Origin] = []
         self._sources: weakref.WeakKeyDictionary[UntypedStorage, str | Call] = weakref.WeakKeyDictionary()
         self._sources.update({storage: name for name, value in names for storage in storages_in(value)})
-        self._held: weakref.WeakKeyDictionary[UntypedStorage, dict[Kind, Origin]] = weakref.WeakKeyDictionary()
+        self._held: weakref.WeakKeyDictionary[UntypedStorage, dict[Kind, Origin]] = (
+            weakref.WeakKeyDictionary()
+        )
         self._given: weakref.WeakKeyDictionary[UntypedStorage, list[Origin]] = weakref.WeakKeyDictionary()
         self._read_by_python: dict[Kind, Origin] = {}
         self._locator = Locator()
@@ -81,7 +83,9 @@ class NonFiniteTracer(OperatorObserver):
     def kept_inputs(self, origin: Origin) -> list[Input]:
         """The inputs of the call that was to be kept, at the origin's element if they have its shape."""
         return [
-            _input(source, tensor, origin.index if tuple(tensor.shape) == origin.shape else None, origin.shape)
+            _input(
+                source, tensor, origin.index if tuple(tensor.shape) == origin.shape else None, origin.shape
+            )
             for source, tensor in self._kept
         ]
 
@@ -138,14 +142,16 @@ class NonFiniteTracer(OperatorObserver):
             call = Call(self._count, name, place, forward.node if forward else None, whose, forward)
         else:
             call = Call(self._count, name, self._locator.place(inspect.currentframe()), self.node)
-        # Autograd makes an operator's node just before the operator runs, but that of a write to a view after.
+        # Autograd makes a node just before its operator runs, but that of a write to a view afterwards.
         positions = range(self._unclaimed, autograd.next_position())
         for position in positions:
             is_late = self._wrote_to_a_view is not None and position == positions.start
             owner = self._wrote_to_a_view if is_late and self._wrote_to_a_view else call
             self._by_position.setdefault(position, owner.forward or owner)
         self._unclaimed = max(positions.stop, self._unclaimed)
-        is_write = bool(positions) and any(id(t) in self._earlier and autograd.is_view(t) for t in read)
+        is_write = bool(positions) and any(
+            id(t) in self._earlier and autograd.base_of(t) is not t for t in read
+        )
         self._wrote_to_a_view = call if is_write else None
         return call
 
@@ -227,7 +233,9 @@ class NonFiniteTracer(OperatorObserver):
     def _origin_of(self, operand: Operand, kind: Kind, call: Call) -> Origin:
         storage = operand.tensor.untyped_storage()
         if kind not in (held := self._held.setdefault(storage, {})):
-            held[kind] = origin = _origin(call, operand.value, positions_of(kind, operand.value))
+            whole = autograd.base_of(operand.tensor) if operand.value is operand.tensor else operand.value
+            whole = whole if whole.dtype == operand.value.dtype else operand.value
+            held[kind] = origin = _origin(call, whole, positions_of(kind, whole))
             source = self._sources.get(storage)
             origin.given = f"`{source}`" if isinstance(source, str) else "a tensor"
             origin.is_mask = kind == "infinity" and masks.is_given_mask(operand.value)
