@@ -146,7 +146,8 @@ def test_the_finding_names_the_line_the_node_and_the_inputs(fn, x, words):
     ("fn", "operator", "cause"),
     [
         (lambda x: (x - x) / (x - x), "div", "0 divided by 0"),
-        (lambda x: x + LATER * -INF, "mul", "a constant in the code"),
+        (lambda x: x + LATER * -INF, "mul", "0 times infinity"),
+        (lambda x: x + math.nan, "add", "a constant in the code"),
         (lambda x: (x * 200).exp(), "exp", "an overflow, as float32 ends at 3.4028e+38"),
         (lambda x: (x * -1e5).half(), "to_copy", "an overflow, as float16 ends at 65504"),
         (lambda x: (x * 200).sigmoid().neg().log1p(), "log1p", "the logarithm of 0"),

@@ -134,8 +134,11 @@ def _shares(weights: list[float | None]) -> list[float]:
 def flops_by_line(run: AnalyzedRun) -> LineCosts:
     costs, stacks = LineCosts(), node_stacks(run)
     for row in records(run.rollup("node")) if len(run.nodes) else ():
-        if flops := (row["fwd_flops"] or 0) + (row["bwd_flops"] or 0):
-            costs.add(stacks[row["subgraph"], row["node"]], flops, row["node"])
+        stack = stacks[row["subgraph"], row["node"]]
+        if row["counted_flops"]:
+            costs.add(stack, row["counted_flops"], row["node"])
+        if row["missing_flops"]:
+            costs.incomplete.update(stack)
     return costs
 
 

@@ -27,7 +27,7 @@ class AnalyzedRun(StoredRun):
         """Adds up a step's costs in `nodes` by `module`, `subgraph` or `node`, with the rates achieved."""
         from workbench.analysis.rollup import rollup
 
-        return rollup(self.nodes, self.subgraphs, self.meta.get("limits", {}), by)
+        return rollup(self.nodes, self.subgraphs, self.meta, by, has_breaks=not self.breaks.empty)
 
     def best_backends(self) -> pd.DataFrame:
         """Picks each subgraph's fastest correct backend, over forward and backward. See `mixed_backend`."""

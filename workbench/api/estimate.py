@@ -11,6 +11,7 @@ from torch import Tensor
 
 from workbench import units
 from workbench.analysis.memory import memory_findings
+from workbench.analysis.missing_flops import missing_from, total_in_words
 from workbench.api.arguments import checked_arguments
 from workbench.api.run import Run
 from workbench.dynamo.step import Step
@@ -117,12 +118,13 @@ def _store_estimate(
     )
     tables["sources"] = sources_table(tables)
     flops = tables["nodes"][["fwd_flops", "bwd_flops"]].sum().sum()
+    work = total_in_words(flops, missing_from(tables["nodes"]["uncounted"]), "a step")
     meta = {
         "status": "complete",
         "estimated": True,
         "backends": list(peaks),
         "step": step.description + (f", then {found.optimizer}" if found.optimizer else ""),
-        "headline": f"{_peaks_in_words(peaks, world)}, for {units.flops(flops)} a step.",
+        "headline": f"{_peaks_in_words(peaks, world)}, for {work}.",
         "options": {"optimizer": found.optimizer, **({"world_size": world.size} if world.size > 1 else {})},
         **_describe_device(found),
         **environment.describe_software(),

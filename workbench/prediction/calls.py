@@ -51,6 +51,9 @@ class Calls(TorchFunctionMode):
             if cost.forward.operators or cost.backward.operators
         ]
 
+    def rows_with_workspaces(self) -> list[dict[str, Any]]:
+        return [row for row, cost in self._nodes if cost.forward.has_workspace]
+
     def place(self) -> Place:
         return self._tracker.locator.place(inspect.currentframe())
 

@@ -144,8 +144,8 @@ def estimate_step(
                 for row in rows
             ]
     nodes = calls.rows(has_backward=bool(history.backward))
-    for row in nodes:
-        if "rnn" in (row["uncounted"] or "") and _CUDNN_RNN not in findings:
+    for row in calls.rows_with_workspaces():
+        if _CUDNN_RNN not in findings:
             message = (
                 f"{row['node']} keeps a workspace whose size can't be derived from shapes, so the estimate "
                 "is too low."

@@ -16,7 +16,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from workbench.compat.fx import checkpoints, graph_meta
 from workbench.compat.runtime import autograd
 from workbench.compat.runtime.dispatch import operator_name, tensors_in
-from workbench.prediction.flops import flops_of, masked_share, touches_no_data
+from workbench.prediction.flops import flops_of, masked_share, touches_no_data, uncounted_name
 from workbench.prediction.tracker import DeviceOf, Tracker, own_device
 from workbench.record.memory_history import PARAMETERS, Block
 
@@ -28,6 +28,8 @@ class _Work:
     moved_bytes: int = 0
     uncounted: dict[str, None] = field(default_factory=dict)
     operators: int = 0
+    has_workspace: bool = False
+    """Whether a fused recurrent layer ran, whose workspace doesn't follow from shapes."""
     blocks: list[Block] = field(default_factory=list)
     last_tick: float = math.inf
     """The tick at which the next node began."""
@@ -132,7 +134,8 @@ class NodeTracker(Tracker):
         # A sum of gradients replaces its terms, so it doesn't count as additional output.
         work.blocks += [b for b in self.blocks[first:] if b.born >= tick and self._sum is None]
         if (flops := flops_of(func, args, kwargs, result)) is None:
-            work.uncounted[operator_name(func)] = None
+            work.uncounted[uncounted_name(func)] = None
+        work.has_workspace |= "rnn" in operator_name(func)
         if flops and read[0].is_floating_point():
             self.flops_by_dtype[read[0].dtype] += flops
         work.flops += flops or 0

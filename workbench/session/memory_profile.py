@@ -16,8 +16,10 @@ from workbench.errors import describe
 from workbench.measure.machine_limits import machine_limits
 from workbench.measure.outcome import Outcomes
 from workbench.measure.replay import SubgraphWorkload
+from workbench.measure.whole_step import StepWorkload
 from workbench.measure.workload import Runner, Workload
 from workbench.prediction.node_costs import CostInterpreter, NodeTracker
+from workbench.prediction.step_flops import FlopTracker
 from workbench.prediction.tracker import Tracker
 from workbench.record.memory_history import History
 from workbench.record.schema import Finding
@@ -32,6 +34,8 @@ class Timelines:
     snapshots: dict[str, dict[str, Any]]
     compile_id: str | None
     """Dynamo's id for the graph; None for the whole step."""
+    flops: list[dict[str, Any]] | None = None
+    """The FLOPs of the whole eager step, by module."""
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,21 @@ class MemoryProfiler:
         """Adds to `findings` if the prediction fails."""
         found = {(label, "measured"): o.history for label, o in outcomes.items() if o.history is not None}
         eager = outcomes[self._eager] if self._eager is not None else None
+        flops = None
         # Shapes don't show what a collective, or FSDP around it, allocates.
         if self._eager and eager and eager.total_peak_bytes is not None and not eager.communicates:
             with _failure_noted(workload, findings):
-                _run_tracked(Runner(workload, workload.compile(EAGER)), tracker := Tracker())
+                _run_tracked(Runner(workload, workload.compile(EAGER)), tracker := FlopTracker())
                 found[self._eager, "predicted"] = tracker.history(workload.kinds(), workload.seeds.tensors())
+                if isinstance(
+                    workload, StepWorkload
+                ):  # Only in a module are paths the same as in its graphs.
+                    flops = tracker.rows(by_module=isinstance(workload.step.fn, torch.nn.Module))
         return Timelines(
             found,
             {label: outcome.snapshot for label, outcome in outcomes.items() if outcome.snapshot},
             compile_id_of(workload.subgraph.fx.module) if isinstance(workload, SubgraphWorkload) else None,
+            flops,
         )
 
     def node_costs(self, workload: SubgraphWorkload, findings: list[Finding]) -> NodeCosts | None:

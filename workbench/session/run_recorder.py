@@ -385,6 +385,7 @@ class RunRecorder:
             message = "No snapshot is stored: it needs a whole step on CUDA, and memory=True."
             found.append(Finding("no-snapshot", "warning", message))
         tables["findings"] = schema.findings_table(schema.by_severity([*found, *memory_findings(tables)]))
+        writer.meta.update(memory.eager_flops(results, self._tables["breaks"]))
         writer.meta["limits"] = next(
             (c.limits for c in reversed(results.node_costs.values()) if c.limits), {}
         )

@@ -8,6 +8,7 @@ from workbench import units
 from workbench.analysis import observed
 from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, percent
 from workbench.analysis.line_costs import LineCosts, flops_by_line, times_by_line
+from workbench.analysis.missing_flops import missing_from, total_in_words
 from workbench.analysis.operators import costliest
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import count_steps, means, whole_steps
@@ -159,7 +160,8 @@ def _of_estimate(run: AnalyzedRun) -> Conclusion:
     share, evidence = _top_line(costs, None)
     text = "An estimate has no times"
     if costs.overall:
-        text += f", but it counts {units.flops(costs.overall)} in a step"
+        total = total_in_words(costs.overall, missing_from(run.nodes["uncounted"]), "in a step")
+        text += f", but it counts {total}"
         text += f", and the costliest line does {percent(share)} of them" if share else ""
     return Conclusion(_TOPIC, f"{text}.", evidence or [Evidence("Memory", heading="Costs of nodes")])
 

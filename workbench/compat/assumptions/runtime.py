@@ -357,3 +357,11 @@ def the_running_node_names_its_custom_function() -> None:
     with torch.enable_grad():
         Own.apply(torch.ones((), requires_grad=True)).backward()
     expect(seen == [Own], "the node whose backward is running doesn't give its autograd function")
+
+
+@assumption("FLOPs in inference mode")
+def a_composite_operator_can_be_recognized() -> None:
+    key = find("torch._C.DispatchKey.CompositeImplicitAutograd")
+    operators = torch.ops.aten.einsum.default, torch.ops.aten.mm.default
+    found = [operator.has_kernel_for_dispatch_key(key) for operator in operators]
+    expect_equal("whether einsum and mm are composites", found, [True, False])

@@ -82,6 +82,8 @@ def _outside_the_domain(name: str, values: list[float]) -> Cause | None:
         return Cause("a division by 0" if first else "0 divided by 0", _DIVISOR)
     if first == 0 and (name in ("reciprocal", "rsqrt") or (name == "pow" and last < 0)):
         return Cause("a division by 0", _DIVISOR)
+    if name == "mul" and sorted(map(abs, values)) == [0, math.inf]:
+        return Cause("0 times infinity", "Put a mask's infinity in with masked_fill or torch.where.")
     if name == "addcdiv" and values[2] == 0:
         return Cause("a division by 0" if values[1] else "0 divided by 0", _DIVISOR)
     return None

@@ -19,7 +19,13 @@ from torch import Tensor, UntypedStorage
 from torch.fx import Node
 
 from workbench.compat.runtime import autograd
-from workbench.compat.runtime.dispatch import OperatorObserver, is_view, plain_parts, storages_in
+from workbench.compat.runtime.dispatch import (
+    OperatorObserver,
+    has_strided_data,
+    is_view,
+    plain_parts,
+    storages_in,
+)
 from workbench.compat.runtime.frames import Locator
 from workbench.measure.non_finite import masks
 from workbench.measure.non_finite.causes import cause_of
@@ -227,6 +233,9 @@ class NonFiniteTracer(OperatorObserver):
             _input(self._source(o.tensor), o.value, origin.index if o.is_aligned else None, origin.shape)
             for o in operation.operands[:_MOST_INPUTS]
         ]
+        for whole in (t for t in tensors if has_strided_data(t) and not float_parts(t)):
+            index = origin.index if origin.arguments else None
+            origin.inputs.append(_input(self._source(whole), whole, index, origin.shape))
         origin.mask, origin.cause = mask, cause_of(operation, kind, origin.arguments, has_mask=bool(mask))
         return origin
 
@@ -268,7 +277,8 @@ def _input(
     elif not tensor.numel() or tensor.is_complex():
         values = "complex" if tensor.numel() else "empty"
     else:
-        low, high = (f"{bound.item():.4g}" for bound in tensor.aminmax())
+        bounds = (tensor.float() if tensor.dtype.itemsize == 1 else tensor).aminmax()
+        low, high = (f"{bound.item():.4g}" for bound in bounds)
         values = f"all {low}" if low == high else f"from {low} to {high}"
     return Input(source, _type(tensor), values)
 

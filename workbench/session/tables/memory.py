@@ -68,6 +68,13 @@ def with_peaks(totals: pd.DataFrame, histories: Histories, optimizers: Optimizer
     return schema.make_table("totals", rows)
 
 
+def eager_flops(results: Results, breaks: pd.DataFrame) -> dict[str, Any]:
+    """The part of `meta` with the whole step's FLOPs, if some of the step may be in no graph."""
+    counted = [part.flops for part in results.timelines if part.flops is not None]
+    may_differ = len(breaks) or results.options.loss is not None or not results.partition.subgraphs
+    return {"eager_flops": counted[0]} if counted and may_differ else {}
+
+
 def with_costs(
     nodes: pd.DataFrame, results: Results, backend: str | None, events: pd.DataFrame | None
 ) -> pd.DataFrame:

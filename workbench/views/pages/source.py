@@ -134,6 +134,8 @@ def _about(run: AnalyzedRun, measures: list[_Measure]) -> str:
         )
     if any(measure.costs.divided for measure in measures):
         parts.append("≈ marks a line's share of a fused kernel.")
+    if "flops" in kinds and kinds["flops"].costs.incomplete:
+        parts.append("≥ and – mark lines with an operator whose FLOPs have no formula.")
     if "memory" in kinds:
         parts.append(f"Memory is that of {kinds['memory'].about.partition(' peak of ')[2]}.")
     if measures and not any(measure.costs.calls for measure in measures):

@@ -15,7 +15,7 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("status", "created", "imported", "job", "limits"), Aliases.name),
     **dict.fromkeys(("step", "backends", "backend_names", "backend_startup_s"), Aliases.name),
     **dict.fromkeys(("device", "device_name", "platform", "versions", "gpu", "peak_bytes"), Aliases.name),
-    "output_summary": Aliases.name,
+    **dict.fromkeys(("output_summary", "eager_flops"), Aliases.name),
     "options": _OPTIONS,
     "stopped_by": unless(
         "it was interrupted|the GPU failed", lambda aliases, text: f"it ended on {aliases.private(text)}"

@@ -14,7 +14,7 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.diagnostics.source_lines import with_slashes
 from workbench.record.memory_history import CATEGORIES
 from workbench.record.schema import records
-from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, amount, count, place, size, time, words
+from workbench.views.sheets.columns import PLACE, Column, Row, Sheet, count, place, size, time, words
 
 
 def peaks(run: AnalyzedRun) -> Sheet:
@@ -115,7 +115,7 @@ def nodes(run: AnalyzedRun, most: int) -> Sheet:
 
 def _costliest(run: AnalyzedRun, table: pd.DataFrame, most: int) -> pd.DataFrame:
     table = table if run.nodes["fwd_out_bytes"].notna().any() else table[:0]
-    measures = ["fwd_us", "bwd_us"] if table["fwd_us"].notna().any() else ["fwd_flops", "bwd_flops"]
+    measures = ["fwd_us", "bwd_us"] if table["fwd_us"].notna().any() else ["counted_flops"]
     return table.loc[table[measures].sum(axis=1).nlargest(most).index]
 
 
@@ -131,10 +131,17 @@ def _costs(leading: list[Column], table: pd.DataFrame) -> Sheet:
         *leading,
         time("Forward", "fwd_us"),
         time("Backward", "bwd_us"),
-        amount("FLOPs", "flops", units.flops),
+        Column("FLOPs", _flops, value=lambda row: row["counted_flops"]),
         rate("Compute (of limit)", "flops", units.flops),
         rate("Traffic (of limit)", "bytes", units.size),
         size("Saved inputs", "fwd_in_bytes"),
         size("Saved inside", "fwd_tmp_bytes"),
+        words("FLOPs leave out", "missing_flops"),
     ]
-    return Sheet.of(columns, records(table.assign(flops=table["fwd_flops"] + table["bwd_flops"].fillna(0))))
+    return Sheet.of(columns, records(table))
+
+
+def _flops(row: Row) -> str:
+    if row["missing_flops"] is None:
+        return units.flops(row["counted_flops"])
+    return f"≥{units.flops(row['counted_flops'])}" if row["counted_flops"] else "unknown"
