@@ -1,5 +1,6 @@
 """The expected lines are read from the models' source."""
 
+import importlib
 import operator
 import time
 
@@ -133,6 +134,28 @@ def test_writes_contexts_dynamic_sizes_and_dropout_lead_to_the_right_line(backen
     run = against(backend, with_statements, x, total, dynamic=dynamic)
     assert run.faults.line.tolist() == [line_of(with_statements, text)]
     assert total == 1 and torch.equal(state, torch.get_rng_state())
+
+
+def test_nodes_that_cant_be_taken_apart_arent_said_to_need_each_other():
+    def step(x):
+        return torch.vmap(lambda row: torch.tanh(row.sin()))(x.exp())
+
+    run = against(faulty.wrong_tanh, step, torch.randn(4, 8))
+    assert set(run.faults.result) == {"not-separable"} and {"sin", "tanh"} <= set(run.faults.target)
+    assert "couldn't be checked apart" in finding(run, "backend-mismatch").message
+
+
+def test_a_fault_in_a_library_also_has_the_line_that_called_it(tmp_path, monkeypatch):
+    (library := tmp_path / "site-packages" / "squashing.py").parent.mkdir()
+    library.write_text("import torch\ndef squash(x):\n    return torch.tanh(x)\n")
+    monkeypatch.syspath_prepend(library.parent)
+    squash = importlib.import_module("squashing").squash
+
+    def step(x):
+        return squash(x.sin())
+
+    found = finding(against(faulty.wrong_tanh, step, torch.randn(4)), "backend-mismatch")
+    assert f"at squashing.py:3 (called from test_search.py:{line_of(step, 'squash')})" in found.message
 
 
 def test_the_search_goes_on_inside_a_checkpointed_region():

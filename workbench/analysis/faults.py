@@ -17,12 +17,13 @@ _STAGES = {
     "aot-autograd": ("AOTAutograd", ""),
     "decompositions": ("the decompositions", "without the decomposition of"),
     "graph-passes": ("Inductor's graph passes, before code generation", "without"),
+    "cuda-graphs": ("CUDA graphs", ""),
     "code-generation": ("code generation", "with eager's kernel for"),
 }
 _WITHOUT_NODES = {
     "any-graph": "No node is at fault: the backend does the same on a graph that has no operator.",
     "not-repeated": "It didn't happen again when the graph was compiled anew, so no node can be named.",
-    "outside-graphs": "Each graph is right by itself, on the inputs of its first call.",
+    "outside-graphs": "No graph shows it by itself, on the inputs of its first call.",
     "out-of-time": "The search for the node ran out of time before it had narrowed anything down.",
 }
 _MORE_TIME = "To search for longer, raise search_s, and budget_s if you have set it."
@@ -45,6 +46,8 @@ def with_fault(finding: Finding, error: str, rows: Sequence[Row]) -> Finding:
             finding = dataclasses.replace(finding, file=fault["file"], line=fault["line"])
     if fault["stage"] in _STAGES:
         sentences.append(_stage(fault))
+    elif fault["stage"] == "unknown":
+        sentences.append("The search couldn't tell at which stage it starts, or had no time left for that.")
     if fault["node"] is not None:
         fixes.append(
             f"{repro_call(fault)} writes just {'these nodes' if rows[1:] else 'this node'} as a script."
@@ -63,7 +66,10 @@ def _ended(text: str) -> str:
 
 def _named(row: Row) -> str:
     place = f" at {places.written(row['file'], row['line'], parts=1)}" if row["file"] else ""
-    return f"`{row['target']}`{place}" + (f" (in {row['module']})" if row["module"] else "")
+    notes = [f"in {row['module']}"] if row["module"] else []
+    if row["caller_file"]:
+        notes.append(f"called from {places.written(row['caller_file'], row['caller_line'], parts=1)}")
+    return f"`{row['target']}`{place}" + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _nodes(rows: Sequence[Row]) -> str:
@@ -74,6 +80,10 @@ def _nodes(rows: Sequence[Row]) -> str:
     names = [_named(row) for row in rows[:_MOST_NAMED]]
     if len(rows) > _MOST_NAMED:
         names.append(f"{len(rows) - _MOST_NAMED} more")
+    if rows[0]["result"] == "not-separable":
+        return (
+            f"{start} one or more of {len(rows)} nodes that couldn't be checked apart: {units.joined(names)}."
+        )
     return f"{start} {len(rows)} nodes, and shows only if they are compiled together: {units.joined(names)}."
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -46,7 +47,7 @@ class Excerpts:
         for node in results:
             graph.placeholder(node.name).meta["example_value"] = graph_meta.example_value(node)
         graph.output(tuple(graph.nodes))
-        values = self._values_of(results, fx_subgraph.operations(self._module))
+        values = self._values_of(results, [node for part in self.parts for node in part])
         return self._replay_of(GraphModule({}, graph), values)
 
     def _extract(self, nodes: Sequence[Node], also_returned: Sequence[Node]) -> FxSubgraph:
@@ -93,6 +94,17 @@ class Excerpts:
         fx = fx_subgraph.uncut(module, f"part of {whole.id}", "")
         use = GraphUse(inputs, whole.ambient, floats=(), elements=0, calls=1)
         return Replay(SplitGraph(whole.graph, use, fx, [fx], 0, self._backward).unsplit, inputs, 0.0)
+
+
+def computing(nodes: Iterable[Node]) -> list[Node]:
+    """Leaves out the nodes that only change a setting, or take one result from a node that has several."""
+    return [node for node in nodes if not regions.changes_state(node) and not _only_unpacks(node)]
+
+
+def _only_unpacks(node: Node) -> bool:
+    if node.target is not operator.getitem or not isinstance(source := node.args[0], Node):
+        return False
+    return source.op != "placeholder" and not isinstance(graph_meta.example_value(source), Tensor)
 
 
 def _only_written(nodes: Sequence[Node]) -> list[Node]:

@@ -12,14 +12,14 @@ from workbench.split.subgraphs import Replay, Subgraph
 
 @dataclass(frozen=True)
 class Problem:
-    """The first phase in which a backend went wrong."""
+    """A phase in which a backend went wrong."""
 
     phase: str
     measurement: Measurement
 
     @classmethod
-    def of(cls, outcome: Outcome) -> Problem | None:
-        return next((cls(phase, m) for phase, m in outcome.phases.items() if m.status != "ok"), None)
+    def all_in(cls, outcome: Outcome) -> list[Problem]:
+        return [cls(phase, m) for phase, m in outcome.phases.items() if m.status != "ok"]
 
 
 @dataclass

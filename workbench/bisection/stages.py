@@ -5,7 +5,7 @@ The order of the backends, and the switches inside each, are those of torch's co
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Literal
 
 from workbench.backends.backend import Backend
@@ -16,55 +16,65 @@ from workbench.compat.inductor import bisector, compilers
 Verdict = Literal["right", "wrong", "unknown"]
 """`wrong` means the fault that is searched for, and `unknown` any other problem."""
 Judge = Callable[[Compiler], Verdict]
+Answers = Iterator[tuple[str, str | None]]
+"""The stage, with the steps of it that are at fault. Each answer says more than the one before."""
 
-_DECOMPOSED = "aot_eager_decomp_partition"
-_EARLIER_BACKENDS = {"aot_eager": "aot-autograd", _DECOMPOSED: "decompositions"}
 
-
-def of_step(backend: Backend, judge: Judge) -> str | None:
+def of_step(backend: Backend, judge: Judge) -> Answers:
     """Dynamo comes before every backend. Only a whole step shows its faults, as graphs are its result."""
     verdict = judge(compilers.registered("eager"))
-    return "dynamo" if verdict == "wrong" else of_nodes(backend, judge) if verdict == "right" else None
+    if verdict == "wrong":
+        yield "dynamo", None
+    elif verdict == "right" and backend.compile and bisector.is_inductor(backend.compile):
+        yield "unknown", None
+        if judge(backend.compile) == "wrong":
+            yield from of_nodes(backend, judge)
 
 
-def of_nodes(backend: Backend, judge: Judge) -> str | None:
-    """Gives None if the backend isn't Inductor, or if an earlier stage can't be judged."""
-    if not bisector.is_inductor(backend.compile):
-        return None
-    for name, stage in _EARLIER_BACKENDS.items():
-        if (verdict := judge(compilers.registered(name))) != "right":
-            return stage if verdict == "wrong" else None
-    return "code-generation"
+def of_nodes(backend: Backend, judge: Judge) -> Answers:
+    if backend.compile is None or not bisector.is_inductor(backend.compile):
+        return
+    yield "unknown", None
+    if (verdict := judge(compilers.registered("aot_eager"))) == "wrong":
+        yield "aot-autograd", None
+    elif verdict == "right":
+        decomposing = compilers.registered("aot_eager_decomp_partition")
+        if (verdict := judge(decomposing)) == "wrong":
+            # This backend also has Inductor's partitioner, which is a part of AOTAutograd.
+            yield from _within(
+                decomposing, {"decompositions": bisector.DECOMPOSITIONS}, "aot-autograd", judge
+            )
+        elif verdict == "right":
+            candidates = {"cuda-graphs": bisector.CUDA_GRAPHS} if backend.cuda_graphs else {}
+            candidates |= {"graph-passes": bisector.GRAPH_PASSES, "code-generation": bisector.LOWERINGS}
+            yield from _within(backend.compile, candidates, "code-generation", judge)
 
 
-def refined(stage: str, backend: Backend, judge: Judge) -> tuple[str, str | None]:
-    """Gives the stage, with the decompositions, passes or lowerings without which the nodes are right."""
-    assert backend.compile is not None
-    if stage == "decompositions":
-        compiler = compilers.registered(_DECOMPOSED)
-        verdict, detail = _switched_off(compiler, bisector.DECOMPOSITIONS, judge)
-        # This backend also has Inductor's partitioner, which is a part of AOTAutograd.
-        return "aot-autograd" if verdict == "wrong" else stage, detail
-    if stage == "code-generation":
-        verdict, detail = _switched_off(backend.compile, bisector.GRAPH_PASSES, judge)
+def _within(compiler: Compiler, stages: dict[str, tuple[str, ...]], otherwise: str, judge: Judge) -> Answers:
+    """Switches off each stage's subsystems in turn. If the fault survives all that, it is in `otherwise`."""
+
+    def without(subsystems: Collection[str], is_off: Callable[[str], bool]) -> tuple[Verdict, list[str]]:
+        with bisector.switched_off(subsystems, is_off) as steps:
+            return judge(compiler), list(steps)
+
+    is_certain = True
+    for stage, subsystems in stages.items():
+        if stage == otherwise and is_certain:
+            yield stage, None
+        verdict, steps = without(subsystems, lambda step: True)
         if verdict == "right":
-            return "graph-passes", detail
-        return stage, _switched_off(backend.compile, bisector.LOWERINGS, judge)[1]
-    return stage, None
-
-
-def _switched_off(
-    compiler: Compiler, subsystems: Collection[str], judge: Judge
-) -> tuple[Verdict, str | None]:
-    """Gives the verdict without the subsystems. If that is right, it names the steps that must be off."""
-    with bisector.switched_off(subsystems, lambda step: True) as found:
-        verdict = judge(compiler)
-    if verdict != "right" or not (steps := list(found)):
-        return verdict, None
+            break
+        is_certain &= verdict == "wrong"
+    else:
+        if is_certain:
+            yield otherwise, None
+        return
+    # The switches also bypass the caches, and the fault might have been in stale code from there.
+    if without((), lambda step: False)[0] != "wrong":
+        return
+    yield stage, None
 
     def is_cured(positions: Sequence[int]) -> bool:
-        chosen = {steps[position] for position in positions}
-        with bisector.switched_off(subsystems, chosen.__contains__):
-            return judge(compiler) == "right"
+        return without(subsystems, {steps[position] for position in positions}.__contains__)[0] == "right"
 
-    return verdict, ", ".join(steps[position] for position in narrow(range(len(steps)), is_cured))
+    yield stage, ", ".join(steps[position] for position in narrow(range(len(steps)), is_cured)) or None

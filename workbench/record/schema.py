@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 Status = Literal["ok", "mismatch", "failed", "oom", "unavailable", "skipped"]
 Severity = Literal["error", "warning", "info"]
-SearchResult = Literal["found", "out-of-time", "any-graph", "not-repeated", "outside-graphs"]
+SearchResult = Literal["found", "not-separable", "out-of-time", "any-graph", "not-repeated", "outside-graphs"]
 DYNAMIC_SIZES_ERROR = "it can't handle this graph's dynamic sizes"
 """Starts the `error` of a backend that fails on a symbol such as ``s72``."""
 CHECKS = (
@@ -82,9 +82,9 @@ _TABLES: dict[str, dict[str, str]] = {
     "faults": {
         **_columns(_TEXT, "backend status result graph subgraph phase node target module"),
         **_SOURCE,
-        **_columns(_TEXT, "stage stage_detail error"),
+        **_columns(_TEXT, "stage stage_detail error caller_file"),
         **_columns(_NUMBER, "max_error relative_error search_s"),
-        "compiles": _COUNT,
+        **_columns(_COUNT, "caller_line compiles"),
     },
     "breaks": {
         **_SOURCE,

@@ -60,10 +60,9 @@ def write_repro(
     if "obstacle" in blueprint:
         raise WorkbenchError(f"Can't write a script for {subgraph['subgraph']}: {blueprint['obstacle']}.")
     if blueprint["script"] is None:
-        raise WorkbenchError(
-            f"A script can't import the backend {backend!r}. Define it in a module, or write the script for "
-            "another backend and change its call of torch.compile."
-        )
+        advice = ", or write the script for another backend and change its call of torch.compile"
+        advice = " and profile again" if subject.fault else advice
+        raise WorkbenchError(f"A script can't import the backend {backend!r}. Define it in a module{advice}.")
     path = path.expanduser()
     inputs_file = path.with_suffix(".inputs.pt")
     timings = run.timings

@@ -41,7 +41,7 @@ class FaultSearch:
                 continue
             firsts: dict[str, tuple[Problem, Replay | None]] = {}
             for replay, outcomes in self._checked():
-                if label in outcomes and (problem := Problem.of(outcomes[label])) is not None:
+                for problem in Problem.all_in(outcomes[label]) if label in outcomes else ():
                     firsts.setdefault(problem.measurement.status, (problem, replay))
             for problem, replay in firsts.values():
                 self.search(label, backend, problem, replay)

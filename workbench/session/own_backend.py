@@ -57,7 +57,8 @@ class OwnBackendCheck:
             f"The backend that your code compiles with, {name},",
             (graph.source.file, graph.source.line),
         )
-        if (problem := Problem.of(outcome)) is not None and problem.measurement.status == "mismatch":
+        problem = next(iter(Problem.all_in(outcome)), None)
+        if problem is not None and problem.measurement.status == "mismatch":
             message = f"{whose} gives wrong values on {graph.id}"
             found = Finding("backend-mismatch", "error", message, None, *where)
         elif problem is not None:

@@ -18,6 +18,7 @@ from workbench.compat import compiler_config, patches
 DECOMPOSITIONS = ("decomposition",)
 GRAPH_PASSES = ("pre_grad_passes", "joint_graph_passes", "post_grad_passes")
 LOWERINGS = ("lowerings",)
+CUDA_GRAPHS = ("cudagraphs",)
 _WITHOUT_CACHES = {"inductor.fx_graph_cache": False, "functorch.enable_autograd_cache": False}
 
 
@@ -39,7 +40,7 @@ def switched_off(subsystems: Collection[str], is_off: Callable[[str], bool]) -> 
 
     def disable_subsystem(backend: str, subsystem: str, debug_info: Callable[[], str] | None = None) -> bool:
         if subsystem not in subsystems or debug_info is None:
-            return False
+            return subsystem in subsystems
         seen[step := _step(subsystem, debug_info())] = None
         return is_off(step)
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-import operator
 from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
-from torch import Tensor
 from torch.fx import Node
 
+from workbench.bisection.excerpts import computing
 from workbench.bisection.fault import Fault
 from workbench.compat import compiler_config
 from workbench.compat.fx import graph_meta
+from workbench.diagnostics.source_lines import innermost_own
 from workbench.record.schema import fault_key, make_table
 from workbench.record.writer import RunWriter
 from workbench.repro.blueprint import literal_settings
@@ -42,16 +42,16 @@ def fault_rows(fault: Fault) -> list[dict[str, Any]]:
         "graph": subgraph and subgraph.graph,
         "subgraph": subgraph and subgraph.id,
     }
-    nodes = fault.excerpt.subgraph.fx.nodes if fault.excerpt else []
-    return [
-        {**shared, "file": None, "line": None, **node_row(node)} for node in nodes if not _only_unpacks(node)
-    ] or [{**shared, "node": None}]
+    nodes = computing(fault.excerpt.subgraph.fx.nodes) if fault.excerpt else []
+    shared |= dict.fromkeys(("node", "file", "line", "caller_file", "caller_line"))
+    return [shared | node_row(node) | _caller(node) for node in nodes] or [shared]
 
 
-def _only_unpacks(node: Node) -> bool:
-    source = node.args[0] if node.target is operator.getitem else None
-    is_computed = isinstance(source, Node) and source.op != "placeholder"
-    return is_computed and not isinstance(graph_meta.example_value(source), Tensor)  # type: ignore[arg-type]
+def _caller(node: Node) -> dict[str, Any]:
+    """If the node's own line is a library's, the user's line that led to it."""
+    stack = graph_meta.source_stack(node)
+    own = innermost_own(stack)
+    return {} if own is None or own == stack[-1] else {"caller_file": own.file, "caller_line": own.line}
 
 
 def excerpts(faults: Iterable[Fault]) -> dict[str, Replay]:
