@@ -16,6 +16,7 @@ from workbench.measure.non_finite.tracer import NonFiniteTracer
 from workbench.options import Options
 from workbench.session.non_finite import first_non_finite
 from workbench.session.session import Session
+from workbench.watch import samples
 
 INF, LOWEST = math.inf, torch.finfo(torch.float32).min
 LATER = torch.ones(3, 3).triu(1).bool()
@@ -151,6 +152,7 @@ def test_the_finding_names_the_line_the_node_and_the_inputs(fn, x, words):
         (lambda x: (x * 200).exp(), "exp", "an overflow, as float32 ends at 3.4028e+38"),
         (lambda x: (x * -1e5).half(), "to_copy", "an overflow, as float16 ends at 65504"),
         (lambda x: (x * 200).sigmoid().neg().log1p(), "log1p", "the logarithm of 0"),
+        (lambda x: (x.detach() * 200 * LATER)[1].softmax(0).log(), "log", "the logarithm of 0"),
         (lambda x: (x * 2).acos(), "acos", "acos of a number that isn't between -1 and 1"),
         (lambda x: x[x > 5].mean(), "mean", "a reduction over no elements"),
         (lambda x: x.masked_fill(LATER, -INF) * ~LATER, "mul", "arithmetic on the infinity of a mask"),
@@ -313,3 +315,44 @@ def test_a_job_says_which_step_to_sample_and_that_step_gives_the_line():
 def test_the_line_of_a_backward_fault_is_found_on_a_gpu():
     (finding,) = found_in(norm_of_zero, torch.zeros(2, 2, device="cuda", requires_grad=True))
     assert is_marked(finding)
+
+
+@pytest.mark.slow
+def test_weights_that_the_job_spoilt_later_arent_blamed(monkeypatch):
+    monkeypatch.setattr(samples, "MOST_WEIGHT_BYTES", 0)
+    (finding,) = captured_job(bad_step=2)
+    assert "The loss of step 3" in finding.message and "too large to copy" in finding.message
+
+
+def naive_softplus(gm, example_inputs):
+    for node in gm.graph.find_nodes(op="call_function", target=functional.softplus):
+        node.target = log_of_one_plus_exp
+    gm.recompile()
+    return gm.forward
+
+
+def log_of_one_plus_exp(x):
+    return (1 + x.exp()).log()
+
+
+def smoothed(x):
+    doubled = x * 2
+    smooth = functional.softplus(doubled)  # here
+    return smooth + 1
+
+
+def test_an_infinity_that_only_a_backend_produces_has_its_line_and_its_input():
+    x, backends = torch.tensor([1.0, 50.0, -2.0]), {"naive": naive_softplus}
+    run = wb.profile(smoothed, (x,), backends=backends, trace=False, memory=False, end_to_end=False)
+    (finding,) = run.findings[run.findings.severity == "error"].itertuples()
+    assert finding.code == "backend-mismatch" and is_marked(finding)
+    assert "The first, at [1], is inf in place of 100." in finding.message
+    assert "`doubled` (float32[3], from -4 to 100, and 100 at that index)" in finding.message
+
+
+def test_a_loss_module_that_a_job_calls_directly_has_the_line_of_that_call():
+    logits, criterion = torch.ones(2, 3, requires_grad=True), nn.CrossEntropyLoss()
+    with wb.capture(backends=(), trace=False, memory=False) as recording:
+        criterion(logits, torch.tensor([-100, -100])).backward()  # here
+    (finding,) = findings_of(recording.run)
+    assert is_marked(finding) and "`target` (int64[2], all -100)" in finding.message

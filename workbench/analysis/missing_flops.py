@@ -16,7 +16,8 @@ _PRODUCTS = re.compile(
     r"|fft|stft|linalg_|solve|cholesky|inverse|svd|(^|ge|orm|org)qr|matrix_|det$|^inner$|^cov$|^corrcoef$"
 )
 _ONLY_LOOK_LIKE_IT = re.compile(
-    r"upsample|_norm$|cross$|check_errors|fused_(lstm|gru)_cell|shift$|freq$|resolve|flatten_weight|^dist$"
+    r"upsample|_norm$|cross$|check_errors|fused_(lstm|gru)_cell|shift$|freq$|resolve|flatten_weight"
+    r"|^dist$|powsum|reorder|slice_inverse"
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from workbench.bisection.search import Search
 from workbench.compat.distributed import collectives
 from workbench.compat.dynamo import tracing
 from workbench.measure.compile_cache import CompileCache
+from workbench.measure.non_finite.of_backend import describe_non_finite
 from workbench.measure.outcome import Outcome, Outcomes
 from workbench.measure.replay import SubgraphWorkload
 from workbench.measure.whole_step import StepWorkload
@@ -60,6 +62,7 @@ class FaultSearch:
                 search.in_step(self._unchecked_graphs(label))
             else:
                 search.in_graph(replay)
+            _add_non_finite_values(fault)
         fault.search_s = time.perf_counter() - start_s
         self._spent_s += fault.search_s
         self._keep(fault)
@@ -108,3 +111,18 @@ class FaultSearch:
 def _is_the_backends(problem: Problem) -> bool:
     status, error = problem.measurement.status, problem.measurement.error or ""
     return status == "mismatch" or (status == "failed" and _BACKENDS_ERROR.match(error) is not None)
+
+
+def _add_non_finite_values(fault: Fault) -> None:
+    """Replaces a bare "has NaN or infinity" with the values, and with the inputs that they come from."""
+    measurement = fault.problem.measurement
+    if fault.result != "found" or fault.excerpt is None or measurement.max_error != float("inf"):
+        return
+    with (
+        contextlib.closing(TensorStore()) as tensor_store,
+        contextlib.closing(CompileCache()) as cache,
+        contextlib.suppress(Exception),  # The fault is reported without them.
+    ):
+        workload = SubgraphWorkload(fault.excerpt, tensor_store, cache)
+        if error := describe_non_finite(workload, fault.backend):
+            fault.problem = Problem(fault.problem.phase, dataclasses.replace(measurement, error=error))

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from workbench.compat.runtime.dispatch import plain_parts, unobserved
+from workbench.compat.runtime.dispatch import plain_parts, unobserved, without_subclass_overrides
 
 Kind = Literal["NaN", "infinity"]
 KINDS: tuple[Kind, ...] = ("NaN", "infinity")
@@ -37,7 +37,7 @@ def is_finite(part: Tensor) -> bool:
 
 
 def are_finite(values: Iterable[Any]) -> bool:
-    with unobserved(), torch.no_grad():
+    with unobserved(), without_subclass_overrides(), torch.no_grad():
         return all(
             math.isfinite(value) if isinstance(value, float) else all(map(is_finite, float_parts(value)))
             for value in values

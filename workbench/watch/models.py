@@ -115,8 +115,11 @@ class Model:
         return size_bytes
 
     def has_unsaved_changes(self) -> bool:
+        return bool(self.unsaved_changes())
+
+    def unsaved_changes(self) -> list[Tensor]:
         alive = ((reference(), version) for reference, version in self._versions)
-        return any(weight is not None and autograd.version_of(weight) != version for weight, version in alive)
+        return [w for w, version in alive if w is not None and autograd.version_of(w) != version]
 
     def load_weights(self) -> list[Tensor]:
         return self._snapshot.load().fresh(lambda storage: False) if self._snapshot else []

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from workbench.compat.dynamo import callbacks
+from workbench.diagnostics.source_lines import innermost
 from workbench.dynamo.gradients import GradientSeeds, dense_values
 from workbench.measure.non_finite.names import tensor_names
 from workbench.measure.non_finite.origins import FirstNonFinite
@@ -38,23 +39,30 @@ def first_in_samples(job: Observation) -> tuple[FirstNonFinite, Sample] | None:
     # A backward pass comes after all the forward calls of its step, and would inherit their NaN.
     in_backward = None
     for sample in suspects[:_MOST_SAMPLES]:
-        if (first := search(functools.partial(_replay, sample))) is not None:
-            if first.origin.call.backward_of is None:
-                return first, sample
-            in_backward = in_backward or (first, sample)
+        if _has_later_bad_weights(sample) or (first := search(functools.partial(_replay, sample))) is None:
+            continue
+        if not first.origin.is_in_backward:
+            return first, sample
+        in_backward = in_backward or (first, sample)
     return in_backward
 
 
 def unlocated(job: Observation) -> Finding | None:
     """What can be said of a job whose losses or weights went wrong, if no sample shows where."""
-    elsewhere = "No sampled call makes it, so it comes from another step, or from code outside the models."
-    in_a_function = "To search the loss and the optimizer too, put the step in a function for wb.profile."
+    sources = "another step, or from code outside the models"
+    if any(sample.model.is_compiled or sample.model.has_compiled_parts for sample in job.samples):
+        sources = f"the job's compiled code, from {sources}"
+    elsewhere = f"No eager replay of a sampled call makes it, so it comes from {sources}."
+    is_lost = any(map(_has_later_bad_weights, job.samples))
+    if is_lost:
+        elsewhere = "The weights from before were too large to copy, so the calls couldn't be searched."
+    in_a_function = "To search all of a step, put it in a function, and pass that to wb.profile."
     if (loss := job.bad_loss) is not None:
         step = max(loss.step - loss.has_bad_weights, 0)
         message = f"The loss of step {loss.step} is the job's first that is {_word(loss.value)}"
         message += ", and some weights weren't finite by then." if loss.has_bad_weights else "."
         fix = in_a_function
-        if step != job.window.start:
+        if step != job.window.start and not is_lost:
             fix = f"Capture again with steps='{step}:{step + 1}', to sample that step. {in_a_function}"
         where = (loss.line.file, loss.line.line) if loss.line else ()
         return Finding("non-finite", "error", f"{message} {elsewhere}", fix, *where)
@@ -62,6 +70,11 @@ def unlocated(job: Observation) -> Finding | None:
         message = f"After the job, some of its weights are NaN or infinite. {elsewhere}"
         return Finding("non-finite", "error", message, f"Capture a later step with steps=. {in_a_function}")
     return None
+
+
+def _has_later_bad_weights(sample: Sample) -> bool:
+    """A replay would blame the weights that weren't copied, and that the job has spoilt since."""
+    return not are_finite(weight for weight in sample.model.unsaved_changes() if weight.requires_grad)
 
 
 def _word(value: float) -> str:
@@ -91,6 +104,7 @@ def _replay(sample: Sample, make_tracer: Callable[[Named], NonFiniteTracer]) -> 
         sample.stepped_gradients.put_back()
         names = tensor_names(model.target, args, kwargs, model.modules)
         tracer = make_tracer(names)
+        tracer.caller = innermost(sample.callers)
         with callbacks.all_eager(), state.dry_running(), tracer:
             with sample.ambient.applied():
                 output = model.call(*args, **kwargs)

@@ -64,6 +64,9 @@ def _with_a_mask(operation: Operation) -> Cause | None:
     if name in ("softmax", "log_softmax") and bool(arguments[0].isneginf().all(arguments[1]).any()):
         fix = "Leave one position of each row unmasked, or mask with torch.finfo(dtype).min in place of -inf."
         return Cause("a softmax over a row that is wholly masked", fix)
+    masks = (o.value.isneginf() for o in operation.operands if not o.value.is_complex())
+    if re.search("attention|transformer", name) and any(bool(mask.all(-1).any()) for mask in masks):
+        return Cause("attention over a row that is wholly masked", "Leave one position of each row unmasked.")
     fix = "Leave the masked positions out before this operator, for example with masked_fill(mask, 0)."
     return Cause("arithmetic on the infinity of a mask", fix)
 
@@ -74,13 +77,15 @@ def _outside_the_domain(name: str, values: list[float]) -> Cause | None:
         return Cause(f"the logarithm of {'a negative number' if source else '0'}", _STAY_IN_RANGE)
     if name in ("sqrt", "rsqrt") and first < 0:
         return Cause("the square root of a negative number", _STAY_IN_RANGE)
+    if name == "pow" and first == 0 and last < 0:
+        return Cause("a negative power of 0", _STAY_IN_RANGE)
     if name == "pow" and first < 0 and last % 1:
         return Cause("a fractional power of a negative number", _STAY_IN_RANGE)
     if name in ("acos", "asin", "atanh", "erfinv") and abs(first) >= 1:
         return Cause(f"{name} of a number that isn't between -1 and 1", _STAY_IN_RANGE)
     if name in ("div", "remainder", "fmod", "floor_divide") and last == 0:
         return Cause("a division by 0" if first else "0 divided by 0", _DIVISOR)
-    if first == 0 and (name in ("reciprocal", "rsqrt") or (name == "pow" and last < 0)):
+    if first == 0 and name in ("reciprocal", "rsqrt"):
         return Cause("a division by 0", _DIVISOR)
     if name == "mul" and sorted(map(abs, values)) == [0, math.inf]:
         return Cause("0 times infinity", "Put a mask's infinity in with masked_fill or torch.where.")

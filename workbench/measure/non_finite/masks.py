@@ -17,18 +17,25 @@ _ADDING_UP = re.compile(
     r"(nan)?(sum|mean)|prod|var(_mean)?|std(_mean)?|.*mm|.*mv|v?dot|matmul|linear|.*conv.*|.*norm|.*loss.*"
     r"|.*cross_entropy.*"
 )
+_SATURATING = re.compile(r".*softmax|.*sigmoid|exp|.*tanh|relu|clamp.*|div")
+"""The zeros and ones that these give are probabilities or activations, and no mask."""
 _LOWEST = [torch.finfo(dtype).min for dtype in (torch.float16, torch.bfloat16, torch.float32, torch.float64)]
 _LEAST_MASK = 1e9
 
 
-def makes_a_mask(operation: Operation, positions: Tensor) -> bool:
-    """Whether the infinities that an operator has made at `positions`, from finite operands, are meant."""
+def makes_a_mask(operation: Operation, positions: Tensor, makers: list[str]) -> bool:
+    """Whether the infinities that an operator has made at `positions`, from finite operands, are meant.
+
+    `makers` are the operators that computed its operands.
+    """
     name, operands = operation.name, operation.operands
     has_constant = any(abs(number) == float("inf") for number in operation.numbers)
     if _FILLING.search(name) or _EXTREMES.fullmatch(name):  # The maximum of nothing is -inf.
         return has_constant or not _FILLING.search(name)
     tensors = [a for a in operation.arguments if isinstance(a, Tensor)]
     if name in ("log", "log2", "log10", "log1p"):
+        if any(map(_SATURATING.fullmatch, makers)):
+            return False
         (source,) = tensors
         source = source + 1 if name == "log1p" else source
         return not tensors[0].requires_grad and _is_binary(source) and bool((source == 1).any())

@@ -28,7 +28,7 @@ def finding_of(first: FirstNonFinite, *, subject: str, node: str | None, remark:
     here = call.place
     inside = ", ".join(filter(None, [node, here.module and f"module `{here.module}`"]))
     operator = _operator(call) + (f" ({inside})" if inside else "")
-    count = f"{origin.count:,} of {math.prod(origin.shape):,} values" if origin.shape else "its one value"
+    count = f"{origin.count:,} of {units.counted(math.prod(origin.shape), 'value')}"
     at = f", first at {list(origin.index)}" if origin.shape else ""
     if origin.given is not None:
         sentences = [

@@ -26,10 +26,12 @@ from workbench.compat.runtime.dispatch import (
     plain_parts,
     storages_in,
 )
-from workbench.compat.runtime.frames import Locator
+from workbench.compat.runtime.frames import Locator, Place
+from workbench.diagnostics.source_lines import SourceLine, current_stack, innermost
 from workbench.measure.non_finite import masks
 from workbench.measure.non_finite.causes import cause_of
 from workbench.measure.non_finite.names import result_name
+from workbench.measure.non_finite.operands import describe_input, describe_type
 from workbench.measure.non_finite.operations import Operand, Operation, operations_of, plain_name
 from workbench.measure.non_finite.origins import Call, FirstNonFinite, Input, Origin
 from workbench.state.finite import (
@@ -58,6 +60,8 @@ class NonFiniteTracer(OperatorObserver):
         super().__init__()
         self.node: Node | None = None
         """The node that is running, which an interpreter of a graph may set."""
+        self.caller: SourceLine | None = None
+        """In a replay, the line of the real call. It stands for a built-in layer that was called directly."""
         self.origins: list[Origin] = []
         self._sources: weakref.WeakKeyDictionary[UntypedStorage, str | Call] = weakref.WeakKeyDictionary()
         self._sources.update({storage: name for name, value in names for storage in storages_in(value)})
@@ -66,7 +70,7 @@ class NonFiniteTracer(OperatorObserver):
         )
         self._given: weakref.WeakKeyDictionary[UntypedStorage, list[Origin]] = weakref.WeakKeyDictionary()
         self._read_by_python: dict[Kind, Origin] = {}
-        self._locator = Locator()
+        self._locator, self._outside = Locator(), Locator().place(inspect.currentframe())
         self._count, self._keeps = 0, keeps
         self._kept: list[tuple[str | Call | None, Tensor]] = []
         self._earlier: dict[int, Tensor] = {}
@@ -89,7 +93,7 @@ class NonFiniteTracer(OperatorObserver):
     def kept_inputs(self, origin: Origin) -> list[Input]:
         """The inputs of the call that was to be kept, at the origin's element if they have its shape."""
         return [
-            _input(
+            describe_input(
                 source, tensor, origin.index if tuple(tensor.shape) == origin.shape else None, origin.shape
             )
             for source, tensor in self._kept
@@ -143,11 +147,11 @@ class NonFiniteTracer(OperatorObserver):
         self._count += 1
         if (running := autograd.running_node()) is not None and not _is_recomputing():
             forward = self._by_position.get(running.position)
-            place = forward.place if forward else self._locator.place(inspect.currentframe())
+            place = forward.place if forward else self._place()
             whose = forward.operator if forward and not running.is_custom else running.name
             call = Call(self._count, name, place, forward.node if forward else None, whose, forward)
         else:
-            call = Call(self._count, name, self._locator.place(inspect.currentframe()), self.node)
+            call = Call(self._count, name, self._place(), self.node)
         # Autograd makes a node just before its operator runs, but that of a write to a view afterwards.
         positions = range(self._unclaimed, autograd.next_position())
         for position in positions:
@@ -160,6 +164,13 @@ class NonFiniteTracer(OperatorObserver):
         )
         self._wrote_to_a_view = call if is_write else None
         return call
+
+    def _place(self) -> Place:
+        place = self._locator.place(inspect.currentframe())
+        line = innermost(current_stack()) if place.file is None else None  # This is inside torch.cond.
+        if self.caller is not None and place[1:] == self._outside[1:]:
+            line = self.caller
+        return place if line is None else Place(place.module, line.file, line.line)
 
     def _follow(self, operation: Operation, call: Call) -> None:
         result, found = operation.result, dict[Kind, Origin]()
@@ -219,7 +230,9 @@ class NonFiniteTracer(OperatorObserver):
         if operation.name in ("lift_fresh", "lift_fresh_copy"):  # This is torch.tensor(...).
             origin.is_mask, origin.given = kind == "infinity", "the data of a new tensor"
         elif kind == "infinity" and mask is None and call.backward_of is None:
-            origin.is_mask = masks.makes_a_mask(operation, positions)
+            sources = (self._source(operand.tensor) for operand in operation.operands)
+            makers = [source.operator for source in sources if isinstance(source, Call)]
+            origin.is_mask = masks.makes_a_mask(operation, positions, makers)
         if origin.is_mask or origin.given:
             return origin
         tensors = [a for a in operation.arguments if isinstance(a, Tensor)]
@@ -230,12 +243,14 @@ class NonFiniteTracer(OperatorObserver):
                 if isinstance(a, Tensor | int | float)
             ]
         origin.inputs = [
-            _input(self._source(o.tensor), o.value, origin.index if o.is_aligned else None, origin.shape)
-            for o in operation.operands[:_MOST_INPUTS]
+            describe_input(
+                self._source(o.tensor), o.value, origin.index if o.is_aligned else None, origin.shape
+            )
+            for o in list({id(o.tensor): o for o in operation.operands}.values())[:_MOST_INPUTS]
         ]
         for whole in (t for t in tensors if has_strided_data(t) and not float_parts(t)):
             index = origin.index if origin.arguments else None
-            origin.inputs.append(_input(self._source(whole), whole, index, origin.shape))
+            origin.inputs.append(describe_input(self._source(whole), whole, index, origin.shape))
         origin.mask, origin.cause = mask, cause_of(operation, kind, origin.arguments, has_mask=bool(mask))
         return origin
 
@@ -262,25 +277,9 @@ def _first(origins: Iterable[Origin]) -> Origin:
 
 def _origin(call: Call, tensor: Tensor, positions: Tensor) -> Origin:
     index = first_index(positions)
-    return Origin(call, tensor[index].item(), index, int(positions.sum()), tuple(tensor.shape), _type(tensor))
-
-
-def _type(tensor: Tensor) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, tensor.shape))}]"
-
-
-def _input(
-    source: str | Call | None, tensor: Tensor, index: tuple[int, ...] | None, shape: tuple[int, ...]
-) -> Input:
-    if index is not None:
-        values = f"{tensor.expand(shape)[index].item():.4g} there"
-    elif not tensor.numel() or tensor.is_complex():
-        values = "complex" if tensor.numel() else "empty"
-    else:
-        bounds = (tensor.float() if tensor.dtype.itemsize == 1 else tensor).aminmax()
-        low, high = (f"{bound.item():.4g}" for bound in bounds)
-        values = f"all {low}" if low == high else f"from {low} to {high}"
-    return Input(source, _type(tensor), values)
+    return Origin(
+        call, tensor[index].item(), index, int(positions.sum()), tuple(tensor.shape), describe_type(tensor)
+    )
 
 
 def _is_recomputing() -> bool:
