@@ -129,3 +129,55 @@ def test_the_edit_of_a_call_stops_its_recompiles(script, cause, dynamic, values,
     assert set(before.recompiles.cause) == {cause}
     after, _ = script(patched(source, finding(before, "recompile").fix))
     assert after.recompiles.empty and len(after.graphs) == 1
+
+
+COUNTER = """
+class Counting(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = 2
+
+    def forward(self, x):
+        self.steps += 1
+        return x * self.steps
+
+model = torch.compile(Counting(), backend='eager')
+result = sum(model(torch.ones(2)) for _ in range(2))
+"""
+SCHEDULED = """
+result = torch.nn.Parameter(torch.ones(2))
+result.grad = torch.ones(2)
+optimizer = torch.optim.{}
+schedule = torch.optim.lr_scheduler.{}
+update = torch.compile(lambda: optimizer.step(), backend='eager', dynamic=False)
+for _ in range(2):
+    update()
+    schedule.step()
+"""
+GENERATES = """
+import transformers as hf
+sizes = dict(vocab_size=16, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
+model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes)).eval()
+result = model.generate(torch.ones(1, 3, dtype=torch.long), min_new_tokens=3, max_new_tokens=3)
+"""
+
+
+@pytest.mark.parametrize(
+    ("source", "argument"),
+    [
+        (COUNTER, "steps"),
+        (SCHEDULED.format("Adagrad([result], lr=0.5)", "ExponentialLR(optimizer, 0.5)"), "lr"),
+        (
+            SCHEDULED.format("Adam([result], torch.tensor(0.1))", "OneCycleLR(optimizer, 1, 9)"),
+            "betas",
+        ),
+        pytest.param(GENERATES, "keys", marks=pytest.mark.slow),
+    ],
+    ids=["counter", "rate", "momentum", "cache"],
+)
+def test_the_edit_of_the_setup_stops_the_recompiles_for_that_value(script, source, argument):
+    before, _ = script(source := HEADER + source)
+    assert before.recompiles.argument.str.contains(argument).any()
+    (fix,) = (fix for fix in before.findings.fix if "\n" in fix)
+    after, _ = script(patched(source, fix))
+    assert not after.recompiles.argument.str.contains(argument).any()

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from workbench.diagnostics import source_usage
 from workbench.diagnostics.recompiles import Change, has_size_gone_to_or_from_one
-from workbench.diagnostics.source_lines import library_of, with_slashes
 from workbench.diagnostics.values import TensorValue
 
 _MOST_SHOWN = 4
@@ -111,23 +110,15 @@ def _for_optimizers(change: Change, name: str) -> str | None:
 
 def _for_own_state(change: Change, name: str) -> str | None:
     """The advice for a value that the compiled code changes itself."""
-    writer, (old, new) = change.writer, change.values()
+    writer = change.writer
     if writer is None or writer.source is None or not writer.is_traced:
         return None
-    has_grown = (
-        isinstance(old, TensorValue)
-        and isinstance(new, TensorValue)
-        and len(old.shape) == len(new.shape)
-        and old.shape != new.shape
-        and all(was <= now for was, now in zip(old.shape, new.shape, strict=True))
-    )
-    file = with_slashes(writer.source.file)
-    if has_grown and library_of(file) == "transformers" and file.endswith("/cache_utils.py"):
+    if change.is_growing_kv_cache:
         return (
             'The KV cache grows with each token. Call generate() with cache_implementation="static", which '
             "gives it its full length at the start."
         )
-    if has_grown and writer.uses_old_value:
+    if change.has_grown and writer.uses_old_value:
         return f"{name} grows with each call. Allocate it at its full size once, and write into it in place."
     if change.row.cause == "length":
         return f"Return the new item, and add it to {name} outside the compiled code."

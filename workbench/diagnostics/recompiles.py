@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from workbench.diagnostics import source_lines, writers
+from workbench.diagnostics import source_lines, source_usage, writers
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.guard_text import FailedGuard
 from workbench.diagnostics.source_lines import is_torch_file
@@ -101,6 +101,33 @@ class Change:
     def is_of_another_object(self) -> bool:
         """Whether the value belongs to another object than before, such as the next layer of a model."""
         return _is_of_another_object(self.subject or "", self.earlier, self.trace)
+
+    @property
+    def is_only_computed_with(self) -> bool:
+        """Whether it is a number that a tensor could stand in for, as far as the guard's line shows."""
+        use = (
+            source_usage.use_of(self.row.argument or "", self.guard.code or "") if self.row.argument else None
+        )
+        is_needed = use in ("index", "condition") or (self.guard.is_symbolic and use != "arithmetic")
+        return self.row.cause == "python-value" and self.kind() in ("int", "float") and not is_needed
+
+    @property
+    def has_grown(self) -> bool:
+        old, new = self.values()
+        return (
+            isinstance(old, TensorValue)
+            and isinstance(new, TensorValue)
+            and len(old.shape) == len(new.shape)
+            and old.shape != new.shape
+            and all(was <= now for was, now in zip(old.shape, new.shape, strict=True))
+        )
+
+    @property
+    def is_growing_kv_cache(self) -> bool:
+        file = (
+            source_lines.with_slashes(self.writer.source.file) if self.writer and self.writer.source else ""
+        )
+        return self.has_grown and file.endswith("/transformers/cache_utils.py")
 
     def values(self) -> tuple[Value | None, Value | None]:
         return self.earlier.values.get(self.subject or ""), self.trace.values.get(self.subject or "")

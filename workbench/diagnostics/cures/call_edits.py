@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from workbench.diagnostics import source_lines
+from workbench.diagnostics.cures import setup_edits
 from workbench.diagnostics.cures.statements import Edit, Statement
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.values import TensorValue
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 def edit_for(changes: Sequence[Change]) -> Edit | None:
     """`changes` are of one function, and have one cause. The edit is at the call that recompiled first."""
     first = changes[0]
+    if edit := setup_edits.edit_for(first):
+        return edit
     if first.row.cause in ("shape", "equal-sizes"):
         return _marked_dynamic(changes)
     if (found := _argument(first.trace, first.row.argument)) is None:
@@ -33,7 +36,7 @@ def edit_for(changes: Sequence[Change]) -> Edit | None:
             text = f"{operand}.requires_grad_()" if old.requires_grad else f"{operand}.detach()"
         case "strides", TensorValue() if _is_contiguous(old):
             text = f"{operand}.contiguous()"
-        case "python-value", _ if first.kind() in ("int", "float") and _has_one_call_site(changes):
+        case "python-value", _ if first.is_only_computed_with and _has_one_call_site(changes):
             text = f"torch.tensor({statement.source_of(argument)})"
         case "view", _ if _has_one_call_site(changes):
             text = f"{operand}.clone()"

@@ -7,7 +7,7 @@ import difflib
 import functools
 import linecache
 import textwrap
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 _MOST_LINES = 8
@@ -47,7 +47,7 @@ class Statement:
 
     @classmethod
     def at(cls, file: str | None, line: int | None) -> Statement | None:
-        lines = tuple(text.rstrip("\r\n") for text in linecache.getlines(file or ""))
+        lines = _lines_of(file)
         if line is None or (module := _parsed(lines)) is None:
             return None
         around = [
@@ -109,6 +109,18 @@ class Statement:
     def _indentation(self) -> str:
         text = self.lines[self.node.lineno - 1]
         return text[: len(text) - len(text.lstrip())]
+
+
+def statements_in(file: str, is_wanted: Callable[[ast.AST], bool]) -> list[Statement]:
+    """The file's statements that are, or have, such a node."""
+    module = _parsed(_lines_of(file))
+    nodes = (node for node in ast.walk(module) if is_wanted(node)) if module else ()
+    found = (Statement.at(file, getattr(node, "lineno", None)) for node in nodes)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _lines_of(file: str | None) -> tuple[str, ...]:
+    return tuple(text.rstrip("\r\n") for text in linecache.getlines(file or ""))
 
 
 def name_called_by(call: ast.Call) -> str:
