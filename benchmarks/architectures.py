@@ -52,8 +52,8 @@ def faults(run: wb.Run) -> Iterator[str]:
 
 
 def result_of(name: str, backend: str, store: str) -> dict[str, Any]:
-    options = {"trace": False, "memory": False, "compile_ahead": False, "name": name, "store": store}
-    run = profiled(build(name), backends=("eager", backend), **options)
+    options = {"trace": False, "memory": False, "compile_ahead": False, "try_cures": False}
+    run = profiled(build(name), backends=("eager", backend), name=name, store=store, **options)
     tables = {
         table: json.loads(getattr(run, table).to_json(orient="records"))
         for table in ("breaks", "recompiles", "findings")

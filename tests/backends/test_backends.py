@@ -189,3 +189,19 @@ def test_inductor_is_unavailable_without_a_cpp_compiler():
     assert (statuses(run, "eager"), statuses(run, "inductor")) == ({"ok"}, {"unavailable"})
     assert "C++ compiler" in run.totals.error[1]
     assert "no-such-compiler" in finding(run, "backend-unavailable").message
+
+
+def test_a_graph_that_torch_compile_would_run_eagerly_after_the_backends_error_does_not_fail_the_step():
+    def fills(x, mask, row):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        x = x.clone()
+        x[mask] = row  # Its backward pass has a shape that depends on the mask.
+        return x.sum()
+
+    arguments = torch.ones(3, 2), torch.tensor([True, False, True]), torch.ones(2, requires_grad=True)
+    run = profile(fills, *arguments, backends=("eager", "aot_eager"))
+    assert run.totals.status.tolist() == ["ok", "ok"]
+    assert (
+        "a graph of fills" in (message := finding(run, "backend-fallback").message) and "nonzero" in message
+    )

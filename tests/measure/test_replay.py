@@ -346,3 +346,16 @@ def test_a_backend_gets_a_graph_of_its_own():
     assert (statuses(run, "vandal"), statuses(run, "after")) == ({"mismatch"}, {"ok"})
     assert ".cos()" in run.code("g0.s0", "vandal")
     assert ".sin()" in run.code("g0.s0")
+
+
+def test_a_weight_whose_data_is_set_in_forward_gets_its_gradient_from_before_and_after():
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 3)
+
+        def forward(self, x):
+            before = x @ self.layer.weight.clone()
+            return before + self.layer.to(torch.float32)(x)
+
+    assert_all_ok(profile(Router(), torch.randn(2, 3), backends=("eager", "aot_eager")))

@@ -1,13 +1,16 @@
 """A job computes the same with and without `capture`, bit for bit, and compiles just as often."""
 
 import contextlib
+import multiprocessing
 import random
+import sys
 
 import numpy as np
 import pytest
 import torch
 
 import workbench as wb
+from tests.dynamo.helpers import watched
 from tests.watch.programs import COMPILES, PROGRAMS
 from workbench.compat import patches
 
@@ -74,3 +77,15 @@ def test_the_comparison_notices_a_change():
         yield torch.rand(1)
 
     assert outcome(PROGRAMS["dropout"], drawing()) != outcome(PROGRAMS["dropout"], contextlib.nullcontext())
+
+
+def test_a_process_that_was_forked_outside_a_capture_can_make_one():
+    def job():
+        with watched() as tables:
+            torch.nn.ReLU()(torch.ones(2))
+        sys.exit(len(tables.graphs) + 10)
+
+    process = multiprocessing.get_context("fork").Process(target=job)
+    process.start()
+    process.join()
+    assert process.exitcode == 11

@@ -206,13 +206,18 @@ CAUSES = {
         "Pass a list or a tuple in its place.",
         titles=("Missing tp_iternext", "Unsupported next() call", "Unimplemented next() call"),
     ),
+    "comprehension": Cause(
+        "a comprehension runs eagerly, because the function around it does",
+        "It goes away with the break that makes that function run eagerly.",
+        is_expected=True,
+    ),
     "class-definition": Cause(
         "a class is defined inside the compiled code",
         "Define it once, outside the function.",
         titles=("Invalid call to __build_class__", "LOAD_BUILD_CLASS bytecode not supported"),
     ),
     "backend-fallback": Cause(
-        "the backend couldn't compile the graph that ends here",
+        "the backend couldn't compile this function's graph",
         "Try another backend. Its error is in the column `detail` of run.breaks.",
         titles=("Backend compiler exception",),
     ),

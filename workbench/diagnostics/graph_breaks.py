@@ -86,8 +86,10 @@ class Report:
 def read_report(text: str, trace: FrameTrace) -> Report:
     section = _USER_STACK.search(text)
     stack = source_lines.inside_the_replay(frames_in(section[1] if section else ""))
-    stack = stack or [*trace.callers, trace.source]
     said = break_text.read(text)
+    # A backend fails after the tracing, so the report has only the lines outside the frame.
+    if not stack or cause_of(str(said), ()) == "backend-fallback":
+        stack = [*trace.callers, trace.source]
     where = source_lines.innermost(stack) or source_lines.innermost(trace.callers) or stack[-1]
     beneath = stack[len(stack) - stack[::-1].index(where) :] if where in stack else stack
     # The stack may begin with frames from outside the compiled function. The routing frames mark their end.
@@ -95,12 +97,21 @@ def read_report(text: str, trace: FrameTrace) -> Report:
     distance = inward.index(source_lines.ROUTING_FILE) if source_lines.ROUTING_FILE in inward else len(stack)
     own = source_lines.innermost_own([*trace.callers, *stack])
     caller = own if source_lines.library_of(where.file) and own != where else None
-    return Report(where.file, where.line, said.detail, said, cause_of(str(said), beneath), caller, distance)
+    cause = cause_of(str(said), beneath)
+    # Before Python 3.12 a comprehension is a function, whose argument is an iterator.
+    if cause == "iterator" and trace.code.co_name in ("<listcomp>", "<dictcomp>", "<setcomp>"):
+        cause = "comprehension"
+    return Report(where.file, where.line, said.detail, said, cause, caller, distance)
+
+
+def _own_reports(trace: FrameTrace) -> list[str]:
+    """When a backend fails, Dynamo logs a warning under the same name as the break that follows it."""
+    return [text for text in trace.break_reports if "WON'T CONVERT" not in text[:200]] or trace.break_reports
 
 
 def distinct_breaks(traces: Sequence[FrameTrace], runs: Mapping[FrameTrace, int]) -> dict[Report, int]:
     """Gives each distinct break, with the number of times that it was reached."""
-    reports = {t: [read_report(text, t) for text in t.break_reports] for t in traces if not t.limit_hit}
+    reports = {t: [read_report(text, t) for text in _own_reports(t)] for t in traces if not t.limit_hit}
     # Dynamo may restart a frame and stop at an earlier break. The first break then belongs to a later frame.
     last = {found[-1] for found in reports.values() if found}
     # A break in a nested call is reported by every frame that leads to it. The runs of the frames at one
@@ -172,7 +183,11 @@ def _eager_part(trace: FrameTrace, report: Report) -> str | None:
     is_skipped, function = trace.compiled_code is None, trace.naming.function
     if report.text.enclosure == break_text.CHECKPOINT and not is_skipped:
         return _CHECKPOINTED
-    if _is_internal_frame(trace) or not (is_skipped or report.text.skips_rest):
+    if (
+        report.cause == "comprehension"
+        or _is_internal_frame(trace)
+        or not (is_skipped or report.text.skips_rest)
+    ):
         return None
     if trace.naming.is_wrapper and trace.wrapped_id is None:
         return f"a decorator of {function}"  # Dynamo goes on to compile the function itself.

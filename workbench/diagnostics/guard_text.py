@@ -58,7 +58,7 @@ _CAUSES = [
         ("length", rf"(?:not )?(?:(?:frozen)?set\.__contains__|___dict_version)\({_NAME}[,)]"),
         ("length", rf"list\((?:dict\.keys\()?{_NAME}(?:\.keys\(\)|\))\)"),
         ("length", rf"(?:not |KeyError on |IndexError on ){_NAME}$"),
-        ("python-value", rf"{_NAME} (?:==|is) (?P<old>.+)"),
+        ("python-value", rf"{_NAME} (?:==|is(?= (?:not )?(?:None|True|False)$)) (?P<old>.+)"),
         ("python-value", rf"\(type\({_NAME}\) is \w+ and __\w+_is(?P<old>nan)"),
         ("python-value", rf"[-\d. (]*(?:[<>]=?|!=)? ?{_NAME} ?(?:$|[<>%]|!=)"),
     )

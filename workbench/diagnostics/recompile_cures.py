@@ -12,6 +12,7 @@ from workbench.diagnostics.values import TensorValue
 
 _MOST_SHOWN = 4
 _ONE_PER_MODE = "One compile for each mode is normal, such as one for training and one for evaluation."
+_ONE_PER_PHASE = "In generation, one compile for the prompt and one for the tokens after it is normal."
 _CURES = {
     "size-one": (
         "Sizes 0 and 1 always get their own graph, which is fine for a decoding step. "
@@ -69,13 +70,16 @@ def why_normal(changes: Sequence[Change]) -> str | None:
     first = changes[0]
     if first.row.cause == "training-mode":
         return _ONE_PER_MODE
+    old, new = first.values()
+    is_same_batch = (
+        isinstance(old, TensorValue) and isinstance(new, TensorValue) and old.shape[:1] == new.shape[:1]
+    )
+    if first.row.cause == "size-one" and is_same_batch:
+        return f"Sizes 0 and 1 always get their own graph. {_ONE_PER_PHASE}"
     if first.row.cause not in ("python-value", "type", "attribute", "length"):
         return None
-    if all(any(has_size_gone_to_or_from_one(old, new) for _, old, new in c.tensors()) for c in changes):
-        return (
-            "A size also changed to or from 1, which always gets its own graph. One compile for a prompt and "
-            "one for the tokens after it is normal."
-        )
+    if all(any(has_size_gone_to_or_from_one(was, now) for _, was, now in c.tensors()) for c in changes):
+        return f"A size also changed to or from 1, which always gets its own graph. {_ONE_PER_PHASE}"
     holder = re.split(r"[.\[]", first.row.argument or "self")[0]
     is_passed_in = holder not in ("self", first.row.argument) and not (first.subject or "").startswith("G[")
     if first.writer and first.writer.is_traced and first.row.old in ("None", "False") and is_passed_in:

@@ -193,7 +193,7 @@ class Candidate:
         with cuda_graph_skips.listening(skips) if self._backend.cuda_graphs else contextlib.nullcontext():
             run = self._compile_and_call()
         run.compiled.confirm()
-        self.outcome.code = run.compiled.code()
+        self.outcome.code, self.outcome.fallbacks = run.compiled.code(), run.compiled.fallbacks()
         refused = self._device.type != "cuda" or compilers.cuda_graph_refusals() > refusals or bool(skips)
         self.outcome.without_cuda_graphs = self._backend.cuda_graphs and refused
         for measurement in self._working_phases().values():

@@ -10,6 +10,7 @@ from workbench.diagnostics.cuda_graph_skips import Skip
 from workbench.distributed.own_work import OwnWork
 from workbench.measure.time_breakdown import Breakdown
 from workbench.measure.traced_pass import Excerpts
+from workbench.measure.workload import Fallback
 from workbench.record.memory_history import History
 from workbench.record.schema import Status
 from workbench.record.statistics import Ratio
@@ -45,6 +46,7 @@ class Outcome:
     """Whether the backend should have used CUDA graphs, and didn't."""
     cuda_graph_skips: list[Skip] = field(default_factory=list)
     """Torch's reasons for that."""
+    fallbacks: list[Fallback] = field(default_factory=list)
     remark: str | None = None
     """Describes a result that passed the check although it is far from eager's."""
     output_summary: dict[str, Any] | None = None

@@ -20,9 +20,18 @@ from workbench.compat.fx import graph_meta
 from workbench.compat.inductor import compilers, provenance
 from workbench.compat.runtime.dispatch import storages_in
 from workbench.dynamo.step import Step
+from workbench.errors import describe
 from workbench.measure.compile_cache import CompileCache
 from workbench.measure.correctness.counterparts import Names
-from workbench.measure.workload import Compiled, Context, DriftRule, Results, never, numbered_changes
+from workbench.measure.workload import (
+    Compiled,
+    Context,
+    DriftRule,
+    Fallback,
+    Results,
+    never,
+    numbered_changes,
+)
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
 from workbench.state.residents import Kinds
@@ -137,6 +146,7 @@ class _RoutedStep(_CompiledStep):
         self._compiler = compiler
         self._route = routing.Route(self._compile)
         self._backend_error: Exception | None = None
+        self._fallbacks: list[Fallback] = []
         self._graph_calls = 0
         self._has_ranges = False
         self._start_on(step)
@@ -161,7 +171,9 @@ class _RoutedStep(_CompiledStep):
         try:
             compiled = (users if self._is_as_written else self._compiler)(module, examples)
         except Exception as error:
-            if not tracing.is_retrace_request(error):
+            if tracing.is_survived(error) and (frame := self._route.tracing) is not None:
+                self._fallbacks.append(Fallback(frame.source, describe(error)))
+            elif not tracing.is_retrace_request(error):
                 self._backend_error = error
             raise
 
@@ -209,12 +221,17 @@ class _RoutedStep(_CompiledStep):
             if not any(map(mutations.has_read, storages_in(constant)))
         )
 
+    def fallbacks(self) -> list[Fallback]:
+        return list(dict.fromkeys(self._fallbacks))
+
     def confirm(self) -> None:
-        # Dynamo runs a frame eagerly after some backend errors, and after any error under suppress_errors.
+        # Under suppress_errors, Dynamo runs a frame eagerly after any error of the backend.
         if self._backend_error is not None:
             raise self._backend_error
         if not self._graph_calls and not self._is_as_written:
-            raise NotRunError("Dynamo gave the backend no graph, and the step ran eagerly")
+            why = "".join(f": {fallback.error}" for fallback in self._fallbacks[:1])
+            what = "the backend compiled no graph" if why else "Dynamo gave the backend no graph"
+            raise NotRunError(f"{what}, and the step ran eagerly{why}")
         if len(self._route.traces) > self._settled_traces:
             raise NotRunError("the step keeps recompiling, so it has no steady time to measure")
 

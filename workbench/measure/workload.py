@@ -6,6 +6,7 @@ import abc
 import contextlib
 import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from torch import UntypedStorage
@@ -13,6 +14,7 @@ from torch.fx import GraphModule
 
 from workbench.backends.backend import Backend
 from workbench.compat.inductor import cuda_graph_steps
+from workbench.diagnostics.source_lines import SourceLine
 from workbench.distributed.collective_guard import CollectiveGuard
 from workbench.dynamo.gradients import GradientSeeds
 from workbench.split.subgraphs import Subgraph
@@ -50,6 +52,14 @@ class Execution(Protocol):
         """Yields each gradient in turn, and releases it before the next."""
 
 
+@dataclass(frozen=True)
+class Fallback:
+    """A function whose graph the backend failed on, with an error that Dynamo takes for a graph break."""
+
+    source: SourceLine
+    error: str
+
+
 class Compiled(abc.ABC):
     """A workload under one backend."""
 
@@ -82,6 +92,10 @@ class Compiled(abc.ABC):
     def constants_bytes(self) -> int:
         """The memory that the compiled code holds for itself, such as weights that freezing has folded."""
         return 0
+
+    def fallbacks(self) -> list[Fallback]:
+        """Lists the functions that run eagerly, as under ``torch.compile``, because the backend failed."""
+        return []
 
     def confirm(self) -> None:  # noqa: B027
         """Raises if anything other than the backend's code has run in its place."""

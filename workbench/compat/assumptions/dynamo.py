@@ -30,7 +30,7 @@ from workbench.compat.assumptions.registry import (
     expect_parameters,
     find,
 )
-from workbench.diagnostics import compile_times, graph_breaks, guard_text
+from workbench.diagnostics import compile_times, graph_breaks, guard_text, writers
 from workbench.diagnostics.frame_trace import FrameTrace
 
 _CAPTURE = "capturing graphs"
@@ -395,6 +395,27 @@ def guard_texts_parse() -> None:
             expect_equal("the cause and its subject", cause_against_first_compile(*args), expected)
         with torch.no_grad():
             expect_equal("the cause", cause_against_first_compile(x, 2)[0], "grad-mode")
+
+
+def _appends(x: torch.Tensor, items: list[torch.Tensor]) -> None:
+    items.append(x.sin())
+
+
+@assumption("naming the line of compiled code that changes a guarded value")
+def side_effects_are_logged_with_their_lines() -> None:
+    with compiling(_appends) as compiled, _artifacts("dynamo_side_effects") as texts:
+        compiled.call(torch.ones(2), [])
+    writer = writers.in_traced_code("items", "\n".join(texts))
+    expect_equal(
+        "the line", writer and writer.source and writer.source.line, compiled.code.co_firstlineno + 1
+    )
+
+
+@assumption("measuring a step in which Dynamo goes on without the backend")
+def dynamo_survives_a_backends_data_dependent_shape() -> None:
+    survived = find("torch._dynamo.exc.exceptions_allowed_to_be_fallback")
+    error = find("torch._subclasses.fake_tensor.DynamicOutputShapeException")
+    expect(error in survived, "DynamicOutputShapeException is no longer among them")
 
 
 @assumption("the generated code of AOTAutograd's backends")

@@ -86,6 +86,11 @@ def is_retrace_request(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.RestartAnalysis)
 
 
+def is_survived(error: BaseException) -> bool:
+    """Whether Dynamo takes this error of a backend for a graph break, and runs the frame eagerly."""
+    return isinstance(error, torch._dynamo.exc.exceptions_allowed_to_be_fallback)
+
+
 def is_dynamos(error: BaseException) -> bool:
     return isinstance(
         error, torch._dynamo.exc.TorchDynamoException | torch._dynamo.exc.FailOnRecompileLimitHit

@@ -38,6 +38,13 @@ def outcome_findings(compared: Sequence[Outcomes]) -> Iterator[Finding]:
     yield from _without_cuda_graphs([pair for each in compared for pair in each.items()])
     for outcomes in compared:
         for backend, outcome in outcomes.items():
+            for each in outcome.fallbacks if outcome.first_problem() is None else ():
+                message = (
+                    f"{backend} failed on a graph of {each.source.function}, so Dynamo runs that code "
+                    f"eagerly, and the step's time includes it: {each.error}"
+                )
+                fix = "torch.compile does the same. To compile that code, rewrite what the error names."
+                yield Finding("backend-fallback", "warning", message, fix, each.source.file, each.source.line)
             if outcome.trace_error is not None:
                 message = f"{backend} failed in the traced pass, so it lacks ranges: {outcome.trace_error}"
                 yield Finding("trace-failed", "warning", message, "Its measurements are unaffected.")

@@ -29,7 +29,7 @@ _FROM_TABLES = ("graph-break", "rank-unknown", "trace-repaired", "unlinked-kerne
 _PRIVATE_AFTER = {
     **dict.fromkeys(("backend-failed", "backend-mismatch", "backend-oom", "backend-unavailable"), ": "),
     **dict.fromkeys(("costs-failed", "dynamo-error", "replay-failed", "split-failed", "trace-failed"), ": "),
-    **dict.fromkeys(("metric-failed", "no-worker"), ": "),
+    **dict.fromkeys(("backend-fallback", "metric-failed", "no-worker"), ": "),
 }
 """These go on to quote an error after the separator."""
 _MAY_END_IN_DETAILS = ("compiled-peak", "no-cuda-graphs", "slow-kernel")
