@@ -130,13 +130,13 @@ def test_an_iterator_from_outside_is_cured_by_a_list():
 
 @pytest.mark.skipif(sys.version_info >= (3, 12), reason="a comprehension has no frame of its own")
 def test_a_comprehension_goes_with_the_break_that_makes_its_function_eager():
-    def scaled(x, breaks):
+    def scaled(x, breaks, keys):
         with contextlib.suppress(KeyError):
             if breaks:
                 torch._dynamo.graph_break()
-            return [x * factor for factor in [2, 3, len(x)]]
+            return [x * len(key) for key in keys]
 
-    assert [causes(scaled, breaks) for breaks in (True, False)] == [["comprehension", "explicit"], []]
+    assert [causes(scaled, each, ["a"]) for each in (True, False)] == [["comprehension", "explicit"], []]
 
 
 def test_an_operator_without_a_fake_kernel_is_named_and_cured_by_one():

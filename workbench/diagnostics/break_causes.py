@@ -202,9 +202,14 @@ CAUSES = {
         titles=("Unsupported context manager",),
     ),
     "iterator": Cause(
-        "the code takes items from an iterator that was made outside the graph",
+        "the code takes items from an iterator or an object that Dynamo can't iterate over",
         "Pass a list or a tuple in its place.",
-        titles=("Missing tp_iternext", "Unsupported next() call", "Unimplemented next() call"),
+        titles=(
+            "Missing tp_iternext",
+            "missing tp_iter",
+            "Unsupported next() call",
+            "Unimplemented next() call",
+        ),
     ),
     "comprehension": Cause(
         "a comprehension runs eagerly, because the function around it does",

@@ -34,6 +34,7 @@ _SUBJECTS = [
         r"numpy function:? <\w+ (?P<name>\w+)",
         r"op: call_\w+; target: (?:<(?:built-in )?(?:function|method) )?(?P<name>[\w.]+)",
         r"how to enter a `(?P<name>[A-Za-z]\w*)` context manager",
+        r"iterate over `\w+\((?P<name>\w+)\)`",
         r"^Encountered (?P<name>\w+\.is_inference\w*)",
     )
 ]

@@ -74,7 +74,8 @@ def why_normal(changes: Sequence[Change]) -> str | None:
     is_same_batch = (
         isinstance(old, TensorValue) and isinstance(new, TensorValue) and old.shape[:1] == new.shape[:1]
     )
-    if first.row.cause == "size-one" and is_same_batch:
+    is_own_state = first.writer is not None and first.writer.is_traced
+    if first.row.cause == "size-one" and is_same_batch and not is_own_state:
         return f"Sizes 0 and 1 always get their own graph. {_ONE_PER_PHASE}"
     if first.row.cause not in ("python-value", "type", "attribute", "length"):
         return None
@@ -82,7 +83,7 @@ def why_normal(changes: Sequence[Change]) -> str | None:
         return f"A size also changed to or from 1, which always gets its own graph. {_ONE_PER_PHASE}"
     holder = re.split(r"[.\[]", first.row.argument or "self")[0]
     is_passed_in = holder not in ("self", first.row.argument) and not (first.subject or "").startswith("G[")
-    if first.writer and first.writer.is_traced and first.row.old in ("None", "False") and is_passed_in:
+    if is_own_state and first.row.old in ("None", "False") and is_passed_in:
         return (
             f"One compile for the first call with a new `{holder}`, and one for the later calls, is normal."
         )
