@@ -18,9 +18,10 @@ def quick_and_repeatable(monkeypatch, request):
     """No test depends on a measured time, so the rounds can be few."""
     import torch
 
-    from workbench.measure import paired
+    from workbench.measure import paired, time_breakdown
 
     monkeypatch.setattr(paired, "PATIENCE_S", 0.0)
+    monkeypatch.setattr(time_breakdown, "_MOST_ROUNDS", 1)
     if request.module.__name__ != "tests.measure.test_paired":
         monkeypatch.setattr(paired, "_ENOUGH_ROUNDS", paired.FEWEST_ROUNDS)
     torch.manual_seed(0)

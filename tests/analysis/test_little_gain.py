@@ -9,7 +9,9 @@ from tests.models import finding, line_of, profile
 from tests.stored import stored_run
 from workbench.analysis.conclusions import conclusions
 from workbench.analysis.speedup import explanation
+from workbench.analysis.speedup.attribution import GUARDS, WRAPPERS, Attribution
 from workbench.analysis.speedup.slow_kernels import slow_kernel_findings
+from workbench.measure import time_breakdown
 from workbench.watch import step_breakdown
 
 MATMUL_BOUND = {"library": 800, "fusible": 150, "python": 50}
@@ -75,7 +77,7 @@ def test_a_clear_gain_needs_no_explanation(explained):
 
 def test_a_loss_is_put_down_to_the_part_that_grew_and_not_to_the_largest(explained):
     found, said = explained(MATMUL_BOUND, {"library": 800, "fusible": 100, "overhead": 600}, 1.5, "slower")
-    assert "most of the loss of inductor is in guards and wrappers, with 600 µs against none" in said["Why"]
+    assert "inductor takes longer mostly in guards and wrappers, with 600 µs against none" in said["Why"]
     assert found.fix.startswith("Give each compiled call more work")
 
 
@@ -139,6 +141,12 @@ def test_a_slow_kernel_is_named_with_its_line(store):
     assert kernel_findings(store, STEADY, [900] * 5, "unclear", 1.0)[0].severity == "info"
 
 
+def test_a_kernel_that_is_always_far_slower_is_named_on_a_busy_machine_too(store):
+    eager_us, kernel_us = [70, 400, 75, 300, 80], [2600, 9000, 2700, 6000, 1000]
+    assert [found.line for found in kernel_findings(store, eager_us, kernel_us)] == [7]
+    assert kernel_findings(store, eager_us, kernel_us, "unclear", 1.0) == []
+
+
 @pytest.mark.parametrize(
     ("eager_us", "kernel_us"),
     [(STEADY, [5000, 201, 199, 203, 200]), (STEADY, [300, 120, 700, 150, 420]), ([4] * 5, [20] * 5)],
@@ -167,6 +175,14 @@ def test_a_wait_at_a_break_is_outside_graphs_in_eager_too():
         assert sum(us for name, us in found.items() if name.startswith("outside")) >= 2000
         assert {"library: matrix products", "fusible: operators", "outside: operators"} <= found.keys()
         assert ("overhead: guards" in found) == (backend == "aot_eager")
+
+
+def test_a_stall_in_one_execution_is_in_no_share(monkeypatch):
+    monkeypatch.setattr(time_breakdown, "_MOST_ROUNDS", 3)
+    traced = iter([{WRAPPERS: 900, GUARDS: 5}, {WRAPPERS: 20, GUARDS: 700}, {WRAPPERS: 22, GUARDS: 6}] * 2)
+    monkeypatch.setattr(Attribution, "times", lambda *args, **kwargs: next(traced))
+    run = profile(lambda x: x.sin(), torch.ones(2), trace=True)
+    assert parts(run, "aot_eager") == {"overhead: wrappers": 20, "overhead: guards": 5}
 
 
 def test_a_step_without_a_graph_has_nothing_to_fuse():

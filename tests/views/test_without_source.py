@@ -41,6 +41,7 @@ OWN = {
     ),
     *("fingerprint", "measured_as", "category", "program", "shape", "dtype", "source_subgraph"),
     *("memory.source", "breaks.summary", "recompiles.summary", "findings.code"),
+    *("breakdown.part", "breakdown.detail"),
 }
 JOINED_NAMES = {"backend", "against", "node", "nodes", "device", "edges.source", "edges.target"}
 NAMES = {

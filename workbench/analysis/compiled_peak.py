@@ -46,7 +46,7 @@ def compiled_peak_findings(tables: Mapping[str, pd.DataFrame], meta: Row) -> Ite
         else:
             why = "" if meta["options"].get("memory", True) else ", because the run has memory=False"
             message += f" What holds it is unknown{why}."
-        writer = next((each for each in holders if _writes_in_place(tables["nodes"], each)), None)
+        writer = next((each for each in holders if _is_functionalized(tables, eager["backend"], each)), None)
         first = writer or next((each for each in holders if each["file"]), {})
         fix = _fix(holders, is_in_place=writer is not None)
         place = first.get("file"), first.get("line")
@@ -87,11 +87,17 @@ def _describe(holder: Row) -> str:
     return f"{size} of {holder['category']} {where} ({count}; {in_eager} at eager's peak)"
 
 
-def _writes_in_place(nodes: pd.DataFrame, holder: Row) -> bool:
+def _is_functionalized(tables: Mapping[str, pd.DataFrame], eager: str, holder: Row) -> bool:
+    """Whether the holder's line works in place, and in eager never allocates what it holds when compiled."""
+
+    def at_line(table: pd.DataFrame) -> pd.DataFrame:
+        return table[table["file"].isin([holder["file"]]) & table["line"].isin([holder["line"]])]
+
     if not holder["file"]:
         return False
-    targets = nodes.loc[(nodes["file"] == holder["file"]) & (nodes["line"] == holder["line"]), "target"]
-    return any(map(_IN_PLACE.fullmatch, targets.dropna()))
+    sizes = at_line(memory.timeline(tables["memory"], eager, "measured"))["size_bytes"]
+    is_new = sizes[sizes > 0].sum() < holder["size_bytes"]
+    return bool(is_new) and any(map(_IN_PLACE.fullmatch, at_line(tables["nodes"])["target"].dropna()))
 
 
 def _fix(holders: list[dict[str, Any]], *, is_in_place: bool) -> str | None:

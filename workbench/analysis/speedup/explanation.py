@@ -30,6 +30,7 @@ NOTABLE_OVERHEAD = 1.25
 """From this factor on, the profiler has slowed a step enough to bend its shares."""
 _NOTABLE_SHARE, _LARGEST_BOUND, _CLEAR_LOSS = 0.1, 20, 1.1
 _WITHOUT_KERNELS = ("aot_eager", "dynamo-eager", "aot_eager_decomp_partition")
+_LEADS = {"graphs": "In replay, ", "parts": "As an estimate from the parts, "}
 _SUBJECTS = {"step": "the step", "graphs": "the graphs", "observed": "the real step"}
 _ADVICE = {
     LIBRARY: "Make the library calls cheaper, because a compiler mostly calls the same ones. A lower "
@@ -47,8 +48,8 @@ _SLOWER_LIBRARY = (
     "as it can with another memory layout."
 )
 _OUTSIDE_WITHOUT_BREAKS = (
-    "Use a larger batch, or move the loss into the compiled function. There is no graph break, so the time "
-    "outside graphs is that of the loss and of autograd."
+    "Use a larger batch, or move the loss function into the compiled code. There is no graph break, so the "
+    "time outside graphs is that of the loss function and of autograd."
 )
 _OUTSIDE_THE_MODEL = (
     "Start with the real step's phases and graph breaks, because most of its time is in no graph."
@@ -73,6 +74,10 @@ class Explanation:
         return (before, after) if before and after else None
 
     @property
+    def _real(self) -> Shares | None:
+        return next((each for each in self.shares.values() if each.basis == OBSERVED), None)
+
+    @property
     def losing_part(self) -> str | None:
         """The part with most of the loss under the profiler, if the timed rounds show a clear loss too."""
         if (
@@ -89,9 +94,7 @@ class Explanation:
 
     def _loss(self, before: Shares, after: Shares, part: str) -> str:
         times = (units.duration(each.time_us(part)) if each.of(part) else "none" for each in (after, before))
-        return (
-            f"most of the loss of {after.backend} is in {after.title(part)}, with {' against '.join(times)}"
-        )
+        return f"{after.backend} takes longer mostly in {after.title(part)}, with {' against '.join(times)}"
 
     def sentence(self) -> str | None:
         """The summary's sentence. It is None if the shares are unknown."""
@@ -103,16 +106,20 @@ class Explanation:
         text = f"{where}, {after.percents()[part]}% of the time of {after.backend} is {after.title(part)}"
         if losing := self.losing_part:
             text = f"{where}, {self._loss(before, after, losing)}"
-        if real := self.shares.get(OBSERVED):
+        if real := self._real:
             part = max(PARTS, key=real.of)
             text += f"; of the real step, {real.percents()[part]}% is {real.title(part)}"
-        text += f", and {bound}" if (bound := _bound(real or before)) else ""
+        if bound := _bound(limiting := real or before):
+            fixed = sum(limiting.percents()[part] for part in (LIBRARY, OUTSIDE))
+            whose = "that step" if real else f"{before.backend}'s time"
+            where = "library calls or outside graphs" if limiting.of(OUTSIDE) else "library calls"
+            text += f"; {fixed}% of {whose} is in {where}, so {bound}"
         if not real and (graphs := self._graphs_of_a_step()) and graphs[1]:
             text += f"; but {graphs[0]}"
         return f"{text}."
 
     def finding(self) -> Finding:
-        lead = "In replay, " if "job" in self.meta else ""
+        lead = _LEADS.get(self.best["basis"], "")
         sentences = [f"{lead}{self.best['backend']} {speed(self.best, self.baseline['backend'])}."]
         if pair := self.pair:
             before, after = pair
@@ -145,7 +152,7 @@ class Explanation:
         return f", because {reason}" if reason else ""
 
     def _real_step(self) -> list[str]:
-        if real := self.shares.get(OBSERVED):
+        if real := self._real:
             return [f"The real step is {real.in_words()}.", *describe_bounds(real)]
         graphs = self._graphs_of_a_step()
         return [f"Note that {graphs[0]}."] if graphs else []
@@ -168,9 +175,7 @@ def why_unknown(meta: Row) -> str | None:
     options = meta.get("options", {})
     if not options.get("trace", True):
         return "the run has trace=False"
-    if not options.get("end_to_end", True):
-        return "the run has end_to_end=False"
-    return "it isn't measured on several ranks" if meta.get("world_size", 1) > 1 else None
+    return None if options.get("end_to_end", True) else "the run has end_to_end=False"
 
 
 def _bound(shares: Shares) -> str | None:

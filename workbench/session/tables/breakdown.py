@@ -25,11 +25,11 @@ def breakdown_table(
     else:
         basis, found = "step", _of_steps(results, meta["backend_names"], has_breaks=has_breaks)
     rows = []
-    for backend, times in [*found.items(), (OBSERVED, real or {})]:
+    for backend, times in (found | ({OBSERVED: real} if real else {})).items():
         if not has_breaks:
             times = _moved(times, attribution.AROUND_GRAPHS, attribution.WRAPPERS)
         total_us = sum(times.values())
-        keys = {"backend": backend, "basis": OBSERVED if backend == OBSERVED else basis}
+        keys = {"backend": backend, "basis": OBSERVED if real and backend == OBSERVED else basis}
         rows += [
             {**keys, **label._asdict(), "time_us": time_us, "share": time_us / total_us}
             for label, time_us in sorted(

@@ -23,14 +23,14 @@ _ABOUT = {
 
 
 def breakdown_section(run: AnalyzedRun) -> View:
-    by_backend = shares_by_backend(run.breakdown)
-    if not (shares := list(by_backend.values())):
+    if not (shares := list(shares_by_backend(run.breakdown).values())):
         reason = why_unknown(run.meta) if len(run.meta["backends"]) > 1 else None
         return [blocks.heading(HEADING), blocks.note(f"This is unknown, because {reason}.")] if reason else []
     about = _ABOUT.get(shares[0].basis, "")
-    if OBSERVED in by_backend:
+    if shares[-1].basis == OBSERVED:
         about += " The row observed is the job's typical step, divided as its profiled steps were."
-    bounded = (each for each in shares if each.backend in (run.meta["backends"][0], OBSERVED))
+    names = run.meta.get("backend_names", {})
+    bounded = (each for each in shares if each.basis == OBSERVED or names.get(each.backend) == "eager")
     notes = [*(text for each in bounded for text in describe_bounds(each))]
     notes += describe_overhead(shares, records(run.totals))
     return [
