@@ -26,9 +26,10 @@ def sentence(app, topic):
 
 
 def follow_the_sentences(app):
-    expect(app.locator("dt")).to_have_text(["Time", "Backend", "Results", "Memory", "Next"])
+    expect(app.locator("dt")).to_have_text(["Time", "Backend", "Why", "Results", "Memory", "Next"])
     for topic, tab, heading in (
         ("Time", "Backends", "Subgraphs by backend"),
+        ("Why", "Backends", "Where the time is"),
         ("Results", "Backends", "Results against eager's"),
         ("Memory", "Memory", "Alive at the peak"),
     ):

@@ -26,6 +26,6 @@ def why_compiling_gains_little(facts: Facts) -> Conclusion | None:
     ):
         text = f"With no graph, compiling changes nothing; the traced time is {shares.in_words()}."
         return Conclusion("Why", text, [Evidence("Backends", heading=HEADING)])
-    if (found := explanation_of(facts)) is None or (text := found.sentence()) is None:
+    if (found := explanation_of(facts)) is None or (sentence := found.sentence()) is None:
         return None
-    return Conclusion("Why", text, evidence_of(found))
+    return Conclusion("Why", sentence, evidence_of(found))
