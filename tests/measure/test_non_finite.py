@@ -271,6 +271,15 @@ def test_a_healthy_step_is_never_traced(monkeypatch):
     assert found_in(lambda x: x.masked_fill(LATER, -INF).softmax(-1), torch.ones(3, 3)) == []
 
 
+@pytest.mark.slow
+def test_a_nan_inside_a_cond_has_the_line_of_the_cond():
+    def branch(x):
+        return torch.cond(x.sum() > 0, lambda x: (-x).log(), lambda x: x.sin(), (x,))  # here
+
+    (finding,) = found_in(branch, torch.ones(2))
+    assert is_marked(finding) and "node `cond`" in finding.message
+
+
 def test_the_summary_doesnt_call_a_step_with_nan_fine():
     run = wb.profile(hidden, (leaf(1.0, -4.0),), backends=("eager", "aot_eager"), trace=False, memory=False)
     (finding,) = findings_of(run)

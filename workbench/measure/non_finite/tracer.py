@@ -27,7 +27,7 @@ from workbench.compat.runtime.dispatch import (
     storages_in,
 )
 from workbench.compat.runtime.frames import Locator, Place
-from workbench.diagnostics.source_lines import SourceLine, current_stack, innermost
+from workbench.diagnostics.source_lines import SourceLine
 from workbench.measure.non_finite import masks
 from workbench.measure.non_finite.causes import cause_of
 from workbench.measure.non_finite.names import result_name
@@ -105,8 +105,9 @@ class NonFiniteTracer(OperatorObserver):
             found.append(self._read_by_python.get("NaN" if math.isnan(value) else "infinity"))
         for part in float_parts(value):
             # What a tensor held before the call, such as the unused part of a cache, is no result.
-            own, held = (each.get(part.untyped_storage(), ()) for each in (self._given, self._held))
-            found += [held[k] for k in held if held[k] not in own and positions_of(k, part).any()]  # type: ignore[index]
+            own = self._given.get(part.untyped_storage(), [])
+            held = self._held.get(part.untyped_storage(), {}).items()
+            found += [origin for kind, origin in held if origin not in own and positions_of(kind, part).any()]
         return [origin for origin in found if origin and not origin.is_mask and not self._is_scaled(origin)]
 
     def _is_scaled(self, origin: Origin) -> bool:
@@ -167,10 +168,11 @@ class NonFiniteTracer(OperatorObserver):
 
     def _place(self) -> Place:
         place = self._locator.place(inspect.currentframe())
-        line = innermost(current_stack()) if place.file is None else None  # This is inside torch.cond.
+        if place.file is None:  # The code that torch.cond generates has no lines of its own.
+            place = Place(place.module, *Locator(for_a_job=True).place(inspect.currentframe())[1:])
         if self.caller is not None and place[1:] == self._outside[1:]:
-            line = self.caller
-        return place if line is None else Place(place.module, line.file, line.line)
+            return Place(place.module, self.caller.file, self.caller.line)
+        return place
 
     def _follow(self, operation: Operation, call: Call) -> None:
         result, found = operation.result, dict[Kind, Origin]()
