@@ -1,6 +1,5 @@
 """A line that ends in `# here` is the one that the finding must name."""
 
-import inspect
 import linecache
 import math
 
@@ -283,12 +282,10 @@ def test_a_nan_inside_a_cond_has_the_line_of_the_cond():
 def test_the_summary_doesnt_call_a_step_with_nan_fine():
     run = wb.profile(hidden, (leaf(1.0, -4.0),), backends=("eager", "aot_eager"), trace=False, memory=False)
     (finding,) = findings_of(run)
-    (text,) = [each.text for each in conclusions(run) if each.topic == "Results"]
-    line = inspect.getsourcelines(hidden)[1] + 1
-    assert finding.severity == "error" and finding.line == line
-    assert text.startswith(
-        f"The results hold NaN or infinity even in eager (see measure/test_non_finite.py:{line})"
-    )
+    said = {each.topic: each.text for each in conclusions(run)}
+    assert finding.severity == "error" and is_marked(finding)
+    assert said["Results"].startswith("The results hold NaN or infinity even in eager; apart from that, the")
+    assert said["Next"].startswith("Remove the first NaN or infinity: make the operator's input safe")
 
 
 class Distance(nn.Module):

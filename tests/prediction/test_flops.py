@@ -217,3 +217,16 @@ def test_a_layer_that_dynamo_leaves_out_of_its_graphs_is_in_the_total():
     assert modules.bwd_flops[""] == embed + 2 * rnn and modules.missing_flops.isna().all()
     del run.meta["eager_flops"]  # As under capture, which has no whole step.
     assert run.rollup().missing_flops[0] == "any code outside the graphs"
+
+
+class Renamed(Tagger):
+    def forward(this, x):
+        return this.embed(x), torch.compiler.disable(this.rnn.forward)(torch.ones(1, 8))
+
+
+@pytest.mark.slow
+def test_a_module_that_dynamo_knows_by_another_name_isnt_listed_twice():
+    run = profile(Renamed(), torch.randn(5, 3), backends=("eager",), memory=True)
+    flops = run.rollup().set_index("module").fwd_flops
+    assert flops[""] == 2 * 5 * 3 * 8 + 2 * 4 * 16 * 24
+    assert sum(module.endswith("embed") for module in flops.index) == 1

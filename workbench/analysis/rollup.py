@@ -73,6 +73,8 @@ def _with_code_outside_graphs(table: pd.DataFrame, rows: list[dict[str, Any]]) -
     if not whole["bwd_flops"].any():
         whole["bwd_flops"] = table["bwd_flops"].min() * 0  # It is missing if there is no backward pass.
     _mark_missing(whole, groups["uncounted"])
+    if not table.index[table["counted_flops"] > 0].isin(whole.index).all():
+        whole = whole.loc[[""]]  # After a break, Dynamo may know a module by another name.
     known = table.reindex(whole.index)
     lacking = whole[whole["missing_flops"].notna() | ~(known["fwd_flops"] >= whole["fwd_flops"])]
     added = lacking.index.difference(table.index, sort=False)

@@ -138,9 +138,7 @@ class Watcher:
         self._take_over()
         self._upgrade(Boundary.BACKWARD)
         self._samples.note_backward(roots, self._steps.running.counts)
-        if self._found.bad_loss is None and (readable := losses.readable_losses(roots)):
-            with self._aside():
-                self._found.bad_loss = losses.bad_loss(readable, self._steps.number, self._modules.values())
+        self._check_loss(roots)
         key, depth = bool(self._steps.running.calls), self._enter("backward")
 
         def end(result: Any) -> None:
@@ -282,6 +280,13 @@ class Watcher:
         self._meter.take_peak_bytes()
         if device.type == "cuda":
             self._clock.follow_device(lambda: _recorded_event(device))
+
+    def _check_loss(self, roots: Iterable[Any]) -> None:
+        with self._aside() if self._profiler.is_running else contextlib.nullcontext():
+            value = None if self._found.bad_loss else losses.bad_value(roots)
+        if value is not None:
+            with self._aside():
+                self._found.bad_loss = losses.bad_loss(value, self._steps.number, self._modules.values())
 
     def _before_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
         self._take_over()

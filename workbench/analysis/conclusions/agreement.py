@@ -5,7 +5,6 @@ from __future__ import annotations
 from workbench import units
 from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts, Row, line_of
 from workbench.analysis.speed import NOT_CHECKED
-from workbench.record import places
 from workbench.record.schema import records
 
 _TOPIC = "Results"
@@ -26,7 +25,6 @@ def whether_results_agree(facts: Facts) -> Conclusion | None:
     text = "The results hold NaN or infinity"
     if "job" not in facts.whole.meta:
         text += " even in eager"
-    text += f" (see {places.written(**place)})" if place else ""
     if agreement is not None:
         text += f"; apart from that, {agreement.text.removesuffix('.').replace('The ', 'the ', 1)}"
     evidence = [Evidence("Source", place)] if place else []

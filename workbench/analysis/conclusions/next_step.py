@@ -22,6 +22,7 @@ FINDINGS = Evidence("Summary", heading="Findings")
 _SENTENCE_END = re.compile(r"(?<=[^.])\.\s+(?=[A-Z])")
 _CAPITAL = re.compile(r"^(?!Dynamo|Thunder|Python|Inductor)[A-Z](?=[a-z]*\b)")
 _ACTIONS = {
+    "non-finite": "Remove the first NaN or infinity",
     "graph-break": "Remove the costliest graph break",
     "recompile": "Stop the costliest recompiles",
     "recompile-limit": "Keep under the recompile limit",
@@ -48,6 +49,7 @@ _LONGEST_CURE = 220
 def what_to_do_next(facts: Facts, choice: Choice, time: Conclusion | None) -> Conclusion | None:
     return (
         _wrong_results(facts)
+        or _non_finite(facts)
         or wait_or_run_again(facts)
         or _findings_or_backend(facts, choice)
         or _measure_or_rewrite(facts, time)
@@ -74,6 +76,10 @@ def _wrong_results(facts: Facts) -> Conclusion | None:
         target = {"backend": backend, "subgraph": subgraph}
         return Conclusion(_TOPIC, f"{text}.", [Evidence("Backends", target, CHECKS_HEADING)])
     return None
+
+
+def _non_finite(facts: Facts) -> Conclusion | None:
+    return next((cure(row) for row in records(facts.whole.findings) if row["code"] == "non-finite"), None)
 
 
 def wait_or_run_again(facts: Facts) -> Conclusion | None:
