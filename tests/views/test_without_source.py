@@ -263,7 +263,9 @@ def test_every_table_chart_and_timeline_has_the_same_rows_and_figures(run, watch
 def test_a_callers_file_and_a_skipped_steps_error_leave_the_sentences(tmp_path):
     run = profile(torch.sin, torch.ones(2), backends=("eager",))
     place = {"caller_file": f"/a/{MARKER}.py", "caller_line": 3, "reason": f"{MARKER} is odd."}
+    place |= {"detail": f"It calls {MARKER}.", "subject": f"{MARKER}.load"}
     message = f"Graph break in lib, called from {MARKER}.py:3, reached once: it breaks ({MARKER} is odd)."
+    message += f' It calls (`{MARKER}.load`). Its text is: "{MARKER} is odd. It calls {MARKER}".'
     tables = {
         "breaks": schema.make_table("breaks", [place]),
         "findings": schema.findings_table([schema.Finding("graph-break", "warning", message)]),

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from workbench.diagnostics import source_lines
 from workbench.diagnostics.break_causes import CAUSES, OTHER
 from workbench.diagnostics.frame_trace import FrameTrace
-from workbench.diagnostics.graph_breaks import read_report
+from workbench.diagnostics.graph_breaks import own_words, read_report
 from workbench.diagnostics.values import TensorValue
 from workbench.record import places
 from workbench.record.schema import Finding
@@ -34,11 +34,14 @@ def finding_of(trace: FrameTrace) -> Finding:
             "p.view(-1).detach(). If it needs gradients, take the view inside the compiled function."
         )
     elif failure.is_break and trace.break_reports:
-        cause = CAUSES.get(read_report(trace.break_reports[-1], trace).cause, OTHER)
+        report = read_report(trace.break_reports[-1], trace)
+        cause = CAUSES.get(report.cause, OTHER)
         message = (
             f"{trace.naming.function} must compile to one graph, as under fullgraph=True, "
             f"but {cause.summary}."
         )
+        if cause is OTHER:
+            message += f" Torch's own text is: {own_words(report.title, report.detail)}."
         fix = f"{cause.cure} Or allow graph breaks."
     elif failure.is_backends:
         fix = "Try another backend. wb.profile compiles each subgraph separately, and shows which one fails."

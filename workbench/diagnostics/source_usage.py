@@ -88,7 +88,7 @@ def use_of(expression: str, line: str) -> Use | None:
     parents = {child: node for node in ast.walk(tree) for child in ast.iter_child_nodes(node)}
     uses = {_use(node, parents) for node in parents if key and key_of(node) == key}
     # Any other use keeps a tensor from being the cure.
-    return next((use for use in ("condition", "index", None, "arithmetic") if use in uses), None)  # type: ignore[return-value]
+    return next((use for use in ("condition", "index", None, "arithmetic") if use in uses), None)
 
 
 def _use(node: ast.AST, parents: dict[ast.AST, ast.AST]) -> Use | None:
