@@ -240,7 +240,8 @@ def findings(
         if costs_us := [each.cost_us for each in group if each.cost_us is not None]:
             message += f" Time outside graphs: {units.duration(sum(costs_us))} {period}."
         if any(each.skipped for each in group) and (share := sum(each.share or 0 for each in group)):
-            message += f" That is {min(share, 1):.0%} of the time of the compiled code's calls."
+            percent = f"{min(share, 1):.0%}" if share >= 0.01 else "under 1%"
+            message += f" That is {percent} of the time of the compiled code's calls."
         if all(each in hypothetical for each in group):
             message += f" {NOT_COMPILED}"
         fix = cause.cure

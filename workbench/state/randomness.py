@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import pickle
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -41,7 +42,12 @@ class RandomState:
         self._torch.setdefault(generator, generator.get_state())
 
     def has_advanced(self) -> bool:
-        """Whether torch has drawn any random number since the state was saved."""
+        """Whether torch or NumPy has drawn any random number since the state was saved.
+
+        NumPy counts because Dynamo replaces its global generator with torch's, which gives other numbers.
+        """
+        if pickle.dumps(np.random.get_state()) != pickle.dumps(self._numpy):
+            return True
         pairs = [(generator.get_state(), state) for generator, state in self._torch.items()]
         pairs += [(module.get_rng_state(index), state) for (module, index), state in self._others.items()]
         return not all(torch.equal(*pair) for pair in pairs)
@@ -55,6 +61,7 @@ class RandomState:
             module.set_rng_state(state, index)
 
     def reseed(self, seed: int) -> None:
+        np.random.seed(seed)
         for generator in self._torch:
             generator.manual_seed(seed)
         for module in {module for module, _ in self._others}:

@@ -1,5 +1,6 @@
 """Wrong results that a plain tolerance would pass."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -186,3 +187,12 @@ def test_an_index_that_is_computed_in_floats_does_not_loosen_the_check():
 
     run = against(distorting(lambda o: o * 1.002), bucketed, torch.randn(64, 64), end_to_end=False)
     assert statuses(run, "other") == {"mismatch"}
+
+
+def test_numpys_random_numbers_which_dynamo_draws_with_torch_are_checked_in_distribution():
+    def masked(x):
+        return x * torch.from_numpy(np.random.rand(256) < 0.5)
+
+    backends = {"eager": None, "right": "aot_eager", "wrong": distorting(lambda output: output * 2)}
+    run = profile(masked, torch.ones(256), backends=backends)
+    assert run.totals.status.tolist() == ["ok", "ok", "mismatch"]
