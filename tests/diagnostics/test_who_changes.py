@@ -154,6 +154,7 @@ def test_a_scheduler_that_cycles_the_momentum_is_named_and_not_answered_with_a_t
     assert run.findings.fix.str.contains("cycle_momentum=False").any() == cycles
 
 
+@pytest.mark.slow
 def test_a_tensor_that_the_loop_replaces_with_a_number_is_cured_by_filling_it():
     def train(is_cured):
         optimizer = torch.optim.SGD([weight := nn.Parameter(ones(2))], lr=torch.tensor(0.1))
@@ -174,6 +175,7 @@ def test_a_tensor_that_the_loop_replaces_with_a_number_is_cured_by_filling_it():
     assert train(True).recompiles.empty
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_sometimes_none_is_cured_by_zeros():
     def causes(set_to_none):
         optimizer = torch.optim.SGD([used := nn.Parameter(ones(2)), nn.Parameter(ones(2))])
@@ -256,6 +258,18 @@ def test_a_size_of_one_and_a_tied_size_are_not_answered_with_dynamic():
     run = captured(lambda x: layer(x), (ones(4, 4),), (ones(5, 4),), dynamic=True)
     assert rows(run) == [["equal-sizes", "x", ""]]
     assert captured(lambda x: layer(x), (ones(3, 4),), (ones(5, 4),), dynamic=True).recompiles.empty
+
+
+def test_other_keywords_are_cured_by_passing_the_same_ones():
+    def recompiles(first):
+        step = compiled(lambda x, **options: x * len(options))
+        with watched() as run:
+            step(ones(2), **first)
+            step(ones(2), scale=1, shift=0)
+        return run
+
+    assert "Pass the same arguments" in finding(recompiles({"scale": 1}), "recompile").fix
+    assert recompiles({"scale": 1, "shift": 0}).recompiles.empty
 
 
 def test_a_branch_on_a_number_is_cured_by_a_tensor_and_where():

@@ -20,7 +20,7 @@ from workbench.record import places
 from workbench.record.schema import Finding
 
 _USER_STACK = re.compile(r"(?:User code traceback|following user code):\n(.*?)\n\n", re.DOTALL)
-_CHECKPOINTED = "the checkpointed function"
+_CHECKPOINTED, _DECORATOR = "the checkpointed function", "a decorator of "
 NOT_COMPILED = "The job doesn't compile this code, so this is what would happen if it did."
 
 
@@ -190,7 +190,7 @@ def _eager_part(trace: FrameTrace, report: Report) -> str | None:
     ):
         return None
     if trace.naming.is_wrapper and trace.wrapped_id is None:
-        return f"a decorator of {function}"  # Dynamo goes on to compile the function itself.
+        return _DECORATOR + function  # Dynamo goes on to compile the function itself.
     return function if is_skipped and not trace.is_resumed else f"the rest of {function}"
 
 
@@ -272,6 +272,7 @@ def own_words(reason: str, detail: str | None) -> str:
 
 def _what_runs_eagerly(group: Sequence[GraphBreak]) -> str:
     parts = list(dict.fromkeys(part for row in group if row.skipped for part in row.skipped.split(", ")))
+    parts = [part for part in parts if not (part.startswith(_DECORATOR) and part[len(_DECORATOR) :] in parts)]
     if not parts:
         return ""
     enclosure = next(filter(None, (row.enclosure for row in group)), None)

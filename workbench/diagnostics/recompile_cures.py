@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections import defaultdict
 from collections.abc import Sequence
+from types import CodeType
 
 from workbench.diagnostics import source_usage
 from workbench.diagnostics.recompiles import Change, has_size_gone_to_or_from_one
@@ -62,7 +64,14 @@ def cure(changes: Sequence[Change]) -> str:
         return _for_dimensions(changes, name)
     if cause == "python-value":
         return _for_value(next((each for each in changes if each.guard.is_symbolic), first), name)
+    if cause == "length" and first.subject in _variadic_parameters(first.trace.code):
+        return "Pass the same arguments in every call, each in the same way: by position or by keyword."
     return _CURES[cause].format(name)
+
+
+def _variadic_parameters(code: CodeType) -> tuple[str, ...]:
+    count = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+    return code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:count]
 
 
 def why_normal(changes: Sequence[Change]) -> str | None:

@@ -196,3 +196,25 @@ def test_numpys_random_numbers_which_dynamo_draws_with_torch_are_checked_in_dist
     backends = {"eager": None, "right": "aot_eager", "wrong": distorting(lambda output: output * 2)}
     run = profile(masked, torch.ones(256), backends=backends)
     assert run.totals.status.tolist() == ["ok", "ok", "mismatch"]
+
+
+@pytest.mark.slow
+def test_layers_that_are_skipped_at_random_are_checked_in_distribution():
+    class Dropping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shifts = nn.ParameterList(torch.ones(4) for _ in range(9))
+
+        def forward(self, x):
+            draws = torch.from_numpy(np.random.rand(8))
+            return self.drop((x + self.shifts[8]).sin(), draws)
+
+        @torch.compiler.disable
+        def drop(self, x, draws):
+            return sum((shift for shift, draw in zip(self.shifts, draws, strict=False) if draw < 0.7), x)
+
+    np.random.seed(0)
+    torch.manual_seed(0)
+    backends = {"eager": None, "right": Spy(), "wrong": distorting(lambda output: output * 3)}
+    run = profile(Dropping(), torch.ones(4), backends=backends)
+    assert run.totals.status.tolist() == ["ok", "ok", "mismatch"]

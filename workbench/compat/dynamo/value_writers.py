@@ -55,12 +55,13 @@ def _writers(subject: str, frame: Any) -> Iterator[Writer]:
 
 def _schedulers(optimizer: torch.optim.Optimizer, key: str) -> Iterator[Writer]:
     """An optimizer has no reference to its schedulers."""
+    if key not in ("lr", "betas", "momentum"):
+        return
     everything = (each for each in gc.get_objects() if issubclass(type(each), LRScheduler))
     names = {
         type(each).__name__
         for each in everything
-        if vars(each).get("optimizer") is optimizer
-        and (key == "lr" or (key in ("betas", "momentum") and vars(each).get("cycle_momentum")))
+        if vars(each).get("optimizer") is optimizer and (key == "lr" or vars(each).get("cycle_momentum"))
     }
     if names:
         yield Writer(scheduler=", ".join(sorted(names)))
@@ -79,6 +80,8 @@ def _in_callers(owners: list[Any], key: Key) -> Iterator[Writer]:
     """Looks in the functions that are running, innermost first."""
     for caller, line in _callers():
         file = caller.f_code.co_filename
+        if key[1] not in (caller.f_code.co_names if key[0] == "attribute" else caller.f_code.co_consts):
+            continue
         found = [
             each
             for each in source_usage.assignments(file, key)
