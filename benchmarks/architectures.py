@@ -1,7 +1,8 @@
 """Profiles tiny Hugging Face architectures, in training and in `generate`, and judges the diagnoses.
 
 A case fails on a crash, on any status but `ok` (so on a mismatch, as the backend is taken to be right), or on
-a finding that is an error. The sweep also fails if fewer than 90% of the breaks, or of the recompiles, have a
+a finding that is an error. It also fails if a cure that was tried has another effect under plain
+torch.compile, in a fresh process. The sweep fails if fewer than 90% of the breaks, or of the recompiles, have a
 specific cause. Each case runs in a fresh process, and its result is appended to a JSON-lines file.
 
 python -m benchmarks.architectures [NAME ...] [--backend aot_eager] [--results FILE] [--store FOLDER]
@@ -19,6 +20,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +28,7 @@ import torch
 import transformers as hf
 
 import workbench as wb
+from benchmarks import plain_compile
 from benchmarks.tiny_architectures import ARCHITECTURES, CASES, Case, build
 
 LEAST_SPECIFIC_SHARE = 0.9
@@ -34,7 +37,7 @@ _FAILURES = ("dynamo-error", "replay-failed")
 
 
 def profiled(case: Case, **options: Any) -> wb.Run:
-    if case.is_training:
+    if case.mode == "train":
         return wb.profile(case.model, (), case.inputs, **options)
     with wb.capture(shapes=1, **options) as recording:
         case.step()
@@ -52,11 +55,11 @@ def faults(run: wb.Run) -> Iterator[str]:
 
 
 def result_of(name: str, backend: str, store: str) -> dict[str, Any]:
-    options = {"trace": False, "memory": False, "compile_ahead": False, "try_cures": False}
+    options = {"trace": False, "memory": False, "compile_ahead": False}
     run = profiled(build(name), backends=("eager", backend), name=name, store=store, **options)
     tables = {
         table: json.loads(getattr(run, table).to_json(orient="records"))
-        for table in ("breaks", "recompiles", "findings")
+        for table in ("breaks", "recompiles", "findings", "cures")
     }
     checked = int((run.timings.backend.eq(backend) & run.timings.status.eq("ok")).sum())
     return {"faults": list(faults(run)), "graphs": len(run.graphs), "checked": checked, **tables}
@@ -64,7 +67,7 @@ def result_of(name: str, backend: str, store: str) -> dict[str, Any]:
 
 def _append(results: Path, name: str, result: dict[str, Any]) -> None:
     with results.open("a") as file:
-        print(json.dumps({"case": name, "breaks": [], "recompiles": [], **result}), file=file)
+        print(json.dumps({"case": name, "breaks": [], "recompiles": [], "cures": [], **result}), file=file)
 
 
 def _run_case(name: str, backend: str, store: str, results: Path) -> None:
@@ -78,6 +81,21 @@ def _run_case(name: str, backend: str, store: str, results: Path) -> None:
 
 def latest(results: Path) -> dict[str, dict[str, Any]]:
     return {result["case"]: result for result in map(json.loads, results.read_text().splitlines())}
+
+
+def cure_faults(name: str, cured: Sequence[dict[str, Any]]) -> Iterator[str]:
+    """Applies each cure that a finding calls tried, in a process that has compiled nothing."""
+    effects = {}
+    for setting in dict.fromkeys(["", *(cure["setting"] for cure in cured)]):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
+            try:
+                effects[setting] = fresh.submit(plain_compile.effects, name, setting).result()
+            except Exception as error:
+                yield f"With {setting or 'no setting'}, plain torch.compile raises {error!r}."
+                return
+    for cure in cured:
+        if why := plain_compile.disagreement(cure, effects[""], effects[cure["setting"]]):
+            yield f"With {cure['setting']}, {why}."
 
 
 def sweep(names: Sequence[str], backend: str, store: str, results: Path) -> None:
@@ -97,6 +115,9 @@ def sweep(names: Sequence[str], backend: str, store: str, results: Path) -> None
             process.kill()
             _append(results, name, {"faults": [f"The process {how}."]})
         result = latest(results)[name]
+        if cured := [cure for cure in result["cures"] if cure["outcome"] == "cured"]:
+            result["faults"] += cure_faults(name, cured)
+            _append(results, name, result)
         print(f"{name}: {len(result['breaks'])} breaks, {len(result['recompiles'])} recompiles")
         print("".join(f"  FAULT: {fault}\n" for fault in result["faults"]), end="", flush=True)
 
@@ -115,6 +136,8 @@ def summarise(results: Sequence[dict[str, Any]]) -> bool:
         counts = ", ".join(f"{cause} {count}" for cause, count in causes.most_common())
         print(f"{specific} of {causes.total()} {table} have a specific cause: {counts}")
         is_met &= specific >= LEAST_SPECIFIC_SHARE * causes.total()
+    outcomes = Counter(cure["outcome"] for result in results for cure in result["cures"])
+    print(f"Settings: {', '.join(f'{outcome} {count}' for outcome, count in outcomes.most_common())}")
     return is_met
 
 

@@ -148,26 +148,34 @@ ARCHITECTURES = {
         conv_channels=16,
     ),
 }
+_JOBS = ("gpt2", "llama", "bert", "mixtral", "mamba", "bart", "vit", "resnet", "audio-spectrogram-transformer")
+"""These also train on batches of several sizes, which makes them recompile."""
 CASES = [
     f"{name}:{mode}"
     for name, architecture in ARCHITECTURES.items()
     for mode in (("train", "generate") if architecture.generates else ("train",))
-]
+] + [f"{name}:job" for name in _JOBS]
 
 
 @dataclass(frozen=True)
 class Case:
     model: Any
     inputs: dict[str, Any]
-    is_training: bool
+    mode: str
+
+    @property
+    def is_training(self) -> bool:
+        return self.mode != "generate"
 
     def step(self, forward: Callable[..., Any] | None = None) -> None:
-        """Runs a forward and a backward pass, or generates a few tokens.
+        """Trains on one batch or, in a job, on three. Or it generates a few tokens.
 
         `forward`, such as ``torch.compile(case.model.forward)``, stands in for the model's own.
         """
         if self.is_training:
-            (forward or self.model)(**self.inputs).loss.backward()
+            for copies in (3, 7, 13) if self.mode == "job" else (1,):
+                batch = {name: torch.cat([value] * copies) for name, value in self.inputs.items()}
+                (forward or self.model)(**batch).loss.backward()
             return
         if forward is not None:
             self.model.forward = forward
@@ -197,7 +205,7 @@ def build(case: str) -> Case:
         tiny = {setting: value for setting, value in _TINY.items() if setting in known}
         if architecture.head == "Seq2SeqLM":
             tiny["decoder_start_token_id"] = 1
-        model = model_class(name)(config_class(**tiny | architecture.settings)).train(mode == "train")
+        model = model_class(name)(config_class(**tiny | architecture.settings)).train(mode != "generate")
     tokens = torch.randint(3, VOCABULARY, (BATCH, LENGTH))
     if architecture.signal is None:
         mask = torch.ones_like(tokens)
@@ -205,6 +213,6 @@ def build(case: str) -> Case:
         inputs = {"input_ids": tokens, "attention_mask": mask}
     else:
         inputs = {architecture.signal[0]: torch.randn(BATCH, *architecture.signal[1])}
-    if mode == "train":
+    if mode != "generate":
         inputs["labels"] = torch.arange(BATCH) if "Classification" in architecture.head else tokens.clone()
-    return Case(model, inputs, mode == "train")
+    return Case(model, inputs, mode)
