@@ -2,8 +2,8 @@
 
 A case fails on a crash, on any status but `ok` (so on a mismatch, as the backend is taken to be right), or on
 a finding that is an error. It also fails if a cure that was tried has another effect under plain
-torch.compile, in a fresh process. The sweep fails if fewer than 90% of the breaks, or of the recompiles, have a
-specific cause. Each case runs in a fresh process, and its result is appended to a JSON-lines file.
+torch.compile, in a fresh process. The sweep fails if fewer than 90% of the breaks, or of the recompiles, have
+a specific cause. Each case runs in a fresh process, and its result is appended to a JSON-lines file.
 
 python -m benchmarks.architectures [NAME ...] [--backend aot_eager] [--results FILE] [--store FOLDER]
 """

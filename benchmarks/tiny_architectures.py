@@ -148,7 +148,17 @@ ARCHITECTURES = {
         conv_channels=16,
     ),
 }
-_JOBS = ("gpt2", "llama", "bert", "mixtral", "mamba", "bart", "vit", "resnet", "audio-spectrogram-transformer")
+_JOBS = (
+    "gpt2",
+    "llama",
+    "bert",
+    "mixtral",
+    "mamba",
+    "bart",
+    "vit",
+    "resnet",
+    "audio-spectrogram-transformer",
+)
 """These also train on batches of several sizes, which makes them recompile."""
 CASES = [
     f"{name}:{mode}"

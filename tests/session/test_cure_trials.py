@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -184,6 +185,24 @@ def test_a_counter_is_cured_by_settings_and_keeps_the_jobs_value():
         finding(run, "recompile").fix
     )
     assert (model.steps, model.weight.grad.tolist()) == (5, [3 + 4 + 5] * 2)
+
+
+def test_a_trial_sees_the_configuration_as_it_was_at_each_call():
+    class Configured(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.options = nn.Parameter(torch.ones(())), SimpleNamespace(kind=None)
+
+        def forward(self, x):
+            if self.options.kind is None:
+                self.options.kind = "regression"
+            return x * self.weight
+
+    model, calls = Configured(), [(torch.ones(size),) for size in (3, 5)]
+    run = captured(model, *calls)
+    assert plain_graphs(Configured(), *calls, dynamic=True) == 2
+    assert len(run.recompiles) == 1 and "cured" not in set(run.cures.outcome)
+    assert model.options.kind == "regression"
 
 
 def test_a_report_without_source_has_no_edit():

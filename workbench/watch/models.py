@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import inspect
 import itertools
 import weakref
+from argparse import Namespace
 from collections.abc import Callable, Hashable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +25,7 @@ from workbench.state.tensor_store import TensorStore
 from workbench.watch.arguments import SCALARS
 
 Settings = tuple[tuple[tuple[str, Any], ...], ...]
-"""For each submodule, its attributes that are plain values, such as `training`."""
+"""For each submodule and configuration, its attributes that are plain values, such as `training`."""
 
 
 def modules_of(target: Any) -> list[nn.Module]:
@@ -68,7 +71,20 @@ def _holds_anything(module: nn.Module) -> bool:
     return any(any(True for _ in held()) for held in (module.children, module.parameters, module.buffers))
 
 
-def _plain_attributes(module: nn.Module) -> tuple[tuple[str, Any], ...]:
+def _configurations_of(modules: list[nn.Module]) -> list[object]:
+    """A first call may fill in a model's configuration, as Hugging Face's do with `problem_type`."""
+    found = {
+        id(value): value
+        for module in modules
+        for name, value in vars(module).items()
+        if name == "config"
+        or dataclasses.is_dataclass(value)
+        or isinstance(value, Namespace | SimpleNamespace)
+    }
+    return [value for value in found.values() if isinstance(getattr(value, "__dict__", None), dict)]
+
+
+def _plain_attributes(module: object) -> tuple[tuple[str, Any], ...]:
     return tuple(item for item in vars(module).items() if type(item[1]) in SCALARS)
 
 
@@ -86,8 +102,9 @@ class Model:
             map(_is_plain, weights_of(self.modules))
         )
         self.has_compiled_parts = any(map(tracing.is_compiled, inner))
-        self._submodules = [module for module in inner if not parallel.is_machinery(module)]
-        self._attributes = [vars(module).values() for module in self._submodules]
+        submodules = [module for module in inner if not parallel.is_machinery(module)]
+        self._holders = [*submodules, *_configurations_of(submodules)]
+        self._attributes = [vars(module).values() for module in self._holders]
         self._attribute_ids: list[int] = []
         self._settings: Settings = ()
         self._saved: list[weakref.ref[Tensor]] = []
@@ -98,7 +115,7 @@ class Model:
         """Gives the same object for as long as no attribute is assigned."""
         ids = list(map(id, itertools.chain.from_iterable(self._attributes)))
         if ids != self._attribute_ids:
-            self._attribute_ids, self._settings = ids, tuple(map(_plain_attributes, self._submodules))
+            self._attribute_ids, self._settings = ids, tuple(map(_plain_attributes, self._holders))
         return self._settings
 
     def save_weights(self, tensor_store: TensorStore, most_bytes: int) -> int:
@@ -128,7 +145,7 @@ class Model:
     def as_it_was(self, settings: Settings, weights: list[Tensor]) -> Iterator[None]:
         """Gives the modules earlier settings and weights for a while, without writing to a tensor."""
         with contextlib.ExitStack() as undo:
-            for module, attributes in zip(self._submodules, settings, strict=True):
+            for module, attributes in zip(self._holders, settings, strict=True):
                 held = vars(module)
                 for name, value in attributes:
                     if name in held and held[name] is not value:

@@ -99,6 +99,10 @@ def _findings_or_backend(facts: Facts, choice: Choice) -> Conclusion | None:
         for row in findings
         if row["severity"] == "error" and not (choice.switch_to and row["code"].startswith("backend-"))
     ]
+    # What keeps every graph from being captured is usually a break, whose own cure says more.
+    breaks = [row for row in findings if (row["code"], row["severity"]) == ("graph-break", "warning")]
+    if errors and errors[0]["code"] == "no-graphs" and breaks:
+        return cure(breaks[0])
     if errors:
         return cure(errors[0])
     warnings = [row for row in findings if row["severity"] == "warning" and row["code"] in _ACTIONS]
