@@ -2,12 +2,12 @@
 
     python -m benchmarks.fault_search [MODEL ...] [--faults 10] [--inductor]
 
-Each fault gets a call of `wb.profile` of its own, with eager, the faulty backend and the default options. The
+Each fault gets a call of `wb.profile` of its own, with no other backend, whole step, trace or timeline. The
 backend goes wrong wherever it meets a certain operator, from a certain line, with a certain shape. The line
 is read here from Dynamo's stack trace. Every other fault is in the backward pass alone. A fault that the
 check lets pass gives nothing to search for, so another is drawn, and those are counted.
 
-With ``--inductor``, the faults are in Inductor itself instead.
+With ``--inductor``, the faults are in Inductor itself instead, and the runs have the default options.
 """
 
 from __future__ import annotations
@@ -35,6 +35,7 @@ import workbench as wb
 from benchmarks.faults import MODELS, FirstOutput, build, faults_of
 
 _TORCH = str(Path(torch.__file__).parent)
+_SHORTEST_RUN = {"end_to_end": False, "trace": False, "memory": False}
 _BACKWARD = ("gradient", "no gradient", "fails backward")
 
 
@@ -97,7 +98,8 @@ def nodes_of(model: torch.nn.Module, inputs: dict[str, Tensor]) -> list[Node]:
 def trial(name: str, model: Any, inputs: Any, backend: Any, line: Any, is_backward: bool) -> Trial | None:
     with tempfile.TemporaryDirectory() as store:
         start_s = time.perf_counter()
-        run = wb.profile(model, (), inputs, backends={"eager": None, "faulty": backend}, store=store)
+        options = {} if backend == "inductor" else {"backends": {"faulty": backend}, **_SHORTEST_RUN}
+        run = wb.profile(model, (), inputs, store=store, **options)
         total_s = time.perf_counter() - start_s
         found = run.findings[run.findings.code.isin(["backend-mismatch", "backend-failed"])]
         if found.empty:
