@@ -63,6 +63,7 @@ OWN_KEYS = {"status", "created", "imported", "backends", "backend_names", "job",
 # Their text is joined with the tables', so `with_variants` puts the marker into both.
 OWN_KEYS |= {"benchmark", "tune"}
 NAMED_KEYS = {"step", "headline", "device_name", "platform", "versions", "output_summary"}
+NAMED_KEYS |= {"eager_flops"}
 
 MODEL = f"""\
 import torch
