@@ -56,7 +56,7 @@ class Excerpts:
     def _inputs_of(self, fx: FxSubgraph) -> Snapshot:
         """All earlier nodes run, for their writes. Of the later ones, those run that give an input."""
         starts = next(n for n, part in enumerate(self.parts) if fx.nodes[0] in part)
-        needed, earlier = set(fx.inputs), []
+        needed, earlier = set(fx.inputs), list[Node]()
         for position, part in reversed(list(enumerate(self.parts))):
             if position < starts or needed.intersection(part):
                 earlier[:0] = part

@@ -45,7 +45,9 @@ def of_nodes(backend: Backend, judge: Judge) -> Answers:
                 decomposing, {"decompositions": bisector.DECOMPOSITIONS}, "aot-autograd", judge
             )
         elif verdict == "right":
-            candidates = {"cuda-graphs": bisector.CUDA_GRAPHS} if backend.cuda_graphs else {}
+            candidates: dict[str, tuple[str, ...]] = {}
+            if backend.cuda_graphs:
+                candidates["cuda-graphs"] = bisector.CUDA_GRAPHS
             candidates |= {"graph-passes": bisector.GRAPH_PASSES, "code-generation": bisector.LOWERINGS}
             yield from _within(backend.compile, candidates, "code-generation", judge)
 
