@@ -33,6 +33,8 @@ _SPLIT_REASON = unless(
     r"|: it has no checkpointed region|: Thunder supports all of it)?"
 )
 _PRECISION = unless(r"(b?float|u?int|TF)\d+\w*")
+_SETTING = unless(r"((dynamic=True|torch\._dynamo\.config\.\w+( = \w+|\.add\([\w.]+\)))(; |$))+")
+_OUTCOME = unless("cured|no-effect|failed|mismatch|untried")
 _ALLOCATOR = unless(r"(DDP|FSDP)'s [a-z -]+")
 
 
@@ -72,7 +74,7 @@ _BY_TABLE = {
     "faults": _declare("status result stage", "node target", error=_ERROR),
     "breaks": _declare("cause summary enclosure", "skipped library"),
     "recompiles": _declare("cause", "function library"),
-    "cures": _declare("code cause setting outcome verdict"),
+    "cures": _declare("code cause verdict", setting=_SETTING, outcome=_OUTCOME),
     "compiles": _declare("scope", "function"),
     "events": _declare("kind", "device thread stream nodes", name=Aliases.operator, op=Aliases.operator),
     "repeats": _declare("kind", "device nodes", name=Aliases.operator),
