@@ -6,7 +6,7 @@ import collections
 import dataclasses
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,30 +36,44 @@ _VERSIONS = {
 }
 _SETTINGS = ("record_shapes", "with_stack", "profile_memory", "with_flops", "with_modules")
 
+TraceReader = Callable[[Path, Callable[[bytes], object]], Trace]
+
 
 def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None) -> Path:
     """Stores a trace, or a folder with a trace for each rank, as a run. Returns the run's folder."""
     Options(name=name, store=store)
     if not isinstance(path, str | os.PathLike):
         raise OptionError(f"import_trace needs the path of a file or folder, not {type(path).__name__}.")
-    path, root = Path(path).expanduser(), locate(store)
+    path = Path(path).expanduser()
     files = _files_in(path) if os.path.isdir(path) else [path]  # noqa: PTH112
-    require_writable(root)
     default_name = units.printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
-    name, digest = name or default_name, duplicates.digest_of(files)
+    return import_files(files, path, name=name or default_name, store=store)
+
+
+def import_files(
+    files: Sequence[Path], origin: Path, *, name: str, store: StorePath, read: TraceReader = read_trace
+) -> Path:
+    """Stores the files as one run, in which each is a rank. Returns the run's folder.
+
+    ``origin`` is the path that the user gave: the only file, or the folder that holds the files.
+    ``read`` turns a file into a ``Trace``, and passes the bytes of its Chrome JSON to its second argument.
+    """
+    root = locate(store)
+    require_writable(root)
+    digest = duplicates.digest_of(files)
     if stored := duplicates.stored_already(root, name, digest):
         return stored
     meta = {"backends": [BACKEND], "imported": "trace", duplicates.DIGEST: digest}
     with all_or_nothing(root, name, meta) as writer:
-        ranks = _Ranks(writer)
+        ranks = _Ranks(writer, read)
         with writer.table_in_parts("events") as add_events:
             for file in files:
-                if (events := ranks.read(file, is_alone=file == path)) is not None:
+                if (events := ranks.read(file, is_alone=file == origin)) is not None:
                     add_events(events)
                 del events
         if not ranks.files:
             raise WorkbenchError(
-                f"Can't import {path}: no file in it is a trace. {next(iter(ranks.skipped.values()))}"
+                f"Can't import {origin}: no file in it is a trace. {next(iter(ranks.skipped.values()))}"
             )
         ranks.finish()
     return root / writer.id
@@ -78,11 +92,12 @@ def _files_in(folder: Path) -> list[Path]:
 class _Ranks:
     """Reads one file at a time, and keeps only its summaries."""
 
-    def __init__(self, writer: RunWriter) -> None:
+    def __init__(self, writer: RunWriter, read: TraceReader) -> None:
         self.files: dict[int, str] = {}
         self.skipped: dict[str, str] = {}
         self.notes: list[schema.Finding] = []
         self._writer = writer
+        self._read = read
         self._tables: dict[str, list[pd.DataFrame]] = collections.defaultdict(list)
         self._environment: dict[str, Any] = {}
         self._partial = False
@@ -92,7 +107,7 @@ class _Ranks:
         file_name = units.printable(file.name)
         try:
             with self._writer.new_trace() as copy:
-                trace = read_trace(file, copy.write)
+                trace = self._read(file, copy.write)
         except NotATraceError as error:
             if is_alone:
                 raise
