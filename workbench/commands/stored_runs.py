@@ -11,6 +11,7 @@ from workbench.api.run import Run
 from workbench.api.store import load
 from workbench.commands.output import present, say
 from workbench.commands.parameters import Html, Rank, RunName, Store
+from workbench.errors import WorkbenchError
 from workbench.options import FLAGS
 from workbench.record import store as run_store
 from workbench.record.run import StoredRun
@@ -18,15 +19,25 @@ from workbench.views.console import console, print_listing
 
 
 def import_path(
-    path: Annotated[Path, typer.Argument(help="A trace, a folder with one for each rank, or a snapshot.")],
+    path: Annotated[Path, typer.Argument(help="A file, a folder or an archive.")],
     name: Annotated[str | None, typer.Option(help=FLAGS["name"].help)] = None,
     html: Html = None,
     store: Store = None,
 ) -> None:
-    """Store a PyTorch profiler trace, or a CUDA memory snapshot, as a run."""
-    from workbench.api.importing import import_file
+    """Store profiler traces, compile logs, Nsight exports and memory snapshots as runs."""
+    from workbench.api.importing import import_all
+    from workbench.views.report import default_file_name
 
-    present(import_file(path, name=name, store=store), html)
+    results = list(import_all(path, name, store))
+    runs = [result for result in results if isinstance(result, Run)]
+    for run in runs:
+        suffix = f"-{Path(default_file_name(run, source=True)).stem}" if len(runs) > 1 else ""
+        present(run, html and html.with_stem(html.stem + suffix))
+    for result in results:
+        if not isinstance(result, Run):
+            say(str(result), stderr=True)
+    if any(isinstance(result, WorkbenchError) for result in results):
+        raise typer.Exit(1)
 
 
 def diff_runs(

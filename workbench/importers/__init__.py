@@ -2,4 +2,3 @@
 
 BACKEND = "imported"
 """The value of the `backend` column in an imported run."""
-GZIP_MAGIC = b"\x1f\x8b"

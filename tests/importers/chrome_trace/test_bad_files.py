@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import workbench as wb
 from tests.models import finding
 from tests.traces import by_name, imported, kernel, launch, span, step, text_of
+from workbench import importers
 from workbench.importers.chrome_trace import limits, scanner
 from workbench.importers.chrome_trace.damage import Damage
 from workbench.importers.chrome_trace.parser import parse_trace
@@ -139,12 +140,12 @@ def test_a_file_that_is_no_trace_is_refused_by_name_and_cause(tmp_path, store, c
         ("TEXT_BYTES", 1000, MANY, "GiB of text"),
         ("EVENTS", 1000, MANY, "1,000 events"),
         ("ITEM_BYTES", 2**14, TEXT.replace("VICTIM", "x" * 2**21), "one event or value"),
-        ("ITEM_BYTES", 2**14, gzip.compress(b"[" + b"{}," * 2**21), "300 times its size"),
+        ("ANY_EXPANSION_BYTES", 2**14, gzip.compress(b"[" + b"{}," * 2**21), "300 times its size"),
     ],
     ids=["text", "events", "item", "expansion"],
 )
 def test_past_a_limit_of_size_a_file_is_refused(tmp_path, monkeypatch, limit, value, content, cause):
-    monkeypatch.setattr(limits, limit, value)
+    monkeypatch.setattr(limits if hasattr(limits, limit) else importers.limits, limit, value)
     with pytest.raises(wb.WorkbenchError, match=f"{cause}.*limit"):
         imported(tmp_path, content)
 

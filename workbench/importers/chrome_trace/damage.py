@@ -17,7 +17,7 @@ class Damage:
     cut: str | None = None
     """The reason why the events end early, if they do."""
     bad_stream: str | None = None
-    """The error in the gzip stream, if there is one."""
+    """The error in the compressed stream, if there is one."""
 
     def findings(self, file_name: str, kept: int) -> Iterator[Finding]:
         if self.cut is not None:

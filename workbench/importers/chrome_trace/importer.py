@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -17,15 +16,13 @@ from workbench import units
 from workbench.analysis import trace_findings
 from workbench.analysis.operators import summarize
 from workbench.analysis.steps import step_table, whole_steps
-from workbench.errors import OptionError, WorkbenchError
+from workbench.errors import WorkbenchError
 from workbench.importers import BACKEND, duplicates
 from workbench.importers.chrome_trace.parser import NotATraceError, Trace, read_trace
-from workbench.options import Options
 from workbench.record import schema
 from workbench.record.store import StorePath, locate, require_writable
 from workbench.record.writer import RunWriter, all_or_nothing
 
-_SUFFIXES = re.compile(r"(\.pt)?(\.trace)?(\.json)?(\.gz)?$")
 _RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_ ]?(\d{1,9})", re.IGNORECASE)
 _VERSIONS = {
     "cuda_runtime_version": "cuda",
@@ -37,17 +34,6 @@ _VERSIONS = {
 _SETTINGS = ("record_shapes", "with_stack", "profile_memory", "with_flops", "with_modules")
 
 TraceReader = Callable[[Path, Callable[[bytes], object]], Trace]
-
-
-def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None) -> Path:
-    """Stores a trace, or a folder with a trace for each rank, as a run. Returns the run's folder."""
-    Options(name=name, store=store)
-    if not isinstance(path, str | os.PathLike):
-        raise OptionError(f"import_trace needs the path of a file or folder, not {type(path).__name__}.")
-    path = Path(path).expanduser()
-    files = _files_in(path) if os.path.isdir(path) else [path]  # noqa: PTH112
-    default_name = units.printable(_SUFFIXES.sub("", path.resolve().name)) or "trace"
-    return import_files(files, path, name=name or default_name, store=store)
 
 
 def import_files(
@@ -77,16 +63,6 @@ def import_files(
             )
         ranks.finish()
     return root / writer.id
-
-
-def _files_in(folder: Path) -> list[Path]:
-    try:
-        files = [file for file in folder.iterdir() if file.is_file() and not file.name.startswith(".")]
-    except OSError as error:
-        raise WorkbenchError(f"Can't import {folder}: {error.strerror}.") from error
-    if not files:
-        raise WorkbenchError(f"Can't import {folder}: the folder holds no files.")
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda digits: digits[0].zfill(20), file.name))
 
 
 class _Ranks:

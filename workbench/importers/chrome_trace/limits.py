@@ -1,20 +1,12 @@
-"""The limits on a trace's size and nesting depth. docs/traces.md lists them."""
+"""The limits on a trace's events and nesting depth. docs/traces.md lists them."""
 
 from __future__ import annotations
 
-TEXT_BYTES = 16 * 2**30
+from workbench.importers.limits import UnreadableError as UnreadableError
+from workbench.importers.limits import exceeded as exceeded
+
 ITEM_BYTES = 64 * 2**20
 """The limit for one event, one other value in the file, or one run of white space."""
 JSON_DEPTH = 200
 CALL_DEPTH = 10_000
 EVENTS = 30_000_000
-EXPANSION = 300
-"""The highest compression ratio, checked once the text exceeds `ITEM_BYTES`. Real traces reach about 35."""
-
-
-class UnreadableError(Exception):
-    """Says why a file can't be imported. The code that opened the file adds its name to the message."""
-
-
-def exceeded(what: str) -> UnreadableError:
-    return UnreadableError(f"{what}, which is the limit.")

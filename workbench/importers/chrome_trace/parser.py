@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,12 +17,12 @@ from workbench.analysis import nesting
 from workbench.analysis.nesting import pick
 from workbench.errors import WorkbenchError
 from workbench.importers.chrome_trace import links
-from workbench.importers.chrome_trace.chunks import utf8_chunks
 from workbench.importers.chrome_trace.damage import Damage
 from workbench.importers.chrome_trace.event import Mark
 from workbench.importers.chrome_trace.limits import UnreadableError
 from workbench.importers.chrome_trace.scanner import Scanner
 from workbench.importers.chrome_trace.spans import KERNEL, KINDS, OP, Spans, collect
+from workbench.importers.files import utf8_chunks
 
 
 class NotATraceError(WorkbenchError):
@@ -45,8 +46,7 @@ def read_trace(path: Path, keep: Callable[[bytes], object] = lambda chunk: None)
     """Reads a trace file, and passes a valid copy of it to `keep` in chunks."""
     damage = Damage()
     try:
-        with path.open("rb") as file:
-            return parse_trace(utf8_chunks(file, damage), damage, keep)
+        return parse_trace(utf8_chunks(path, functools.partial(setattr, damage, "bad_stream")), damage, keep)
     except OSError as error:
         raise WorkbenchError(f"Can't import {path}: {error.strerror or error}.") from error
     except UnreadableError as error:

@@ -14,12 +14,12 @@ from typing import Any
 
 import msgspec
 
-from workbench.importers.chrome_trace.chunks import CHUNK_BYTES
 from workbench.importers.chrome_trace.cursor import Cursor, may_be_deep, refuse_deep
 from workbench.importers.chrome_trace.damage import Damage
 from workbench.importers.chrome_trace.event import Event, decode_events, event_from
 from workbench.importers.chrome_trace.limits import UnreadableError
 from workbench.importers.chrome_trace.repair import repaired
+from workbench.importers.files import CHUNK_BYTES
 
 _OPENING = r'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:'
 _BETWEEN_EVENTS = re.compile(rf"\}}(?=\s*,\s*{_OPENING})")

@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import gzip
-import os
 import pickle
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from workbench.errors import OptionError, WorkbenchError
-from workbench.importers import BACKEND, GZIP_MAGIC, duplicates
+from workbench.errors import WorkbenchError
+from workbench.importers import BACKEND, duplicates, files
 from workbench.importers.memory_snapshot.allocator import Device, devices_of
-from workbench.options import Options
 from workbench.record import schema
 from workbench.record.schema import Finding
 from workbench.record.store import StorePath, locate, require_writable
 from workbench.record.writer import all_or_nothing
-from workbench.units import counted, printable, size
+from workbench.units import counted, size
 
 _FRAGMENTED = 0.1
 _MOST_FAILURES = 5
-_PICKLE = b"\x80"
 _EXPANDABLE = "The free memory is fragmented. Try PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
 
 
@@ -37,29 +32,13 @@ class _PlainUnpickler(pickle.Unpickler):
         )
 
 
-def is_pickle(path: Path) -> bool:
-    try:
-        with _opened(path) as file:
-            return bool(file.read(1) == _PICKLE)
-    except (OSError, EOFError, zlib.error):
-        return False
-
-
-def _opened(path: Path) -> Any:
-    with path.open("rb") as file:
-        return gzip.open(path) if file.read(2) == GZIP_MAGIC else path.open("rb")
-
-
-def import_snapshot(
-    path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None
-) -> Path:
+def import_files(snapshots: Sequence[Path], origin: Path, *, name: str, store: StorePath) -> Path:
     """Stores a snapshot as a run, and returns the run's folder. Nothing in the pickle is executed."""
-    Options(name=name, store=store)
-    if not isinstance(path, str | os.PathLike):
-        raise OptionError(f"import_snapshot needs the path of a file, not {type(path).__name__}.")
-    path, root = Path(path).expanduser(), locate(store)
+    if list(snapshots) != [origin]:
+        raise WorkbenchError(f"Can't import {origin}: no file in it is a memory snapshot.")
+    path, root = origin, locate(store)
     require_writable(root)
-    name, digest = name or printable(path.name.partition(".")[0]) or "snapshot", duplicates.digest_of([path])
+    digest = duplicates.digest_of([path])
     if stored := duplicates.stored_already(root, name, digest):
         return stored
     devices = _read(path)
@@ -95,12 +74,12 @@ def import_snapshot(
 
 def _read(path: Path) -> list[Device]:
     try:
-        with _opened(path) as file:
+        with files.plain_file(path) as plain, plain.open("rb") as file:
             snapshot = _PlainUnpickler(file).load()
     except OSError as error:
         raise WorkbenchError(f"Can't import {path}: {error.strerror or error}.") from error
     except Exception as error:  # A damaged pickle can raise almost anything.
-        cause = "it is empty, or cut short" if isinstance(error, EOFError) else f"{error}"
+        cause = "it is empty, or cut short" if isinstance(error, EOFError) else str(error).rstrip(".")
         raise WorkbenchError(f"Can't import {path} as a memory snapshot: {cause}.") from None
     snapshot = {"segments": snapshot} if isinstance(snapshot, list) else snapshot
     try:
