@@ -13,6 +13,7 @@ from workbench.errors import WorkbenchError
 from workbench.importers import files, limits
 from workbench.importers.limits import UnreadableError
 
+_EMPTY_ZIP = b"PK\x05\x06"
 _TAR_MAGIC = slice(257, 262), b"ustar"
 
 
@@ -43,7 +44,7 @@ def _unpack(path: Path, copy: Path) -> Path:
             _copy(pipe, out, 0, 0)
         return copy
     with path.open("rb") as file:
-        is_zip = file.read(4) == files.ZIP_MAGIC
+        is_zip = file.read(4) in (files.ZIP_MAGIC, _EMPTY_ZIP)
     if not is_zip and next(files.chunks(path, lambda why: None), b"")[_TAR_MAGIC[0]] != _TAR_MAGIC[1]:
         return path
     copy.mkdir()

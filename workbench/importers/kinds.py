@@ -31,7 +31,7 @@ DESCRIPTIONS: dict[Kind, tuple[str, str]] = {
     "pickle": ("a pickle", "wb.import_snapshot if it is a memory snapshot"),
 }
 """What each kind is called, and what reads it."""
-_OF_ONE_RANK = re.compile(r"(?:(?:local_?)?rank|node|worker|host)?[-_ ]?\d+", re.IGNORECASE)
+_OF_ONE_RANK = re.compile(r"(?:(?:local_?)?rank|node|worker|host)[-_ ]?\d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
