@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import re
+
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from workbench.analysis import nesting
 
 STEP_MARKER = "ProfilerStep#"
+COLLECTIVE = "c10d::"
+COMMUNICATION_RECORD = "record_param_comms"
+"""Inside a collective, torch records its arguments under this name. It isn't an operator of its own."""
+_DISPATCH_TO_PYTHON = re.compile(r"^Python(?:DispatchMode|Subclass)$|: __torch_dispatch__$")
 
 
 def parent_positions(events: pd.DataFrame) -> nesting.Indices:
@@ -26,7 +33,7 @@ def on_gpu(events: pd.DataFrame) -> pd.Series:
 def summarize(events: pd.DataFrame) -> pd.DataFrame:
     """Adds up the events of one trace by kind and name, the largest self time first."""
     parent, calls = parent_positions(events), events["calls"].to_numpy(np.int64)
-    name, kind = pd.factorize(events["name"])[0], pd.factorize(events["kind"])[0]
+    (name, names), kind = pd.factorize(events["name"]), pd.factorize(events["kind"])[0]
     is_gpu, is_op = on_gpu(events).to_numpy(), (events["kind"] == "op").to_numpy()
     self_us = events["self_us"].to_numpy() * calls
 
@@ -34,9 +41,14 @@ def summarize(events: pd.DataFrame) -> pd.DataFrame:
     is_nested = (parent >= 0) & ~is_gpu
     children = np.bincount(parent[is_nested], minlength=len(parent))
     repeats = is_nested & is_op & (name[parent] == name) & (kind[parent] == kind) & (children[parent] == 1)
+    texts = [str(text) for text in names.tolist()]
+    is_dispatch = np.array([*(bool(_DISPATCH_TO_PYTHON.search(text)) for text in texts), False])[name]
+    if is_dispatch.any():
+        repeats |= _redispatched(parent, name, is_op, is_dispatch)
     counted = np.where(repeats, 0, calls)
 
-    launcher = nesting.nearest(parent, is_op)
+    is_record = np.array([*(text == COMMUNICATION_RECORD for text in texts), False])[name]
+    launcher = nesting.nearest(parent, is_op & ~is_record)
     launched = is_gpu & (launcher >= 0)
     device_us = np.bincount(launcher[launched], self_us[launched], len(parent))
 
@@ -55,7 +67,19 @@ def summarize(events: pd.DataFrame) -> pd.DataFrame:
             ),
         }
     )
+    if "size_bytes" in events:
+        # The sum is missing unless every call has a size.
+        table["size_bytes"] = np.bincount(group, events["size_bytes"].to_numpy(np.float64) * counted)
     return table.sort_values(["self_us", "name"], ascending=[False, True], ignore_index=True)
+
+
+def _redispatched(
+    parent: nesting.Indices, name: NDArray[np.intp], is_op: NDArray[np.bool_], is_dispatch: NDArray[np.bool_]
+) -> NDArray[np.bool_]:
+    """Marks the operators that a dispatch mode or a tensor subclass calls again, after intercepting them."""
+    inner = nesting.pick(nesting.nearest(parent, is_op | is_dispatch), parent)
+    outer = nesting.pick(nesting.nearest(parent, is_op & ~is_dispatch), parent)
+    return is_op & ~is_dispatch & (outer >= 0) & is_dispatch[inner] & (name[outer] == name)
 
 
 def costliest(ops: pd.DataFrame, most: int, backend: str | None = None) -> pd.DataFrame:

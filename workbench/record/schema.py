@@ -132,6 +132,7 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_COUNT, "calls step"),
         **_columns(_TEXT, "device thread stream op subgraph phase nodes module"),
         **_SOURCE,
+        "size_bytes": _NUMBER,
     },
     "repeats": {
         "backend": _TEXT,
@@ -142,7 +143,7 @@ _TABLES: dict[str, dict[str, str]] = {
     "ops": {
         **_columns(_TEXT, "backend kind name"),
         "calls": _COUNT,
-        **_columns(_NUMBER, "total_us self_us device_us"),
+        **_columns(_NUMBER, "total_us self_us device_us size_bytes"),
     },
     "steps": {
         "backend": _TEXT,

@@ -9,6 +9,7 @@ import msgspec
 
 _Id = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Struct = TypeVar("_Struct", bound=msgspec.Struct)
+_ABSENT = msgspec.Raw()
 
 
 class Mark(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
@@ -34,6 +35,12 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     old_external_id: _Id = msgspec.field(name="external id", default=0)
     sequence: _Id = msgspec.field(name="Sequence number", default=-1)
     mark: Mark | None = msgspec.field(name="workbench", default=None)
+    stack: str = msgspec.field(name="Call stack", default="")
+    # These stay undecoded, because they are needed only for the few events that are collectives.
+    elements: msgspec.Raw = msgspec.field(name="In msg nelems", default=_ABSENT)
+    dtype: msgspec.Raw = _ABSENT
+    input_shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=_ABSENT)
+    input_types: msgspec.Raw = msgspec.field(name="Input type", default=_ABSENT)
 
 
 class Event(msgspec.Struct, gc=False):

@@ -19,6 +19,9 @@ from workbench.importers.chrome_trace.spans import ANNOTATION, KERNEL, OP, PYTHO
 _STEP = re.compile(STEP_MARKER + r"(\d{1,9})")
 _MODULE = "nn.Module: "
 _BACKWARD = "autograd::engine::evaluate_function"
+_OLD_BACKWARD = re.compile(r"\wBackward\d*$")
+_RUN_BACKWARD = "<built-in method run_backward "
+_FIRST_GRADIENT = "): _make_grads;"
 
 
 @dataclass(frozen=True)
@@ -63,11 +66,9 @@ def _link_launches(spans: Spans, parent: Indices) -> None:
     parent[work] = np.where(launch >= 0, launch, np.where(is_real, owner, -1))
 
 
-def _lookup(
-    ids: NDArray[np.int64], among: NDArray[np.bool_], asking: NDArray[Any], least: int = 1
-) -> Indices:
+def _lookup(ids: NDArray[np.int64], among: NDArray[np.bool_], asking: NDArray[Any]) -> Indices:
     """Finds, for each span in `asking`, the first span that `among` selects and that has the same id."""
-    chosen = np.flatnonzero(among & (ids >= least))
+    chosen = np.flatnonzero(among & (ids > 0))
     if not len(chosen):
         return np.full(len(asking), -1, np.int32)
     known, first = np.unique(ids[chosen], return_index=True)
@@ -116,32 +117,90 @@ def backward_roots(spans: Spans, parent: Indices) -> Indices:
     return nesting.nearest(parent, spans.named(_BACKWARD))
 
 
-def modules(spans: Spans, parent: Indices, backward: Indices) -> tuple[NDArray[Any], list[str]]:
-    """Returns each span's module as an index, and the module paths, which are made of class names.
+def callers(spans: Spans, parent: Indices, backward: Indices) -> Indices:
+    """Returns the span from which each span takes its module and its source line, if it has none itself.
 
-    Only a trace with Python stacks has modules.
+    That is its parent, except for a backward node, which leads to its forward operator. A node without one,
+    such as ``AccumulateGrad``, leads to the call of ``backward()``, which on a GPU is in another thread.
     """
+    caller = _with_stray_frames(spans, parent)
+    if not (backward >= 0).any():  # Before torch 1.10, only its name marks a backward node.
+        is_node = np.array([bool(_OLD_BACKWARD.search(name)) for name in spans.names])[spans.name]
+        backward = nesting.nearest(parent, is_node & (spans.kind == OP))
+    nodes = np.flatnonzero(backward == np.arange(len(parent)))
+    is_forward = (spans.kind == OP) & (spans.sequence >= 0)
+    is_forward[nodes] = False
+    is_forward &= ~((backward >= 0) & (spans.sequence == spans.sequence[backward]) & (parent == backward))
+    # Each thread counts its own sequence numbers. A reentrant checkpoint runs its forward again inside a
+    # backward node, and then nests the nodes of that forward in the same one.
+    outside = _latest_before(spans.sequence, is_forward & (backward < 0), nodes)
+    inside = _latest_before(spans.sequence, is_forward & (backward >= 0), nodes)
+    is_nested = pick(backward, parent[nodes]) >= 0
+    forward = np.where((inside >= 0) & (is_nested | (outside < 0)), inside, outside)
+
+    caller[nodes[forward >= 0]] = forward[forward >= 0]
+    # Autograd's own thread also runs callbacks outside any node, such as DDP's last ones.
+    is_autograd_thread = np.zeros(len(spans.lanes), bool)
+    is_autograd_thread[spans.lane[nodes[parent[nodes] < 0]]] = True
+    roots = np.flatnonzero((caller < 0) & (spans.kind < KERNEL) & is_autograd_thread[spans.lane])
+    caller[roots] = _backward_calls(spans, roots, backward)
+    return caller
+
+
+def _backward_calls(spans: Spans, asking: NDArray[Any], backward: Indices) -> NDArray[Any]:
+    """Finds the call of ``backward()`` in which another thread waited while each span in `asking` began."""
+    is_python = spans.kind == PYTHON
+    if is_python.any():
+        candidates = np.flatnonzero(is_python & spans.named(_RUN_BACKWARD) & (backward < 0))
+    else:  # The last operator before autograd's thread starts makes the first gradient.
+        candidates = np.flatnonzero(np.array([bool(each.stack) for each in spans.details])[spans.detail])
+    if not len(candidates):
+        return np.full(len(asking), -1)
+    call = pick(candidates, np.searchsorted(candidates, asking) - 1)
+    if is_python.any():
+        waits = spans.end_ns[call] >= spans.start_ns[asking]
+    else:
+        waits = np.array([_FIRST_GRADIENT in each.stack for each in spans.details])[spans.detail[call]]
+    return np.where(waits & (spans.lane[call] != spans.lane[asking]), call, -1)
+
+
+def _with_stray_frames(spans: Spans, parent: Indices) -> Indices:
+    """Returns a copy of `parent`. Some torch releases give Python frames no thread, so they are put in."""
+    is_python, is_op = spans.kind == PYTHON, spans.kind == OP
+    if ("0", "0") not in spans.lanes or not is_op.any():
+        return parent.copy()
+    main = np.bincount(spans.lane[is_op]).argmax()
+    if (is_python & (spans.lane == main)).any():
+        return parent.copy()
+    lane = np.where(is_python & (spans.lane == spans.lanes.index(("0", "0"))), main, spans.lane)
+    on_host = spans.kind < KERNEL
+    return np.where(on_host, nesting.parents(lane, spans.start_ns, spans.end_ns, on_host), parent)
+
+
+def _latest_before(ids: NDArray[np.int64], among: NDArray[np.bool_], asking: NDArray[Any]) -> Indices:
+    """Finds, for each span in `asking`, the last earlier span that `among` selects and that has its id."""
+    chosen = np.flatnonzero(among)
+    if not len(chosen):
+        return np.full(len(asking), -1, np.int32)
+    known, rank = np.unique(ids[chosen], return_inverse=True)
+    keys = np.sort(rank * len(ids) + chosen)
+    place = np.searchsorted(keys, np.searchsorted(known, ids[asking]) * len(ids) + asking) - 1
+    found = keys[place] % len(ids)
+    return np.where((place >= 0) & (ids[found] == ids[asking]), found, -1).astype(np.int32)
+
+
+def modules(spans: Spans, caller: Indices) -> tuple[NDArray[Any], list[str]]:
+    """Returns each span's module as an index, and the module paths, which are made of class names."""
     is_module = spans.named(_MODULE) & (spans.kind == PYTHON)
-    if not is_module.any():
-        return np.full(len(parent), -1, np.int32), []
-    lane, is_op = spans.lane.copy(), spans.kind == OP
-    if ("0", "0") in spans.lanes and is_op.any():  # Some torch releases give Python frames no thread.
-        lane[is_module & (lane == spans.lanes.index(("0", "0")))] = np.bincount(lane[is_op]).argmax()
-    members = is_module | ((spans.kind != PYTHON) & (spans.kind < KERNEL))
-    above = np.where(members, nesting.parents(lane, spans.start_ns, spans.end_ns, members), parent)
-    holder = nesting.nearest(above, is_module)
-
+    holder = nesting.nearest(caller, is_module)
+    members = np.flatnonzero(is_module)
+    # A module that a checkpoint runs again has the path that it had in the forward.
+    outers = pick(holder, caller[members]).tolist()
     paths: dict[str, int] = {}
-    texts, number = {-1: ""}, np.full(len(parent), -1, np.int32)
-    for span in np.flatnonzero(is_module).tolist():
-        outer = texts.get(int(holder[above[span]]) if above[span] >= 0 else -1, "")
-        texts[span] = f"{outer}.{spans.names[spans.name[span]].removeprefix(_MODULE)}".lstrip(".")
+    texts, number = {-1: ""}, np.full(len(caller), -1, np.int32)
+    for span, outer, name in zip(members.tolist(), outers, spans.name[members].tolist(), strict=True):
+        own, around = spans.names[name].removeprefix(_MODULE), texts.get(outer, "").split(".")
+        around = around[: around.index(own)] if own in around else around
+        texts[span] = ".".join([*around, own]).lstrip(".")
         number[span] = paths.setdefault(texts[span], len(paths))
-    module = pick(number, holder)
-
-    # A backward node gets its module from the last forward operator with the same sequence number.
-    later = np.flatnonzero((backward >= 0) & (module < 0))
-    last = len(parent) - 1
-    flipped = _lookup(spans.sequence[::-1], (is_op & (backward < 0))[::-1], last - backward[later], least=0)
-    module[later] = pick(module[::-1], flipped)
-    return module, list(paths)
+    return pick(number, holder), list(paths)

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from workbench.analysis import nesting
 from workbench.analysis.nesting import pick
 from workbench.errors import WorkbenchError
-from workbench.importers.chrome_trace import links
+from workbench.importers.chrome_trace import collectives, links, source_lines
 from workbench.importers.chrome_trace.damage import Damage
 from workbench.importers.chrome_trace.event import Mark
 from workbench.importers.chrome_trace.limits import UnreadableError
 from workbench.importers.chrome_trace.scanner import Scanner
-from workbench.importers.chrome_trace.spans import KERNEL, KINDS, OP, Spans, collect
+from workbench.importers.chrome_trace.spans import KERNEL, KINDS, Spans, collect
 from workbench.importers.files import utf8_chunks
 
 
@@ -75,7 +75,7 @@ def _events(spans: Spans) -> pd.DataFrame:
     tree = links.call_tree(spans)
     parent, on_gpu = tree.parent, spans.kind >= KERNEL
     is_cpu_kernel = np.array([mark is not None and mark.is_kernel for mark in spans.marks])[spans.mark]
-    operator = pick(nesting.nearest(parent, spans.kind == OP), parent)
+    operator, step = collectives.launching_operators(spans, parent), links.steps(spans, parent)
     columns = {
         "event": np.arange(len(parent), dtype=np.int32),
         "parent": _counts(parent),
@@ -84,11 +84,13 @@ def _events(spans: Spans) -> pd.DataFrame:
         "start_us": (spans.start_ns - spans.start_ns[0]) / 1000,
         "duration_us": (spans.end_ns - spans.start_ns) / 1000,
         "self_us": tree.self_ns / 1000,
-        "step": _counts(links.steps(spans, parent)),
+        "step": _counts(step),
         "op": _texts(np.where(on_gpu, pick(spans.name, operator), -1), spans.names),
         **_places(spans, on_gpu),
-        **(_marked(spans, parent) if len(spans.marks) > 1 else _unmarked(spans, parent)),
+        **(_marked(spans, parent) if len(spans.marks) > 1 else _unmarked(spans, parent, step)),
     }
+    if (size_bytes := collectives.sizes_bytes(spans, parent)) is not None:
+        columns["size_bytes"] = size_bytes
     return pd.DataFrame(columns, copy=False)
 
 
@@ -115,13 +117,20 @@ def _marked(spans: Spans, parent: nesting.Indices) -> dict[str, Any]:
     }
 
 
-def _unmarked(spans: Spans, parent: nesting.Indices) -> dict[str, Any]:
+def _unmarked(spans: Spans, parent: nesting.Indices, step: NDArray[np.int32]) -> dict[str, Any]:
     backward = links.backward_roots(spans, parent)
-    return {
+    columns: dict[str, Any] = {
         "phase": _texts(np.where(backward >= 0, 0, -1), ["backward"]),
-        "module": _texts(*links.modules(spans, parent, backward)),
+        "module": _texts(np.full(len(parent), -1, np.int32), []),
         "calls": np.ones(len(parent), np.int32),
     }
+    if source_lines.has_stacks(spans):
+        caller = links.callers(spans, parent, backward)
+        frame, frames = source_lines.source_lines(spans, caller, step)
+        columns["module"] = _texts(*links.modules(spans, caller))
+        columns["file"] = _texts(frame, [known.file for known in frames])
+        columns["line"] = _counts(np.array([*(known.line for known in frames), -1], np.int32)[frame])
+    return columns
 
 
 def _counts(values: NDArray[Any]) -> pd.arrays.IntegerArray:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from workbench.analysis.operators import STEP_MARKER
 from workbench.importers.chrome_trace import limits
 from workbench.importers.chrome_trace.damage import Damage
+from workbench.importers.chrome_trace.details import Detail, Details
 from workbench.importers.chrome_trace.event import Event, Mark
 
 KINDS = ("annotation", "python", "op", "runtime", "kernel", "memcpy", "memset")
@@ -69,6 +70,8 @@ class Spans:
     lanes: list[tuple[str, str]]
     """Each lane is a process and a thread, or a device and a stream."""
     marks: list[Mark | None]
+    detail: NDArray[np.int32]
+    details: list[Detail]
 
     def named(self, *prefixes: str) -> NDArray[np.bool_]:
         return np.array([name.startswith(prefixes) for name in self.names])[self.name]
@@ -78,7 +81,7 @@ def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
     names, sources, marks = _Numbering(), _Numbering(), _Numbering({None: 0})
     parts: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
     begun: defaultdict[object, list[Event]] = defaultdict(list)
-    count = 0
+    count, details = 0, Details()
     for batch in batches:
         events = [event for event in batch if event.ph == "X"]
         if halves := [event for event in batch if event.ph in ("B", "E")]:
@@ -91,13 +94,16 @@ def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
             "mark": marks.of(events, "args.mark"),
             **_numbers(events),
         }
+        columns["detail"] = details.of(events, columns["name"], names)
         for key, column in columns.items():
             parts[key].append(column)
     damage.dropped += sum(map(len, begun.values()))
     if not count:
         raise _nothing_timed(damage)
     merged = {key: np.concatenate(parts.pop(key)) for key in list(parts)}
-    return _ordered(merged, list(names), list(sources), list(marks), damage)
+    spans = _ordered(merged, list(names), list(sources), list(marks), damage)
+    spans.details = list(details.numbers)
+    return spans
 
 
 def _paired(halves: list[Event], begun: defaultdict[object, list[Event]], damage: Damage) -> list[Event]:
@@ -164,7 +170,7 @@ def _ordered(
     if not len(order):
         raise _nothing_timed(damage)
     ordered = {key: columns.pop(key)[order] for key in list(columns)}
-    return Spans(**ordered, names=[names[number] for number in by_name], lanes=lanes, marks=marks)
+    return Spans(**ordered, names=[names[number] for number in by_name], lanes=lanes, marks=marks, details=[])
 
 
 def _kind(category: str, pid: object) -> int:

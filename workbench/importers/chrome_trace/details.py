@@ -1,0 +1,88 @@
+"""Reads what only some events record: an operator's Python stack, and the size of a collective's input."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import operator
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from workbench.analysis.operators import COMMUNICATION_RECORD
+from workbench.importers.chrome_trace.event import Args, Event
+
+BACKEND_RANGES = ("nccl:", "gloo:", "xccl:", "ucc:", "mpi:")
+"""The start of the names of the ranges that a process group opens around a collective."""
+_TYPES_BY_BYTES = {
+    1: "bool|byte|char|signed char|unsigned char",
+    2: "half|bfloat16|short|short int",
+    4: "float|int|complexhalf|complex<half>",
+    8: "double|long|long int|long long|complexfloat|complex<float>",
+    16: "complexdouble|complex<double>",
+}
+_BYTES = {name: size for size, names in _TYPES_BY_BYTES.items() for name in names.split("|")}
+
+
+class Detail(NamedTuple):
+    stack: str = ""
+    """The Python frames, innermost first and separated by semicolons."""
+    size_bytes: float | None = None
+
+
+class Details:
+    """Numbers the distinct details of a trace's events. The number 0 means that an event has none."""
+
+    def __init__(self) -> None:
+        self.numbers = {Detail(): 0}
+        self._names_seen = 0
+        self._collectives: list[int] = []
+
+    def of(
+        self, events: Sequence[Event], name: NDArray[Any], names: Mapping[Hashable, int]
+    ) -> NDArray[np.int32]:
+        """`name` has each event's number in `names`, which grows from one call to the next."""
+        new = itertools.islice(reversed(list(names.items())), len(names) - self._names_seen)
+        starts = (COMMUNICATION_RECORD, *BACKEND_RANGES)
+        self._collectives += [number for text, number in new if str(text).startswith(starts)]
+        self._names_seen = len(names)
+        found = np.zeros(len(events), np.int32)
+        stack_of = operator.attrgetter("args.stack")
+        if any(map(stack_of, events)):
+            stacks = list(map(stack_of, events))
+            numbers = {stack: self._number(Detail(stack)) for stack in dict.fromkeys(stacks)}
+            found[:] = list(map(numbers.__getitem__, stacks))
+        for index in np.flatnonzero(np.isin(name, self._collectives)).tolist() if self._collectives else ():
+            event = events[index]
+            size_bytes = _size_bytes(event.args, has_inputs=event.name != COMMUNICATION_RECORD)
+            found[index] = self._number(Detail(event.args.stack, size_bytes))
+        return found
+
+    def _number(self, detail: Detail) -> int:
+        return self.numbers.setdefault(detail, len(self.numbers))
+
+
+def _size_bytes(args: Args, *, has_inputs: bool) -> float | None:
+    """Newer releases of torch record the message's size. Older ones have it only with ``record_shapes``."""
+    with contextlib.suppress(msgspec.MsgspecError, UnicodeError, KeyError, OverflowError):
+        if args.elements:
+            shapes = [[msgspec.json.decode(args.elements, type=int)]]
+            types = [msgspec.json.decode(args.dtype, type=str)]
+        elif has_inputs:
+            shapes = msgspec.json.decode(args.input_shapes, type=list[list[int]])
+            types = msgspec.json.decode(args.input_types, type=list[str])
+        else:
+            return None
+        pairs = zip(shapes, types, strict=False)
+        size = sum(math.prod(map(float, shape)) * _element_bytes(name) for shape, name in pairs)
+        return size if 0 < size < math.inf else None
+    return None
+
+
+def _element_bytes(dtype: str) -> int:
+    name = dtype.replace("c10::", "").lower()
+    return 1 if name.startswith("float8") else _BYTES[name]
