@@ -62,7 +62,7 @@ def test_the_compression_and_the_kind_are_told_by_content(tmp_path, compression)
     (tmp_path / "job" / "b.json").write_bytes(COMPRESSIONS[compression](pickle.dumps(SNAPSHOT)))
     assert wb.import_trace(tmp_path / "job").ops.query("kind == 'op'").self_us.tolist() == [5] * 3
     assert wb.import_snapshot(tmp_path / "job" / "b.json").meta["imported"] == "snapshot"
-    with pytest.raises(wb.WorkbenchError, match="holds a memory snapshot. Use wb.import_snapshot"):
+    with pytest.raises(wb.WorkbenchError, match=r"holds a memory snapshot\. Use wb\.import_snapshot"):
         wb.import_trace(tmp_path / "job" / "b.json")
 
 
