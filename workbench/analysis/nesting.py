@@ -5,14 +5,13 @@ A parent index of -1 means that the span has no parent.
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int32]
-_BLOCK = 2**16
+_MOST_PASSES = 64
 
 
 def parents(lane: NDArray[Any], start: NDArray[Any], end: NDArray[Any], among: NDArray[np.bool_]) -> Indices:
@@ -26,20 +25,28 @@ def parents(lane: NDArray[Any], start: NDArray[Any], end: NDArray[Any], among: N
     chosen = np.flatnonzero(among)
     chosen = chosen[np.argsort(lane[chosen], kind="stable")]
     for members in np.split(chosen, np.flatnonzero(np.diff(lane[chosen])) + 1):
-        open_spans, open_ends = [-1], [math.inf]
-        for first in range(0, len(members), _BLOCK):
-            block, result = members[first : first + _BLOCK], []
-            for span, begins, ends in zip(
-                block.tolist(), start[block].tolist(), end[block].tolist(), strict=True
-            ):
-                while open_ends[-1] < ends:
-                    del open_ends[-1], open_spans[-1]
-                result.append(open_spans[-1])
-                if ends > begins:
-                    open_spans.append(span)
-                    open_ends.append(ends)
-            found[block] = result
+        found[members] = pick(members, _enclosing(start[members], end[members]))
     return found
+
+
+def _enclosing(start: NDArray[Any], end: NDArray[Any]) -> NDArray[np.intp]:
+    """Finds, for each span of one lane, the latest earlier span that has a length and doesn't end before it.
+
+    A span's first guess is the span before it. If that ends too early, so do all that it has ruled out
+    itself, and its guess becomes the next.
+    """
+    guess = np.arange(-1, len(end) - 1)
+    reach = np.append(np.where(end > start, end, end.min(initial=0) - 1), end.max(initial=0))
+    pending = np.flatnonzero(reach[guess] < end)
+    for _ in range(_MOST_PASSES):
+        if not len(pending):
+            break
+        jumped = guess[pending] = guess[guess[pending]]
+        pending = pending[reach[jumped] < end[pending]]
+    for span in pending.tolist():  # Few are left, and each would take a pass for every level of nesting.
+        while reach[guess[span]] < end[span]:
+            guess[span] = guess[guess[span]]
+    return guess
 
 
 def self_times(parent: Indices, start: NDArray[np.int64], end: NDArray[np.int64]) -> NDArray[np.int64]:

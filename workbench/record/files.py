@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gzip
 import os
 import secrets
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 from workbench.errors import WorkbenchError
 
-_BLOCK_BYTES = 2**20
+if TYPE_CHECKING:
+    import gzip
+
+_BLOCK_BYTES = 2**19
 
 
 def as_path(given: str | os.PathLike[str]) -> Path:
@@ -64,17 +66,19 @@ class Compressor:
     def __init__(self, path: Path, stream: gzip.GzipFile, thread: ThreadPoolExecutor) -> None:
         self.path = path
         self._stream, self._thread = stream, thread
-        self._buffer = bytearray()
+        self._buffer: list[bytes] = []
+        self._buffered_bytes = 0
         self._pending: collections.deque[Future[int]] = collections.deque()
 
     def write(self, content: bytes) -> None:
-        self._buffer += content
-        if len(self._buffer) >= _BLOCK_BYTES:
+        self._buffer.append(content)
+        self._buffered_bytes += len(content)
+        if self._buffered_bytes >= _BLOCK_BYTES:
             self.flush(leave=2)
 
     def flush(self, leave: int = 0) -> None:
-        self._pending.append(self._thread.submit(self._stream.write, self._buffer))
-        self._buffer = bytearray()
+        self._pending.append(self._thread.submit(self._stream.write, b"".join(self._buffer)))
+        self._buffer, self._buffered_bytes = [], 0
         with reporting(self.path):
             while len(self._pending) > leave:
                 self._pending.popleft().result()
@@ -82,9 +86,11 @@ class Compressor:
 
 @contextlib.contextmanager
 def compressing(path: Path) -> Iterator[Compressor]:
+    from isal import igzip  # It writes ordinary gzip, four times as fast as zlib.
+
     with (
         creating(path) as file,
-        gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream,
+        igzip.IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as stream,
         ThreadPoolExecutor(1) as thread,
     ):
         yield (compressor := Compressor(path, stream, thread))

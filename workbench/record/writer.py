@@ -19,8 +19,9 @@ from workbench.record import cells, files, schema
 from workbench.record import folder as layout
 from workbench.record.store import new_id
 
-_ROWS_IN_A_GROUP = 2**19
-_COMPACT = {"store_schema": False, "write_statistics": False}
+_ROWS_IN_A_GROUP = 2**16
+_COMPACT = {"store_schema": False, "write_statistics": ["rank_id"]}
+"""The statistics let a reader skip the rows of other ranks."""
 
 
 class RunWriter:
@@ -101,9 +102,12 @@ class RunWriter:
     def table_in_parts(self, name: str) -> Iterator[Callable[[pd.DataFrame], None]]:
         """Writes a large table in parts. Yields a function that adds rows, whose text may be categorical."""
         empty = schema.to_arrow(name, pd.DataFrame())
+        # Times and the numbers of events hardly repeat, so a dictionary of them would only cost time.
+        repeating = [*schema.text_columns(name), "calls", "step", "line", "rank_id"]
+        settings = {"write_page_checksum": True, "use_dictionary": repeating, **_COMPACT}
         with (
             files.creating(layout.table_path(self.folder, name)) as file,
-            parquet.ParquetWriter(file, empty.schema, write_page_checksum=True, **_COMPACT) as stream,
+            parquet.ParquetWriter(file, empty.schema, **settings) as stream,
         ):
 
             def add(rows: pd.DataFrame) -> None:

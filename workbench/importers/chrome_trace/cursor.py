@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import NDArray
 
 from workbench.importers.chrome_trace import limits
 
@@ -21,30 +22,33 @@ _parse = json.JSONDecoder(strict=False, parse_int=str, parse_float=str).raw_deco
 
 
 class Cursor:
-    """Decodes the stream as Latin-1, one character per byte, so that all bytes pass through unchanged."""
+    """Gives text as Latin-1, one character per byte, so that all bytes pass through unchanged."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks = chunks
-        self._text = ""
+        self._buffer = memoryview(b"")
         self._at = 0
         self.position = 0
 
-    def peek(self, length: int) -> str:
-        """Returns the next `length` characters, or fewer at the end of the file."""
-        if (lacking := length - (len(self._text) - self._at)) > 0:
+    def view(self, length: int) -> memoryview:
+        """Returns the next `length` bytes without copying them, or fewer at the end of the file."""
+        if (lacking := length - (len(self._buffer) - self._at)) > 0:
             chunks = []
             while lacking > 0 and (chunk := next(self._chunks, None)) is not None:
-                chunks.append(chunk.decode("latin-1"))
+                chunks.append(chunk)
                 lacking -= len(chunk)
             if chunks:
-                self._text, self._at = "".join([self._text[self._at :], *chunks]), 0
-        return self._text[self._at : self._at + length]
+                self._buffer, self._at = memoryview(b"".join([self._buffer[self._at :], *chunks])), 0
+        return self._buffer[self._at : self._at + length]
+
+    def peek(self, length: int) -> str:
+        return str(self.view(length), "latin-1")
 
     def take(self, length: int) -> bytes:
-        taken = self.peek(length)
+        taken = bytes(self.view(length))
         self._at += len(taken)
         self.position += len(taken)
-        return taken.encode("latin-1")
+        return taken
 
     def windows(self) -> Iterator[tuple[str, bool]]:
         """Yields ever longer text from the cursor on, each with whether it reaches the end of the file."""
@@ -86,8 +90,24 @@ class Cursor:
 
 def may_be_deep(text: bytes) -> bool:
     """Tests quickly for nesting beyond the limit. It may overestimate, as it counts brackets in strings."""
+    if len(text) > _FIRST_WINDOW and _depth_bound(text) <= limits.JSON_DEPTH:
+        return False
     steps = np.frombuffer(text.translate(_DEPTH_STEPS, _NOT_BRACKETS), np.int8)
     return len(steps) > limits.JSON_DEPTH and int(steps.cumsum(dtype=np.int32).max()) > limits.JSON_DEPTH
+
+
+def _depth_bound(text: bytes) -> int:
+    """Counts the brackets in each block of 64 bytes, as if those that open came before those that close."""
+    whole = len(text) // 64 * 64
+    codes = np.frombuffer(text, np.uint8, whole) | 0x20  # This turns square brackets into curly ones.
+    opened, closed = (_count_bits(np.packbits(codes == bracket).view(np.uint64)) for bracket in b"{}")
+    return int((np.cumsum(opened - closed) + closed).max()) + len(text) - whole
+
+
+def _count_bits(words: NDArray[np.uint64]) -> NDArray[np.int32]:
+    if hasattr(np, "bitwise_count"):  # It is new in numpy 2.
+        return np.asarray(np.bitwise_count(words), np.int32)
+    return np.asarray(np.unpackbits(words.view(np.uint8)).reshape(-1, 64).sum(axis=1), np.int32)
 
 
 def refuse_deep(text: str) -> None:

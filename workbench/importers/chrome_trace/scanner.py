@@ -22,7 +22,7 @@ from workbench.importers.chrome_trace.repair import repaired
 from workbench.importers.files import CHUNK_BYTES
 
 _OPENING = r'\{\s*"(?:ph|name|cat|pid|tid|ts|dur|args|id|bp|s)"\s*:'
-_BETWEEN_EVENTS = re.compile(rf"\}}(?=\s*,\s*{_OPENING})")
+_BETWEEN_EVENTS = re.compile(rf"\}}(?=\s*,\s*{_OPENING})".encode())
 _END_OF_BROKEN = re.compile(
     rf'\}}(?=[\s,]*{_OPENING})|.(?=\{{\s*"ph"\s*:)|(?P<last>\}}(?=[\s,]*\]))', re.DOTALL
 )
@@ -137,10 +137,9 @@ class Scanner:
         yield singles
 
     def _batch(self) -> list[Event] | None:
-        window = self._cursor.peek(CHUNK_BYTES)
-        ends = [match.end() for match in _BETWEEN_EVENTS.finditer(window, max(len(window) - _TAIL, 0))]
-        for end in ends[::-1][:2]:
-            raw = f"[{window[:end]}]".encode("latin-1")
+        window = self._cursor.view(CHUNK_BYTES)
+        for end in _last_boundaries(window):
+            raw = b"".join([b"[", window[:end], b"]"])
             with contextlib.suppress(*_ERRORS):
                 # msgspec checks the encoding only of what it reads, and the copy must be valid throughout.
                 if (raw.isascii() or raw.decode()) and not may_be_deep(raw):
@@ -198,6 +197,15 @@ class Scanner:
         self._keep(self._separator)
         self._keep(raw)
         self._separator = b",\n"
+
+
+def _last_boundaries(window: memoryview) -> list[int]:
+    """Gives the last two places where an event seems to end, the later one first."""
+    for tail in (_TAIL // 16, _TAIL):
+        ends = [match.end() for match in _BETWEEN_EVENTS.finditer(window, max(len(window) - tail, 0))]
+        if len(ends) >= 2:
+            break
+    return ends[::-1][:2]
 
 
 def _names_events(key: str) -> bool:

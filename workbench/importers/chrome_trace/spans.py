@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -45,9 +44,10 @@ class _Numbering(dict[Hashable, int]):
         number = self[key] = len(self)
         return number
 
-    def of(self, events: Sequence[Event], *fields: str) -> NDArray[np.int32]:
-        keys = map(operator.attrgetter(*fields), events)
-        return np.fromiter(map(self.__getitem__, keys), np.int32, len(events))
+    def of(self, *fields: Sequence[Hashable]) -> NDArray[np.int32]:
+        """Numbers the values of one field, or the tuples of several."""
+        keys = fields[0] if len(fields) == 1 else zip(*fields, strict=True)
+        return np.fromiter(map(self.__getitem__, keys), np.int32, len(fields[0]))
 
 
 @dataclass
@@ -84,14 +84,14 @@ def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
     count, details = 0, Details()
     for batch in batches:
         events = [event for event in batch if event.ph == "X"]
-        if halves := [event for event in batch if event.ph in ("B", "E")]:
+        if halves := [event for event in batch if event.ph in {"B", "E"}]:
             events += _paired(halves, begun, damage)
         if (count := count + len(events)) > limits.EVENTS:
             raise limits.exceeded(f"it has more than {limits.EVENTS:,} events")
         columns = {
-            "name": names.of(events, "name"),
-            "source": sources.of(events, "cat", "pid", "tid"),
-            "mark": marks.of(events, "args.mark"),
+            "name": names.of([event.name for event in events]),
+            "source": sources.of([e.cat for e in events], [e.pid for e in events], [e.tid for e in events]),
+            "mark": marks.of([event.args.mark for event in events]),
             **_numbers(events),
         }
         columns["detail"] = details.of(events, columns["name"], names)
@@ -120,10 +120,13 @@ def _paired(halves: list[Event], begun: defaultdict[object, list[Event]], damage
 
 
 def _numbers(events: Sequence[Event]) -> dict[str, NDArray[Any]]:
-    def column(field: str, dtype: type) -> NDArray[Any]:
-        return np.fromiter(map(operator.attrgetter(field), events), dtype, len(events))
+    def column(values: list[Any], dtype: type = np.int64) -> NDArray[Any]:
+        return np.fromiter(values, dtype, len(values))
 
-    start_us, duration_us = column("ts", np.float64), column("dur", np.float64)
+    # These comprehensions take half the time of `attrgetter`.
+    args = [event.args for event in events]
+    start_us = column([event.ts for event in events], np.float64)
+    duration_us = column([event.dur for event in events], np.float64)
     timed = (start_us > -_LONGEST_US) & (start_us < 4 * _LONGEST_US)
     timed &= (duration_us >= 0) & (duration_us < _LONGEST_US)
     start_ns = _nanoseconds(np.where(timed, start_us, 0))
@@ -131,11 +134,11 @@ def _numbers(events: Sequence[Event]) -> dict[str, NDArray[Any]]:
         "timed": timed,
         "start_ns": start_ns,
         "end_ns": start_ns + _nanoseconds(np.where(timed, duration_us, 0)),
-        "correlation": column("args.correlation", np.int64),
+        "correlation": column([each.correlation for each in args]),
         "external_id": np.maximum(
-            column("args.external_id", np.int64), column("args.old_external_id", np.int64)
+            column([each.external_id for each in args]), column([each.old_external_id for each in args])
         ),
-        "sequence": column("args.sequence", np.int64),
+        "sequence": column([each.sequence for each in args]),
     }
 
 
