@@ -1,0 +1,171 @@
+"""Stores exports of Nsight Systems as a run, in which each process that used a GPU is a rank.
+
+Each such process is first written as a Chrome trace. The importer of profiler traces does the rest.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import gzip
+import shlex
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NoReturn
+
+from workbench import units
+from workbench.analysis.steps import COMMUNICATION, matching
+from workbench.errors import WorkbenchError
+from workbench.importers import limits
+from workbench.importers.chrome_trace import importer as chrome_trace
+from workbench.importers.chrome_trace.parser import NotATraceError, Trace, read_trace
+from workbench.importers.files import plain_file
+from workbench.importers.limits import UnreadableError
+from workbench.importers.nsight import database
+from workbench.importers.nsight.columns import with_nsight_columns
+from workbench.importers.nsight.conversion import Conversion
+from workbench.importers.nsight.export import Export
+from workbench.record.schema import Finding
+from workbench.record.store import StorePath, locate, require_writable
+
+_HOW_TO_MARK_STEPS = (
+    'Put each step in an NVTX range with its number, as in `with torch.cuda.nvtx.range(f"step {number}"):`.'
+)
+
+
+@dataclass
+class _Part:
+    """One process of an export, or an export that can't be read."""
+
+    export: Path
+    trace: Path
+    error: str | None = None
+    pid: int | None = None
+    step_names: frozenset[str] = frozenset()
+    notes: list[Finding] = field(default_factory=list)
+
+
+def import_files(files: Sequence[Path], origin: Path, *, name: str, store: StorePath) -> Path:
+    """Returns the run's folder. `origin` is the only file, or the folder that holds the files."""
+    require_writable(locate(store))
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = [part for n, file in enumerate(files) for part in _parts(file, Path(scratch, str(n)))]
+        if all(part.error for part in parts):
+            raise WorkbenchError(parts[0].error)
+        reader = _Reader(parts)
+        traces = [part.trace for part in parts]
+        is_alone = len(parts) == 1 and files[0] == origin
+        return chrome_trace.import_files(
+            traces,
+            traces[0] if is_alone else origin,
+            name=name,
+            store=store,
+            read=reader.read,
+            revise=reader.revise,
+        )
+
+
+def refuse_report(files: Sequence[Path], origin: Path, *, name: str, store: StorePath) -> NoReturn:
+    """Says how to export a ``.nsys-rep``, whose format only Nsight Systems can read."""
+    report = files[0].absolute()
+    if not report.exists():
+        raise WorkbenchError(f"Can't import {files[0]}: No such file or directory.")
+    is_named_well = report.suffix in (".nsys-rep", ".qdrep")
+    named = report if is_named_well else report.with_name(f"{report.name}.nsys-rep")
+    export = named.with_suffix(".sqlite")
+    command = shlex.join(["nsys", "export", "--type", "sqlite", "--output", str(export), str(named)])
+    if not is_named_well:  # nsys tells the format by the name.
+        command = f"{shlex.join(['cp', str(report), str(named)])} && {command}"
+    raise WorkbenchError(
+        f"Can't import {files[0]}: it is a report of Nsight Systems, which only Nsight can read. Export it "
+        f"with this command, and then import {export.name}:\n{command}"
+    )
+
+
+def _parts(file: Path, folder: Path) -> list[_Part]:
+    try:
+        folder.mkdir()
+        with plain_file(file) as plain, database.opened(plain) as opened:
+            return list(_converted(Export(opened), file, folder))
+    except OSError as error:
+        raise WorkbenchError(f"Can't import {file}: {error.strerror or error}.") from error
+    except UnreadableError as error:
+        (empty := folder / file.name).write_bytes(b"")
+        return [_Part(file, empty, error=f"Can't import {file}: {error}")]
+
+
+def _converted(export: Export, file: Path, folder: Path) -> Iterator[_Part]:
+    file_name, size_bytes = units.printable(file.name), 0
+    for number, process in enumerate(export.processes):
+        # Findings call a trace by the name of its file.
+        label = file.name if len(export.processes) == 1 else f"{file.name[-55:]} (process {process.pid})"
+        (trace := folder / str(number) / label).parent.mkdir()
+        conversion = Conversion(export, process)
+        with gzip.GzipFile(trace, "wb", compresslevel=1, mtime=0) as out:
+            for chunk in conversion.chunks():
+                limits.check_size(size_bytes := size_bytes + out.write(chunk), stored_bytes=0)
+        steps = frozenset(step.name for step in conversion.ranges.steps)
+        part = _Part(file, trace, pid=process.pid, step_names=steps)
+        part.notes += _notes(conversion, units.printable(label))
+        if export.host_only and not number:
+            others = "1 process" if export.host_only == 1 else f"{export.host_only:,} processes"
+            message = f"In {file_name}, the events of {others} that used no GPU were left out."
+            part.notes.append(Finding("nsight-processes", "info", message))
+        yield part
+
+
+def _notes(conversion: Conversion, label: str) -> Iterator[Finding]:
+    if conversion.replays:
+        message = (
+            f"{label} has {units.counted(conversion.replays, 'CUDA graph replay')}, without the kernels "
+            "inside. All of a replay's time counts as compute."
+        )
+        fix = "To see those kernels, record with `nsys profile --cuda-graph-trace=node`."
+        yield Finding("graph-replays", "info", message, fix)
+    if unclosed := conversion.ranges.unclosed:
+        message = (
+            f"In {label}, {units.counted(unclosed, 'NVTX range')} hadn't ended when the recording did. "
+            "Such a range is shown until the process's last event, and doesn't count as a step."
+        )
+        yield Finding("open-ranges", "info", message)
+
+
+class _Reader:
+    def __init__(self, parts: Sequence[_Part]) -> None:
+        self._parts = {part.trace: part for part in parts}
+        whole = [part for part in parts if part.error is None]
+        has_several = len({part.export for part in whole}) < len(whole)
+        self._ranks = {part.trace: rank_id for rank_id, part in enumerate(whole)} if has_several else {}
+        """It is empty if each file has one process, whose rank then comes from the file's name."""
+        self._all_communicate = True
+
+    def read(self, path: Path, keep: Callable[[bytes], object]) -> Trace:
+        part = self._parts[path]
+        if part.error is not None:
+            raise NotATraceError(part.error)
+        try:
+            trace = read_trace(path, keep)
+        except NotATraceError as error:
+            raise WorkbenchError(str(error).replace(str(path), str(part.export))) from None
+        if path in self._ranks:
+            trace.metadata["distributedInfo"] = {"rank": self._ranks[path]}
+        self._all_communicate &= bool(matching(trace.events["name"], COMMUNICATION).any())
+        return dataclasses.replace(trace, events=with_nsight_columns(trace.events, part.step_names))
+
+    def revise(self, findings: list[Finding]) -> list[Finding]:
+        """Adds what is particular to an export, and replaces the advice that is meant for torch's profiler."""
+        found = [
+            dataclasses.replace(finding, fix=_HOW_TO_MARK_STEPS) if finding.code == "no-steps" else finding
+            for finding in findings
+            # Processes that run no collective needn't be waiting for each other.
+            if finding.code != "straggler" or self._all_communicate or not self._ranks
+        ]
+        if self._ranks:
+            names = [f"rank {rank_id} is process {self._parts[path].pid}" for path, rank_id in self._ranks.items()]
+            message = (
+                "An export doesn't record ranks, so its processes are numbered in the order of their GPUs: "
+                f"{units.listed(names, 200)}."
+            )
+            found.append(Finding("rank-unknown", "info", message))
+        return found + [note for part in self._parts.values() for note in part.notes]
