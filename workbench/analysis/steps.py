@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from workbench.analysis.operators import STEP_MARKER, on_gpu
 
 Times = NDArray[np.float64]
-_COMMUNICATION = re.compile(r"^(?:void )?(?:nccl|rccl|msccl)|deep_ep::|nvshmem", re.IGNORECASE)
+COMMUNICATION = re.compile(r"^(?:void )?(?:nccl|rccl|msccl)|deep_ep::|nvshmem", re.IGNORECASE)
 DATA_LOADING = re.compile(r"^enumerate\((?:DataLoader|DataPipe)\)#")
 
 
@@ -81,8 +81,8 @@ def _gpu_columns(work: pd.DataFrame, steps: pd.DataFrame) -> Iterator[dict[str, 
         is_backlog = spans["step"].isna() & bool(steps["step"].notna().any()) & (spans["end_us"] < closes[0])
         ready_us = np.max(spans.loc[is_backlog, "end_us"].to_numpy(), initial=-np.inf)
         opens = np.maximum(steps["start_us"].to_numpy(), np.concatenate([[ready_us], closes[:-1]]))
-        is_kernel = (spans["kind"] == "kernel").to_numpy()
-        communicates = is_kernel & matching(spans["name"], _COMMUNICATION)
+        is_kernel = spans["kind"].isin(["kernel", "cuda_graph"]).to_numpy()
+        communicates = is_kernel & matching(spans["name"], COMMUNICATION)
         chosen = (is_kernel & ~communicates, communicates, ~is_kernel, is_kernel, np.ones(len(spans), bool))
         compute, communication, copy, kernels, anything = (
             _busy(spans[c]).within(opens, closes) for c in chosen

@@ -15,11 +15,14 @@ from workbench.importers import archives, kinds
 from workbench.importers.chrome_trace import importer as chrome_trace
 from workbench.importers.kinds import Group, Kind
 from workbench.importers.memory_snapshot import importer as memory_snapshot
+from workbench.importers.nsight import importer as nsight
 from workbench.options import Options
 from workbench.record.store import StorePath
 
 _IMPORTERS: dict[Kind, Callable[..., Path]] = {
     "trace": chrome_trace.import_files,
+    "nsight": nsight.import_files,
+    "nsys-rep": nsight.refuse_report,
     "snapshot": memory_snapshot.import_files,
     "pickle": memory_snapshot.import_files,
 }

@@ -130,7 +130,7 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_TEXT, "kind name"),
         **_columns(_NUMBER, "start_us duration_us self_us"),
         **_columns(_COUNT, "calls step"),
-        **_columns(_TEXT, "device thread stream op subgraph phase nodes module"),
+        **_columns(_TEXT, "device thread stream op ranges subgraph phase nodes module"),
         **_SOURCE,
         "size_bytes": _NUMBER,
     },

@@ -61,20 +61,34 @@ def renamed(node: str) -> str:
     return _settings.names.get(node, node)
 
 
+class _Nvtx(NamedTuple):
+    push: Callable[[str], object]
+    pop: Callable[[], object]
+    mark: Callable[[str], object]
+
+
 @functools.cache
-def _nvtx() -> tuple[Callable[[str], object], Callable[[], object]]:
+def _nvtx() -> _Nvtx:
     try:
         import nvtx
     except ImportError:
         if torch.version.cuda is None:
-            return lambda name: None, lambda: None
-        return torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop
-    return nvtx.push_range, nvtx.pop_range
+            return _Nvtx(lambda name: None, lambda: None, lambda name: None)
+        return _Nvtx(torch.cuda.nvtx.range_push, torch.cuda.nvtx.range_pop, torch.cuda.nvtx.mark)
+    return _Nvtx(nvtx.push_range, nvtx.pop_range, nvtx.mark)
+
+
+def _announce_nodes(name: str, nodes: list[str]) -> None:
+    """Lists the nodes of the next range in a mark, unless its name has them. importers/nsight reads it."""
+    if nodes != (name.split()[1:2] if name.startswith("node ") else []):
+        _nvtx().mark(f"workbench nodes {','.join(nodes)}")
 
 
 def _push(name: str, nodes: Sequence[str], is_cpu_kernel: bool, is_autograd_step: bool) -> None:
     if _settings.nvtx:
-        _nvtx()[0](name)
+        if _settings.notes is None:
+            _announce_nodes(name, list(map(renamed, nodes)))
+        _nvtx().push(name)
     if (notes := _settings.notes) is None:
         _open.append(torch.profiler.record_function(name))
     else:
@@ -102,7 +116,7 @@ def pop() -> None:
     if _open:
         _open.pop().__exit__(None, None, None)
         if _settings.nvtx:
-            _nvtx()[1]()
+            _nvtx().pop()
 
 
 @contextlib.contextmanager

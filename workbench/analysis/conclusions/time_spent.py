@@ -176,7 +176,7 @@ def _of_trace(run: AnalyzedRun) -> Conclusion:
         text += f", with the GPU busy for {percent(1 - (mean['idle_us'] or 0) / window_us)} of the time"
     # The host's operators overlap with the GPU's kernels, so the two don't add up.
     ops = costliest(run.ops, len(run.ops))
-    is_on_gpu = ops["kind"].isin(["kernel", "memcpy", "memset"]) & bool(window_us)
+    is_on_gpu = ops["kind"].isin(["kernel", "cuda_graph", "memcpy", "memset"]) & bool(window_us)
     ops = ops[is_on_gpu] if is_on_gpu.any() else ops
     if not (self_us := ops["self_us"].sum()):
         return Conclusion(_TOPIC, f"{text}.", [Evidence("Trace")])

@@ -34,7 +34,7 @@ _COLUMNS = {
 }
 WAITS = {"data loading": "data_loading_us", "exposed communication": "exposed_communication_us"}
 """The kinds of the rows that come from the `steps` table, with their columns there."""
-_ON_GPU = ("kernel", "memcpy")
+_ON_GPU = ("kernel", "cuda_graph", "memcpy")
 _SMALLEST_OF_A_ROW, _SMALLEST_OF_A_STEP = 0.05, 0.002
 """A change that is a smaller share than either of these is never ranked."""
 _FEWEST_FOR_A_SHIFT = 8

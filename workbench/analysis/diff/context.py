@@ -46,12 +46,13 @@ def _measures(side: Side) -> dict[tuple[str, str], float | None]:
     def count(table: pd.DataFrame) -> int | None:
         return None if side.lacks_graphs else len(table)
 
+    kernel_us = self_us.filter(["kernel", "cuda_graph"]).sum(min_count=1)
     cpu_kinds = ["op"] if side.has_gpu else ["op", "kernel"]
     step_us = mean["duration_us"] if side.is_imported else side.total["step_us"]
     return {
         ("step time", "us"): step_us if side.step_count or not side.is_imported else None,
         ("data loading", "us"): mean["data_loading_us"],
-        ("kernel time", "us"): self_us.get("kernel") if side.has_gpu else None,
+        ("kernel time", "us"): kernel_us if side.has_gpu and pd.notna(kernel_us) else None,
         ("operator time on the CPU", "us"): self_us.filter(cpu_kinds).sum() if side.has_trace else None,
         ("GPU compute", "us"): mean["compute_us"],
         ("GPU communication", "us"): mean["communication_us"],

@@ -199,7 +199,8 @@ def _compiler_changes(diff: DiffTables) -> Iterator[Finding]:
 def _outside_steps_us(side: Side) -> float:
     """Returns the time of operators and kernels outside the steps, or 0 if it is a negligible share."""
     whole_us, inside_us = (
-        ops.loc[ops["kind"].isin(["op", "kernel"]), "self_us"].sum() for ops in (side.ops, side.step_ops)
+        ops.loc[ops["kind"].isin(["op", "kernel", "cuda_graph"]), "self_us"].sum()
+        for ops in (side.ops, side.step_ops)
     )
     return float(whole_us - inside_us) if whole_us - inside_us > _NOTABLE_SHARE * whole_us else 0.0
 

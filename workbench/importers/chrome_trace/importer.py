@@ -30,19 +30,28 @@ _VERSIONS = {
     "cupti_version": "cupti",
     "hip_runtime_version": "hip",
     "hip_driver_version": "hip_driver",
+    "nsight_systems_version": "nsight_systems",
 }
 _SETTINGS = ("record_shapes", "with_stack", "profile_memory", "with_flops", "with_modules")
 
 TraceReader = Callable[[Path, Callable[[bytes], object]], Trace]
+Reviser = Callable[[list[schema.Finding]], list[schema.Finding]]
 
 
 def import_files(
-    files: Sequence[Path], origin: Path, *, name: str, store: StorePath, read: TraceReader = read_trace
+    files: Sequence[Path],
+    origin: Path,
+    *,
+    name: str,
+    store: StorePath,
+    read: TraceReader = read_trace,
+    revise: Reviser = list,
 ) -> Path:
     """Stores the files as one run, in which each is a rank. Returns the run's folder.
 
     ``origin`` is the path that the user gave: the only file, or the folder that holds the files.
     ``read`` turns a file into a ``Trace``, and passes the bytes of its Chrome JSON to its second argument.
+    ``revise`` gets the findings after the last file, and returns those to store.
     """
     root = locate(store)
     require_writable(root)
@@ -61,7 +70,7 @@ def import_files(
             raise WorkbenchError(
                 f"Can't import {origin}: no file in it is a trace. {next(iter(ranks.skipped.values()))}"
             )
-        ranks.finish()
+        ranks.finish(revise)
     return root / writer.id
 
 
@@ -104,7 +113,7 @@ class _Ranks:
         backend = pd.Categorical([BACKEND]).repeat(len(trace.events))
         return trace.events.assign(backend=backend, rank_id=rank_id)
 
-    def finish(self) -> None:
+    def finish(self, revise: Reviser) -> None:
         tables = {
             name: schema.conform(
                 name, pd.concat(parts).sort_values("rank_id", kind="stable", ignore_index=True)
@@ -121,6 +130,7 @@ class _Ranks:
         found = [*self.notes, *trace_findings.derive(steps)]
         if self._are_ranks:
             found += trace_findings.straggler(steps, self._environment.get("world_size"))
+        found = revise(found)
         tables["findings"] = schema.make_table("findings", map(dataclasses.asdict, schema.by_severity(found)))
         tables["totals"] = schema.make_table("totals", _totals(steps, sorted(self.files)))
         for name, table in tables.items():

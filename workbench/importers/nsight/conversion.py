@@ -61,7 +61,9 @@ class Conversion:
             **({"nsight_systems_version": version} if version else {}),
         }
 
-    def _span(self, category: str, name: str, lane: tuple[int, Any], start: int, end: int, args: Any) -> _Event:
+    def _span(
+        self, category: str, name: str, lane: tuple[int, Any], start: int, end: int, args: Any
+    ) -> _Event:
         return {
             "ph": "X",
             "cat": category,
@@ -83,7 +85,11 @@ class Conversion:
         @functools.cache
         def described(name_id: int) -> tuple[str, str, bool]:
             name = _API_VERSION.sub("", self._export.name(name_id))
-            return "cuda_runtime" if name.startswith("cuda") else "cuda_driver", name, bool(_LAUNCH.search(name))
+            return (
+                "cuda_runtime" if name.startswith("cuda") else "cuda_driver",
+                name,
+                bool(_LAUNCH.search(name)),
+            )
 
         pid = self._process.pid
         for start, end, thread, correlation, name_id in self._export.rows(tables.CALLS, self._process):
@@ -101,7 +107,9 @@ class Conversion:
             tables.REPLAYS: _replay,
         }
         for table, describe in kinds.items():
-            for start, end, device, stream, correlation, owner, *rest in self._export.rows(table, self._process):
+            for start, end, device, stream, correlation, owner, *rest in self._export.rows(
+                table, self._process
+            ):
                 category, name, details = describe(*rest)  # type: ignore[operator]
                 correlation = 0 if owner is None else correlation or 0
                 self.replays += table == tables.REPLAYS

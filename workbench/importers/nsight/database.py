@@ -40,7 +40,9 @@ def opened(path: Path) -> Iterator[Database]:
         if str(error) == "interrupted":
             raise KeyboardInterrupt from None  # SQLite discards an exception in its progress handler.
         if "disk is full" in str(error):
-            raise UnreadableError("there is no space for the temporary files in which it is sorted.") from None
+            raise UnreadableError(
+                "there is no space for the temporary files in which it is sorted."
+            ) from None
         # The rest of SQLite's message may quote the file.
         raise damaged(f'SQLite reports "{str(error).partition(" (")[0][:80]}"') from None
 

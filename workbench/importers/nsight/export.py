@@ -107,7 +107,9 @@ class Export:
         """The release of Nsight Systems that wrote the export."""
         for table in _VERSIONS:
             if {"name", "value"} <= self._database.columns(table):
-                query = f"SELECT substr(value, 1, 40) FROM {table} WHERE name = 'EXPORT_PRODUCT_VERSION' LIMIT 1"
+                query = (
+                    f"SELECT substr(value, 1, 40) FROM {table} WHERE name = 'EXPORT_PRODUCT_VERSION' LIMIT 1"
+                )
                 for (value,) in self._database.rows(query):
                     if isinstance(value, str) and re.fullmatch(r"[0-9.]+", value):
                         return value
@@ -174,10 +176,9 @@ class Export:
     def _extents(self, table: str) -> list[tuple[Any, ...]]:
         """Returns the process, the GPU, and the first and last time, for each process and GPU of a table."""
         device = "deviceId" if table in GPU_TABLES else "NULL"
-        query = (
-            f"SELECT {_owner(table)} >> {_ID_BITS}, {device}, min(start), max(max(start, coalesce(end, start))) "
-            f"FROM {table} WHERE {_is_event(table)} GROUP BY 1, 2"
-        )
+        times = "min(start), max(max(start, coalesce(end, start)))"
+        selected = f"{_owner(table)} >> {_ID_BITS}, {device}, {times}"
+        query = f"SELECT {selected} FROM {table} WHERE {_is_event(table)} GROUP BY 1, 2"
         return list(self._database.rows(query))
 
 

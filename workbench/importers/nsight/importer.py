@@ -111,7 +111,7 @@ def _converted(export: Export, file: Path, folder: Path) -> Iterator[_Part]:
         if export.host_only and not number:
             others = "1 process" if export.host_only == 1 else f"{export.host_only:,} processes"
             message = f"In {file_name}, the events of {others} that used no GPU were left out."
-            part.notes.append(Finding("nsight-processes", "info", message))
+            part.notes.append(Finding("processes-left-out", "info", message))
         yield part
 
 
@@ -154,7 +154,7 @@ class _Reader:
         return dataclasses.replace(trace, events=with_nsight_columns(trace.events, part.step_names))
 
     def revise(self, findings: list[Finding]) -> list[Finding]:
-        """Adds what is particular to an export, and replaces the advice that is meant for torch's profiler."""
+        """Adds what is particular to an export, and replaces the advice meant for torch's profiler."""
         found = [
             dataclasses.replace(finding, fix=_HOW_TO_MARK_STEPS) if finding.code == "no-steps" else finding
             for finding in findings
@@ -162,7 +162,9 @@ class _Reader:
             if finding.code != "straggler" or self._all_communicate or not self._ranks
         ]
         if self._ranks:
-            names = [f"rank {rank_id} is process {self._parts[path].pid}" for path, rank_id in self._ranks.items()]
+            names = [
+                f"rank {rank_id} is process {self._parts[path].pid}" for path, rank_id in self._ranks.items()
+            ]
             message = (
                 "An export doesn't record ranks, so its processes are numbered in the order of their GPUs: "
                 f"{units.listed(names, 200)}."

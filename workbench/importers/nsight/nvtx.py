@@ -17,7 +17,9 @@ from workbench.importers.chrome_trace.event import Mark
 from workbench.importers.nsight.export import MARK, NVTX, START_END, Export, Process, thread_of
 
 DEPTH = 1000
-_DETAILS = re.compile(r", (?:stashed )?(?:seq ?= ?(?P<sequence>\d{1,18})|op_id = \d|sizes = \[)")
+_DETAILS = re.compile(
+    r", (?:(?:seq = |stashed seq ?= ?)(?P<sequence>[0-9]{1,18})(?=$|, )|op_id = [0-9]+(?=$|, )|sizes = \[)"
+)
 """The start of what ``emit_nvtx`` appends to a name."""
 _OPERATOR = re.compile(
     r"(?!FSDP::)\w+(::[\w.]+)+|autograd::engine::.*|triton_\w+|record_param_comms|detach_?"
@@ -85,7 +87,9 @@ class Ranges:
             if details:
                 name, sequence = name[: details.start()], details["sequence"] and int(details["sequence"])
             is_operator = kind != MARK and (
-                sequence is not None or name.startswith("aten::") or bool(details and _OPERATOR.fullmatch(name))
+                sequence is not None
+                or name.startswith("aten::")
+                or bool(details and _OPERATOR.fullmatch(name))
             )
             is_closed = end is not None or kind == MARK
             end = start if kind == MARK else end if is_closed else self._process.last_ns

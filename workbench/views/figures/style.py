@@ -28,7 +28,7 @@ _COLOURS = {
 }
 KIND_COLOURS = {
     "op": "#77aadd",
-    "kernel": "#44bb99",
+    **dict.fromkeys(("kernel", "cuda_graph"), "#44bb99"),
     "runtime": "#eedd88",
     **dict.fromkeys(("memcpy", "memset"), "#ee8866"),
     "annotation": "#c9cdd3",

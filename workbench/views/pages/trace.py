@@ -21,6 +21,7 @@ from workbench.views.pages.site import Site, distinct
 
 _MOST_EVENTS, _MOST_RANKS, _MOST_OPS = 1_000_000, 16, 2000
 _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
+_BY_RANGE = "Work counts for the innermost range in which it was launched."
 
 
 def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
@@ -60,7 +61,8 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
             over = "all recorded calls" if "job" in run.meta else "one step"
         about = f"Times cover {over}. Click a row to find it in the timeline."
         table = blocks.section("Operators and kernels", sheets.traces.ops(run, _MOST_OPS, backend), about)
-        return [timeline(tracks, " ".join(notes)), *table]
+        by_range = blocks.section("GPU time by NVTX range", sheets.traces.ranges(run, _MOST_OPS), _BY_RANGE)
+        return [timeline(tracks, " ".join(notes)), *by_range, *table]
 
     return blocks.one_of(site, "Variant" if has_variants(run) else "Backend", backends, of_backend)
 

@@ -24,7 +24,8 @@ _OWN_WORDS = frozenset(
 """These hold only the workbench's own words, figures and names."""
 _IN_BACKTICKS = ("recompile", "recompile-limit")
 """These put the user's variables and their values between backticks."""
-_FROM_TABLES = ("graph-break", "rank-unknown", "trace-repaired", "unlinked-kernels")
+_OF_EXPORTS = ("graph-replays", "open-ranges", "processes-left-out")
+_FROM_TABLES = ("graph-break", "rank-unknown", "trace-repaired", "unlinked-kernels", *_OF_EXPORTS)
 """These quote only what the run also holds elsewhere: a break's caller and reason, or an imported file."""
 _PRIVATE_AFTER = {
     **dict.fromkeys(("backend-failed", "backend-mismatch", "backend-oom", "backend-unavailable"), ": "),

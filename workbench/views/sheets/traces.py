@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pandas as pd
 
+from workbench.analysis.nvtx_ranges import gpu_time_by_range
 from workbench.analysis.operators import costliest
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import whole_steps
@@ -47,3 +48,10 @@ def ops(run: AnalyzedRun, most: int, backend: str | None = None) -> Sheet:
         time("Launched on the GPU", "device_us"),
     ]
     return Sheet.of(columns, records(costliest(run.ops, most, backend)))
+
+
+def ranges(run: AnalyzedRun, most: int) -> Sheet:
+    """The GPU's time by NVTX range, over all ranks. Only an export of Nsight Systems has any."""
+    rows = records(gpu_time_by_range(run.events).head(most)) if "imported" in run.meta else []
+    columns = [words("Ranges", "ranges"), count("Kernels and copies", "calls"), time("GPU time", "total_us")]
+    return Sheet.of(columns, [{**row, "ranges": row["ranges"] or "(no range, or no launch)"} for row in rows])
