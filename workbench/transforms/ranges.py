@@ -81,7 +81,7 @@ def _nvtx() -> _Nvtx:
 def _announce_nodes(name: str, nodes: list[str]) -> None:
     """Lists the nodes of the next range in a mark, unless its name has them. importers/nsight reads it."""
     if nodes != (name.split()[1:2] if name.startswith("node ") else []):
-        _nvtx().mark(f"workbench nodes {','.join(nodes)}")
+        _nvtx().mark(f"next range: nodes {','.join(nodes)}")
 
 
 def _push(name: str, nodes: Sequence[str], is_cpu_kernel: bool, is_autograd_step: bool) -> None:

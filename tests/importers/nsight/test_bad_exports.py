@@ -47,7 +47,11 @@ def refusal(path):
         (ROWS, "DELETE FROM StringIds WHERE value = 'gemm'", "which isn't in StringIds"),
         (ROWS, "DROP TABLE StringIds", "which isn't in StringIds"),
         (ROWS, f"UPDATE {KERNELS} SET end = 9223372036854775807", "more than 11 days"),
-        ([*ROWS, *(nvtx("deep", n, 3000 - n) for n in range(1001))], "", "nested more than 1,000 deep"),
+        (
+            [*ROWS, *(nvtx("deep", n, 3000 - n, tid=2) for n in range(1001))],
+            "",
+            "nested more than 1,000 deep",
+        ),
         ([kernel("k", 0, 1, pid=pid + 1) for pid in range(257)], "", "more than 256 of its processes"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -60,7 +64,6 @@ def test_an_unusable_database_is_refused_with_its_cause(tmp_path, rows, script, 
     ("module", "limit", "value", "cause"),
     [
         (limits, "EVENTS", 500, "more than 500 events"),
-        (file_limits, "TEXT_BYTES", 2**12, "it is larger than"),
         (file_limits, "TEXT_BYTES", 2**16, "GiB of text"),
     ],
 )

@@ -212,6 +212,7 @@ def recorded(monkeypatch):
     return rows
 
 
+@pytest.mark.slow
 def test_the_ranges_of_a_profile_lead_back_to_its_subgraphs_and_nodes(tmp_path, recorded):
     def layer(x, weight):
         product = x @ weight
@@ -247,4 +248,4 @@ def test_a_fused_kernel_leads_back_to_all_its_nodes(tmp_path, recorded):
         "in node linear (kernels.mm)": "linear",
     }
     assert kernels(run, "subgraph")["in kernel seeds"] == "g1.s2"
-    assert not run.events.name.str.startswith("workbench nodes").any()
+    assert not run.events.name.str.startswith("next range").any()

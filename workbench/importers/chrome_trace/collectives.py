@@ -26,7 +26,7 @@ def launching_operators(spans: Spans, parent: Indices) -> Indices:
 
 
 def sizes_bytes(spans: Spans, parent: Indices) -> NDArray[np.float64] | None:
-    """Returns the size of the input for each collective's operator, range and kernels, if any is recorded."""
+    """Returns the size of the input for each copy, and each collective's operator, range and kernels."""
     if all(detail.size_bytes is None for detail in spans.details):
         return None
     own = np.array([detail.size_bytes for detail in spans.details], np.float64)[spans.detail]
@@ -36,7 +36,7 @@ def sizes_bytes(spans: Spans, parent: Indices) -> NDArray[np.float64] | None:
     source = nesting.nearest(parent, is_sized)[kernels]
     sizes[kernels[source >= 0]] = own[source[source >= 0]]
     # A record and the range inside it describe the same message, so only the outer one counts.
-    sized = np.flatnonzero(is_sized)
+    sized = np.flatnonzero(is_sized & (spans.kind < KERNEL))
     holder = pick(nesting.nearest(parent, is_sized | spans.named(COLLECTIVE)), parent[sized])
     counts = (holder >= 0) & ~is_sized[holder]
     collectives, position = np.unique(holder[counts], return_inverse=True)

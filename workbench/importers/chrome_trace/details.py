@@ -1,4 +1,4 @@
-"""Reads what only some events record: an operator's Python stack, and the size of a collective's input."""
+"""Reads what only some events record: an operator's Python stack, and the size of a collective or a copy."""
 
 from __future__ import annotations
 
@@ -40,15 +40,15 @@ class Details:
     def __init__(self) -> None:
         self.numbers = {Detail(): 0}
         self._names_seen = 0
-        self._collectives: list[int] = []
+        self._sized: list[int] = []
 
     def of(
         self, events: Sequence[Event], name: NDArray[Any], names: Mapping[Hashable, int]
     ) -> NDArray[np.int32]:
         """`name` has each event's number in `names`, which grows from one call to the next."""
         new = itertools.islice(reversed(list(names.items())), len(names) - self._names_seen)
-        starts = (COMMUNICATION_RECORD, *BACKEND_RANGES)
-        self._collectives += [number for text, number in new if str(text).startswith(starts)]
+        starts = (COMMUNICATION_RECORD, *BACKEND_RANGES, "Memcpy ", "Memset ")
+        self._sized += [number for text, number in new if str(text).startswith(starts)]
         self._names_seen = len(names)
         found = np.zeros(len(events), np.int32)
         stack_of = operator.attrgetter("args.stack")
@@ -56,7 +56,7 @@ class Details:
             stacks = list(map(stack_of, events))
             numbers = {stack: self._number(Detail(stack)) for stack in dict.fromkeys(stacks)}
             found[:] = list(map(numbers.__getitem__, stacks))
-        for index in np.flatnonzero(np.isin(name, self._collectives)).tolist() if self._collectives else ():
+        for index in np.flatnonzero(np.isin(name, self._sized)).tolist() if self._sized else ():
             event = events[index]
             size_bytes = _size_bytes(event.args, has_inputs=event.name != COMMUNICATION_RECORD)
             found[index] = self._number(Detail(event.args.stack, size_bytes))
@@ -69,6 +69,8 @@ class Details:
 def _size_bytes(args: Args, *, has_inputs: bool) -> float | None:
     """Newer releases of torch record the message's size. Older ones have it only with ``record_shapes``."""
     with contextlib.suppress(msgspec.MsgspecError, UnicodeError, KeyError, OverflowError):
+        if args.copied_bytes:
+            return float(max(msgspec.json.decode(args.copied_bytes, type=int), 0))
         if args.elements:
             shapes = [[msgspec.json.decode(args.elements, type=int)]]
             types = [msgspec.json.decode(args.dtype, type=str)]

@@ -36,9 +36,10 @@ class Args(msgspec.Struct, frozen=True, gc=False):
     sequence: _Id = msgspec.field(name="Sequence number", default=-1)
     mark: Mark | None = msgspec.field(name="workbench", default=None)
     stack: str = msgspec.field(name="Call stack", default="")
-    # These stay undecoded, because they are needed only for the few events that are collectives.
+    # These stay undecoded, because they are needed only for the few events that are collectives or copies.
     elements: msgspec.Raw = msgspec.field(name="In msg nelems", default=_ABSENT)
     dtype: msgspec.Raw = _ABSENT
+    copied_bytes: msgspec.Raw = msgspec.field(name="bytes", default=_ABSENT)
     input_shapes: msgspec.Raw = msgspec.field(name="Input Dims", default=_ABSENT)
     input_types: msgspec.Raw = msgspec.field(name="Input type", default=_ABSENT)
 

@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from workbench.importers import limits
 from workbench.importers.limits import UnreadableError
 
 MAGIC = b"SQLite format 3\0"
@@ -49,8 +48,6 @@ def opened(path: Path) -> Iterator[Database]:
 
 def _checked_size(path: Path) -> int:
     size_bytes = path.stat().st_size
-    if size_bytes > limits.TEXT_BYTES:
-        raise limits.exceeded(f"it is larger than {limits.TEXT_BYTES >> 30} GiB")
     with path.open("rb") as file:
         header = file.read(_HEADER_BYTES)
     if not header.startswith(MAGIC):

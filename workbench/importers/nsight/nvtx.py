@@ -32,7 +32,7 @@ _STEP = re.compile(r"((?:train(?:ing)?[ _]?)?(?:step|iter|iteration))[ _#:=-]*([
 _SUBGRAPH = re.compile(r"subgraph (g\d\S*)(?: \(.*\))?", re.DOTALL)
 _PHASE = re.compile(r"phase (forward|backward)")
 _NODE = re.compile(r"node (\w+)(?: \(.*\))?")
-_NEXT_NODES = re.compile(r"workbench nodes ([\w,]*)")
+_NEXT_NODES = re.compile(r"next range: nodes ([\w,]*)")
 
 
 class Range(NamedTuple):
