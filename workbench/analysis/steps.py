@@ -42,7 +42,7 @@ class _Busy:
 
 def step_table(events: pd.DataFrame) -> pd.DataFrame:
     """Returns a row for each step and GPU of one trace. A trace without step markers counts as one step."""
-    spans = events[["kind", "name", "device", "step", "start_us"]].assign(
+    spans = events[["kind", "name", "device", "step", "start_us", "duration_us"]].assign(
         end_us=events["start_us"] + events["duration_us"]
     )
     is_marker = matching(spans["name"], re.compile(f"^{STEP_MARKER}")) & (spans["kind"] == "annotation")
@@ -73,14 +73,21 @@ def _busy(spans: pd.DataFrame) -> _Busy:
     return _Busy(spans["start_us"].to_numpy(), spans["end_us"].to_numpy())
 
 
+def windows(work: pd.DataFrame, steps: pd.DataFrame) -> tuple[Times, Times]:
+    """Returns when each step begins and ends for the GPU that did `work`."""
+    end_us = work["start_us"] + work["duration_us"]
+    start_us = steps["start_us"].to_numpy(np.float64)
+    # A GPU lags behind the host, so a step's window lasts until the work that it launched is done.
+    done_us = end_us.groupby(work["step"]).max().reindex(steps["step"]).to_numpy(np.float64)
+    closes = np.maximum.accumulate(np.fmax(start_us + steps["duration_us"].to_numpy(np.float64), done_us))
+    is_backlog = work["step"].isna() & bool(steps["step"].notna().any()) & (end_us < closes[0])
+    ready_us = np.max(end_us[is_backlog].to_numpy(), initial=-np.inf)
+    return np.maximum(start_us, np.concatenate([[ready_us], closes[:-1]])), closes
+
+
 def _gpu_columns(work: pd.DataFrame, steps: pd.DataFrame) -> Iterator[dict[str, Any]]:
     for device, spans in work.groupby("device", observed=True):
-        # A GPU lags behind the host, so a step's window lasts until the work that it launched is done.
-        done_us = spans.groupby("step")["end_us"].max().reindex(steps["step"]).to_numpy(np.float64)
-        closes = np.maximum.accumulate(np.fmax(steps["end_us"].to_numpy(), done_us))
-        is_backlog = spans["step"].isna() & bool(steps["step"].notna().any()) & (spans["end_us"] < closes[0])
-        ready_us = np.max(spans.loc[is_backlog, "end_us"].to_numpy(), initial=-np.inf)
-        opens = np.maximum(steps["start_us"].to_numpy(), np.concatenate([[ready_us], closes[:-1]]))
+        opens, closes = windows(spans, steps)
         is_kernel = spans["kind"].isin(["kernel", "cuda_graph"]).to_numpy()
         communicates = is_kernel & matching(spans["name"], COMMUNICATION)
         chosen = (is_kernel & ~communicates, communicates, ~is_kernel, is_kernel, np.ones(len(spans), bool))

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 
 import pandas as pd
 
+from workbench.analysis.idle_finding import gpu_idle
 from workbench.analysis.operators import on_gpu
 from workbench.analysis.steps import count_steps, means
 from workbench.record.schema import Finding
 from workbench.units import counted, duration
 
 _LARGE_SHARE = 0.1
-_MOSTLY_IDLE = 0.3
 _CLEAR_LAG = 0.02
+FIRST_LINES = (
+    "The trace gives only the first line of each Python function, so a source line names the function and "
+    "not the statement. A function that was running when the profiler started has its line at that moment."
+)
 
 
 def headline(steps: pd.DataFrame, *, partial: bool) -> str:
@@ -29,19 +33,34 @@ def headline(steps: pd.DataFrame, *, partial: bool) -> str:
 
 def gaps(events: pd.DataFrame, file_name: str) -> Iterator[Finding]:
     is_gpu = on_gpu(events)
-    if unlinked := int((is_gpu & events["parent"].isna()).sum()):
+    is_unlinked = is_gpu & events["parent"].isna()
+    if unlinked := int(is_unlinked.sum()):
         message = (
             f"In {file_name}, {unlinked:,} of {counted(int(is_gpu.sum()), 'GPU event')} can't be linked to a "
             "launch. They are included in the totals, but their operator is unknown."
         )
+        if "line" in events and (inferred := int((is_unlinked & events["line"].notna()).sum())):
+            message += (
+                f" Of these, {inferred:,} were launched before the recording and match the end of the first "
+                "step name for name, so they have that step's source lines."
+            )
         yield Finding("unlinked-kernels", "info", message)
+    if has_first_lines(events):
+        yield Finding(
+            "function-lines", "info", FIRST_LINES, "To get exact lines, profile the job with wb.capture."
+        )
+
+
+def has_first_lines(events: pd.DataFrame) -> bool:
+    """Whether the lines come from the profiler's Python frames, which don't record the running statement."""
+    return "line" in events and bool(((events["kind"] == "python") & events["line"].notna()).any())
 
 
 def _unit(steps: pd.DataFrame) -> str:
     return "a step" if count_steps(steps) else "the trace"
 
 
-def derive(steps: pd.DataFrame) -> Iterator[Finding]:
+def derive(steps: pd.DataFrame, idle: pd.DataFrame, ops: pd.DataFrame) -> Iterator[Finding]:
     mean = {name: time_us or 0.0 for name, time_us in means(steps).items()}
 
     def share(name: str, of: str) -> str:
@@ -76,18 +95,7 @@ def derive(steps: pd.DataFrame) -> Iterator[Finding]:
             fix if alone else None,
             cost_us=per_step_us("exposed_communication_us"),
         )
-    if mean["idle_us"] > _MOSTLY_IDLE * mean["window_us"]:
-        fix = (
-            "The CPU doesn't launch work fast enough. Check data loading and synchronisation, or try CUDA "
-            "graphs."
-        )
-        yield Finding(
-            "gpu-idle",
-            "warning",
-            f"The GPU is idle for {share('idle_us', 'window_us')}.",
-            fix,
-            cost_us=per_step_us("idle_us"),
-        )
+    yield from gpu_idle(steps, idle, ops)
     if not count_steps(steps):
         message = "The trace has no step markers, so the time of a step is unknown."
         yield Finding(

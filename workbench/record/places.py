@@ -8,6 +8,8 @@ from pathlib import PurePath
 from workbench.record import cells
 
 _UNLABELLED_CELL = re.compile(r"ipykernel_\d+[/\\]\d+\.py$|^<ipython-input-")
+FRAME = re.compile(r"(.+?)\((\d{1,9})\): (.*)", re.DOTALL)
+"""How torch's profiler writes a Python frame's file, line and function: ``model.py(12): forward``."""
 
 
 def written(file: str, line: int | str | None, *, parts: int | None = 2) -> str:

@@ -66,6 +66,7 @@ class StoredRun:
     repeats = _Table()
     ops = _Table()
     steps = _Table()
+    idle = _Table()
     memory = _Table()
     segments = _Table()
     nodes = _Table()

@@ -153,6 +153,13 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_NUMBER, "copy_us overlap_us exposed_communication_us idle_us"),
         "is_remnant": _FLAG,
     },
+    "idle": {
+        "backend": _TEXT,
+        "step": _COUNT,
+        **_columns(_TEXT, "device cause name op annotation"),
+        **_SOURCE,
+        **_columns(_NUMBER, "idle_us short_gaps_us wait_us"),
+    },
     "memory": {
         **_columns(_TEXT, "backend source device"),
         "time_us": _NUMBER,

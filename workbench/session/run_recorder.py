@@ -42,7 +42,7 @@ from workbench.session.tables import code, compiles, cures, faults, graphs, memo
 from workbench.session.tables.findings import result_findings
 from workbench.session.tables.little_gain import gain_tables
 from workbench.session.tables.ranks import rank_table
-from workbench.session.tables.traces import store_traces
+from workbench.session.tables.traces import store_idle, store_traces
 from workbench.split.subgraphs import Subgraph
 from workbench.state import interrupts
 from workbench.state.output_capture import OutputCapture
@@ -414,6 +414,7 @@ class RunRecorder:
     def _write_the_rest(self, writer: RunWriter, meta: Mapping[str, object]) -> None:
         real_trace = profiled_steps.chrome_trace(self._profiled_steps) if self._profiled_steps else None
         events = store_traces(self._results, real_trace, writer)
+        self._findings += store_idle(events.get(schema.OBSERVED), writer)
         if self._results is not None:
             self._write_final_tables(self._results, events, writer)
             self._write(

@@ -66,6 +66,7 @@ def tables(run: AnalyzedRun) -> list[Sheet]:
         sheets.ranks.overview(run),
         sheets.ranks.waiting(run),
         sheets.traces.steps(run),
+        *([] if is_profiled(run) else [sheets.traces.idle_causes(run)]),
         *peaks,
     ]
 

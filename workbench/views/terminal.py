@@ -44,7 +44,8 @@ def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None
     shown = (sheets.run.timings, sheets.run.contrasts, sheets.compiles.phases) if subgraphs else ()
     details = [sheet(run.rank()) for sheet in shown]
     if not is_profiled(run):
-        details = [sheets.traces.steps(run), sheets.traces.ops(run, _MOST_ROWS), sheets.memory.peaks(run)]
+        details = [sheets.traces.steps(run), sheets.traces.idle_causes(run)]
+        details += [sheets.traces.ops(run, _MOST_ROWS), sheets.memory.peaks(run)]
         details += [sheets.memory.segments(run), sheets.memory.owners(run, _MOST_ROWS)]
     _print_sheets(
         out,

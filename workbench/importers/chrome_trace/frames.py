@@ -11,7 +11,8 @@ import re
 import sys
 from typing import NamedTuple
 
-_FRAME = re.compile(r"(.+?)\((\d{1,9})\): (.*)", re.DOTALL)
+from workbench.record.places import FRAME
+
 # The profiler cuts the entries of sys.path off the front of a file's name, but its older releases don't.
 _INSTALLED = re.compile(r"^.*(?:/(?:site|dist)-packages|/lib/python\d\.\d+t?|/Python\d+/Lib)/")
 _FRAMEWORK = re.compile(
@@ -45,7 +46,7 @@ NO_FRAME = Frame(None, -1, Origin.NONE)
 
 def parse_frames(texts: list[str]) -> list[Frame]:
     """Parses texts such as ``model.py(12): forward``. A built-in function or a module gives `NO_FRAME`."""
-    matches = [_FRAME.fullmatch(text) if "): " in text else None for text in texts]
+    matches = [FRAME.fullmatch(text) if "): " in text else None for text in texts]
     own = {match[1] for match in matches if match and match[3] in _NOT_IN_THE_STANDARD_LIBRARY}
     return [
         Frame(match[1], int(match[2]), _origin(match[1], match[1] in own)) if match else NO_FRAME

@@ -14,6 +14,7 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis import trace_findings
+from workbench.analysis.idle import idle_table
 from workbench.analysis.operators import summarize
 from workbench.analysis.steps import step_table, whole_steps
 from workbench.errors import WorkbenchError
@@ -109,7 +110,8 @@ class _Ranks:
         self.notes += trace_findings.gaps(trace.events, file_name)
         keys: dict[str, Any] = {"backend": BACKEND, "rank_id": rank_id}
         self._tables["ops"].append(summarize(trace.events).assign(**keys))
-        self._tables["steps"].append(step_table(trace.events).assign(**keys))
+        self._tables["steps"].append(steps := step_table(trace.events).assign(**keys))
+        self._tables["idle"].append(idle_table(trace.events, steps).assign(**keys))
         backend = pd.Categorical([BACKEND]).repeat(len(trace.events))
         return trace.events.assign(backend=backend, rank_id=rank_id)
 
@@ -127,7 +129,7 @@ class _Ranks:
             self.notes.append(
                 schema.Finding("trace-skipped", "warning", f"Files were left out: {names}.", first)
             )
-        found = [*self.notes, *trace_findings.derive(steps)]
+        found = [*self.notes, *trace_findings.derive(steps, tables["idle"], tables["ops"])]
         if self._are_ranks:
             found += trace_findings.straggler(steps, self._environment.get("world_size"))
         found = revise(found)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
 import pandas as pd
 
-from workbench.analysis.operators import summarize
-from workbench.analysis.steps import step_table
+from workbench.analysis.idle import idle_table
+from workbench.analysis.idle_finding import gpu_idle
+from workbench.analysis.operators import on_gpu, summarize
+from workbench.analysis.steps import step_table, whole_steps
 from workbench.importers.chrome_trace.damage import Damage
 from workbench.importers.chrome_trace.parser import parse_trace
 from workbench.measure.trace_excerpts import joined, joined_repeats
@@ -64,3 +67,18 @@ def write_traces(
             parts = [derive(rows).assign(backend=backend, rank_id=0) for backend, rows in events.items()]
             writer.write_table(name, schema.conform(name, pd.concat(parts, ignore_index=True)))
     return events
+
+
+def store_idle(events: pd.DataFrame | None, writer: RunWriter) -> list[schema.Finding]:
+    """Stores why the GPU idles in the real steps whose `events` these are, and returns the finding on it."""
+    if events is None or not on_gpu(events).any():
+        return []
+    keys: dict[str, Any] = {"backend": schema.OBSERVED, "rank_id": 0}
+    steps = schema.conform("steps", step_table(events).assign(**keys))
+    idle = schema.conform("idle", idle_table(events, steps).assign(**keys))
+    writer.write_table("idle", idle)
+    caveat = " These steps ran under the profiler, which slows the host, so the other steps idle less."
+    return [
+        dataclasses.replace(finding, message=finding.message + caveat, cost_us=None)
+        for finding in gpu_idle(whole_steps(steps), idle, summarize(events))
+    ]

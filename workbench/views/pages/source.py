@@ -13,6 +13,7 @@ from workbench.analysis import line_costs, memory
 from workbench.analysis.line_costs import Line, LineCosts
 from workbench.analysis.run import AnalyzedRun
 from workbench.diagnostics.source_lines import is_machinery, library_of
+from workbench.record.places import FRAME
 from workbench.record.run import is_profiled
 from workbench.record.schema import OBSERVED, records
 from workbench.views import sheets
@@ -72,7 +73,8 @@ def source_view(run: AnalyzedRun) -> View:
     if not lines:
         return [
             blocks.note(
-                "This run names no line of source. To get costs by line, use wb.profile or %workbench."
+                "This run names no line of source. To get costs by line, use wb.profile or %workbench, or "
+                "record a trace with with_stack=True."
             )
         ]
     block = {
@@ -138,6 +140,9 @@ def _about(run: AnalyzedRun, measures: list[_Measure]) -> str:
         parts.append("≥ and – mark lines with an operator whose FLOPs have no formula.")
     if "memory" in kinds:
         parts.append(f"Memory is that of {kinds['memory'].about.partition(' peak of ')[2]}.")
+    if "imported" in run.meta and "time" in kinds:
+        parts.append("A trace holds no source code, and files on this machine are never read in its place.")
+        parts += run.findings.loc[run.findings["code"] == "function-lines", "message"].tolist()[:1]
     if measures and not any(measure.costs.calls for measure in measures):
         parts.append("Each line has only the costs of its own operations.")
     return " ".join([*parts, "Click a line for its details."])
@@ -208,6 +213,10 @@ def _files(
     functions: dict[str, dict[int, str]] = defaultdict(dict)
     for row in records(run.sources.dropna(subset="function").drop_duplicates(["file", "function"])):
         functions[row["file"]][row["line"]] = row["function"]
+    if "imported" in run.meta:  # A trace names its Python frames as in "model.py(12): forward".
+        frames = run.ops.loc[run.ops["kind"] == "python", "name"].dropna().unique()
+        for frame in filter(None, map(FRAME.fullmatch, frames)):
+            functions[frame[1]][int(frame[2])] = frame[3]
     own: dict[str, float] = defaultdict(float)
     for (file, _), value in main.costs.own.items() if main else ():
         own[file] += value

@@ -20,6 +20,7 @@ from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.site import Site, distinct
 
 _MOST_EVENTS, _MOST_RANKS, _MOST_OPS = 1_000_000, 16, 2000
+_MOST_PLACES = 12
 _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
 _BY_RANGE = "Work counts for the innermost range in which it was launched."
 
@@ -62,9 +63,22 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         about = f"Times cover {over}. Click a row to find it in the timeline."
         table = blocks.section("Operators and kernels", sheets.traces.ops(run, _MOST_OPS, backend), about)
         by_range = blocks.section("GPU time by NVTX range", sheets.traces.ranges(run, _MOST_OPS), _BY_RANGE)
-        return [timeline(tracks, " ".join(notes)), *by_range, *table]
+        collectives = blocks.section("Collectives", sheets.traces.collectives(run, backend))
+        return [timeline(tracks, " ".join(notes)), *_idle_view(run, backend), *collectives, *by_range, *table]
 
     return blocks.one_of(site, "Variant" if has_variants(run) else "Backend", backends, of_backend)
+
+
+def _idle_view(run: AnalyzedRun, backend: str) -> View:
+    if not (run.idle["backend"] == backend).any():
+        return []
+    period = "one step" if run.idle["step"].notna().any() else "the trace"
+    about = f"Times are means for one GPU in {period}. The shares add up to all of its idle time."
+    places = "The host may be blocked for longer than the GPU idles, because the GPU has work left meanwhile."
+    return [
+        *blocks.section("Idle time", sheets.traces.idle_causes(run), about),
+        *blocks.section("Idle time by place", sheets.traces.idle_places(run, _MOST_PLACES), places),
+    ]
 
 
 def traced_ranks(run: AnalyzedRun, backend: str | None) -> list[int]:

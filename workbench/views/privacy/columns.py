@@ -80,6 +80,9 @@ _BY_TABLE = {
     "repeats": _declare("kind", "device nodes", name=Aliases.operator),
     "ops": _declare("kind", name=Aliases.operator),
     "steps": _declare(names="device"),
+    "idle": _declare(
+        "cause", "device", name=Aliases.operator, op=Aliases.operator, annotation=Aliases.annotation
+    ),
     "memory": _declare("source category", "device", frames=_ALLOCATOR),
     "segments": _declare(names="device stream pool"),
     "optimizers": _declare(names="optimizer"),

@@ -12,7 +12,7 @@ _OWN_WORDS = frozenset(
     """
     activation-memory autocast-assumed best-mix budget-spent checkpoint-no-saving compile-cached
     compile-estimated data-loading device-assumed device-mixed exposed-communication far-from-eager
-    fragmentation fsdp-units fsdp-use-orig-params function-fallback gloo-scratch gpu-idle grad-enabled
+    fragmentation fsdp-units fsdp-use-orig-params function-fallback function-lines gloo-scratch grad-enabled
     graphs-alone incomplete inputs-changed launch-bound limit-not-met lower-precision math-attention
     memory-by-graph missing-kernels no-graphs no-history no-peak no-snapshot no-steps
     no-trace not-repeatable optimizer-state out-of-memory parameters-outside partial-history partly-checked
@@ -22,8 +22,8 @@ _OWN_WORDS = frozenset(
     """.split()  # noqa: SIM905
 )
 """These hold only the workbench's own words, figures and names."""
-_IN_BACKTICKS = ("recompile", "recompile-limit")
-"""These put the user's variables and their values between backticks."""
+_IN_BACKTICKS = ("gpu-idle", "recompile", "recompile-limit")
+"""These put the user's variables, their values and their profiler ranges between backticks."""
 _OF_EXPORTS = ("graph-replays", "open-ranges", "processes-left-out")
 _FROM_TABLES = ("graph-break", "rank-unknown", "trace-repaired", "unlinked-kernels", *_OF_EXPORTS)
 """These quote only what the run also holds elsewhere: a break's caller and reason, or an imported file."""
