@@ -253,6 +253,19 @@ OTHER = Cause(
     "Dynamo can't trace this line, for a reason that the workbench doesn't know",
     "Move this line out of the compiled code, or rewrite it.",
 )
+_BEFORE_2_7 = {
+    "explicit": r"skip function graph_break\b|user-inserted graph break",
+    "print": r"BuiltinVariable\(print\)|builtin: print\b",
+    "logging": r"Logger not supported|warnings\.warn\b",
+    "item": r"Tensor\.item\b|data dependent operator",
+    "branch": r"Data-dependent jump|generic_jump|Dynamic control flow",
+    "data-shape": r"dynamic shape operator",
+    "backward": r"Tensor\.backward\b",
+    "disabled": r"call torch\._dynamo\.disable\(\) wrapped function",
+    "rnn": r"purposely graph breaks on RNN",
+    "untraceable": r"skip function |inline in skipfiles|Graph break due to unsupported builtin",
+}
+"""Patterns for the one line in which older releases report a break. Compile logs may come from those."""
 
 
 def cause_of(report: str, beneath: Sequence[SourceLine]) -> str:
@@ -274,4 +287,6 @@ def cause_of(report: str, beneath: Sequence[SourceLine]) -> str:
             or (cause.files and re.search(cause.files, files))
         ):
             return name
-    return "other"
+    title, _, rest = report.partition("\n")
+    older = _BEFORE_2_7.items() if rest == f"{title}\n" else ()
+    return next((name for name, pattern in older if re.search(pattern, title)), "other")

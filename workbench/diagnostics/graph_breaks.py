@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
 import re
 import statistics
 from collections import Counter, defaultdict
@@ -161,7 +160,7 @@ def rows(
                 line=report.line,
                 reason=report.title,
                 detail=report.detail,
-                code=linecache.getline(report.file or "", report.line or 0).strip() or None,
+                code=source_lines.text_at(report.file or "", report.line or 0) or None,
                 hits=hits,
                 cost_us=statistics.median(measured) if measured else None,
                 cause=report.cause,

@@ -147,14 +147,17 @@ def changes(
     traces: Sequence[FrameTrace],
     runs: Mapping[FrameTrace, int],
     phases_s: Mapping[FrameTrace, dict[str, float]],
+    most_compared: int = 0,
 ) -> Iterator[Change]:
+    """With `most_compared`, only that many of a function's latest compiles are searched for the nearest."""
     compiled: dict[object, list[FrameTrace]] = defaultdict(list)
     for trace in traces:
         same_code = compiled[id(trace.code), trace.is_users]
         # All of torch's built-in layers enter Dynamo through one function, so Dynamo counts each new layer as
         # a recompile of that function.
-        same_layer = [earlier for earlier in same_code if earlier.wrapped_id == trace.wrapped_id]
-        if candidates := same_layer or (same_code if trace.limit_hit else []):
+        latest = same_code[-most_compared:]
+        same_layer = [earlier for earlier in latest if earlier.wrapped_id == trace.wrapped_id]
+        if candidates := same_layer or (latest if trace.limit_hit else []):
             earlier, guard = _nearest(trace, candidates)
             guard = _refined(guard, earlier, trace)
             compile_s = None if trace.limit_hit else sum(phases_s.get(trace, {}).values())

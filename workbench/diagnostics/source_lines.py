@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
+import linecache
 import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,10 +21,11 @@ ROUTING_FILE = str(_PACKAGE / "compat" / "dynamo" / "routing.py")
 """The file whose frames lie between the callers of a compiled function and Dynamo."""
 _REPLAY = str(_PACKAGE / "watch" / "sample_tracing.py"), "replayed_call"
 _ON_WINDOWS = re.compile(r"[A-Za-z]:[/\\]|\\\\")
-_FRAME = re.compile(r'^\s*File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+_FRAME = re.compile(r'^\s*File "(.*)", line (\d{1,9}), in (.*)$', re.MULTILINE)
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/(\w+)")
+_ANY_STANDARD_LIBRARY = re.compile(r"/lib(?:64)?/python3\.\d+t?/|/[Pp]ython3\d*/[Ll]ib/")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,38 @@ class SourceLine:
     file: str
     line: int
     function: str
+
+
+@dataclass(frozen=True)
+class LoggedFiles:
+    """What a log tells of the files of the process that wrote it."""
+
+    torch_folders: Collection[str]
+    quoted: Mapping[tuple[str, int], str]
+    """The lines that it quotes, by file and number."""
+
+
+_logged = contextvars.ContextVar[LoggedFiles | None]("logged_files", default=None)
+
+
+@contextlib.contextmanager
+def of_another_process(files: LoggedFiles) -> Iterator[None]:
+    """Inside, paths are those of a log. A local file with the same path may be any file, so none is read."""
+    token = _logged.set(files)
+    try:
+        yield
+    finally:
+        _logged.reset(token)
+
+
+def lines_of(file: str) -> list[str]:
+    return linecache.getlines(file) if _logged.get() is None else []
+
+
+def text_at(file: str, line: int) -> str:
+    """The line's code, without its indentation. It is empty if it is unknown."""
+    logged = _logged.get()
+    return (linecache.getline(file, line) if logged is None else logged.quoted.get((file, line), "")).strip()
 
 
 def function_name(code_name: str) -> str:
@@ -79,7 +115,10 @@ def _is_inside(file: str, folder: str) -> bool:
 
 
 def is_torch_file(file: str) -> bool:
-    """Whether the file is part of the loaded torch, or of the workbench's patches to it."""
+    """Whether the file is part of the loaded or the logged torch, or of the workbench's patches to it."""
+    if (logged := _logged.get()) is not None:
+        folders = (*logged.torch_folders, _COMPAT)
+        return library_of(file) == "torch" or any(_is_inside(file, folder) for folder in folders)
     folders = getattr(sys.modules.get("torch"), "__path__", ())
     return any(_is_inside(file, folder) for folder in (*folders, _COMPAT))
 
@@ -90,7 +129,12 @@ def library_of(file: str) -> str | None:
 
 
 def is_machinery(file: str) -> bool:
-    is_standard = file.startswith("<frozen") or (_is_inside(file, _STANDARD_LIBRARY) and not library_of(file))
+    is_with_python = (
+        _is_inside(file, _STANDARD_LIBRARY)
+        if _logged.get() is None
+        else _ANY_STANDARD_LIBRARY.search(with_slashes(file)) is not None
+    )
+    is_standard = file.startswith("<frozen") or (is_with_python and not library_of(file))
     is_ours = _is_inside(file, str(_PACKAGE)) and _comparable(file) != _comparable(_DEMO_MODEL)
     return is_standard or is_ours or is_torch_file(file)
 

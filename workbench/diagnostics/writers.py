@@ -9,7 +9,7 @@ from workbench.diagnostics.source_lines import SourceLine, function_name, is_tor
 from workbench.record import places
 
 _MUTATION = re.compile(r"^Mutating object of type .* \(source(?: name)?: (.*)\)$", re.MULTILINE)
-_FRAME = re.compile(r'File "(.*)", line (\d+), in (.*)\n(?:\s+(?!File ")(.*))?')
+_FRAME = re.compile(r'File "(.*)", line (\d{1,9}), in (.*)\n(?:\s+(?!File ")(.*))?')
 _LOCAL = re.compile(r"^L\['(\w+)'\]")
 _MEMBER = re.compile(r"\.(\w+)|\['(\w+)'\]")
 

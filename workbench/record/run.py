@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from typing_extensions import Self
 
+COMPILE_LOG = "compile log"
+
 
 class _Table:
     """An attribute that reads the table of the same name on first use, and caches it."""
@@ -62,6 +64,8 @@ class StoredRun:
     recompiles = _Table()
     cures = _Table()
     compiles = _Table()
+    frames = _Table()
+    caches = _Table()
     events = _Table()
     repeats = _Table()
     ops = _Table()
@@ -253,6 +257,11 @@ def is_distributed(run: StoredRun) -> bool:
 def is_profiled(run: StoredRun) -> bool:
     """Whether the run was profiled, and not imported or estimated."""
     return not {"imported", "estimated"} & run.meta.keys()
+
+
+def is_compile_log(run: StoredRun) -> bool:
+    """Whether the run was imported from a ``TORCH_TRACE`` log. It then has graphs, and no times of steps."""
+    return run.meta.get("imported") == COMPILE_LOG
 
 
 def has_variants(run: StoredRun) -> bool:

@@ -204,6 +204,20 @@ _TABLES: dict[str, dict[str, str]] = {
         "phase": _TEXT,
         "compile_s": _NUMBER,
     },
+    "frames": {
+        **_columns(_TEXT, "compile_id function"),
+        **_SOURCE,
+        **_columns(_TEXT, "graph outcome error program collectives"),
+        "is_recompile": _FLAG,
+        **_columns(_COUNT, "restarts triton_kernels"),
+        **_columns(_NUMBER, "compile_s backward_s autotune_s"),
+    },
+    "caches": {
+        **_columns(_TEXT, "compile_id function"),
+        **_SOURCE,
+        **_columns(_TEXT, "graph cache result reason"),
+        "saved_s": _NUMBER,
+    },
     "sources": {**_SOURCE, **_columns(_TEXT, "text function")},
     "findings": {
         **_columns(_TEXT, "code severity message fix"),

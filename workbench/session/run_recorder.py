@@ -25,6 +25,7 @@ from workbench.backends.backend import Backend
 from workbench.bisection.fault import Fault
 from workbench.compat.runtime.profiling import why_not_profiled
 from workbench.distributed.coordinator import Coordinator
+from workbench.diagnostics.cures.table import cures_table
 from workbench.errors import DeviceLostError, OtherRankError, RankLostError, WorkbenchError, describe
 from workbench.measure.optimizers import OptimizerMemory, state_findings
 from workbench.measure.outcome import Outcomes
@@ -38,7 +39,7 @@ from workbench.session import environment
 from workbench.session.live_state import LiveState
 from workbench.session.results import Compared, Contrast, Results
 from workbench.session.session import Captured
-from workbench.session.tables import code, compiles, cures, faults, graphs, memory, timings
+from workbench.session.tables import code, compiles, faults, graphs, memory, timings
 from workbench.session.tables.findings import result_findings
 from workbench.session.tables.little_gain import gain_tables
 from workbench.session.tables.ranks import rank_table
@@ -374,7 +375,7 @@ class RunRecorder:
             memory=memory_table(histories | self._real_memory, writer.meta["device"]),
             totals=memory.with_peaks(tables["totals"], histories, self._optimizers),
             optimizers=schema.make_table("optimizers", self._optimizers.sizes),
-            cures=cures.cures_table(self._findings),
+            cures=cures_table(self._findings),
         )
         found = [Finding(**row) for row in schema.records(tables["findings"].drop(columns="rank_id"))]
         found += state_findings(self._optimizers.sizes)

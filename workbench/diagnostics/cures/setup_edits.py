@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import linecache
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -67,7 +66,7 @@ def _counter_as_tensor(change: Change) -> Edit | None:
     if not (source and change.is_only_computed_with and name.startswith("self.")):
         return None
     is_increment = (
-        linecache.getline(source.file, source.line).strip().startswith((f"{name} +=", f"{name} -="))
+        source_lines.text_at(source.file, source.line).startswith((f"{name} +=", f"{name} -="))
     )
     starts = statements_in(
         source.file, lambda node: isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name

@@ -5,10 +5,11 @@ from __future__ import annotations
 import ast
 import difflib
 import functools
-import linecache
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+
+from workbench.diagnostics import source_lines
 
 _MOST_LINES = 8
 
@@ -120,7 +121,7 @@ def statements_in(file: str, is_wanted: Callable[[ast.AST], bool]) -> list[State
 
 
 def _lines_of(file: str | None) -> tuple[str, ...]:
-    return tuple(text.rstrip("\r\n") for text in linecache.getlines(file or ""))
+    return tuple(text.rstrip("\r\n") for text in source_lines.lines_of(file or ""))
 
 
 def name_called_by(call: ast.Call) -> str:

@@ -1,0 +1,1 @@
+"""Reads the structured log that torch writes under ``TORCH_TRACE``."""
