@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from workbench.api.benchmarking import benchmark, variant
     from workbench.api.diffs import compare, diff
     from workbench.api.estimate import estimate
-    from workbench.api.importing import import_snapshot, import_trace
+    from workbench.api.importing import import_compile_log, import_snapshot, import_trace
     from workbench.api.max_batch import max_batch
     from workbench.api.planning import plan_checkpoints
     from workbench.api.profiling import capture, profile
@@ -35,6 +35,7 @@ __all__ = [
     "diff",
     "estimate",
     "figures",
+    "import_compile_log",
     "import_snapshot",
     "import_trace",
     "load",
@@ -57,6 +58,7 @@ _HOMES = {
     "compare": "workbench.api.diffs",
     "diff": "workbench.api.diffs",
     "estimate": "workbench.api.estimate",
+    "import_compile_log": "workbench.api.importing",
     "import_snapshot": "workbench.api.importing",
     "import_trace": "workbench.api.importing",
     "load": "workbench.api.store",

@@ -8,12 +8,15 @@ from typing import get_args
 import pandas as pd
 
 from workbench.analysis import ranks
+from workbench.analysis.compile_log import ranks as logged_ranks
 from workbench.record import parts, schema
-from workbench.record.run import StoredRun, stored_ranks
+from workbench.record.run import StoredRun, is_compile_log, stored_ranks
 
 
 def across_ranks(run: StoredRun, name: str, table: pd.DataFrame) -> pd.DataFrame:
     """Completes `table`, which holds the rows of all ranks, with what a comparison of the ranks shows."""
+    if is_compile_log(run):
+        return logged_ranks.across_ranks(run, name, table)
     metas = {rank_id: part.meta for rank_id, part in stored_ranks(run).items()}
     if name == "ranks":
         letters = ranks.programs(run.nodes, table["rank_id"].tolist())

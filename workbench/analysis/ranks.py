@@ -47,13 +47,13 @@ def programs(nodes: pd.DataFrame, ranks: list[int]) -> dict[int, str]:
     """Gives each rank a letter. Ranks whose graphs have the same operations get the same letter."""
     letters: dict[tuple[str, ...], str] = {}
     return {
-        rank: letters.setdefault(tuple(row["target"] for row in rows), _letter(len(letters)))
+        rank: letters.setdefault(tuple(row["target"] for row in rows), letter(len(letters)))
         for rank in ranks
         for rows in [_operations(nodes, rank)]
     }
 
 
-def _letter(number: int) -> str:
+def letter(number: int) -> str:
     return chr(ord("A") + number) if number < 26 else str(number + 1)
 
 

@@ -13,6 +13,7 @@ from workbench.api.run import Run
 from workbench.errors import OptionError, WorkbenchError
 from workbench.importers import archives, kinds
 from workbench.importers.chrome_trace import importer as chrome_trace
+from workbench.importers.compile_log import importer as compile_log
 from workbench.importers.kinds import Group, Kind
 from workbench.importers.memory_snapshot import importer as memory_snapshot
 from workbench.importers.nsight import importer as nsight
@@ -23,6 +24,7 @@ _IMPORTERS: dict[Kind, Callable[..., Path]] = {
     "trace": chrome_trace.import_files,
     "nsight": nsight.import_files,
     "nsys-rep": nsight.refuse_report,
+    "compile-log": compile_log.import_files,
     "snapshot": memory_snapshot.import_files,
     "pickle": memory_snapshot.import_files,
 }
@@ -41,6 +43,15 @@ def import_trace(path: str | os.PathLike[str], *, name: str | None = None, store
     >>> run.ops.head()
     """
     return _import_as("import_trace", ("trace", "nsight", "nsys-rep"), path, name, store)
+
+
+def import_compile_log(path: str | os.PathLike[str], name: str | None = None, store: StorePath = None) -> Run:
+    """Stores the log that torch wrote under ``TORCH_TRACE`` as a run. A folder holds one log for each rank.
+
+    >>> run = import_compile_log("logs/")
+    >>> run.recompiles[["function", "summary", "compile_s"]]
+    """
+    return _import_as("import_compile_log", ("compile-log",), path, name, store)
 
 
 def import_snapshot(path: str | os.PathLike[str], *, name: str | None = None, store: StorePath = None) -> Run:

@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-from workbench.api.store import load
 from workbench.commands.output import say
 from workbench.commands.parameters import Store
 from workbench.errors import WorkbenchError
@@ -22,7 +21,8 @@ class Format(enum.Enum):
 
 def check(
     baseline: Annotated[
-        str, typer.Argument(metavar="BASELINE", help="The id, name or folder of a good run.")
+        str,
+        typer.Argument(metavar="BASELINE", help="The id, name or folder of a good run, or a compile log."),
     ],
     run: Annotated[
         str | None,
@@ -42,6 +42,7 @@ def check(
     """Exit with 1 if RUN has new breaks, recompiles or mismatches, or takes more memory or time."""
     from workbench.analysis import gate
     from workbench.analysis.gate.check import Limits
+    from workbench.api.diffs import find
     from workbench.views import gate_text
 
     required = require.replace(",", " ").split()
@@ -51,8 +52,8 @@ def check(
         raise WorkbenchError(
             "Name two runs, a baseline and the one to check. With --max-peak, one is enough."
         )
-    before = None if run is None else load(baseline, store)
-    after = load(baseline if run is None else run, store)
+    before = None if run is None else find(baseline, store)
+    after = find(baseline if run is None else run, store)
     if before is not None and before.path == after.path:
         raise WorkbenchError(f"Both are the run {before.id}. A name means the newest run that has it.")
     checks = gate.checks(before, after, limits)

@@ -105,7 +105,7 @@ _TABLES: dict[str, dict[str, str]] = {
         "eager_calls": _COUNT,
         "library": _TEXT,
         "observed": _FLAG,
-        "changed_by": _TEXT,
+        **_columns(_TEXT, "changed_by compile_id"),
     },
     "cures": {
         **_columns(_TEXT, "code cause"),

@@ -24,8 +24,8 @@ from workbench.analysis.memory import memory_findings
 from workbench.backends.backend import Backend
 from workbench.bisection.fault import Fault
 from workbench.compat.runtime.profiling import why_not_profiled
-from workbench.distributed.coordinator import Coordinator
 from workbench.diagnostics.cures.table import cures_table
+from workbench.distributed.coordinator import Coordinator
 from workbench.errors import DeviceLostError, OtherRankError, RankLostError, WorkbenchError, describe
 from workbench.measure.optimizers import OptimizerMemory, state_findings
 from workbench.measure.outcome import Outcomes

@@ -6,7 +6,7 @@ from typing import Any
 
 from workbench.analysis.conclusions import Evidence, conclusions
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import has_variants, is_profiled
+from workbench.record.run import has_variants, is_compile_log, is_profiled
 from workbench.views.sheets.columns import place
 
 
@@ -22,7 +22,7 @@ def sentences(whole: AnalyzedRun, rank: AnalyzedRun | None = None) -> list[dict[
 
 def stored_headline(run: AnalyzedRun) -> list[str]:
     """The line by which the store lists the run. That of an unfinished run may be older than its tables."""
-    if has_variants(run):  # The first sentence says the same.
+    if has_variants(run) or is_compile_log(run):  # The sentences say the same.
         return []
     is_final = run.meta["status"] == "complete" or not is_profiled(run)
     return [run.meta["headline"]] if is_final and run.meta.get("headline") else []

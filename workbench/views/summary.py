@@ -14,8 +14,9 @@ from workbench.analysis.comparison import ComparisonTable
 from workbench.analysis.diff import DiffTables
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.variants.results import VariantResults
-from workbench.record.run import has_variants, is_profiled
+from workbench.record.run import has_variants, is_compile_log, is_profiled
 from workbench.views import figures, sheets, static_svg
+from workbench.views.figures import compile_times
 from workbench.views.recipes import recipe_of
 from workbench.views.sentences import sentences, stored_headline
 from workbench.views.sheets.columns import Row, Sheet
@@ -60,6 +61,8 @@ def headline(run: AnalyzedRun) -> str:
 def tables(run: AnalyzedRun) -> list[Sheet]:
     if has_variants(run):
         return [sheets.variants.overview(VariantResults.of(run))]
+    if is_compile_log(run):
+        return [sheets.compile_logs.ranks(run)]
     peaks = [] if is_profiled(run) else [sheets.memory.peaks(run), sheets.memory.segments(run)]
     return [
         sheets.run.totals(run),
@@ -80,6 +83,8 @@ def has_ratios(run: AnalyzedRun) -> bool:
 def main_figure(run: AnalyzedRun) -> tuple[str, go.Figure]:
     if has_variants(run):
         return _figure_of_variants(run)
+    if is_compile_log(run):
+        return "Compile time by function", compile_times.by_function(run)
     if not is_profiled(run):
         if len(run.memory):
             return "Memory", figures.memory(run)

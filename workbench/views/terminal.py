@@ -12,7 +12,7 @@ from rich.table import Table
 
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.variants.results import VariantResults
-from workbench.record.run import has_variants, is_profiled
+from workbench.record.run import has_variants, is_compile_log, is_profiled
 from workbench.record.schema import OBSERVED
 from workbench.views import sheets
 from workbench.views.console import STYLES, plain, table
@@ -39,6 +39,11 @@ def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None
         out.print(plain(line, "dim"))
     if has_variants(run):
         _print_variants(out, run, in_full=subgraphs)
+        return
+    if is_compile_log(run):
+        by_phase = [sheets.compiles.phases(run.rank())] if subgraphs else []
+        _print_sheets(out, [sheets.compile_logs.ranks(run), *by_phase])
+        _print_findings(out, sheets.run.findings_of(run))
         return
 
     shown = (sheets.run.timings, sheets.run.contrasts, sheets.compiles.phases) if subgraphs else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from workbench.analysis.conclusions.agreement import whether_results_agree
 from workbench.analysis.conclusions.backend import choose_backend
+from workbench.analysis.conclusions.compile_log import about_compile_log
 from workbench.analysis.conclusions.facts import Conclusion, Evidence, Facts
 from workbench.analysis.conclusions.little_gain import why_compiling_gains_little
 from workbench.analysis.conclusions.next_step import what_to_do_next
@@ -11,7 +12,7 @@ from workbench.analysis.conclusions.peak import what_holds_the_peak
 from workbench.analysis.conclusions.time_spent import where_time_goes
 from workbench.analysis.conclusions.variants import about_variants
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import has_variants
+from workbench.record.run import has_variants, is_compile_log
 
 __all__ = ["Conclusion", "Evidence", "conclusions"]
 
@@ -24,6 +25,8 @@ def conclusions(whole: AnalyzedRun, rank: AnalyzedRun | None = None) -> list[Con
     facts = Facts(whole, rank or whole.rank())
     if has_variants(whole):
         return about_variants(facts)
+    if is_compile_log(whole):
+        return about_compile_log(facts)
     time, choice = where_time_goes(facts), choose_backend(facts)
     found = [
         time,

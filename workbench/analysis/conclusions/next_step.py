@@ -135,8 +135,8 @@ def _as_clauses(text: str) -> str:
     return first
 
 
-def cure(finding: Row) -> Conclusion:
-    if (text := _ACTIONS.get(finding["code"])) is None:
+def cure(finding: Row, action: str | None = None) -> Conclusion:
+    if (text := action or _ACTIONS.get(finding["code"])) is None:
         text = f"Resolve the first error: {units.shortened(_sentences(finding['message'])[0], 200)}"
     else:
         text += f" ({cost})" if (cost := describe_cost(finding)) else ""

@@ -13,7 +13,7 @@ from workbench.analysis.diff.side import Side
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError, unknown_name
 from workbench.record import schema
-from workbench.record.run import backend_labels, is_profiled
+from workbench.record.run import backend_labels, is_compile_log, is_profiled
 
 
 class DiffTables:
@@ -147,7 +147,7 @@ def sides_within(run: AnalyzedRun, a: str | int | None, b: str | int | None) -> 
         finalists = (backends[0], tune["winner"], tune["default"])
         backends = [label for label in dict.fromkeys([*finalists, *backends]) if label in backends]
     names_a_rank = len(ranks) > 1 and (isinstance(a, int) or isinstance(b, int))
-    known = ranks if names_a_rank or len(backends) < 2 else backends
+    known = ranks if names_a_rank or len(backends) < 2 or is_compile_log(run) else backends
     if a is None:
         a = next((choice for choice in known if choice != b), None)
     if b is None:
@@ -166,5 +166,7 @@ def side_of(run: AnalyzedRun, choice: str | int | None) -> Side:
     if int(choice) not in ranks:
         raise unknown_name("rank", choice, map(str, ranks))
     return Side(
-        run.rank(int(choice)) if is_profiled(run) else run, next(reversed(backends), None), int(choice)
+        run.rank(int(choice)) if is_profiled(run) or is_compile_log(run) else run,
+        next(reversed(backends), None),
+        int(choice),
     )

@@ -11,6 +11,7 @@ from typing import Any
 
 import pandas as pd
 
+from workbench.analysis.diff import compile_logs
 from workbench.analysis.diff.names import canonical
 from workbench.analysis.diff.side import Side
 from workbench.analysis.memory import alive, timeline
@@ -44,7 +45,7 @@ def _measures(side: Side) -> dict[tuple[str, str], float | None]:
     self_us = side.step_ops.groupby("kind")["self_us"].sum() / (side.step_count or 1)
 
     def count(table: pd.DataFrame) -> int | None:
-        return None if side.lacks_graphs else len(table)
+        return len(table) if side.has_graph_tables else None
 
     kernel_us = self_us.filter(["kernel", "cuda_graph"]).sum(min_count=1)
     cpu_kinds = ["op"] if side.has_gpu else ["op", "kernel"]
@@ -65,6 +66,7 @@ def _measures(side: Side) -> dict[tuple[str, str], float | None]:
         ("graphs", "count"): count(side.run.graphs),
         ("graph breaks", "count"): count(side.run.breaks),
         ("recompiles", "count"): count(side.run.recompiles),
+        **compile_logs.measures(side),
     }
 
 
@@ -130,11 +132,11 @@ def recompiles(a: Side, b: Side) -> pd.DataFrame:
 
 def _counts(a: Side, b: Side, name: str, keys: list[str], shown: list[str], count: str) -> pd.DataFrame:
     found: dict[tuple[Any, ...], dict[str, Any]] = {}
-    for letter, side in () if a.lacks_graphs or b.lacks_graphs else (("a", a), ("b", b)):
+    for letter, side in (("a", a), ("b", b)) if a.has_graph_tables and b.has_graph_tables else ():
         for row in records(getattr(side.run, name)):
             entry = found.setdefault(tuple(map(row.get, keys)), {f"{count}_a": 0, f"{count}_b": 0})
             entry.update({column: row[column] for column in keys + shown})
-            entry[f"{count}_{letter}"] += row.get(count, 1)
+            entry[f"{count}_{letter}"] += 1 if row.get(count) is None else row[count]
     rows = [
         {**row, "change": "changed" if before and after else "added" if after else "removed"}
         for row in found.values()
@@ -144,7 +146,9 @@ def _counts(a: Side, b: Side, name: str, keys: list[str], shown: list[str], coun
 
 
 def code(a: Side, b: Side) -> pd.DataFrame:
-    rows = [] if a.lacks_graphs or b.lacks_graphs else list(_code_rows(a, b))
+    # A log has whole graphs, which can't be matched with a profile's subgraphs.
+    are_alike = a.has_graph_tables and b.has_graph_tables and a.lacks_graphs == b.lacks_graphs
+    rows = list(_code_rows(a, b)) if are_alike else []
     return pd.DataFrame(rows, columns=["label", "subgraph_a", "subgraph_b", "what", "text"])
 
 

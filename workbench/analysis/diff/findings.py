@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from workbench.analysis.diff import outputs
+from workbench.analysis.diff import compile_logs, outputs
 from workbench.analysis.diff.causes import Causes, is_beyond_margin
 from workbench.analysis.diff.side import Side
 from workbench.analysis.totals import time_column
@@ -55,6 +55,7 @@ def derive(diff: DiffTables, causes: Causes, without_nodes: list[str], a: Side, 
     yield from _overhead_change(causes)
     yield from _memory_changes(diff) if not (ranked or unranked) else ()
     yield from _compiler_changes(diff)
+    yield from compile_logs.findings(a, b, diff)
     yield from [results] if results and not is_wrong else []
     yield from _unknown_spread(diff, rows, a, b)
     yield from _caveats(diff, without_nodes, a, b)

@@ -13,7 +13,7 @@ from workbench.analysis.operators import summarize
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import count_steps, whole_steps
 from workbench.record import schema
-from workbench.record.run import has_variants, is_profiled
+from workbench.record.run import has_variants, is_compile_log, is_profiled
 
 _OWN_RANGES = ("graph ", "subgraph ", "backend ", "phase ", "node ", "symbol ", "kernel ")
 Phases = frozenset[tuple[str, str]]
@@ -71,6 +71,11 @@ class Side:
     def lacks_graphs(self) -> bool:
         """Whether its trace holds whole steps, whose events belong to no Dynamo graph."""
         return self.is_imported or has_variants(self.run)
+
+    @property
+    def has_graph_tables(self) -> bool:
+        """Whether the run says which graphs, breaks and recompiles there were."""
+        return not self.lacks_graphs or is_compile_log(self.run)
 
     def shares_rounds_with(self, other: Side) -> bool:
         """Of a tuned run, only the traced candidates are sure to have times from the same rounds."""

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Iterator
 
 from workbench import units
-from workbench.analysis.gate import costs, new_problems, real_steps, variants
+from workbench.analysis.gate import compile_logs, costs, new_problems, real_steps, variants
 from workbench.analysis.gate.check import BAD_STATUSES, REQUIRABLE, Check, Limits
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError
-from workbench.record.run import has_variants, is_distributed, is_profiled, stored_ranks
+from workbench.record.run import has_variants, is_compile_log, is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import OBSERVED, records
 
 
@@ -27,6 +27,8 @@ def checks(baseline: AnalyzedRun | None, run: AnalyzedRun, limits: Limits) -> li
         for rank_id in stored_ranks(run) or [None]
         for check in _within_limits(baseline and baseline.rank(rank_id), run.rank(rank_id), limits)
     ]
+    if baseline is not None and is_compile_log(run) and is_distributed(run):
+        found += compile_logs.ranks_that_now_differ(baseline, run)
     if all(check.outcome == "unchecked" for check in found):
         why = " ".join(check.message for check in found)
         raise OptionError(f"Nothing in these two runs can be checked. {why}".strip())
@@ -71,11 +73,14 @@ def _of_one_process(baseline: AnalyzedRun, run: AnalyzedRun, limits: Limits) -> 
     if has_variants(run):
         yield from variants.against_baseline(baseline, run, limits)
         return
-    if is_profiled(run):
+    if is_profiled(run) or is_compile_log(run):
         if run.graphs.empty and not baseline.graphs.empty:
             yield Check("graphs", "failed", "No graph is captured any more.", None, len(baseline.graphs), 0)
         yield from new_problems.new_breaks(baseline, run)
         yield from new_problems.new_recompiles(baseline, run)
+    if is_compile_log(run):
+        yield from compile_logs.new_failures(baseline, run)
+    if is_profiled(run):
         yield from new_problems.new_statuses(baseline, run)
         yield from real_steps.against_baseline(baseline, run, limits)
     totals = {(row["rank_id"], row["backend"]): row for row in records(run.totals)}

@@ -14,7 +14,7 @@ from workbench.record import cells
 from workbench.record.schema import records
 
 
-def _unmatched(old: Sequence[Row], new: Sequence[Row], *keys: Callable[[Row], Hashable]) -> Sequence[Row]:
+def unmatched(old: Sequence[Row], new: Sequence[Row], *keys: Callable[[Row], Hashable]) -> Sequence[Row]:
     """Pairs each old row with one new row, trying the keys in order, and returns the unpaired new rows."""
     for key in keys:
         old, new = _beyond(old, Counter(map(key, new)), key), _beyond(new, Counter(map(key, old)), key)
@@ -33,7 +33,7 @@ def _beyond(rows: Sequence[Row], taken: Counter[Hashable], key: Callable[[Row], 
 def new_breaks(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
     """A break doesn't count as new if an edit only moved or reworded it, or if it is in another checkout."""
     old, now = records(baseline.breaks), records(run.breaks)
-    new = _unmatched(
+    new = unmatched(
         old,
         now,
         lambda row: (row["reason"], row["code"]),
@@ -51,7 +51,7 @@ def new_breaks(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
 def new_recompiles(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
     """Guards hold addresses and sizes that vary between runs, so the last resort is to match by function."""
     old, now = records(baseline.recompiles), records(run.recompiles)
-    new = _unmatched(
+    new = unmatched(
         old,
         now,
         lambda row: (row["function"], row["limit_hit"], row["guard"]),
@@ -83,7 +83,7 @@ def new_statuses(baseline: AnalyzedRun, run: AnalyzedRun) -> Iterator[Check]:
     def problem(row: Row) -> Hashable:
         return row["backend"], row["status"]
 
-    new = _unmatched(bad_rows(baseline), bad_rows(run), lambda row: (problem(row), row["label"]), problem)
+    new = unmatched(bad_rows(baseline), bad_rows(run), lambda row: (problem(row), row["label"]), problem)
     for key, count in Counter(map(problem, new)).items():
         row = next(row for row in new if problem(row) == key)
         where = f"{row['label']} and {count - 1} more" if count > 1 else row["label"]

@@ -65,9 +65,7 @@ def _counter_as_tensor(change: Change) -> Edit | None:
     name, source = change.row.argument or "", change.writer and change.writer.source
     if not (source and change.is_only_computed_with and name.startswith("self.")):
         return None
-    is_increment = (
-        source_lines.text_at(source.file, source.line).startswith((f"{name} +=", f"{name} -="))
-    )
+    is_increment = source_lines.text_at(source.file, source.line).startswith((f"{name} +=", f"{name} -="))
     starts = statements_in(
         source.file, lambda node: isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == name
     )

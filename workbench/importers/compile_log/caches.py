@@ -58,9 +58,9 @@ class LookupReader:
             earlier_id, earlier = self._last.get((cache, code), (compile_id, parts))
             if earlier_id != compile_id or (cache, code) not in self._last:
                 self._last[cache, code] = compile_id, parts
-            if result == "miss" and reason in (None, _NO_ENTRY) and earlier_id != compile_id:
-                if differing := _names(parts ^ earlier):
-                    reason = f"its key differs from that of compile {earlier_id} in {differing}"
+            is_new_key = result == "miss" and reason in (None, _NO_ENTRY) and earlier_id != compile_id
+            if is_new_key and (differing := _names(parts ^ earlier)):
+                reason = f"its key differs from that of compile {earlier_id} in {differing}"
         saved_s = said.time_saved_ms / 1000 if result == "hit" and said.time_saved_ms is not None else None
         return Lookup(cache, result, reason and units.shortened(" ".join(reason.split()), 400), saved_s)
 

@@ -28,7 +28,8 @@ class Damage:
             yield Finding(
                 "log-partial",
                 "warning",
-                f"The log is cut short after {read}, so later compiles are missing: in {file_name}, {self.cut}.",
+                f"The log is cut short after {read}, so later compiles are missing: in {file_name}, "
+                f"{self.cut}.",
                 "The job was killed or is still running, or the copy is incomplete. Copy the file again.",
             )
         left_out = [
@@ -45,7 +46,7 @@ class Damage:
             yield Finding(
                 "log-damaged",
                 "warning" if is_lossy else "info",
-                f"The log has {read}. Left out are {units.joined(left_out)}: they are in {file_name}.",
+                f"Of a log with {read}, the import left out {units.joined(left_out)}: see {file_name}.",
                 "The file was changed after torch wrote it, so some code, times or reasons may be missing. "
                 "Copy it again as a binary file."
                 if is_lossy

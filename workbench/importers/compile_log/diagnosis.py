@@ -11,7 +11,7 @@ from workbench.diagnostics.break_causes import CAUSES, OTHER
 from workbench.diagnostics.cures.diagnosis import Diagnosis
 from workbench.diagnostics.frame_trace import FrameTrace
 from workbench.diagnostics.graph_breaks import GraphBreak
-from workbench.diagnostics.recompiles import Recompile
+from workbench.diagnostics.recompiles import Change
 from workbench.importers.compile_log import frame_traces
 from workbench.record.schema import Finding
 
@@ -22,7 +22,7 @@ _COMPARED = 64
 @dataclass(frozen=True)
 class Diagnosed:
     breaks: list[GraphBreak]
-    recompiles: list[Recompile]
+    recompiles: list[Change]
     findings: list[Finding]
 
 
@@ -40,8 +40,10 @@ def diagnose(traces: Sequence[FrameTrace], phases_s: Mapping[FrameTrace, dict[st
         *graph_breaks.findings(breaks, ""),
     ]
     configs = list({id(trace.config): trace.config for trace in traces}.values())
-    findings = [each.without_settings_in(configs) if isinstance(each, Diagnosis) else each for each in findings]
-    return Diagnosed(breaks, [change.row for change in changes], list(dict.fromkeys(findings)))
+    findings = [
+        each.without_settings_in(configs) if isinstance(each, Diagnosis) else each for each in findings
+    ]
+    return Diagnosed(breaks, changes, list(dict.fromkeys(findings)))
 
 
 def _failure(trace: FrameTrace) -> Finding:

@@ -24,12 +24,16 @@ from workbench.importers.compile_log.compiles import Compile, bounded
 from workbench.importers.compile_log.fx_text import FxGraph
 
 UNKNOWN = SourceLine("<unknown>", 0, "<unknown>")
-_LIMIT = re.compile(r"(?i)RecompileLimit|CacheLimit|recompile limit exceeded|(recompile|cache_size)_limit reached")
+_LIMIT = re.compile(
+    r"(?i)RecompileLimit|CacheLimit|recompile limit exceeded|(recompile|cache_size)_limit reached"
+)
 _BREAKS = ("Unsupported", "UserError")
 _BACKEND_FAILURES = ("BackendCompilerFailed", "InductorError")
 _BACKEND = re.compile(r"backend='([^'\n]{1,100})' raised:\s*")
 _OLDER_TITLE = re.compile(r"^Reason: (?:Unsupported: )?", re.MULTILINE)
 _FUNCTION_TYPES = (None, "function", "method", "builtin_function_or_method", "partial")
+_ANY_FUNCTION = 0
+"""The `wrapped_id` of all functions that torch wraps. Unlike its layers, they count as one frame."""
 _FOLLOWING = 50
 """How many later compiles are searched for the one that resumes after a break."""
 
@@ -77,7 +81,9 @@ def _trace(logged: Compile, code: CodeType, graph: FxGraph | None, before: Frame
         is_users=True,
         is_dynamic=config.get("assume_static_by_default") is False,
         config=config,
-        break_reports=[_OLDER_TITLE.sub("Graph Break Reason: ", f"{text}\n\n") for text in logged.break_reports],
+        break_reports=[
+            _OLDER_TITLE.sub("Graph Break Reason: ", f"{text}\n\n") for text in logged.break_reports
+        ],
         failed_guards=logged.guards(),
         values=logged.values,
         side_effects=logged.side_effects,
@@ -92,6 +98,10 @@ def _trace(logged: Compile, code: CodeType, graph: FxGraph | None, before: Frame
         trace.failed_guards = [dataclasses.replace(guard, new=None) for guard in trace.failed_guards]
     else:
         trace.naming, trace.wrapped_id = _naming(logged, trace.source, graph)
+    if trace.naming.is_wrapper and not trace.callers and (first := _first_line(graph)):
+        trace.callers = [first]  # A line of the wrapped function says more than one of torch's wrapper.
+    if trace.wrapped_id == _ANY_FUNCTION:
+        trace.matched_by_id = ["fn"]
     return trace
 
 
@@ -103,7 +113,7 @@ def settings_in(config: str | None) -> dict[str, Any]:
 
 
 def _callers(logged: Compile) -> list[SourceLine]:
-    """Recent releases drop the last two callers. What is left is used only if it reaches the compiled call."""
+    """Recent releases drop the last two callers. The rest is used only if it reaches the compiled call."""
     is_reached = any(with_slashes(line.file).endswith("/_dynamo/eval_frame.py") for line in logged.callers)
     named = (dataclasses.replace(line, function=function_name(line.function)) for line in logged.callers)
     return list(named) if is_reached else []
@@ -115,8 +125,10 @@ def _naming(logged: Compile, source: SourceLine, graph: FxGraph | None) -> tuple
         owner = logged.classes.get("self")
         return Naming(f"{owner}.{source.function}" if owner else source.function, {}), None
     if (layer := logged.classes.get("fn")) in _FUNCTION_TYPES:
-        return Naming((_first_line(graph) or source).function, {}, is_wrapper=True), 0
-    shapes = tuple(v.shape for v in logged.values.values() if isinstance(v, TensorValue) and v.kind == "Parameter")
+        return Naming((_first_line(graph) or source).function, {}, is_wrapper=True), _ANY_FUNCTION
+    shapes = tuple(
+        v.shape for v in logged.values.values() if isinstance(v, TensorValue) and v.kind == "Parameter"
+    )
     return Naming(f"{layer}.forward", {"fn": "self"}, is_wrapper=True), hash((layer, shapes))
 
 
@@ -164,10 +176,12 @@ def _note_failure(logged: Compile, trace: FrameTrace) -> None:
         trace.break_reports = [_report(reason, stack or [trace.source])]
     backend = _BACKEND.match(reason)
     trace.backend = backend[1] if backend else "inductor"
-    said = " ".join(reason[backend.end() if backend else 0 :].strip().split("\n\n")[0].split())
+    said = " ".join(
+        reason[backend.end() if backend else 0 :].strip().split("\n\n")[0].split("  Hint: ")[0].split()
+    )
     description = units.shortened(said if backend else f"{kind}: {said}", 400)
     trace.failure = CompileError(description, stack, is_break, kind in _BACKEND_FAILURES, False, 0)
-    trace.raised = not (is_break or metrics.config_suppress_errors or trace.config.get("suppress_errors"))
+    trace.raised = is_break or not (metrics.config_suppress_errors or trace.config.get("suppress_errors"))
 
 
 def calls_of(traces: Sequence[FrameTrace], *, has_avoidable_breaks: bool) -> dict[FrameTrace, CompiledCall]:

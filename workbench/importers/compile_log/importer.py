@@ -28,8 +28,8 @@ from workbench.record.store import StorePath, locate, require_writable
 from workbench.record.writer import RunWriter, all_or_nothing
 
 _DYNAMO_SETTINGS = (
-    "assume_static_by_default automatic_dynamic_shapes capture_scalar_outputs capture_dynamic_output_shape_ops "
-    "recompile_limit cache_size_limit suppress_errors optimize_ddp compiled_autograd"
+    "assume_static_by_default automatic_dynamic_shapes capture_scalar_outputs "
+    "capture_dynamic_output_shape_ops recompile_limit cache_size_limit suppress_errors optimize_ddp compiled_autograd"
 )
 _INDUCTOR_SETTINGS = (
     "max_autotune coordinate_descent_tuning triton.cudagraphs freezing cpp_wrapper fx_graph_cache "
@@ -80,11 +80,11 @@ def _reading(file: Path) -> Iterator[None]:
         raise WorkbenchError(f"Can't import {file}: {why}") from None
 
 
-def _read(file: Path, into: _Rank) -> None:
+def _read(file: Path, into: _Rank, *, is_alone: bool) -> None:
     damage = Damage()
     with _reading(file):
         processes = compiles.processes_in(records.read(utf8_chunks(file, damage.note_cut), damage))
-        if not damage.records:
+        if is_alone and not damage.records:
             raise UnreadableError(_why_no_log(damage))
     last = (process.compiles[-1] for process in processes if process.compiles)
     if any(logged.has_started and logged.metrics is None for logged in last):
@@ -107,7 +107,7 @@ def _why_no_log(damage: Damage) -> str:
 
 def _of_one_file(file: Path) -> tuple[int, Iterator[_Rank]]:
     """The file may be several logs that were joined."""
-    _read(file, read := _Rank(0))
+    _read(file, read := _Rank(0), is_alone=True)
     by_rank: dict[int | None, list[Process]] = defaultdict(list)
     for process in read.processes:
         by_rank[process.rank].append(process)
@@ -123,18 +123,22 @@ def _of_one_file(file: Path) -> tuple[int, Iterator[_Rank]]:
 
 
 def _of_many_files(files: Sequence[Path]) -> tuple[int, Iterator[_Rank]]:
-    recorded = {}
+    recorded, idle = {}, []
     for file in files:
         with _reading(file):
-            recorded[file] = ranks.recorded_in(file)
-    assigned = ranks.assign(recorded)
+            recorded[file], has_compile = ranks.recorded_in(file)
+        if recorded[file] is None and ranks.named_in(file) is None and not has_compile:
+            idle.append(file)
+    assigned = ranks.assign({file: rank_id for file, rank_id in recorded.items() if file not in idle})
+    # A process without a rank or a compile, such as a launcher or one of Inductor's workers, is no rank.
+    assigned = assigned or {0: []}
 
     def each_rank() -> Iterator[_Rank]:
         for rank_id, own in assigned.items():
             rank = _Rank(rank_id)
             rank.notes += ranks.notes(rank_id, {file: recorded[file] for file in own}, is_alone=False)
-            for file in own:
-                _read(file, rank)
+            for file in [*own, *(idle if rank_id == min(assigned) else ())]:
+                _read(file, rank, is_alone=False)
             yield rank
 
     return len(assigned), each_rank()
@@ -164,7 +168,11 @@ def _environment(processes: Sequence[Process]) -> dict[str, Any]:
     versions = {"torch": next(filter(None, (process.torch_version for process in processes)), None)}
     options: dict[str, Any] = {}
     for metrics in reversed([each.metrics for each in logged if each.metrics]):
-        said = {"python": metrics.python_version, "cuda": metrics.cuda_version, "triton": metrics.triton_version}
+        said = {
+            "python": metrics.python_version,
+            "cuda": metrics.cuda_version,
+            "triton": metrics.triton_version,
+        }
         versions |= {name: text.partition(" ")[0] for name, text in said.items() if text}
         for owner, config, names in (
             ("dynamo", metrics.dynamo_config, _DYNAMO_SETTINGS),

@@ -22,14 +22,15 @@ def named_in(file: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-def recorded_in(file: Path) -> int | None:
-    """Reads only as far as the first record that has a rank."""
-    tail = b""
+def recorded_in(file: Path) -> tuple[int | None, bool]:
+    """Reads only as far as the first record with a rank. Also says whether a compile began up to there."""
+    tail, has_compile = b"", False
     for chunk in files.utf8_chunks(file, lambda why: None):
-        if found := _IN_RECORD.search(tail + chunk):
-            return int(found[1])
-        tail = chunk[-100:]
-    return None
+        text, tail = tail + chunk, chunk[-100:]
+        has_compile = has_compile or b'{"dynamo_start"' in text or b'{"compilation_metrics"' in text
+        if found := _IN_RECORD.search(text):
+            return int(found[1]), has_compile
+    return None, has_compile
 
 
 def assign(recorded: Mapping[Path, int | None]) -> dict[int, list[Path]]:
@@ -67,8 +68,8 @@ def notes(rank: int, recorded: Mapping[Path, int | None], *, is_alone: bool) -> 
 
 def several_processes(rank: int, count: int) -> Sequence[Finding]:
     message = (
-        f"{count:,} processes logged compiles as rank {rank}, as happens when a job restarts or is run again. "
-        "The compiles of all of them are listed and added up."
+        f"{count:,} processes logged compiles as rank {rank}, as happens when a job restarts or is run "
+        "again. The compiles of all of them are listed and added up."
     )
     fix = "To see one process, import its file alone. Give each job a TORCH_TRACE folder of its own."
     return [Finding("log-rank", "warning", message, fix)] if count > 1 else []

@@ -1,6 +1,6 @@
 """Splits a log into records, and checks each payload against its digest.
 
-A record is one line with a prefix and a JSON object. Its payload is the lines after it that start with a tab::
+A record is a line with a prefix and a JSON object. Its payload is the lines after it that start with a tab::
 
     V0718 15:30:01.875000 1337 torch/_dynamo/utils.py:1900] {"artifact": {...}, "has_payload": "<MD5>"}
     <tab>the payload's first line

@@ -62,7 +62,9 @@ class RankTables:
     def tables(self, notes: Sequence[Finding]) -> dict[str, pd.DataFrame]:
         found, rows = self._diagnosed, dict(self._rows)
         rows["breaks"] = [dict(vars(row)) for row in found.breaks]
-        rows["recompiles"] = [dict(vars(row)) for row in found.recompiles]
+        rows["recompiles"] = [
+            {**vars(each.row), "compile_id": each.trace.compile_id} for each in found.recompiles
+        ]
         findings = [*found.findings, *notes, *caches.findings(rows.get("caches", ()))]
         if "frames" not in rows:
             findings.append(_NO_COMPILES)
@@ -83,10 +85,14 @@ class RankTables:
             "findings": schema.findings_table(schema.by_severity(findings)),
         }
 
-    def _add(self, logged: Compile, trace: FrameTrace, graph: FxGraph | None, phases_s: dict[str, float]) -> None:
+    def _add(
+        self, logged: Compile, trace: FrameTrace, graph: FxGraph | None, phases_s: dict[str, float]
+    ) -> None:
         where = trace.source
         if source_lines.is_machinery(where.file):  # For one of torch's own frames, the user's line says more.
-            inner = [line for line in graph.quoted if not source_lines.is_machinery(line.file)] if graph else []
+            inner = (
+                [line for line in graph.quoted if not source_lines.is_machinery(line.file)] if graph else []
+            )
             where = next(iter(inner), None) or source_lines.innermost(trace.callers) or where
         function = trace.naming.function if trace.naming.is_wrapper else trace.source.function
         keys: dict[str, Any] = {"function": function, **_place(where), "graph": None}

@@ -13,7 +13,7 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.variants.results import VariantResults
 from workbench.analysis.variants.winners import recommended
 from workbench.record import store
-from workbench.record.run import has_variants
+from workbench.record.run import has_variants, is_compile_log
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
 from workbench.views.pages import blocks, run_index, trace
@@ -82,6 +82,8 @@ def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
 
 def _backends(run: AnalyzedRun) -> list[str]:
     """The best variant comes second. Of a tuned run's many candidates, only the traced ones are offered."""
+    if is_compile_log(run):  # Its backends are the stages of one compile.
+        return list(run.meta["backends"][-1:])
     if not has_variants(run):
         return list(run.meta.get("backends") or ())
     results = VariantResults.of(run)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from workbench import units
@@ -10,10 +11,10 @@ from workbench.analysis.headline import best_alternative
 from workbench.analysis.payback import payback
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column
-from workbench.record.run import has_variants, is_distributed, is_profiled, stored_ranks
+from workbench.record.run import has_variants, is_compile_log, is_distributed, is_profiled, stored_ranks
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
-from workbench.views.pages import blocks, run_index
+from workbench.views.pages import blocks, compile_log, run_index
 from workbench.views.pages.backends import backends_view
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.diff import picker_view
@@ -37,15 +38,7 @@ def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
     parts = _ranks(site, whole) if is_distributed(whole) else [first]
 
     def make(run: AnalyzedRun) -> Block:
-        tabs = {
-            "Summary": site.link(lambda: _summary_view(whole, run)),
-            "Backends": site.link(lambda: backends_view(site, run)),
-            "Graphs": site.link(lambda: graphs_view(site, run)),
-            "Source": site.link(lambda: source_view(run)),
-            "Trace": site.link(lambda: trace_view(site, whole, run)),
-            "Trace diff": site.link(lambda: picker_view(site, whole, run)),
-            "Memory": site.link(lambda: memory_view(site, run, plan)),
-        }
+        tabs = {title: site.link(view) for title, view in _tabs(site, whole, run, plan).items()}
         ranks = [
             (f"rank {part.meta.get('rank_id')}", address) for part, address in zip(parts, pages, strict=True)
         ]
@@ -54,6 +47,26 @@ def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
 
     pages = [site.page(lambda run=run: make(run), Exportable(whole, plan)) for run in parts]  # type: ignore[misc]
     return pages[parts.index(first)]
+
+
+def _tabs(site: Site, whole: AnalyzedRun, run: AnalyzedRun, plan: Any) -> dict[str, Callable[[], View]]:
+    if is_compile_log(run):
+        return {
+            "Summary": lambda: _summary_view(whole, run),
+            "Graphs": lambda: compile_log.graphs_view(run),
+            "Compiles": lambda: compile_log.compiles_view(run),
+            "Source": lambda: source_view(run),
+            "Diff": lambda: picker_view(site, whole, run),
+        }
+    return {
+        "Summary": lambda: _summary_view(whole, run),
+        "Backends": lambda: backends_view(site, run),
+        "Graphs": lambda: graphs_view(site, run),
+        "Source": lambda: source_view(run),
+        "Trace": lambda: trace_view(site, whole, run),
+        "Trace diff": lambda: picker_view(site, whole, run),
+        "Memory": lambda: memory_view(site, run, plan),
+    }
 
 
 def _ranks(site: Site, whole: AnalyzedRun) -> list[AnalyzedRun]:

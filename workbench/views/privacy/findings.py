@@ -11,6 +11,7 @@ from workbench.views.privacy.aliases import Aliases, may_be_a_path
 _OWN_WORDS = frozenset(
     """
     activation-memory autocast-assumed best-mix budget-spent checkpoint-no-saving compile-cached
+    cache-miss log-no-compiles
     compile-estimated data-loading device-assumed device-mixed exposed-communication far-from-eager
     fragmentation fsdp-units fsdp-use-orig-params function-fallback function-lines gloo-scratch grad-enabled
     graphs-alone incomplete inputs-changed launch-bound limit-not-met lower-precision math-attention
@@ -33,7 +34,12 @@ _PRIVATE_AFTER = {
     **dict.fromkeys(("backend-fallback", "metric-failed", "no-worker"), ": "),
 }
 """These go on to quote an error after the separator."""
-_MAY_END_IN_DETAILS = ("compiled-peak", "no-cuda-graphs", "slow-kernel")
+_MAY_END_IN_DETAILS = (
+    *("cache-bypass", "log-damaged", "log-partial", "log-rank"),
+    "compiled-peak",
+    "no-cuda-graphs",
+    "slow-kernel",
+)
 """These have only the workbench's own words up to a colon, if there is one."""
 _INSTEAD = {
     "calls-not-sampled": "Some calls are in no replay",

@@ -2,6 +2,7 @@
 
 from workbench.views.sheets import (
     comparison,
+    compile_logs,
     compiles,
     diff,
     memory,
@@ -12,4 +13,15 @@ from workbench.views.sheets import (
     variants,
 )
 
-__all__ = ["comparison", "compiles", "diff", "memory", "ranks", "real_steps", "run", "traces", "variants"]
+__all__ = [
+    "comparison",
+    "compile_logs",
+    "compiles",
+    "diff",
+    "memory",
+    "ranks",
+    "real_steps",
+    "run",
+    "traces",
+    "variants",
+]

@@ -6,12 +6,18 @@ from collections import Counter, defaultdict
 
 from workbench import units
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import has_variants
+from workbench.record.run import has_variants, is_compile_log
 from workbench.record.schema import records
 from workbench.views.sheets.columns import PLACE, Column, Sheet, count, time, words
 
 _MOST_RECOMPILES = 50
-_SCOPES = {"capture": "as captured", "step": "whole step", "graph": "whole graphs", "subgraph": "subgraphs"}
+_SCOPES = {
+    "capture": "as captured",
+    "backward": "backward graphs",
+    "step": "whole step",
+    "graph": "whole graphs",
+    "subgraph": "subgraphs",
+}
 _PHASES = {
     "tracing": "Tracing",
     "guards": "Guards",
@@ -83,7 +89,11 @@ def phases(run: AnalyzedRun) -> Sheet:
     for row in records(run.compiles):
         sums[row["scope"], row["backend"]][row["phase"]] += row["compile_s"]
     rows = [
-        {"what": _SCOPES.get(scope, scope), "backend": backend or "Dynamo alone", "times": times}
+        {
+            "what": _SCOPES.get(scope, scope),
+            "backend": backend or ("none logged" if is_compile_log(run) else "Dynamo alone"),
+            "times": times,
+        }
         for (scope, backend), times in sums.items()
     ]
     total = Column("Total", lambda row: units.seconds(sum(row["times"].values())))

@@ -13,7 +13,7 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
 from workbench.analysis.variants.regions import point_name
 from workbench.analysis.variants.results import VariantResults
-from workbench.record.run import has_variants, is_distributed, is_profiled
+from workbench.record.run import has_variants, is_compile_log, is_distributed, is_profiled
 from workbench.record.schema import records
 from workbench.views.sheets.columns import (
     COMPILE,
@@ -40,6 +40,11 @@ _STEP_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step"}
 
 def context(run: AnalyzedRun) -> list[str]:
     """What was measured and where, in two lines."""
+    if is_compile_log(run):
+        torch = run.meta["versions"].get("torch")
+        rank = f"rank {run.meta['rank_id']}" if "rank_id" in run.meta else ""
+        parts = ["Imported compile log", rank, run.meta["device"], torch and f"torch {torch}"]
+        return [f"{'; '.join(filter(None, parts))}. No cure was tried, and no graph was timed."]
     if is_distributed(run):
         step, details = context(run.rank())
         return [step, f"{units.counted(len(run.meta['ranks']), 'rank')}. Details are of r{details[1:]}"]
