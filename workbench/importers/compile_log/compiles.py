@@ -35,6 +35,8 @@ class Compile:
     code: SourceLine | None = None
     """The function's file, its first line, and the name of its code object."""
     callers: list[SourceLine] = field(default_factory=list)
+    all_callers: list[SourceLine] | None = None
+    """The stack at a new dynamic size. Unlike `callers`, it lacks no frame."""
     has_started: bool = False
     attempt: int = 0
     metrics: entries.Metrics | None = None
@@ -96,7 +98,7 @@ class Process:
         elif envelope.dynamo_start:
             self._start(envelope, envelope.dynamo_start)
         elif envelope.create_symbol and envelope.compile_id:
-            self._compile(envelope).values.update(frame_values.of_symbol(envelope.create_symbol))
+            self._add_symbol(self._compile(envelope), envelope.create_symbol)
         elif envelope.compilation_metrics:
             self._end(self._compile(envelope, is_part_of_it=True), envelope.compilation_metrics)
         elif metrics := envelope.bwd_compilation_metrics or envelope.compilation_metrics_runtime:
@@ -125,14 +127,27 @@ class Process:
         found = self._new(found.compile_id) if found.has_started else found
         found.has_started = True
         self._tensors.clear()
-        for frame in start.stack:
-            line = SourceLine(self._strings.get(frame.filename, "<unknown>"), frame.line or 0, frame.name)
-            found.callers.append(line)
-            if frame.loc:
-                self.quoted[line.file, line.line] = frame.loc
+        found.callers = self._lines(start.stack)
         # In the first logs, the stack ended inside Dynamo and not at the compiled function.
-        if found.callers and not with_slashes(found.callers[-1].file).endswith("/_dynamo/convert_frame.py"):
+        if found.callers and not _is_dynamos_entry(found.callers[-1]):
             found.code = found.callers.pop()
+
+    def _lines(self, stack: list[entries.StackFrame]) -> list[SourceLine]:
+        lines = []
+        for frame in stack:
+            file = self._strings.get(frame.filename, "<unknown>")
+            lines.append(SourceLine(file, frame.line or 0, frame.name))
+            if frame.loc:
+                self.quoted[file, frame.line or 0] = frame.loc
+        return lines
+
+    def _add_symbol(self, found: Compile, symbol: entries.Symbol) -> None:
+        found.values.update(frame_values.of_symbol(symbol))
+        if found.all_callers is None:
+            lines = self._lines(symbol.stack)
+            found.all_callers = lines[
+                : next((n for n, line in enumerate(lines) if _is_dynamos_entry(line)), 0)
+            ]
 
     def _end(self, found: Compile, metrics: entries.Metrics) -> None:
         found.metrics = metrics
@@ -234,6 +249,10 @@ def processes_in(records: Iterable[Record]) -> list[Process]:
             process.rank, found[pid, rank], current[pid] = rank, process, process
         process.add(record)
     return list(found.values())
+
+
+def _is_dynamos_entry(line: SourceLine) -> bool:
+    return with_slashes(line.file).endswith("/_dynamo/convert_frame.py")
 
 
 def bounded(text: str) -> str:

@@ -16,9 +16,10 @@ from typing import Any
 from workbench import units
 from workbench.diagnostics import source_lines
 from workbench.diagnostics.frame_trace import CompileError, FrameTrace
+from workbench.diagnostics.guard_text import FailedGuard
 from workbench.diagnostics.recompile_findings import CompiledCall
 from workbench.diagnostics.source_lines import SourceLine, function_name, with_slashes
-from workbench.diagnostics.values import Naming, TensorValue
+from workbench.diagnostics.values import Naming, TensorValue, Value
 from workbench.importers.compile_log import entries
 from workbench.importers.compile_log.compiles import Compile, bounded
 from workbench.importers.compile_log.fx_text import FxGraph
@@ -84,11 +85,11 @@ def _trace(logged: Compile, code: CodeType, graph: FxGraph | None, before: Frame
         break_reports=[
             _OLDER_TITLE.sub("Graph Break Reason: ", f"{text}\n\n") for text in logged.break_reports
         ],
-        failed_guards=logged.guards(),
+        failed_guards=[_with_kind(guard, logged.values) for guard in logged.guards()],
         values=logged.values,
         side_effects=logged.side_effects,
-        callers=_callers(logged),
     )
+    trace.callers = _callers(logged, trace)
     trace.limit_hit = bool(_LIMIT.search(f"{metrics.fail_type} {(metrics.fail_reason or '')[:100]}"))
     if metrics.fail_type is None and (metrics.has_guarded_code is not False or logged.has_graph):
         trace.compiled_code = weakref.ref(code)
@@ -112,11 +113,33 @@ def settings_in(config: str | None) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if isinstance(value, bool | int)}
 
 
-def _callers(logged: Compile) -> list[SourceLine]:
-    """Recent releases drop the last two callers. The rest is used only if it reaches the compiled call."""
+def _callers(logged: Compile, trace: FrameTrace) -> list[SourceLine]:
+    """Recent releases drop the last two callers from a compile's own stack, so any other one is preferred."""
     is_reached = any(with_slashes(line.file).endswith("/_dynamo/eval_frame.py") for line in logged.callers)
-    named = (dataclasses.replace(line, function=function_name(line.function)) for line in logged.callers)
-    return list(named) if is_reached else []
+    known = logged.all_callers or (logged.callers if is_reached else [])
+    callers = [dataclasses.replace(line, function=function_name(line.function)) for line in known]
+    if logged.all_callers:
+        return callers
+    if trace.is_resumed:  # The function calls the rest of itself at the line of the break.
+        return [*callers, trace.source]
+    outside = (_split_stack(report, trace.source)[0] for report in trace.break_reports)
+    return next(filter(None, outside), callers)
+
+
+def _split_stack(report: str, function: SourceLine) -> tuple[list[SourceLine], list[SourceLine]]:
+    """Gives the frames of a break's stack that lead to the function, and those that it calls."""
+    stack = source_lines.frames_in(report.partition("User code traceback:")[2].partition("\n\n")[0])
+    own = [
+        n for n, line in enumerate(stack) if (line.file, line.function) == (function.file, function.function)
+    ]
+    return (stack[: own[0]], stack[own[-1] + 1 :]) if own else ([], [])
+
+
+def _with_kind(guard: FailedGuard, values: Mapping[str, Value]) -> FailedGuard:
+    """Writes the old length of a container as its new one is written."""
+    new = values.get(guard.subject or "")
+    is_length = guard.cause == "length" and guard.old and " of " in str(new)
+    return dataclasses.replace(guard, old=f"{new.kind} of {guard.old}") if new and is_length else guard
 
 
 def _naming(logged: Compile, source: SourceLine, graph: FxGraph | None) -> tuple[Naming, int | None]:
@@ -193,11 +216,7 @@ def calls_of(traces: Sequence[FrameTrace], *, has_avoidable_breaks: bool) -> dic
         follows_break = trace.is_resumed or (source.file, source.function) in inlined
         number += not follows_break
         for report in trace.break_reports:
-            stack = source_lines.frames_in(report.partition("User code traceback:")[2].partition("\n\n")[0])
-            functions = [(line.file, line.function) for line in stack]
-            if (source.file, source.function) in functions:
-                own = functions.index((source.file, source.function))
-                inlined.update(set(functions[own:]) - {functions[own]})
+            inlined.update((line.file, line.function) for line in _split_stack(report, source)[1])
         caller, library = source_lines.innermost(trace.callers), source_lines.library_of(source.file)
         is_librarys = caller and not follows_break and source_lines.library_of(caller.file) == library
         found[trace] = CompiledCall(

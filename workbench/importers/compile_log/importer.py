@@ -29,7 +29,8 @@ from workbench.record.writer import RunWriter, all_or_nothing
 
 _DYNAMO_SETTINGS = (
     "assume_static_by_default automatic_dynamic_shapes capture_scalar_outputs "
-    "capture_dynamic_output_shape_ops recompile_limit cache_size_limit suppress_errors optimize_ddp compiled_autograd"
+    "capture_dynamic_output_shape_ops recompile_limit cache_size_limit suppress_errors "
+    "optimize_ddp compiled_autograd"
 )
 _INDUCTOR_SETTINGS = (
     "max_autotune coordinate_descent_tuning triton.cudagraphs freezing cpp_wrapper fx_graph_cache "

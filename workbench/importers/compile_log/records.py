@@ -20,7 +20,8 @@ from workbench.importers.compile_log.damage import Damage
 
 RECORD_BYTES = 256 * 2**20
 NESTING = 100
-PREFIX = re.compile(rb"[VIWEC]\d{4} [\d:.]{8,18} +(\d{1,20}) [^\]\n]{1,500}:\d{1,9}\] (?=\{)")
+_PREFIX = re.compile(rb"[VIWEC]\d{4} [\d:.]{8,18} +(\d{1,20}) [^\]\n]{1,500}:\d{1,9}\] (?=\{)")
+_CUT_PREFIX = re.compile(rb"V(?:\d{0,4}|\d{4} [^{]{0,600})")
 _BLOCK_END = re.compile(rb"\n(?=[^\t])")
 _STRING = re.compile(rb'"[^"\\]*(?:\\.[^"\\]*)*"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -41,13 +42,18 @@ def read(chunks: Iterable[bytes], damage: Damage) -> Iterator[Record]:
     waiting: Record | None = None
     lines: list[bytes] = []
     waiting_bytes = 0
-    is_line_cut = is_ended = False
+    is_line_cut = is_ended = is_crlf = False
     for block in _blocks(chunks):
         if is_ended := block.endswith(b"\n"):  # Only the last block keeps its line end.
             block = block[:-1]
         first, _, rest = block.partition(b"\n")
-        if (prefix := PREFIX.search(first)) is None:
-            damage.other_lines += bool(first.strip())
+        if prefix := _PREFIX.search(first):
+            is_crlf = first.endswith(b"\r")
+        if is_crlf:
+            rest = rest.replace(b"\r\n", b"\n").removesuffix(b"\r")
+        if prefix is None:
+            is_line_cut = bool(damage.records and not (rest or is_ended) and _CUT_PREFIX.fullmatch(first))
+            damage.other_lines += bool(first.strip()) and not is_line_cut
             if waiting is None:
                 damage.other_lines += _count_lines(rest)
             elif rest:
@@ -59,7 +65,7 @@ def read(chunks: Iterable[bytes], damage: Damage) -> Iterator[Record]:
         waiting, envelope = None, _envelope(first[prefix.end() :])
         is_line_cut = envelope is None and not (rest or is_ended)
         if envelope is None:
-            damage.malformed += 1
+            damage.malformed += not is_line_cut
             continue
         damage.records += 1
         record = Record(pid if (pid := int(prefix[1])) < _LARGEST_PID else 0, envelope)
@@ -77,7 +83,6 @@ def read(chunks: Iterable[bytes], damage: Damage) -> Iterator[Record]:
             damage.failed_digests -= 1
             damage.note_cut("the last record's payload is incomplete")
     if is_line_cut:
-        damage.malformed -= 1
         damage.note_cut("the last record ends in the middle of its line")
 
 
@@ -86,18 +91,15 @@ def _blocks(chunks: Iterable[bytes]) -> Iterator[bytes]:
     pending: list[bytes] = []
     pending_bytes, carried = 0, b""
     for chunk in chunks:
-        # What a line end means depends on the next byte, so the last two bytes wait for the next chunk.
-        text = carried + chunk
-        if b"\r" in text:
-            text = text.replace(b"\r\n", b"\n")
-        *ended, rest = _BLOCK_END.split(text)
+        # What a line end means depends on the next byte, so the last byte waits for the next chunk.
+        *ended, rest = _BLOCK_END.split(carried + chunk)
         if ended:
             _check_size(pending_bytes + len(ended[0]))
             ended[0] = b"".join([*pending, ended[0]])
             yield from ended
             pending, pending_bytes = [], 0
-        pending.append(rest[:-2])
-        carried = rest[-2:]
+        pending.append(rest[:-1])
+        carried = rest[-1:]
         _check_size(pending_bytes := pending_bytes + len(pending[-1]))
     yield b"".join([*pending, carried])
 
