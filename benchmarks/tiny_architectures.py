@@ -148,17 +148,7 @@ ARCHITECTURES = {
         conv_channels=16,
     ),
 }
-_JOBS = (
-    "gpt2",
-    "llama",
-    "bert",
-    "mixtral",
-    "mamba",
-    "bart",
-    "vit",
-    "resnet",
-    "audio-spectrogram-transformer",
-)
+_JOBS = ("gpt2", "bert", "vit", "resnet")
 """These also train on batches of several sizes, which makes them recompile."""
 CASES = [
     f"{name}:{mode}"

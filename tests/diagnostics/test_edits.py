@@ -99,6 +99,11 @@ def test_a_call_that_cant_be_traced_becomes_a_parameter(script):
         "return x[: x.argmax().item()] * 2",
         "while x.sum() > 0:\n    x = x - 1\nreturn x",
         "if x.dim() == 0:\n    x = x + 2\nelif x.sum() > 0:\n    x = x + 1\nreturn x",
+        "mask = x > 0\nreturn x.repeat(4, 1)[mask].mean()",
+        "if x.sum():\n    x = x + 1\nreturn x",
+        "if x.sum() > 0:\n    x = x[:2]\nreturn x * 2",
+        "if x.std() > 0:\n    x = x / x.std()\nreturn x",
+        "k = x.argmax().item()\nn = k + 1\nreturn torch.zeros(n) + 1",
         "y = x + 1; print(y)\nreturn y * 2",
     ],
 )
@@ -115,7 +120,7 @@ def test_no_edit_is_shown_that_would_only_move_the_break_or_spoil_the_code(scrip
         ("strides", None, "[torch.ones(2, 3), torch.ones(3, 2).t().detach()]", "g(v, 1)"),
         ("requires-grad", None, "[torch.ones(2), torch.ones(2, requires_grad=True)]", "g(v, 1)"),
         ("python-value", False, "[0.5, 0.25]", "torch.sum(g(torch.ones(2), v / 2))"),
-        ("dimensions", True, "[torch.ones(2, 3), torch.ones(2, 4, 3)]", "g(v, 1)"),
+        ("dtype", None, "[torch.ones(2).long(), torch.ones(2) / 2]", "g(v, 1)"),
         ("view", True, "[torch.ones(s).view(-1) for s in ((2, 3), (2, 3, 4), (7,))]", "g(v, 1)"),
     ],
 )
@@ -125,9 +130,10 @@ def test_the_edit_of_a_call_stops_its_recompiles(script, cause, dynamic, values,
         f"g = torch.compile(f, backend='eager', dynamic={dynamic})\n"
         f"for v in {values}:\n    result = {call}\n"
     )
-    before, _ = script(source)
+    before, expected = script(source)
     assert set(before.recompiles.cause) == {cause}
-    after, _ = script(patched(source, finding(before, "recompile").fix))
+    after, result = script(patched(source, finding(before, "recompile").fix))
+    assert (result.tolist(), result.requires_grad) == (expected.tolist(), expected.requires_grad)
     assert after.recompiles.empty and len(after.graphs) == 1
 
 
@@ -181,3 +187,18 @@ def test_the_edit_of_the_setup_stops_the_recompiles_for_that_value(script, sourc
     (fix,) = (fix for fix in before.findings.fix if "\n" in fix)
     after, _ = script(patched(source, fix))
     assert not after.recompiles.argument.str.contains(argument).any()
+
+
+def test_a_number_that_an_operator_takes_as_its_argument_is_not_made_a_tensor(script):
+    source = (
+        f"{HEADER}def f(x, axis):\n    return x.sum(axis)\ng = torch.compile(f, backend='eager')\n"
+        "for n in range(2):\n    result = g(torch.ones(2, 3), n)\n"
+    )
+    assert "\n" not in finding(script(source)[0], "recompile").fix
+
+
+def test_the_recompile_after_an_optimizer_has_made_its_state_is_called_normal(script):
+    source = HEADER + SCHEDULED.format("SGD([result], 0.1, 0.9)", "ConstantLR(optimizer, 1)")
+    tables, _ = script(source)
+    assert tables.recompiles.cause.tolist() == ["length"]
+    assert finding(tables, "recompile").fix.endswith("one recompile after that is normal.")

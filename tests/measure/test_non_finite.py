@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import workbench as wb
+from tests.models import line_of, profile
 from workbench.analysis.conclusions import conclusions
 from workbench.measure.non_finite.tracer import NonFiniteTracer
 from workbench.options import Options
@@ -362,3 +363,16 @@ def test_a_loss_module_that_a_job_calls_directly_has_the_line_of_that_call():
         criterion(logits, torch.tensor([-100, -100])).backward()  # here
     (finding,) = findings_of(recording.run)
     assert is_marked(finding) and "`target` (int64[2], all -100)" in finding.message
+
+
+@pytest.mark.parametrize(("scale", "codes"), [(300, ["overflow"]), (3, [])])
+def test_an_overflow_in_float16_is_found_although_a_norm_turns_it_into_zeros(scale, codes):
+    def normalized(x):
+        mask = torch.full_like(x, torch.finfo(x.dtype).min).triu(1)
+        variance = x.pow(2).mean(-1, keepdim=True)
+        return x * variance.rsqrt(), (x + mask + mask).softmax(-1)
+
+    x = torch.full((2, 2), scale, dtype=torch.float16)
+    assert normalized(x)[0].any() != bool(codes)
+    found = profile(normalized, x, backends=()).findings.query("code in ('overflow', 'non-finite')")
+    assert (found.code.tolist(), found.line.tolist()) == (codes, [line_of(normalized, "pow")] * len(codes))

@@ -214,3 +214,11 @@ def test_the_saving_is_relative_to_the_jobs_backend_and_bounded_by_the_real_step
     assert expected in describe_saving(
         steps, {"backend": own}, totals, {"eager": "eager", "inductor": "inductor"}
     )
+
+
+def test_a_call_without_a_tensor_operation_leaves_the_graphs_of_the_calls_before_it():
+    compiled = torch.compile(lambda x: x.softmax(-1) if len(x) else x, backend="eager")
+    with wb.capture(backends=(), trace=False, memory=False) as recording:
+        for rows in (3, 3, 0):
+            compiled(torch.ones(rows, 3))
+    assert recording.run.graphs.calls.tolist() == [2]

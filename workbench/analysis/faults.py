@@ -26,6 +26,10 @@ _WITHOUT_NODES = {
     "outside-graphs": "No graph shows it by itself, on the inputs of its first call.",
     "out-of-time": "The search for the node ran out of time before it had narrowed anything down.",
 }
+_CUSTOM = (
+    "If that is a custom operator, check it with torch.library.opcheck first: a compiler relies on the "
+    "strides of its fake kernel, and on the writes that it declares."
+)
 _MORE_TIME = "To search for longer, raise search_s, and budget_s if you have set it."
 
 
@@ -48,12 +52,18 @@ def with_fault(finding: Finding, error: str, rows: Sequence[Row]) -> Finding:
         sentences.append(_stage(fault))
     elif fault["stage"] == "unknown":
         sentences.append("The search couldn't tell at which stage it starts, or had no time left for that.")
+    if fault["stage"] in ("aot-autograd", "code-generation") and any(map(_is_custom, rows)):
+        fixes.append(_CUSTOM)
     if fault["node"] is not None:
         fixes.append(
             f"{repro_call(fault)} writes just {'these nodes' if rows[1:] else 'this node'} as a script."
         )
     fix = " ".join(filter(None, [*fixes, finding.fix])) or None
     return dataclasses.replace(finding, message=f"{finding.message}: {' '.join(sentences)}", fix=fix)
+
+
+def _is_custom(row: Row) -> bool:
+    return str(row["target"]).endswith(".default") and not str(row["target"]).startswith("aten.")
 
 
 def repro_call(fault: Row) -> str:

@@ -6,25 +6,29 @@ Each rule is one function, which `derive` calls.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
+from workbench import units
 from workbench.analysis.contrasts import contrast_findings
 from workbench.analysis.faults import with_fault
 from workbench.analysis.totals import weighted_timings
 from workbench.record.schema import DYNAMIC_SIZES_ERROR, Finding, Severity, by_severity, records
 
 Tables = Mapping[str, pd.DataFrame]
+_WHOLE_STEP = "the whole step"
 _LARGE_GAP = 0.25
 _LEAST_BUSY = 0.5
+_NO_VERDICT = "The backend gets no speed verdict there."
 
 _FAILURES: dict[str, tuple[Severity, str, str | None]] = {
     "mismatch": (
         "error",
         "gives wrong values on",
-        "The backend gets no speed verdict there. If this difference is acceptable, raise rtol and atol.",
+        f"{_NO_VERDICT} If this difference is acceptable, raise rtol and atol.",
     ),
     "failed": ("error", "failed on", "The traceback is in log.txt, in the run's folder."),
     "oom": (
@@ -66,7 +70,7 @@ def _measured(tables: Tables) -> list[dict[str, Any]]:
 
     return [
         *({**p, "place": f"{p['subgraph']} ({p['label']})"} for p in parts if not repeats_a_failure(p)),
-        *({**total, "place": "the whole step"} for total in totals if total["basis"] != "parts"),
+        *({**total, "place": _WHOLE_STEP} for total in totals if total["basis"] != "parts"),
     ]
 
 
@@ -77,10 +81,14 @@ def _failures(measured: list[dict[str, Any]], faults: list[dict[str, Any]]) -> I
             groups.setdefault((row["backend"], row["status"]), []).append(row)
     for (backend, status), rows in groups.items():
         severity, verb, fix = _FAILURES[status]
-        first, others = rows[0], len({row["place"] for row in rows}) - 1
-        places = first["place"] + (f" and {others} more" if others else "")
+        first, (place, *others) = rows[0], dict.fromkeys(row["place"] for row in rows)
+        parts = [other for other in others if other != _WHOLE_STEP]
+        more = [units.counted(len(parts), "more subgraph")] if parts else []
+        places = units.joined([place, *more, *(other for other in others if other == _WHOLE_STEP)])
         if DYNAMIC_SIZES_ERROR in first["error"]:
             fix = "Pass dynamic=False, here and to torch.compile. Each set of shapes then gets its own code."
+        if any(row["max_error"] == math.inf for row in rows):
+            fix = _NO_VERDICT  # No tolerance accepts a NaN or an infinity.
         where = (None, None) if status == "unavailable" else (first.get("file"), first.get("line"))
         found = [row for row in faults if (row["backend"], row["status"]) == (backend, status)]
         yield with_fault(

@@ -11,7 +11,7 @@ from workbench.diagnostics.values import AUTOCAST, GRAD_MODE
 _MESSAGE = re.compile(
     r"(?:(?P<compile_id>[\d!/]+): )?(?P<guard>.*?)(?:\s\s+# (?P<comment>.*))?$", re.MULTILINE
 )
-_NAME = r"(?P<subject>[A-Za-z_]\w*(?:\.\w+|\[[^\]]*\])*)"
+_NAME = r"(?P<subject>[A-Za-z_]\w*(?:\.\w+|\[(?:[^\[\]]|\[[^\[\]]*\])*\])*)"
 _TENSOR = r"tensor '(?P<subject>.+)' "
 _EXPECTED = r"expected (?P<old>.+), actual (?P<new>.+)"
 _WAS_OF_TYPE = r"(?:.*type=<\w+ '(?:.*\.)?(?P<old>\w+)'>)?"

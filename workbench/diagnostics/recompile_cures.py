@@ -79,6 +79,8 @@ def why_normal(changes: Sequence[Change]) -> str | None:
     first = changes[0]
     if first.row.cause == "training-mode":
         return _ONE_PER_MODE
+    if first.row.cause == "length" and (first.subject or "").startswith("self.state[list(dict.keys("):
+        return "An optimizer creates its state in its first step, so one recompile after that is normal."
     old, new = first.values()
     is_same_batch = (
         isinstance(old, TensorValue) and isinstance(new, TensorValue) and old.shape[:1] == new.shape[:1]

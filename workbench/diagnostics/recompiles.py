@@ -108,8 +108,7 @@ class Change:
         use = (
             source_usage.use_of(self.row.argument or "", self.guard.code or "") if self.row.argument else None
         )
-        is_needed = use in ("index", "condition") or (self.guard.is_symbolic and use != "arithmetic")
-        return self.row.cause == "python-value" and self.kind() in ("int", "float") and not is_needed
+        return self.row.cause == "python-value" and self.kind() in ("int", "float") and use == "arithmetic"
 
     @property
     def has_grown(self) -> bool:

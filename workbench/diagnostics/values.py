@@ -11,6 +11,7 @@ _SIMPLIFICATIONS = (
     (r"\._local_tensor\b|\.__code__$", ""),
     (r"\._modules\['(\d+)'\]", r"[\1]"),
     (r"\.(?:_modules|_parameters|_buffers|__dict__)\['(\w+)'\]", r".\1"),
+    (r"\[list\(dict\.keys\([\w.]+\)\)\[(\d+)\]\]", r"[<key \1>]"),
 )
 _GLOBALS = ((r"^G\['(?:__import_)?(\w+)'\]", r"\1"), (r"_dot_", "."))
 

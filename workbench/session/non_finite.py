@@ -29,7 +29,7 @@ _SEEDED = "The gradients of its outputs were made up for this backward pass."
 
 
 def first_non_finite(session: Session) -> list[Finding]:
-    """Runs nothing if the results that the session already has are finite."""
+    """Runs nothing if the results that the session already has are finite, unless they use float16."""
     if lockstep.team() is not None:
         return []
     try:
@@ -47,7 +47,7 @@ def first_non_finite(session: Session) -> list[Finding]:
 
 
 def _of_step(session: Session, step: Step) -> Finding | None:
-    if step.has_finite_results:
+    if step.has_finite_results and not _uses_float16(step):
         return None
     session.settings.announce("looking for the first NaN or infinity")
     if (first := search(functools.partial(_trace, step))) is None:
@@ -72,7 +72,13 @@ def _trace(step: Step, make_tracer: Callable[[Named], NonFiniteTracer]) -> First
             arguments = step.backward_arguments(output, loss)
             with step.ambient.for_backward().applied(), tracer:
                 torch.autograd.backward(*arguments)
-        return tracer.first_in(step.results(output, loss), names)
+        first = tracer.first_in(step.results(output, loss), names)
+        return first or (tracer.first_overflow() if _uses_float16(step) else None)
+
+
+def _uses_float16(step: Step) -> bool:
+    """Ordinary values overflow only there, and the results needn't show it."""
+    return torch.float16 in step.state.mutations.dtypes and step.fits_under is None
 
 
 def _finding(session: Session, first: FirstNonFinite, subject: str, *, is_seeded: bool) -> Finding:

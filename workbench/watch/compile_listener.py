@@ -59,8 +59,9 @@ class CompileListener:
                 self._known_ids[id(trace.code)].add(trace.compile_id)
                 self._calls[trace] = CompiledCall(self.call_number, _follows_break(trace), True, library)
                 self._compiled(trace)
-            elif trace.is_resumed and trace.skip_strategy is not None:
-                self._traces.append(trace)  # A replay needs it to time the break before it.
+            elif trace.skip_strategy is not None and (trace.is_resumed or id(trace.code) in self._known_ids):
+                # A replay must lift the mark, to time the break before it or to see the earlier calls.
+                self._traces.append(trace)
 
     def has_raised_after_a_graph(self) -> bool:
         """Whether Dynamo has just failed, after a graph break in the same call."""

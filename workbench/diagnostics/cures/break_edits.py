@@ -35,34 +35,34 @@ def _kept_as_tensor(statement: Statement) -> Edit | None:
     if edit := _only_in_eager(statement) or _without_branch(statement):
         return edit
     calls = statement.calls()
-    if any(map(_needs_a_number, (statement.node, *statement.expressions()))) or _steers_later(statement):
-        return None
-    tensors = {
-        call: call.func.value for call in calls if _is_item(call) if isinstance(call.func, ast.Attribute)
-    }
+    tensors = {c: c.func.value for c in calls if _is_item(c) and isinstance(c.func, ast.Attribute)}
     floats = [call for call in calls if ast.unparse(call.func) == "float" and len(call.args) == 1]
     if not tensors and len(floats) == 1:
         tensors = {floats[0]: floats[0].args[0]}
     elif floats or any(_is_item(part) for tensor in tensors.values() for part in ast.walk(tensor)):
         return None
-    texts: dict[ast.expr, str] = {c: f"{statement.as_operand(t)}.detach()" for c, t in tensors.items()}
-    return statement.with_expressions(texts) if texts else None
+    if not tensors or not _is_only_computed_with(list(tensors), statement.function or statement.module):
+        return None
+    return statement.with_expressions({c: f"{statement.as_operand(t)}.detach()" for c, t in tensors.items()})
 
 
-def _needs_a_number(node: ast.AST) -> bool:
-    if isinstance(node, ast.Call):
-        return name_called_by(node) in ("int", "range")
-    return isinstance(node, ast.Slice | ast.IfExp | ast.JoinedStr | ast.If | ast.While | ast.For)
-
-
-def _steers_later(statement: Statement) -> bool:
-    """Whether a variable that it assigns is needed as a Python number, so that the break would only move."""
-    assigned = {
-        n.id for n in statement.expressions() if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)
-    }
-    uses = filter(_needs_a_number, ast.walk(statement.function or statement.module))
-    headers = (getattr(use, "test", None) or getattr(use, "iter", use) for use in uses)
-    return any(isinstance(n, ast.Name) and n.id in assigned for header in headers for n in ast.walk(header))
+def _is_only_computed_with(numbers: list[ast.expr], scope: ast.AST) -> bool:
+    """Follows the numbers through variables. A tensor in a condition or a call would only move the break."""
+    parents = {child: node for node in ast.walk(scope) for child in ast.iter_child_nodes(node)}
+    loads = [node for node in parents if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)]
+    pending = list[ast.AST](numbers)
+    for node in pending:
+        while isinstance(parent := parents[node], ast.BinOp | ast.UnaryOp | ast.Tuple | ast.Dict):
+            node = parent
+        if isinstance(parent, ast.Assign):
+            names = {ast.unparse(target) for target in parent.targets}
+            later = (load for load in loads if load.id in names and load.lineno > parent.lineno)
+            pending += [load for load in later if load not in pending]
+        elif not isinstance(parent, ast.Return | ast.AugAssign | ast.Attribute) and not (
+            isinstance(parent, ast.Call) and name_called_by(parent) == "append"
+        ):
+            return False
+    return True
 
 
 def _is_item(node: ast.AST) -> bool:
@@ -75,10 +75,27 @@ class _WithoutItem(ast.NodeTransformer):
         return node.func.value if _is_item(node) and isinstance(node.func, ast.Attribute) else node
 
 
+def _is_harmless(value: ast.expr) -> bool:
+    """Whether it may be computed on the branch that isn't taken: it keeps the shape, and can't give NaN."""
+    match value:
+        case ast.Name() | ast.Attribute() | ast.Constant(value=int() | float()):
+            return True
+        case ast.BinOp(left, ast.Add() | ast.Sub() | ast.Mult(), right):
+            return _is_harmless(left) and _is_harmless(right)
+        case ast.BinOp(inner, ast.Div(), ast.Constant()) | ast.UnaryOp(ast.USub(), inner):
+            return _is_harmless(inner)
+        case ast.Call(ast.Attribute(inner, "sin" | "cos" | "tanh" | "relu" | "sigmoid" | "abs"), [], []):
+            return _is_harmless(inner)
+    return False
+
+
 def _where(test: ast.expr, chosen: ast.expr, otherwise: ast.expr) -> str | None:
     if isinstance(test, ast.UnaryOp) and isinstance(test.op, ast.Not):
         return _where(test.operand, otherwise, chosen)
-    if isinstance(test, ast.BoolOp) or any(isinstance(v, ast.Tuple | ast.List) for v in (chosen, otherwise)):
+    is_boolean = isinstance(test, ast.Call) and name_called_by(test) in ("any", "all")
+    is_boolean |= isinstance(test, ast.Compare) and len(test.ops) == 1
+    names = [{part.id for part in ast.walk(v) if isinstance(part, ast.Name)} for v in (chosen, otherwise)]
+    if not (is_boolean and _is_harmless(chosen) and _is_harmless(otherwise) and names[0] & names[1]):
         return None
     condition = ast.unparse(_WithoutItem().visit(copy.deepcopy(test)))
     return f"torch.where({condition}, {ast.unparse(chosen)}, {ast.unparse(otherwise)})"
@@ -129,7 +146,7 @@ def _without_early_return(statement: Statement, node: ast.If, chosen: ast.expr) 
 
 
 def _with_mask(statement: Statement) -> Edit | None:
-    """Rewrites ``x[mask].sum()`` and ``x[mask].mean()``."""
+    """Rewrites ``x[x > 0].sum()`` and its mean. Any other mask may have fewer dimensions than `x`."""
     for call in statement.calls():
         match call:
             case ast.Call(
@@ -138,11 +155,18 @@ def _with_mask(statement: Statement) -> Edit | None:
                 ),
                 args=[],
                 keywords=[],
-            ) if not isinstance(index, ast.Slice | ast.Tuple | ast.Constant):
+            ) if _compares_with_a_constant(index, values):
                 text = f"torch.where({statement.source_of(index)}, {statement.source_of(values)}, 0).sum()"
                 mean = f"({text} / {statement.as_operand(index)}.sum())"
                 return statement.with_expressions({call: text if how == "sum" else mean})
     return None
+
+
+def _compares_with_a_constant(mask: ast.expr, values: ast.expr) -> bool:
+    match mask:
+        case ast.Compare(left, [_], [ast.Constant() | ast.UnaryOp(_, ast.Constant())]):
+            return ast.dump(left) == ast.dump(values)
+    return False
 
 
 def _without_call(statement: Statement) -> Edit | None:
@@ -185,6 +209,8 @@ def _passed_in(statement: Statement, detail: str) -> Edit | None:
     has_optional = parameters.defaults or parameters.vararg or parameters.kwonlyargs or parameters.kwarg
     if len(calls) != 1 or header is None or has_optional or not parameters.args:
         return None
+    if sum(ast.dump(node) == ast.dump(calls[0]) for node in ast.walk(function)) > 1:
+        return None  # It may measure something between its calls.
     name = f"{name_called_by(calls[0])}_result"
     signature = Hunk(function.lineno, (header[0],), (f"{header[1]}, {name}{header[2]}",))
     edit = statement.with_expressions({calls[0]: name})

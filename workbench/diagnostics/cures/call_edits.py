@@ -23,28 +23,41 @@ def edit_for(changes: Sequence[Change]) -> Edit | None:
         return edit
     if first.row.cause in ("shape", "equal-sizes"):
         return _marked_dynamic(changes)
-    if (found := _argument(first.trace, first.row.argument)) is None:
+    trace, form = _conversion(changes)
+    if form is None or (found := _argument(trace, first.row.argument)) is None:
         return None
     statement, argument = found
-    old, operand = first.earlier.values.get(first.subject or ""), statement.as_operand(argument)
-    match first.row.cause, old:
-        case "dtype", TensorValue():
-            text = f"{operand}.to(torch.{old.dtype.removeprefix('torch.')})"
-        case "device", TensorValue():
-            text = f"{operand}.to({old.device!r})"
-        case "requires-grad", TensorValue():
-            text = f"{operand}.requires_grad_()" if old.requires_grad else f"{operand}.detach()"
-        case "strides", TensorValue() if _is_contiguous(old):
-            text = f"{operand}.contiguous()"
-        case "python-value", _ if first.is_only_computed_with and _has_one_call_site(changes):
-            text = f"torch.tensor({statement.source_of(argument)})"
-        case "view", _ if _has_one_call_site(changes):
-            text = f"{operand}.clone()"
-        case "dimensions", _ if _has_one_call_site(changes):
-            text = f"{operand}.flatten(0, -2).clone()"
-        case _:
-            return None
-    return statement.with_expressions({argument: text})
+    source = statement.as_operand(argument) if form.startswith("{}") else statement.source_of(argument)
+    return statement.with_expressions({argument: form.format(source)})
+
+
+def _conversion(changes: Sequence[Change]) -> tuple[FrameTrace, str | None]:
+    """Gives the call whose argument can be converted without losing anything, and the form of that."""
+    first = changes[0]
+    match first.row.cause, *first.values():
+        case "dtype", TensorValue() as old, TensorValue() as new if wider := _wider(old.dtype, new.dtype):
+            return first.trace if old.dtype == wider else first.earlier, f"{{}}.to(torch.{wider})"
+        case "device", TensorValue() as old, _:
+            return first.trace, f"{{}}.to({old.device!r})"
+        case "requires-grad", TensorValue() as old, _:
+            return first.trace if old.requires_grad else first.earlier, "{}.requires_grad_()"
+        case "strides", TensorValue() as old, _:
+            return first.trace if _is_contiguous(old) else first.earlier, "{}.contiguous()"
+        case "python-value", _, _ if first.is_only_computed_with and _has_one_call_site(changes):
+            return first.trace, "torch.tensor({})"
+        case "view", _, _ if _has_one_call_site(changes):
+            return first.trace, "{}.clone()"
+    return first.trace, None
+
+
+def _wider(*dtypes: str) -> str | None:
+    return next(
+        (wide for wide in ("float64", "float32", "int64") if wide in dtypes and _fit(dtypes, wide)), None
+    )
+
+
+def _fit(dtypes: Sequence[str], wide: str) -> bool:
+    return not any("complex" in each or ("float" in each and wide == "int64") for each in dtypes)
 
 
 def _is_contiguous(tensor: TensorValue) -> bool:

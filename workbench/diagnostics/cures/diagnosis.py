@@ -47,7 +47,7 @@ class Diagnosis(Finding):
         elif offers:
             fix = f"{' '.join(offers)} Another cure needs an edit, and is untried. {self.advice}"
         else:
-            fix = f"{self.advice} This needs an edit, and is untried."
+            fix = f"{self.advice} This {'edit' if self.edit else 'advice'} is untried."
         if self.edit is not None:
             fix += f"\n{self.edit.diff()}"
         return dataclasses.replace(self, trials=tuple(trials), fix=fix or None)

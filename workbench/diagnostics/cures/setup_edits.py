@@ -48,7 +48,7 @@ def _with_keyword(change: Change, is_wanted: Callable[[ast.Call], bool], keyword
         return None
     values = [*call.args, *(each.value for each in call.keywords)]
     last = max(values, key=lambda value: (value.lineno, value.col_offset), default=None)
-    return last and statement.with_expressions({last: f"{statement.source_of(last)}, {keyword}"})
+    return statement.with_expressions({last: f"{statement.source_of(last)}, {keyword}"}) if last else None
 
 
 def _rate_as_tensor(change: Change) -> Edit | None:
@@ -73,5 +73,5 @@ def _counter_as_tensor(change: Change) -> Edit | None:
         [start.node for start in starts] if is_increment and not source_lines.library_of(source.file) else []
     ):
         case [ast.Assign(value=ast.Constant(value=int() | float()) as number)]:
-            return starts[0].with_expressions({number: f"torch.tensor({number.value})"})
+            return starts[0].with_expressions({number: f"torch.tensor({number.value!r})"})
     return None

@@ -54,11 +54,14 @@ class Trial:
         assert before is not None and after is not None
         if finding_code == "recompile":
             effects = [_becomes(before.recompiles, after.recompiles, "recompile")]
+            effects[0] += " in the whole run" if after.recompiles else ""
         else:
             effects = ["the break is gone" if finding_code == "graph-break" else "the limit isn't reached"]
         if finding_code == "graph-break" and (revealed := after.breaks - before.breaks + 1) > 0:
             effects[0] += f" (Dynamo then reaches {units.counted(revealed, 'later break')})"
-        if before.graphs != after.graphs:
+        if after.graphs and not before.graphs:
+            effects.append(f"the code is compiled into {units.counted(after.graphs, 'graph')}")
+        elif before.graphs != after.graphs:
             effects.append(_becomes(before.graphs, after.graphs, "graph"))
         if (timing := self.timing) is None or (ratio := timing.ratio) is None:
             return ", and ".join(effects)

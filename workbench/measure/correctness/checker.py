@@ -156,7 +156,7 @@ class Checker:
         wrong = [key for key, d in differences.items() if not d.passes and key not in excused]
         error = None
         if wrong:
-            others = f" {len(wrong) - 1} more of {len(differences)} results differ too." if wrong[1:] else ""
+            others = f" In all, {len(wrong)} of {len(differences)} results differ." if wrong[1:] else ""
             error = f"{wrong[0].name} {self._describe(wrong[0], differences[wrong[0]])}.{others}"
         relative_error = max((d.relative if d else 0.0 for d in meaningful), default=None)
         if self._lower is not None:

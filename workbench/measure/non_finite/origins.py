@@ -65,8 +65,8 @@ class Origin:
 @dataclass(frozen=True)
 class FirstNonFinite:
     origin: Origin
-    result: str
-    """The first result that it reaches."""
+    result: str | None
+    """The first result that it reaches. It is None if later operators make finite values of it."""
     hidden: Origin | None
     """What the same operator made in the forward pass, if only a backward pass shows it."""
     forward_inputs: list[Input] = field(default_factory=list)

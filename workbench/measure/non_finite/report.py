@@ -19,6 +19,7 @@ _BACKWARD_FIX = (
     "Keep the forward operator's input away from the point where its derivative isn't finite, for example by "
     "adding an epsilon."
 )
+_ABSORBED = "The results are finite, but those that are computed from it may be wrong."
 _GIVEN_FIX = "Check the data, the checkpoint or the earlier step that this tensor comes from."
 
 
@@ -56,8 +57,10 @@ def finding_of(first: FirstNonFinite, *, subject: str, node: str | None, remark:
         )
     elif origin.turned_to_nan is not None:
         sentences.append(f"It becomes NaN in {_named(origin.turned_to_nan, here)}.")
-    sentences += [f"It reaches {first.result}.", remark]
+    sentences += [f"It reaches {first.result}." if first.result else _ABSORBED, remark]
     message = " ".join(filter(None, sentences))
+    if first.result is None:
+        return Finding("overflow", "warning", message, _fix(first), here.file, here.line)
     return Finding("non-finite", "error", message, _fix(first), here.file, here.line)
 
 

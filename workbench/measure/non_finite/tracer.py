@@ -90,6 +90,12 @@ class NonFiniteTracer(OperatorObserver):
         made = (o for o in self.origins if o.call is forward and o.removed_by and not o.is_mask)
         return FirstNonFinite(origin, name, next(made, None) if origin.is_in_backward else None)
 
+    def first_overflow(self) -> FirstNonFinite | None:
+        """The first overflow of the forward pass that the code doesn't remove, as rsqrt turns it into 0."""
+        overflows = (origin for origin in self.origins if origin.cause and origin.cause.is_overflow)
+        found = (o for o in overflows if not (o.is_mask or o.removed_by or o.call.backward_of or o.given))
+        return next((FirstNonFinite(origin, None, None) for origin in found), None)
+
     def kept_inputs(self, origin: Origin) -> list[Input]:
         """The inputs of the call that was to be kept, at the origin's element if they have its shape."""
         return [

@@ -47,6 +47,7 @@ _INSTEAD = {
     "device-lost": "The GPU failed",
     "fsdp-refuses": "FSDP would refuse this model",
     "non-finite": "The results hold NaN or infinity",
+    "overflow": "A value overflows in float16",
     "no-observed-memory": "The memory of the real steps is unknown",
     "only-unmatched": "No subgraph matches the option `only`",
     "own-backend-unchecked": "The backend that the code compiles with couldn't be checked",
