@@ -200,6 +200,9 @@ def test_each_rank_has_its_details_and_all_are_in_the_timeline(opened, tmp_path)
     app.get_by_label("Details of").select_option("rank 1")
     expect(app.get_by_label("Details of")).to_be_focused()
     expect(go_to(app, "Summary")).to_contain_text("Rank 1 of 2")
+    app.get_by_role("button", name="Open rank 0").click()
+    expect(app.locator(".wb-page:visible")).to_contain_text("Rank 0 of 2")
+    app.get_by_role("button", name="← Back").click()
     go_to(app, "Backends")
     expect(
         app.locator("td:visible").get_by_text(units.duration(run.rank(1).timings.median_us[0])).first

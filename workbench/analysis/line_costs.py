@@ -16,7 +16,7 @@ from workbench.analysis import memory
 from workbench.analysis.operators import on_gpu
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import count_steps, whole_steps
-from workbench.record.run import StoredRun, is_profiled
+from workbench.record.run import StoredRun, events_in_turn, has_imported_ranks, is_profiled
 from workbench.record.schema import OBSERVED, records
 
 Line = tuple[str, int]
@@ -83,7 +83,7 @@ def times_by_line(run: StoredRun) -> dict[str, LineCosts]:
         for phase, column in (("forward", "fwd_us"), ("backward", "bwd_us"))
     }
     found: dict[str, LineCosts] = defaultdict(LineCosts)
-    for row in _work(run):
+    for row in (row for events in events_in_turn(run) for row in _work(run, events)):
         costs, name, subgraph = found[row["backend"]], row["name"] or "unnamed", row["subgraph"]
         nodes = [node for node in (row["nodes"] or "").split(",") if (subgraph, node) in stacks]
         if not nodes:
@@ -98,7 +98,9 @@ def times_by_line(run: StoredRun) -> dict[str, LineCosts]:
     for backend, costs in found.items():
         # A backend whose events name no nodes leaves every line unknown.
         traced = (
-            set(run.events.loc[run.events["backend"] == backend, "subgraph"].dropna()) if costs.own else ()
+            set(run.events.loc[run.events["backend"] == backend, "subgraph"].dropna())
+            if costs.own and stacks
+            else ()
         )
         costs.incomplete = {
             line for (name, _), stack in stacks.items() if name not in traced for line in stack
@@ -110,11 +112,12 @@ def times_by_line(run: StoredRun) -> dict[str, LineCosts]:
     }
 
 
-def _work(run: StoredRun) -> Iterator[dict[str, Any]]:
+def _work(run: StoredRun, events: pd.DataFrame) -> Iterator[dict[str, Any]]:
     """Yields the time of each operator and kernel at each place, as a mean over the traced steps."""
-    events = run.events[run.events["kind"].isin(_WORK) & (run.events["backend"] != OBSERVED)]
+    events = events[events["kind"].isin(_WORK) & (events["backend"] != OBSERVED)]
     for backend, work in events.groupby("backend", sort=False, observed=True):
-        rows = work[on_gpu(work)] if on_gpu(work).any() else work
+        has_gpu = on_gpu(work).any() or (has_imported_ranks(run) and on_gpu(run.steps).any())
+        rows = work[on_gpu(work)] if has_gpu else work
         step_count = count_steps(whole_steps(run.steps[run.steps["backend"] == backend]))
         if step_count and not is_profiled(run):
             rows = rows[rows["step"].notna()]

@@ -12,11 +12,12 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis.headline import headline
-from workbench.record.run import StoredRun
+from workbench.record.run import StoredRun, separate_ranks
 from workbench.record.schema import Finding, make_table, records
 
 RankFinding = tuple[int, Finding]
 _CLEAR_LAG = 0.1
+_NAMING_A_RANK = ("straggler", "ranks-differ", "trace-partial", "trace-damaged")
 _NUMBERS = re.compile(r"\d[\d.,]*\s?(?:[kMGT]i?B|[nµum]?s\b|%|×)")
 
 
@@ -32,6 +33,14 @@ def slowest_rank(run: StoredRun) -> int | None:
     baselines = [row for row in rows if row["backend"] == rows[0]["backend"]]
     slowest = max(baselines, key=lambda row: row["step_us"] or row["parts_us"] or 0, default=None)
     return None if slowest is None else int(slowest["rank_id"])
+
+
+def by_interest(run: StoredRun) -> list[int]:
+    """Orders the ranks for views that hold only some: the default rank, then those that findings name."""
+    ranks, findings = separate_ranks(run), run.findings
+    named = (findings.loc[findings["code"] == code, "rank_id"].dropna() for code in _NAMING_A_RANK)
+    wanted = itertools.chain([run.rank().meta.get("rank_id", min(ranks, default=0))], *named, ranks)
+    return [int(n) for n in dict.fromkeys(wanted) if n in ranks]
 
 
 def joint_totals(run: StoredRun) -> list[dict[str, Any]]:

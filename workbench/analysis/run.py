@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from workbench.record import folder as layout
 from workbench.record.run import StoredRun, of_one_rank
 
 if TYPE_CHECKING:
@@ -44,6 +45,14 @@ class AnalyzedRun(StoredRun):
             from workbench.analysis.joined import across_ranks
 
             table = across_ranks(self, name, table)
+        elif self.meta.get("imported") == "trace" and name in ("ranks", "findings"):
+            from workbench.analysis import imported_ranks
+
+            if name == "ranks":
+                table = imported_ranks.rank_table(super()._read_table("steps"), self._manifest["traces"])
+            elif self._only_rank is not None:
+                stored = layout.read_table(self.path, name)
+                table = imported_ranks.own_findings(stored, self._only_rank, super()._read_table)
         if name == "findings" and len(table):
             from workbench.analysis.finding_costs import ranked, with_costs
 

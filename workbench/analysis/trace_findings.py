@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import pandas as pd
 
@@ -10,7 +10,7 @@ from workbench.analysis.idle_finding import gpu_idle
 from workbench.analysis.operators import on_gpu
 from workbench.analysis.steps import count_steps, means
 from workbench.record.schema import Finding
-from workbench.units import counted, duration
+from workbench.units import counted, duration, ranks_named
 
 _LARGE_SHARE = 0.1
 _CLEAR_LAG = 0.02
@@ -106,7 +106,12 @@ def derive(steps: pd.DataFrame, idle: pd.DataFrame, ops: pd.DataFrame) -> Iterat
         )
 
 
-def straggler(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
+def straggler(
+    steps: pd.DataFrame, world_size: int | None, partial: Sequence[int] = ()
+) -> Iterator[tuple[int, Finding]]:
+    """The `partial` ranks aren't compared, because a file that is cut short lacks some of its collectives."""
+    imported = steps["rank_id"].nunique()
+    steps = steps[~steps["rank_id"].isin(partial)]
     ranks, unit = steps["rank_id"].nunique(), _unit(steps)
     if ranks < 2:
         return
@@ -125,12 +130,14 @@ def straggler(steps: pd.DataFrame, world_size: int | None) -> Iterator[Finding]:
         if communicates
         else f"takes {duration(own_us)} for {unit}, while the others take {duration(others_us)}"
     )
-    among = f" Only {ranks} of {world_size} ranks were imported." if world_size and world_size > ranks else ""
+    among = f" Only {imported} of {world_size} ranks were imported." if (world_size or 0) > imported else ""
+    if partial:
+        among += f" This leaves out the partial data of {ranks_named(partial)}."
     if abs(own_us - others_us) > _CLEAR_LAG * by_rank["duration_us"].mean():
         fix = "Diff its trace against another rank's, to see what it does while the others wait."
         message = f"Rank {rank_id} is the straggler: it {evidence}.{among}"
         lag_us = abs(own_us - others_us) if count_steps(steps) else None
-        yield Finding("straggler", "warning", message, fix, cost_us=lag_us)
+        yield int(rank_id), Finding("straggler", "warning", message, fix, cost_us=lag_us)
     else:
         message = f"No rank is a clear straggler. The slowest, rank {rank_id}, {evidence}.{among}"
-        yield Finding("straggler", "info", message)
+        yield int(rank_id), Finding("straggler", "info", message)

@@ -18,6 +18,7 @@ def present(run: Run, html: Path | None) -> None:
     from workbench.views import terminal
 
     terminal.print_run(console(), run)
+    terminal.print_how_to_show_a_rank(console(), run)
     if html is not None:
         say(f"Report: {run.to_html(html)}")
 

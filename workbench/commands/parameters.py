@@ -14,7 +14,7 @@ from workbench.options import FLAGS
 
 Store = Annotated[Path | None, typer.Option(help=FLAGS["store"].help)]
 Html = Annotated[Path | None, typer.Option(help="Also write a report here.")]
-Rank = Annotated[int | None, typer.Option(help="Only this rank of a distributed run.")]
+Rank = Annotated[int | None, typer.Option(help="Only this rank of a run with several.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="A run's id, name or folder.")]
 
 

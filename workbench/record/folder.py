@@ -63,13 +63,15 @@ def read_text(path: Path) -> str:
         raise damaged(path, error) from error
 
 
-def read_table(folder: Path, name: str) -> pd.DataFrame:
+def read_table(folder: Path, name: str, rank_id: int | None = None) -> pd.DataFrame:
+    """With a `rank_id`, only that rank's rows are ever in memory."""
     import pandas as pd
     import pyarrow
 
     path = table_path(folder, name)
     try:
-        return schema.conform(name, pd.read_parquet(path, page_checksum_verification=True))
+        only = None if rank_id is None else [("rank_id", "==", rank_id)]
+        return schema.conform(name, pd.read_parquet(path, filters=only, page_checksum_verification=True))
     except (OSError, ValueError, TypeError, pyarrow.ArrowException) as error:
         raise damaged(path, error) from error
 

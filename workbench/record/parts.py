@@ -29,6 +29,17 @@ def write_manifest(folder: Path, name: str, ranks: Sequence[int], meta: Mapping[
     files.write(folder / layout.MANIFEST, json.dumps(manifest, indent=1).encode())
 
 
+def narrowed(manifest: Mapping[str, Any], rank_id: int) -> dict[str, Any]:
+    """Returns the manifest of one rank of imported traces, whose tables hold the rows of all ranks."""
+    traces = [trace for trace in manifest["traces"] if trace["rank_id"] == rank_id]
+    own = {
+        key: trace[key] for trace in traces for key in ("device", "device_name", "partial") if key in trace
+    }
+    meta = {**manifest["meta"], **own, "ranks": [rank_id], "rank_id": rank_id, "headline": ""}
+    meta["status"] = "incomplete" if meta.get("partial") else "complete"
+    return {**manifest, "meta": meta, "traces": traces}
+
+
 def joined_meta(manifest: Mapping[str, Any], parts: Mapping[int, Mapping[str, Any]]) -> dict[str, Any]:
     """Returns the metadata of the whole run. `parts` has the metadata of each rank that stored any."""
     first, ranks = next(iter(parts)), manifest["parts"]

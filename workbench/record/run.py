@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import os
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -81,9 +81,12 @@ class StoredRun:
     sources = _Table()
     findings = _Table()
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, _only_rank: int | None = None) -> None:
         self.path = Path(path).absolute()
         self._manifest = layout.read_manifest(self.path)
+        self._only_rank = _only_rank
+        if _only_rank is not None:
+            self._manifest = parts.narrowed(self._manifest, _only_rank)
         self._updated_rows = updates.apply_to_manifest(self.path, self._manifest)
         self.id: str = self._manifest["id"]
         labels = layout.read_labels(self.path)
@@ -111,8 +114,13 @@ class StoredRun:
     def rank(self, rank_id: int | None = None) -> Self:
         """Returns one rank of a distributed run as a run: by default this process's rank, or else the lowest.
 
-        `code` and the other methods that describe one process also use that default.
+        `code` and the other methods that describe one process also use that default. A folder of traces has
+        no default rank, and each call opens the rank anew, so that its tables are freed with the result.
         """
+        if rank_id is not None and has_imported_ranks(self):
+            if rank_id not in self.meta["ranks"]:
+                raise unknown_name("rank", rank_id, map(str, self.meta["ranks"]))
+            return type(self)(self.path, _only_rank=int(rank_id))
         if not self._parts:
             if rank_id is None or [rank_id] == self.meta.get("ranks", [self.meta.get("rank_id", 0)]):
                 return self
@@ -195,7 +203,7 @@ class StoredRun:
             tables = [getattr(part, name) for part in self._parts.values()]
             return schema.conform(name, pd.concat(tables, ignore_index=True))
         is_stored = name in self._manifest["tables"]
-        table = layout.read_table(self.path, name) if is_stored else schema.make_table(name)
+        table = layout.read_table(self.path, name, self._only_rank) if is_stored else schema.make_table(name)
         if name in self._updated_rows:
             table = updates.apply_to_table(name, table, self._updated_rows[name])
         if name == "findings" and self.meta["status"] != "complete" and not self.meta.get("partial"):
@@ -242,7 +250,7 @@ def backend_labels(run: StoredRun) -> list[str]:
 
 def reopened(run: StoredRun, kind: type[AnyRun]) -> AnyRun:
     """Opens the run again, without its cached tables or anything that only the creating process has."""
-    again = kind(run.path)
+    again = kind(run.path, _only_rank=run._only_rank)  # noqa: SLF001
     again._home = run._home  # noqa: SLF001
     if "rank_id" in run.meta:
         again._label(run.name, run.tags)  # noqa: SLF001
@@ -252,6 +260,24 @@ def reopened(run: StoredRun, kind: type[AnyRun]) -> AnyRun:
 def is_distributed(run: StoredRun) -> bool:
     """Whether the run consists of one part for each rank."""
     return bool(run._parts)  # noqa: SLF001
+
+
+def has_imported_ranks(run: StoredRun) -> bool:
+    """Whether the run was imported from the traces of several ranks. It then has no parts."""
+    return run.meta.get("imported") == "trace" and len(run.meta.get("ranks", ())) > 1
+
+
+def separate_ranks(run: StoredRun) -> list[int]:
+    """The ranks that `rank` opens as runs of their own. A run of one process has none."""
+    return list(run.meta["ranks"] if has_imported_ranks(run) else stored_ranks(run))
+
+
+def events_in_turn(run: StoredRun) -> Iterator[pd.DataFrame]:
+    """Yields all events. Those of imported ranks come one rank at a time, and aren't kept."""
+    if has_imported_ranks(run):
+        yield from (run.rank(rank_id).events for rank_id in run.meta["ranks"])
+    else:
+        yield run.events
 
 
 def is_profiled(run: StoredRun) -> bool:

@@ -197,6 +197,9 @@ _TABLES: dict[str, dict[str, str]] = {
         **_columns(_COUNT, "graphs subgraphs"),
         **_columns(_TEXT, "program backend"),
         **_columns(_NUMBER, "step_us communication_us own_us own_low_us own_high_us peak_bytes"),
+        "steps": _COUNT,
+        **_columns(_NUMBER, "data_loading_us compute_us exposed_communication_us idle_us"),
+        "trace_file": _TEXT,
     },
     "compiles": {
         **_columns(_TEXT, "scope backend graph subgraph function"),

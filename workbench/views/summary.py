@@ -43,6 +43,8 @@ def about(subject: Subject) -> str:
     if isinstance(subject, ComparisonTable):
         return "comparison"
     parts = [subject.id, *subject.tags]
+    if "rank_id" in subject.meta:
+        parts.append(f"rank {subject.meta['rank_id']}")
     if subject.meta["status"] != "complete":
         parts.append(subject.meta["status"])
     return " · ".join(parts)
@@ -58,15 +60,19 @@ def headline(run: AnalyzedRun) -> str:
     return run.meta.get("headline") or "Nothing was measured."
 
 
-def tables(run: AnalyzedRun) -> list[Sheet]:
+def rank_overview(run: AnalyzedRun) -> Sheet:
+    return sheets.compile_logs.ranks(run) if is_compile_log(run) else sheets.ranks.overview(run)
+
+
+def tables(run: AnalyzedRun, *, with_overview: bool = True) -> list[Sheet]:
     if has_variants(run):
         return [sheets.variants.overview(VariantResults.of(run))]
     if is_compile_log(run):
-        return [sheets.compile_logs.ranks(run)]
+        return [rank_overview(run)] if with_overview else []
     peaks = [] if is_profiled(run) else [sheets.memory.peaks(run), sheets.memory.segments(run)]
     return [
         sheets.run.totals(run),
-        sheets.ranks.overview(run),
+        *([rank_overview(run)] if with_overview else []),
         sheets.ranks.waiting(run),
         sheets.traces.steps(run),
         *([] if is_profiled(run) else [sheets.traces.idle_causes(run)]),

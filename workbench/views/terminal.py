@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.table import Table
 
+from workbench.analysis.ranks import by_interest
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.variants.results import VariantResults
 from workbench.record.run import has_variants, is_compile_log, is_profiled
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from workbench.analysis.diff import DiffTables
 
 _MOST_ROWS, _MOST_STEPS, _MOST_OWNERS = 10, 12, 5
-_TOO_WIDE = ("Why", "Nodes", "Stack")
+_TOO_WIDE = ("Why", "Nodes", "Stack", "File")
 
 
 def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None:
@@ -63,6 +64,12 @@ def print_run(out: Console, run: AnalyzedRun, *, subgraphs: bool = True) -> None
         ],
     )
     _print_findings(out, sheets.run.findings_of(run))
+
+
+def print_how_to_show_a_rank(out: Console, run: AnalyzedRun) -> None:
+    if len(ranks := by_interest(run)) > 1:
+        command = sheets.ranks.command("show", run, ranks[1])
+        out.print(plain(f"For one rank: {command}", "dim"), soft_wrap=True)
 
 
 def _print_variants(out: Console, run: AnalyzedRun, *, in_full: bool) -> None:

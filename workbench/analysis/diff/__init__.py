@@ -13,7 +13,7 @@ from workbench.analysis.diff.side import Side
 from workbench.analysis.run import AnalyzedRun
 from workbench.errors import OptionError, unknown_name
 from workbench.record import schema
-from workbench.record.run import backend_labels, is_compile_log, is_profiled
+from workbench.record.run import backend_labels, is_compile_log
 
 
 class DiffTables:
@@ -165,8 +165,4 @@ def side_of(run: AnalyzedRun, choice: str | int | None) -> Side:
         raise unknown_name("backend", choice, backends)
     if int(choice) not in ranks:
         raise unknown_name("rank", choice, map(str, ranks))
-    return Side(
-        run.rank(int(choice)) if is_profiled(run) or is_compile_log(run) else run,
-        next(reversed(backends), None),
-        int(choice),
-    )
+    return Side(run.rank(int(choice)), next(reversed(backends), None), int(choice))

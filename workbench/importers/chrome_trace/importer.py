@@ -7,7 +7,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 import pandas as pd
@@ -81,12 +81,13 @@ class _Ranks:
     def __init__(self, writer: RunWriter, read: TraceReader) -> None:
         self.files: dict[int, str] = {}
         self.skipped: dict[str, str] = {}
-        self.notes: list[schema.Finding] = []
+        self._notes: list[tuple[int, schema.Finding]] = []
+        """The findings about the files, each with its rank."""
         self._writer = writer
         self._read = read
         self._tables: dict[str, list[pd.DataFrame]] = collections.defaultdict(list)
         self._environment: dict[str, Any] = {}
-        self._partial = False
+        self._partial: list[int] = []
         self._are_ranks = True
 
     def read(self, file: Path, *, is_alone: bool) -> pd.DataFrame | None:
@@ -103,11 +104,15 @@ class _Ranks:
         self.files[rank_id] = file_name
         base_ns = trace.metadata.get("baseTimeNanoseconds")
         start_ns = trace.first_ns + (base_ns if isinstance(base_ns, int) else 0)
-        self._writer.list_trace(copy, BACKEND, rank_id, origin=file_name, start_ns=start_ns)
-        self._environment = self._environment or _environment(trace)
-        self._partial |= trace.damage.cut is not None
-        self.notes += trace.damage.findings(file_name, len(trace.events))
-        self.notes += trace_findings.gaps(trace.events, file_name)
+        environment = _environment(trace)
+        own = {"origin": file_name, "start_ns": start_ns, "device_name": environment["device_name"]}
+        self._writer.list_trace(copy, BACKEND, rank_id, **own, **_process(trace))
+        self._environment = self._environment or environment
+        if trace.damage.cut is not None:
+            self._partial.append(rank_id)
+        notes = [*trace.damage.findings(file_name, len(trace.events))]
+        notes += trace_findings.gaps(trace.events, file_name)
+        self._notes += [(rank_id, note) for note in notes]
         keys: dict[str, Any] = {"backend": BACKEND, "rank_id": rank_id}
         self._tables["ops"].append(summarize(trace.events).assign(**keys))
         self._tables["steps"].append(steps := step_table(trace.events).assign(**keys))
@@ -123,17 +128,13 @@ class _Ranks:
             for name, parts in self._tables.items()
         }
         steps = whole_steps(tables["steps"])
+        found: list[schema.Finding] = []
         if self.skipped:
             names = units.shortened(", ".join(self.skipped), 200)
             first = next(iter(self.skipped.values()))
-            self.notes.append(
-                schema.Finding("trace-skipped", "warning", f"Files were left out: {names}.", first)
-            )
-        found = [*self.notes, *trace_findings.derive(steps, tables["idle"], tables["ops"])]
-        if self._are_ranks:
-            found += trace_findings.straggler(steps, self._environment.get("world_size"))
-        found = revise(found)
-        tables["findings"] = schema.make_table("findings", map(dataclasses.asdict, schema.by_severity(found)))
+            found.append(schema.Finding("trace-skipped", "warning", f"Files were left out: {names}.", first))
+        found += trace_findings.derive(steps, tables["idle"], tables["ops"])
+        tables["findings"] = self._findings_table(found, steps, revise)
         tables["totals"] = schema.make_table("totals", _totals(steps, sorted(self.files)))
         for name, table in tables.items():
             self._writer.write_table(name, table)
@@ -141,10 +142,27 @@ class _Ranks:
             **self._environment,
             device=", ".join(dict.fromkeys(steps["device"])),
             status="incomplete" if self._partial else "complete",
-            partial=self._partial,
+            partial=bool(self._partial),
             ranks=sorted(self.files),
-            headline=trace_findings.headline(steps, partial=self._partial),
+            headline=trace_findings.headline(steps, partial=bool(self._partial)),
         )
+
+    def _findings_table(
+        self, about_all: Sequence[schema.Finding], steps: pd.DataFrame, revise: Reviser
+    ) -> pd.DataFrame:
+        """A finding about several ranks has no `rank_id`."""
+        of_ranks = list(self._notes)
+        if self._are_ranks:
+            world_size = self._environment.get("world_size")
+            of_ranks += trace_findings.straggler(steps, world_size, sorted(self._partial))
+        rank_ids = {id(finding): rank_id for rank_id, finding in of_ranks}
+        only_rank = min(self.files) if len(self.files) == 1 else None
+        rows = [
+            {**dataclasses.asdict(finding), "rank_id": rank_ids.get(id(finding), only_rank)}
+            for finding in revise([*(finding for _, finding in of_ranks), *about_all])
+        ]
+        order = get_args(schema.Severity)
+        return schema.make_table("findings", sorted(rows, key=lambda row: order.index(row["severity"])))
 
     def _rank_of(self, metadata: Mapping[str, Any], file_name: str, is_alone: bool) -> int:
         rank_id = _count_at(metadata, "distributedInfo", "rank")
@@ -161,7 +179,7 @@ class _Ranks:
                 f"{file_name} doesn't record its rank, so it is treated as rank {rank_id}, based on its "
                 f"{how}."
             )
-            self.notes.append(schema.Finding("rank-unknown", "info", message))
+            self._notes.append((rank_id, schema.Finding("rank-unknown", "info", message)))
         if rank_id in self.files:
             raise WorkbenchError(
                 f"{self.files[rank_id]} and {file_name} are both of rank {rank_id}. "
@@ -188,6 +206,15 @@ def _environment(trace: Trace) -> dict[str, Any]:
         "world_size": _count_at(metadata, "distributedInfo", "world_size"),
         "versions": {name: str(metadata[key]) for key, name in _VERSIONS.items() if key in metadata},
         "options": {key: bool(metadata[key]) for key in _SETTINGS if key in metadata},
+    }
+
+
+def _process(trace: Trace) -> dict[str, Any]:
+    host, gpus = trace.metadata.get("host_name"), sorted(set(trace.events["device"].unique()) - {"cpu"})
+    return {
+        "host": units.printable(host) if isinstance(host, str) else None,
+        "device": ", ".join(gpus) or "cpu",
+        "partial": trace.damage.cut is not None,
     }
 
 

@@ -15,6 +15,7 @@ import { timelineBlock } from "./timeline.js";
 const DRAWERS = {
   heading: ({ text, about }) => [h("h3", {}, text), quiet(about)],
   note: ({ text }) => quiet(text),
+  command: ({ about, text }) => [quiet(about), h("pre.wb-command", {}, text)],
   table: (block, context) => tableBlock(block, context),
   chart: (block, context) => chartBlock(block, context),
   conclusions: (block, context) => conclusionsBlock(block, context),

@@ -12,7 +12,7 @@ export function swatch(colour) {
 /** Lets a long name wrap after a dot, underscore or slash. */
 const breakable = (text) => text.split(/(?<=[a-z][._/])(?=[a-z])/).map((part) => [part, h("wbr")]);
 
-export function tableBlock({ columns, rows, values, clickTargets }, context) {
+export function tableBlock({ columns, rows, values, clickTargets, links }, context) {
   const { selection, scope, colours } = context;
   const scoped = clickTargets.map((clickTarget) => clickTarget && scope && { ...scope, ...clickTarget });
   let [order, sorting, words, seen] = [[], null, [], null];
@@ -26,6 +26,7 @@ export function tableBlock({ columns, rows, values, clickTargets }, context) {
       sorts && rows.length > 2 && h("button", { type: "button", onclick: () => sortBy(n) }, label);
     return h(numeric ? "th.wb-number" : "th", { scope: "col" }, sorter || label);
   });
+  if (links) heads.push(h("th", { scope: "col" }, "Details"));
   const onscroll = () =>
     box.scrollTop + 2 * box.clientHeight > box.scrollHeight && drawUpTo(body.rows.length + ROWS_AT_A_TIME);
   const box = h("div.wb-rows", { onscroll }, h("table", {}, h("thead", {}, h("tr", {}, heads)), body));
@@ -55,9 +56,15 @@ export function tableBlock({ columns, rows, values, clickTargets }, context) {
     );
   }
 
+  function linkCell({ text, label, address }) {
+    const attributes = { type: "button", "aria-label": label, onclick: () => context.open(address) };
+    return h("td.wb-short", {}, address ? h("button.wb-link", attributes, text) : h("span.wb-quiet", {}, text));
+  }
+
   function drawUpTo(count) {
     for (const n of order.slice(body.rows.length, count)) {
       const row = h(scoped[n] ? "tr.wb-selectable" : "tr", { tabindex: scoped[n] && -1 }, rows[n].map(cell));
+      if (links) row.append(linkCell(links[n]));
       row.classList.toggle("wb-selected", isSelected(scoped[n], selection.current));
       body.append(row);
     }

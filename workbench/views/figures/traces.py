@@ -13,7 +13,7 @@ from workbench.analysis.diff.causes import worth_showing
 from workbench.analysis.lanes import lanes, longest
 from workbench.analysis.operators import costliest
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import require_backend
+from workbench.record.run import has_imported_ranks, require_backend
 from workbench.record.schema import records
 from workbench.views.click_targets import click_target
 from workbench.views.figures import style
@@ -96,7 +96,9 @@ def _ranking(
 def timeline(run: AnalyzedRun, backend: str | None = None, *, rank_id: int | None = None) -> go.Figure:
     """A trace's 3,000 longest events, which is the most that plotly can zoom. The Trace tab has them all."""
     require_backend(run, backend)
-    events = (run.rank(rank_id) if "imported" not in run.meta else run).events
+    if rank_id is None and has_imported_ranks(run):
+        rank_id = run.meta["ranks"][0]
+    events = run.rank(rank_id).events
     for column, wanted in (("backend", backend), ("rank_id", rank_id)):
         events = events[events[column] == (next(iter(events[column]), None) if wanted is None else wanted)]
     if events.empty:

@@ -9,6 +9,7 @@ from typing import Any
 
 from workbench.analysis.diff import DiffTables, side_of, sides
 from workbench.analysis.diff.causes import worth_showing
+from workbench.analysis.ranks import by_interest
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.variants.results import VariantResults
 from workbench.analysis.variants.winners import recommended
@@ -48,7 +49,9 @@ def picker_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
     """Offers a diff of any two backends or ranks. With a kernel, it also offers other stored runs."""
     backends = [_Option(name, run, name) for name in _backends(run)] or [_Option(run.name, run, None)]
     ranks = [n for n in whole.meta.get("ranks", ()) if n not in whole.meta.get("missing_ranks", ())]
-    ranks = ranks[: _MOST_RANKS if site.is_live else _MOST_RANKS_IN_A_REPORT] if len(ranks) > 1 else []
+    if len(ranks) > (most := _MOST_RANKS if site.is_live else _MOST_RANKS_IN_A_REPORT):
+        ranks = [n for n in by_interest(whole) if n in ranks][:most]
+    ranks = ranks if len(ranks) > 1 else []
     groups = [
         backends,
         [_Option(f"rank {n}", whole, n) for n in ranks],

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from workbench import units
@@ -11,10 +12,10 @@ from workbench.analysis.headline import best_alternative
 from workbench.analysis.payback import payback
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import time_column
-from workbench.record.run import has_variants, is_compile_log, is_distributed, is_profiled, stored_ranks
+from workbench.record.run import has_imported_ranks, has_variants, is_compile_log, is_distributed, is_profiled
 from workbench.record.schema import records
 from workbench.views import figures, sheets, summary
-from workbench.views.pages import blocks, compile_log, run_index
+from workbench.views.pages import blocks, compile_log, ranks, run_index
 from workbench.views.pages.backends import backends_view
 from workbench.views.pages.blocks import Block, View
 from workbench.views.pages.diff import picker_view
@@ -26,40 +27,46 @@ from workbench.views.pages.trace import trace_view
 from workbench.views.pages.variants import variants_page
 from workbench.views.sentences import sentences, stored_headline
 
-_MOST_RANKS_IN_A_REPORT, _MOST_STEPS = 4, 500
+_MOST_STEPS = 500
 _TIME_TITLES = {"step": "Step", "graphs": "Unsplit graphs", "parts": "Step, estimated from subgraphs"}
 
 
 def run_page(site: Site, whole: AnalyzedRun, plan: Any = None) -> str:
-    """A distributed run has a page for each rank."""
+    """A distributed run has a page for each rank. A folder of traces also has one for all its ranks."""
     if has_variants(whole):
         return variants_page(site, whole, plan)
-    first = whole.rank()
-    parts = _ranks(site, whole) if is_distributed(whole) else [first]
 
-    def make(run: AnalyzedRun) -> Block:
-        tabs = {title: site.link(view) for title, view in _tabs(site, whole, run, plan).items()}
-        ranks = [
-            (f"rank {part.meta.get('rank_id')}", address) for part, address in zip(parts, pages, strict=True)
-        ]
-        more = {"scope": run_index.scope(site, run), "ranks": ranks if len(ranks) > 1 else []}
-        return blocks.page(whole.name, summary.about(whole), tabs, run.meta["backends"], **more)
+    def make(rank_id: int | None) -> Block:
+        run = whole.rank(rank_id)
+        # The page of an imported rank is about that rank alone.
+        subject = run if has_imported_ranks(whole) else whole
+        views = _tabs(site, subject, run, plan, of_ranks)
+        if subject is not whole:
+            views = {title: views[title] for title in ("Summary", "Source", "Trace")}
+        tabs = {title: site.link(view) for title, view in views.items()}
+        menu = [("all ranks" if n is None else f"rank {n}", address) for n, address in pages.items()]
+        more = {"scope": run_index.scope(site, run), "ranks": menu if len(menu) > 1 else []}
+        return blocks.page(whole.name, summary.about(subject), tabs, run.meta["backends"], **more)
 
-    pages = [site.page(lambda run=run: make(run), Exportable(whole, plan)) for run in parts]  # type: ignore[misc]
-    return pages[parts.index(first)]
+    wanted = [*([] if is_distributed(whole) else [None]), *ranks.with_views(site, whole)]
+    pages = {n: site.page(functools.partial(make, n), Exportable(whole, plan)) for n in wanted}
+    of_ranks = {n: address for n, address in pages.items() if n is not None}
+    return pages[whole.rank().meta["rank_id"] if is_distributed(whole) else None]
 
 
-def _tabs(site: Site, whole: AnalyzedRun, run: AnalyzedRun, plan: Any) -> dict[str, Callable[[], View]]:
+def _tabs(
+    site: Site, whole: AnalyzedRun, run: AnalyzedRun, plan: Any, pages: Mapping[int, str]
+) -> dict[str, Callable[[], View]]:
     if is_compile_log(run):
         return {
-            "Summary": lambda: _summary_view(whole, run),
+            "Summary": lambda: _summary_view(whole, run, pages),
             "Graphs": lambda: compile_log.graphs_view(run),
             "Compiles": lambda: compile_log.compiles_view(run),
             "Source": lambda: source_view(run),
             "Diff": lambda: picker_view(site, whole, run),
         }
     return {
-        "Summary": lambda: _summary_view(whole, run),
+        "Summary": lambda: _summary_view(whole, run, pages),
         "Backends": lambda: backends_view(site, run),
         "Graphs": lambda: graphs_view(site, run),
         "Source": lambda: source_view(run),
@@ -69,18 +76,9 @@ def _tabs(site: Site, whole: AnalyzedRun, run: AnalyzedRun, plan: Any) -> dict[s
     }
 
 
-def _ranks(site: Site, whole: AnalyzedRun) -> list[AnalyzedRun]:
-    """The ranks that get a page. A report has only a few, and prefers those that a finding names."""
-    parts = stored_ranks(whole)
-    if site.is_live:
-        return list(parts.values())
-    notable = whole.findings.loc[whole.findings["code"].isin(["straggler", "ranks-differ"]), "rank_id"]
-    wanted = dict.fromkeys(n for n in (whole.rank().meta["rank_id"], *notable, *parts) if n in parts)
-    return [parts[n] for n in sorted(list(wanted)[:_MOST_RANKS_IN_A_REPORT])]
-
-
-def _summary_view(whole: AnalyzedRun, run: AnalyzedRun) -> View:
-    """The cards and the chart describe `run`, which is one rank of `whole`."""
+def _summary_view(whole: AnalyzedRun, run: AnalyzedRun, pages: Mapping[int, str]) -> View:
+    """The cards and the chart describe `run`, which is one rank of `whole`. `pages` has each rank's page."""
+    overview = summary.rank_overview(whole) if len(whole.meta.get("ranks", ())) > 1 else None
     found = sheets.run.findings_of(whole)
     no_findings = blocks.note("No findings: no graph break, recompile, failure or mismatch.")
     title, figure = summary.main_figure(run)
@@ -91,8 +89,9 @@ def _summary_view(whole: AnalyzedRun, run: AnalyzedRun) -> View:
         *([blocks.heading("Findings")] if found else []),
         *blocks.findings(found, 3),
         *([no_findings] if is_profiled(run) and not found else []),
+        *(ranks.overview(whole, overview, pages, run.meta.get("rank_id")) if overview else []),
         *([blocks.heading(title, _hint(run)), blocks.chart(figure, title)] if figure.data else []),
-        *(blocks.table(sheet) for sheet in summary.tables(whole) if sheet.rows),
+        *(blocks.table(sheet) for sheet in summary.tables(whole, with_overview=not overview) if sheet.rows),
         *map(blocks.note, [*stored_headline(whole), *sheets.run.context(run)]),
     ]
 

@@ -6,6 +6,7 @@ while the report embeds them all. So both have the same views, and a notebook st
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -47,10 +48,17 @@ class Site:
         return encoded(self._makers[address]())
 
     def all_documents(self) -> Iterator[tuple[str, bytes]]:
-        done = 0
-        while pending := list(self._makers)[done:]:
-            done += len(pending)
-            yield from ((address, self.document(address)) for address in pending)
+        """Builds each document once, and uses up the site.
+
+        What a document links to comes right after it, so the tables of one rank are freed before the next.
+        """
+        pending, known = list(reversed(self._makers)), len(self._makers)
+        while pending:
+            address = pending.pop()
+            yield address, self.document(address)
+            self._makers[address] = dict
+            pending += itertools.islice(reversed(self._makers), len(self._makers) - known)
+            known = len(self._makers)
 
 
 def encoded(document: Any) -> bytes:

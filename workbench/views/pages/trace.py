@@ -9,17 +9,19 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis.lanes import lanes, longest
+from workbench.analysis.ranks import by_interest
 from workbench.analysis.run import AnalyzedRun
-from workbench.record.run import has_variants, is_distributed, is_profiled
+from workbench.record.run import has_imported_ranks, has_variants, is_distributed, is_profiled
 from workbench.record.schema import OBSERVED
 from workbench.views import sheets
 from workbench.views.click_targets import click_target
 from workbench.views.figures import style
 from workbench.views.pages import blocks, run_index
 from workbench.views.pages.blocks import Block, View
+from workbench.views.pages.ranks import MOST_IN_A_TIMELINE
 from workbench.views.pages.site import Site, distinct
 
-_MOST_EVENTS, _MOST_RANKS, _MOST_OPS = 1_000_000, 16, 2000
+_MOST_EVENTS, _MOST_OPS = 1_000_000, 2000
 _MOST_PLACES = 12
 _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
 _BY_RANGE = "Work counts for the innermost range in which it was launched."
@@ -39,7 +41,7 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
     def of_backend(position: int) -> View:
         backend = backends[position]
         every = traced_ranks(whole, backend)
-        shown = every[:_MOST_RANKS]
+        shown = sorted([n for n in by_interest(whole) or every if n in every][:MOST_IN_A_TIMELINE])
         has_ranks = len(every) > 1
         tracks = [track(site, whole, backend, n, f"rank {n}" if has_ranks else "") for n in shown]
         notes = []
@@ -54,7 +56,7 @@ def trace_view(site: Site, whole: AnalyzedRun, run: AnalyzedRun) -> View:
         if has_ranks:
             notes.append("Each rank's time counts from its own first event.")
         if shown != every:
-            notes.append(f"The first {len(shown)} of {len(every)} ranks are drawn.")
+            notes.append(f"{len(shown)} of the {len(every)} ranks are drawn. The Summary leads to all.")
         over = "the whole trace and all ranks" if has_ranks else "the whole trace"
         if is_real or has_variants(run):
             over = "the steps shown"
@@ -92,15 +94,18 @@ def timeline(tracks: list[dict[str, Any]], about: str = "") -> Block:
 def track(site: Site, whole: AnalyzedRun, backend: str | None, rank_id: int, title: str) -> dict[str, Any]:
     """One track of the timeline, which has one backend's events on one rank."""
     run = whole.rank(rank_id) if is_distributed(whole) else whole
-    most = _MOST_EVENTS // min(len(traced_ranks(whole, backend)), _MOST_RANKS)
+    most = _MOST_EVENTS // min(len(traced_ranks(whole, backend)), MOST_IN_A_TIMELINE)
+    # A report holds a rank's events once, as the timeline of all ranks draws them.
+    name = ("events", run.id, rank_id, backend, *([most] if site.is_live else []))
 
     def make() -> dict[str, Any]:
-        events = run.events[(run.events["backend"] == backend) & (run.events["rank_id"] == rank_id)]
-        return _track_document(events, most)
+        events = (run.rank(rank_id) if has_imported_ranks(run) else run).events
+        is_own = (events["backend"] == backend) & (events["rank_id"] == rank_id)
+        return _track_document(events if is_own.all() else events[is_own], most)
 
     return {
         "title": title,
-        "address": site.link(make, "events", run.id, rank_id, backend),
+        "address": site.link(make, *name),
         "scope": {**run_index.scope(site, run), "rank_id": rank_id, "backend": backend},
     }
 

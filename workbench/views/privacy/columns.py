@@ -88,7 +88,7 @@ _BY_TABLE = {
     "memory": _declare("source category", "device", frames=_ALLOCATOR),
     "segments": _declare(names="device stream pool"),
     "optimizers": _declare(names="optimizer"),
-    "ranks": _declare("status program", "device"),
+    "ranks": _declare("status program", "device", trace_file=Aliases.file),
     "findings": _declare("code severity"),
 }
 _NAMES_BY_KIND: dict[str, Rule] = {"python": Aliases.event, "annotation": Aliases.annotation}

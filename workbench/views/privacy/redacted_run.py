@@ -46,9 +46,9 @@ class RedactedRun(AnalyzedRun):
 
     _aliases: ClassVar[Aliases]
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        super().__init__(path)
-        self._original = StoredRun(path)
+    def __init__(self, path: str | os.PathLike[str], *, _only_rank: int | None = None) -> None:
+        super().__init__(path, _only_rank=_only_rank)
+        self._original = StoredRun(path, _only_rank=_only_rank)
         stored = self._manifest["meta"]
         own = meta.redacted(stored, self._aliases)
         if has_variants(self):  # Its stored headline may quote swept names and values.

@@ -6,6 +6,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 from workbench import units
+from workbench.analysis import imported_ranks
 from workbench.analysis.finding_costs import describe_cost
 from workbench.analysis.payback import Payback, payback
 from workbench.analysis.ranks import folded
@@ -13,7 +14,7 @@ from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.totals import weighted_timings
 from workbench.analysis.variants.regions import point_name
 from workbench.analysis.variants.results import VariantResults
-from workbench.record.run import has_variants, is_compile_log, is_distributed, is_profiled
+from workbench.record.run import has_imported_ranks, has_variants, is_compile_log, is_distributed, is_profiled
 from workbench.record.schema import records
 from workbench.views.sheets.columns import (
     COMPILE,
@@ -51,9 +52,7 @@ def context(run: AnalyzedRun) -> list[str]:
     meta, subgraphs = run.meta, run.subgraphs
     if "imported" in meta:
         machine = meta["device"] + (f" ({meta['device_name']})" if meta["device_name"] else "")
-        ranks = ", ".join(map(str, meta.get("ranks", ())))
-        world = f"; rank {units.shortened(ranks, 60)} of {meta['world_size']}" if meta["world_size"] else ""
-        return [f"Imported {meta['imported']}; {machine}{world}."]
+        return [f"Imported {meta['imported']}; {machine}{_imported_ranks(meta)}."]
     if "estimated" in meta:
         model = f" ({meta['device_name']})" if meta["device"].startswith("cuda") else ""
         return [
@@ -76,6 +75,15 @@ def context(run: AnalyzedRun) -> list[str]:
         f"{'Replays' if 'job' in meta else 'Step'}: {meta['step']}.{clock}",
         f"{rank}{', '.join(counts)}; {machine}; torch {meta['versions']['torch']}.",
     ]
+
+
+def _imported_ranks(meta: Row) -> str:
+    ranks, world_size = meta.get("ranks", ()), meta["world_size"]
+    if not ranks or not (world_size or len(ranks) > 1 or "rank_id" in meta):
+        return ""
+    if len(ranks) > _MOST_RANKS_IN_FULL:
+        return f"; {len(ranks):,}{f' of {world_size:,}' if world_size else ''} ranks"
+    return f"; {units.ranks_named(ranks)}{f' of {world_size:,}' if world_size else ''}"
 
 
 def held_point(run: AnalyzedRun) -> str:
@@ -226,6 +234,7 @@ def subgraphs(run: AnalyzedRun) -> Sheet:
 
 def findings_of(run: AnalyzedRun) -> list[dict[str, Any]]:
     rows = folded(run.findings, run.meta["ranks"]) if is_distributed(run) else records(run.findings)
+    rows = imported_ranks.folded(run.findings) if has_imported_ranks(run) else rows
     return [{**row, "place": place(row), "cost": describe_cost(row)} for row in rows]
 
 

@@ -10,17 +10,15 @@ from workbench.analysis.nvtx_ranges import gpu_time_by_range
 from workbench.analysis.operators import COLLECTIVE, costliest
 from workbench.analysis.run import AnalyzedRun
 from workbench.analysis.steps import whole_steps
+from workbench.record.run import events_in_turn, has_imported_ranks
 from workbench.record.schema import records
 from workbench.views.sheets.columns import NAME, PLACE, Column, Sheet, amount, count, size, time, words
 
 
-def _rank(table: pd.DataFrame) -> list[Column]:
-    return [count("Rank", "rank_id")] if table["rank_id"].nunique() > 1 else []
-
-
 def steps(run: AnalyzedRun) -> Sheet:
-    """The mean step times for each rank and GPU. The table is empty unless the trace was imported."""
-    table = whole_steps(run.steps) if "imported" in run.meta else run.steps[:0]
+    """The mean step times for each GPU. It is empty unless one trace was imported."""
+    is_shown = "imported" in run.meta and not has_imported_ranks(run)
+    table = whole_steps(run.steps) if is_shown else run.steps[:0]
     times = {
         "Step" if table["step"].notna().any() else "Trace": "duration_us",
         "Data loading": "data_loading_us",
@@ -30,9 +28,8 @@ def steps(run: AnalyzedRun) -> Sheet:
         "Overlap": "overlap_us",
         "Idle": "idle_us",
     }
-    means = table.groupby(["rank_id", "device"])[list(times.values())].mean().reset_index()
+    means = table.groupby("device")[list(times.values())].mean().reset_index()
     columns = [
-        *_rank(table),
         words("Device", "device"),
         *(time(title, name) for title, name in times.items()),
     ]
@@ -54,7 +51,10 @@ def ops(run: AnalyzedRun, most: int, backend: str | None = None) -> Sheet:
 
 def ranges(run: AnalyzedRun, most: int) -> Sheet:
     """The GPU's time by NVTX range, over all ranks. Only an export of Nsight Systems has any."""
-    rows = records(gpu_time_by_range(run.events).head(most)) if "imported" in run.meta else []
+    rows = []
+    if "nsight_systems" in run.meta.get("versions", ()):
+        sums = pd.concat(map(gpu_time_by_range, events_in_turn(run))).groupby("ranges", dropna=False).sum()
+        rows = records(sums.reset_index().sort_values("total_us", ascending=False, kind="stable").head(most))
     columns = [words("Ranges", "ranges"), count("Kernels and copies", "calls"), time("GPU time", "total_us")]
     return Sheet.of(columns, [{**row, "ranges": row["ranges"] or "(no range, or no launch)"} for row in rows])
 
