@@ -138,7 +138,7 @@ def test_a_bad_export_among_good_ones_is_left_out_and_named(tmp_path):
 @pytest.mark.parametrize("journal", ["DELETE", "WAL"])
 def test_nothing_is_written_to_or_beside_the_export(tmp_path, journal):
     (folder := tmp_path / "a b?mode=rwc#%41'é").mkdir()
-    path = write(folder / "x?vfs=none.sqlite", ROWS, f"PRAGMA journal_mode = {journal}")
+    path = write(folder / f"{'x' * 225}?vfs=none.sqlite", ROWS, f"PRAGMA journal_mode = {journal}")
     before = path.read_bytes()
     os.utime(folder, ns=(0, 0))
     folder.chmod(0o555)

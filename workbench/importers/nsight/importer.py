@@ -6,7 +6,7 @@ Each such process is first written as a Chrome trace. The importer of profiler t
 from __future__ import annotations
 
 import dataclasses
-import gzip
+import os
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -26,9 +26,11 @@ from workbench.importers.nsight import database
 from workbench.importers.nsight.columns import with_nsight_columns
 from workbench.importers.nsight.conversion import Conversion
 from workbench.importers.nsight.export import Export
+from workbench.record.files import compressing
 from workbench.record.schema import Finding
 from workbench.record.store import StorePath, locate, require_writable
 
+_LONGEST_NAME_BYTES = 200
 _HOW_TO_MARK_STEPS = (
     'Put each step in an NVTX range with its number, as in `with torch.cuda.nvtx.range(f"step {number}"):`.'
 )
@@ -95,16 +97,22 @@ def _parts(file: Path, folder: Path) -> list[_Part]:
         return [_Part(file, empty, error=f"Can't import {file}: {error}")]
 
 
+def _short_name(file: Path) -> str:
+    """Leaves room in the name for what is appended to it."""
+    return file.name if len(os.fsencode(file.name)) <= _LONGEST_NAME_BYTES else file.name[-50:]
+
+
 def _converted(export: Export, file: Path, folder: Path) -> Iterator[_Part]:
     file_name, size_bytes = units.printable(file.name), 0
     for number, process in enumerate(export.processes):
         # Findings call a trace by the name of its file.
-        label = file.name if len(export.processes) == 1 else f"{file.name[-55:]} (process {process.pid})"
-        (trace := folder / str(number) / label).parent.mkdir()
+        label = _short_name(file) + (f" (process {process.pid})" if len(export.processes) > 1 else "")
+        trace = folder / str(number) / label
         conversion = Conversion(export, process)
-        with gzip.GzipFile(trace, "wb", compresslevel=1, mtime=0) as out:
+        with compressing(trace) as out:
             for chunk in conversion.chunks():
-                limits.check_size(size_bytes := size_bytes + out.write(chunk), stored_bytes=0)
+                limits.check_size(size_bytes := size_bytes + len(chunk), stored_bytes=0)
+                out.write(chunk)
         steps = frozenset(step.name for step in conversion.ranges.steps)
         part = _Part(file, trace, pid=process.pid, step_names=steps)
         part.notes += _notes(conversion, units.printable(label))
