@@ -94,6 +94,7 @@ def test_a_damaged_file_is_refused(tmp_path, change, cause):
     assert cause in refusal(path)
 
 
+@pytest.mark.slow
 def test_random_damage_gives_a_run_or_a_clear_error(tmp_path):
     whole, rng = (
         write(path := tmp_path / "step.sqlite", ROWS, "PRAGMA page_size = 512; VACUUM").read_bytes(),

@@ -69,6 +69,7 @@ def test_the_process_that_waits_least_in_collectives_is_the_straggler(tmp_path, 
     run = wb.import_trace(folder)
     assert run.steps.communication_us.tolist() == [60, 5]
     assert finding(run, "straggler").message.startswith("Rank 1 is the straggler")
+    assert finding(run, "straggler").rank_id == 1
 
 
 def test_the_ranks_of_one_export_for_each_node_are_numbered_through(tmp_path):
@@ -102,9 +103,8 @@ def test_a_short_name_that_says_too_little_gives_way_to_the_full_one(tmp_path):
     assert run.steps.communication_us.tolist() == [1]
 
 
-@pytest.mark.parametrize(
-    ("text", "kind", "name"),
-    [
+def test_the_ranges_of_emit_nvtx_become_operators(tmp_path):
+    cases = [
         (
             "aten::addmm, seq = 7, op_id = 31, sizes = [[2, 3], []], input_op_ids = [(1,0)]",
             "op",
@@ -120,11 +120,11 @@ def test_a_short_name_that_says_too_little_gives_way_to_the_full_one(tmp_path):
         ("my::range", "annotation", "my::range"),
         ("prefill, seq = 512 tokens", "annotation", "prefill, seq = 512 tokens"),
         ("attention, seq=2048", "annotation", "attention, seq=2048"),
-    ],
-)
-def test_the_ranges_of_emit_nvtx_become_operators(tmp_path, text, kind, name):
-    run = imported(tmp_path, [nvtx(text, 0, 10), *launched("k", 1, 1)])
-    assert (run.events.kind[0], run.events.name[0]) == (kind, name)
+    ]
+    run = imported(
+        tmp_path, [*(nvtx(case[0], n, n + 1) for n, case in enumerate(cases)), kernel("k", 50, 51)]
+    )
+    assert run.events[["kind", "name"]].to_numpy().tolist()[:-1] == [[kind, name] for _, kind, name in cases]
 
 
 def test_each_kind_of_range_holds_the_launches_of_its_thread(tmp_path):
@@ -149,7 +149,7 @@ def test_each_kind_of_range_holds_the_launches_of_its_thread(tmp_path):
         **{"epoch": 100, "forward": 40, "here": 0, "prefetch": 50},
         **{"handed over": 19, "elsewhere": 18, "never ends": 1012},
     }
-    assert "1 NVTX range hadn't ended" in finding(run, "open-ranges").message
+    assert "1 NVTX range without an end" in finding(run, "open-ranges").message
     assert sheets.traces.ranges(run, 9).rows[0] == ["epoch", "1", "2.00 µs"]
 
 
@@ -164,6 +164,18 @@ def test_numbered_ranges_are_steps(tmp_path):
 
 def test_without_steps_the_advice_is_an_nvtx_range(tmp_path):
     assert "torch.cuda.nvtx.range" in finding(imported(tmp_path, launched("k", 0, 1)), "no-steps").fix
+
+
+@pytest.mark.parametrize(
+    ("rows", "advice"),
+    [
+        ([call(0, 9, "cuInit"), *launched("k", 90_000, 1)], "--capture-range=cudaProfilerApi"),
+        ([nvtx("aten::mm", 0, 1), *launched("k", 90_000, 1)], "with torch.profiler and with_stack=True"),
+        (launched("k", 0, 1), "look at the other processes in Nsight Systems"),
+    ],
+)
+def test_the_cure_of_an_idle_gpu_fits_a_recording_of_nsight(tmp_path, rows, advice):
+    assert advice in finding(imported(tmp_path, rows), "gpu-idle").fix
 
 
 def test_times_since_1970_keep_their_nanoseconds(tmp_path):
@@ -249,3 +261,4 @@ def test_a_fused_kernel_leads_back_to_all_its_nodes(tmp_path, recorded):
     }
     assert kernels(run, "subgraph")["in kernel seeds"] == "g1.s2"
     assert not run.events.name.str.startswith("next range").any()
+    assert run.findings.empty

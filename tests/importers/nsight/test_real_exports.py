@@ -30,6 +30,7 @@ def query(name, text):
         return file.execute(text).fetchall()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name, facts in FACTS.items() if facts["kernel_count"]])
 def test_each_real_export_has_the_figures_of_its_manifest(name):
     run, facts = wb.import_trace(JOBS / name), FACTS[name]
@@ -55,6 +56,7 @@ def test_a_real_export_without_cuda_tables_is_refused():
     assert wb.runs().empty
 
 
+@pytest.mark.slow
 def test_a_real_kernel_has_the_innermost_operator_around_its_launch():
     name = "nsys/h100_2gpu_emit_nvtx.sqlite"
     launches = query(

@@ -35,7 +35,6 @@ class Conversion:
     def __init__(self, export: Export, process: Process) -> None:
         self._export, self._process = export, process
         self.ranges = Ranges(export, process)
-        self.replays = 0
         self._streams: set[tuple[int, int]] = set()
 
     def chunks(self) -> Iterator[bytes]:
@@ -52,13 +51,12 @@ class Conversion:
         export = self._export
         is_utc = export.first_ns > _YEAR_2000_NS  # This is so after `nsys export --ts-normalize=true`.
         base_ns = export.first_ns if is_utc else export.first_ns + export.start_utc_ns()
-        version = export.version()
         return {
             "schemaVersion": 1,
             "displayTimeUnit": "ns",
             "baseTimeNanoseconds": base_ns if abs(base_ns) < 2**62 else 0,
             "deviceProperties": [{"name": name} for name in export.gpu_names()],
-            **({"nsight_systems_version": version} if version else {}),
+            "nsight_systems_version": export.version() or "unknown",
         }
 
     def _span(
@@ -112,7 +110,6 @@ class Conversion:
             ):
                 category, name, details = describe(*rest)  # type: ignore[operator]
                 correlation = 0 if owner is None else correlation or 0
-                self.replays += table == tables.REPLAYS
                 self._streams.add(lane := (device, stream))
                 args = {"device": device, "stream": stream, "correlation": correlation, **details}
                 yield (work := self._span(category, name, lane, start, end, args))

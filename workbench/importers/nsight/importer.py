@@ -10,12 +10,10 @@ import os
 import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from workbench import units
-from workbench.analysis.steps import COMMUNICATION, matching
 from workbench.errors import WorkbenchError
 from workbench.importers import limits
 from workbench.importers.chrome_trace import importer as chrome_trace
@@ -26,26 +24,25 @@ from workbench.importers.nsight import database
 from workbench.importers.nsight.columns import with_nsight_columns
 from workbench.importers.nsight.conversion import Conversion
 from workbench.importers.nsight.export import Export
+from workbench.importers.nsight.findings import Recording
 from workbench.record.files import compressing
-from workbench.record.schema import Finding
 from workbench.record.store import StorePath, locate, require_writable
 
 _LONGEST_NAME_BYTES = 200
-_HOW_TO_MARK_STEPS = (
-    'Put each step in an NVTX range with its number, as in `with torch.cuda.nvtx.range(f"step {number}"):`.'
-)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Part:
     """One process of an export, or an export that can't be read."""
 
     export: Path
     trace: Path
     error: str | None = None
-    pid: int | None = None
+    pid: int = 0
     step_names: frozenset[str] = frozenset()
-    notes: list[Finding] = field(default_factory=list)
+    unclosed: int = 0
+    host_only: int = 0
+    """The export's processes that used no GPU. Only its first part counts them."""
 
 
 def import_files(files: Sequence[Path], origin: Path, *, name: str, store: StorePath) -> Path:
@@ -64,7 +61,7 @@ def import_files(files: Sequence[Path], origin: Path, *, name: str, store: Store
             name=name,
             store=store,
             read=reader.read,
-            revise=reader.revise,
+            revise=reader.recording.revise,
         )
 
 
@@ -103,50 +100,36 @@ def _short_name(file: Path) -> str:
 
 
 def _converted(export: Export, file: Path, folder: Path) -> Iterator[_Part]:
-    file_name, size_bytes = units.printable(file.name), 0
+    size_bytes = 0
     for number, process in enumerate(export.processes):
         # Findings call a trace by the name of its file.
         label = _short_name(file) + (f" (process {process.pid})" if len(export.processes) > 1 else "")
-        trace = folder / str(number) / label
-        conversion = Conversion(export, process)
+        trace, conversion = folder / str(number) / label, Conversion(export, process)
         with compressing(trace) as out:
             for chunk in conversion.chunks():
                 limits.check_size(size_bytes := size_bytes + len(chunk), stored_bytes=0)
                 out.write(chunk)
-        steps = frozenset(step.name for step in conversion.ranges.steps)
-        part = _Part(file, trace, pid=process.pid, step_names=steps)
-        part.notes += _notes(conversion, units.printable(label))
-        if export.host_only and not number:
-            others = "1 process" if export.host_only == 1 else f"{export.host_only:,} processes"
-            message = f"In {file_name}, the events of {others} that used no GPU were left out."
-            part.notes.append(Finding("processes-left-out", "info", message))
-        yield part
-
-
-def _notes(conversion: Conversion, label: str) -> Iterator[Finding]:
-    if conversion.replays:
-        message = (
-            f"{label} has {units.counted(conversion.replays, 'CUDA graph replay')}, without the kernels "
-            "inside. All of a replay's time counts as compute."
+        yield _Part(
+            file,
+            trace,
+            pid=process.pid,
+            step_names=frozenset(step.name for step in conversion.ranges.steps),
+            unclosed=conversion.ranges.unclosed,
+            host_only=0 if number else export.host_only,
         )
-        fix = "To see those kernels, record with `nsys profile --cuda-graph-trace=node`."
-        yield Finding("graph-replays", "info", message, fix)
-    if unclosed := conversion.ranges.unclosed:
-        message = (
-            f"In {label}, {units.counted(unclosed, 'NVTX range')} hadn't ended when the recording did. "
-            "Such a range is shown until the process's last event, and doesn't count as a step."
-        )
-        yield Finding("open-ranges", "info", message)
 
 
 class _Reader:
     def __init__(self, parts: Sequence[_Part]) -> None:
         self._parts = {part.trace: part for part in parts}
         whole = [part for part in parts if part.error is None]
-        has_several = len({part.export for part in whole}) < len(whole)
-        self._ranks = {part.trace: rank_id for rank_id, part in enumerate(whole)} if has_several else {}
-        """It is empty if each file has one process, whose rank then comes from the file's name."""
-        self._all_communicate = True
+        numbered = whole if len({part.export for part in whole}) < len(whole) else []
+        self._ranks = {part.trace: rank_id for rank_id, part in enumerate(numbered)}
+        self.recording = Recording(
+            pids=[part.pid for part in numbered],
+            host_only=sum(part.host_only for part in whole),
+            unclosed=sum(part.unclosed for part in whole),
+        )
 
     def read(self, path: Path, keep: Callable[[bytes], object]) -> Trace:
         part = self._parts[path]
@@ -158,24 +141,5 @@ class _Reader:
             raise WorkbenchError(str(error).replace(str(path), str(part.export))) from None
         if path in self._ranks:
             trace.metadata["distributedInfo"] = {"rank": self._ranks[path]}
-        self._all_communicate &= bool(matching(trace.events["name"], COMMUNICATION).any())
-        return dataclasses.replace(trace, events=with_nsight_columns(trace.events, part.step_names))
-
-    def revise(self, findings: list[Finding]) -> list[Finding]:
-        """Adds what is particular to an export, and replaces the advice meant for torch's profiler."""
-        found = [
-            dataclasses.replace(finding, fix=_HOW_TO_MARK_STEPS) if finding.code == "no-steps" else finding
-            for finding in findings
-            # Processes that run no collective needn't be waiting for each other.
-            if finding.code != "straggler" or self._all_communicate or not self._ranks
-        ]
-        if self._ranks:
-            names = [
-                f"rank {rank_id} is process {self._parts[path].pid}" for path, rank_id in self._ranks.items()
-            ]
-            message = (
-                "An export doesn't record ranks, so its processes are numbered in the order of their GPUs: "
-                f"{units.listed(names, 200)}."
-            )
-            found.append(Finding("rank-unknown", "info", message))
-        return found + [note for part in self._parts.values() for note in part.notes]
+        self.recording.add(events := with_nsight_columns(trace.events, part.step_names))
+        return dataclasses.replace(trace, events=events)

@@ -20,13 +20,13 @@ _OWN_WORDS = frozenset(
     parts-differ prediction-off profiler-attached randomness ranks-absent recompiled-before several-devices
     shapes-left-out slow-steps split-cost straggler unchecked unconfirmed value-drawn value-unknown
     no-speedup window-not-reached workspace-unknown wrapped-model
+    graph-replays open-ranges processes-left-out
     """.split()  # noqa: SIM905
 )
 """These hold only the workbench's own words, figures and names."""
 _IN_BACKTICKS = ("gpu-idle", "recompile", "recompile-limit")
 """These put the user's variables, their values and their profiler ranges between backticks."""
-_OF_EXPORTS = ("graph-replays", "open-ranges", "processes-left-out")
-_FROM_TABLES = ("graph-break", "rank-unknown", "trace-repaired", "unlinked-kernels", *_OF_EXPORTS)
+_FROM_TABLES = ("graph-break", "rank-unknown", "trace-repaired", "unlinked-kernels")
 """These quote only what the run also holds elsewhere: a break's caller and reason, or an imported file."""
 _PRIVATE_AFTER = {
     **dict.fromkeys(("backend-failed", "backend-mismatch", "backend-oom", "backend-unavailable"), ": "),
