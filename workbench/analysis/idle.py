@@ -69,9 +69,9 @@ class _Events:
         return np.asarray(self.end_us[rows] - self.start_us[rows] >= least_us)
 
 
-def _codes(column: pd.Series) -> tuple[NDArray[np.int32], list[str]]:
+def _codes(column: pd.Series) -> tuple[Rows, list[str]]:
     values = pd.Categorical(column)
-    return values.codes.astype(np.int32), values.categories.tolist()
+    return values.codes.astype(np.intp), values.categories.tolist()
 
 
 @dataclass(frozen=True)
@@ -93,8 +93,9 @@ class _Activity:
         return cls(cause, start_us[kept], reach[kept], rows[kept])
 
     def at(self, time_us: Times) -> Rows:
-        """Returns the span that holds each time, or -1."""
-        span = np.searchsorted(self.start_us, time_us, side="right") - 1
+        """Returns the span that holds each time, or -1. The times must be in order."""
+        span = np.cumsum(np.bincount(np.searchsorted(time_us, self.start_us), minlength=len(time_us) + 1))
+        span = span[:-1] - 1
         return np.where(time_us < np.append(self.end_us, -np.inf)[span], span, -1)
 
 
@@ -124,18 +125,18 @@ def _of_device(events: _Events, work: Rows, steps: pd.DataFrame) -> pd.DataFrame
     gaps = _Activity(_QUEUED, reach_us[follower], next_us[follower], follower)
     launched_us = np.append(_launched_us(events, work), np.inf)[follower]
     launch = np.append(events.parent[work], -1)[follower]
-    opens_us, closes_us = windows(events.table.iloc[work], steps)
+    opens_us, closes_us = windows(events.table[["step", "start_us", "duration_us"]].iloc[work], steps)
     in_steps = _Activity(_UNKNOWN, np.minimum(opens_us, closes_us), closes_us, np.arange(len(steps)))
 
     host = _host_events(events, work)
     waits = _blocking_calls(events, host, work)
     activities = _activities(events, host, waits)
     edges = [times for each in (gaps, in_steps, *activities) for times in (each.start_us, each.end_us)]
-    cuts_us = np.unique(np.concatenate([*edges, launched_us]))
+    cuts_us = np.sort(np.concatenate([*edges, launched_us]))
     cuts_us = cuts_us[np.isfinite(cuts_us)]
     time_us, length_us = cuts_us[:-1], np.diff(cuts_us)
     gap, window = gaps.at(time_us), in_steps.at(time_us)
-    is_idle = (gap >= 0) & (window >= 0)
+    is_idle = (gap >= 0) & (window >= 0) & (length_us > 0)
     time_us, length_us, gap, window = (values[is_idle] for values in (time_us, length_us, gap, window))
 
     # Only in a trace with operators or Python frames is the time between them known to be Python's.
@@ -221,12 +222,12 @@ def _activities(events: _Events, host: Rows, waits: Rows) -> list[_Activity]:
     """Returns the activities in the order of `CAUSES`."""
     calls = host[events.are(host, "op", "runtime")]
     long = host[events.lasting(host, _LONG_CALL_US)]
-    launches_us = np.sort(events.start_us[np.unique(events.parent[events.on_gpu & (events.parent >= 0)])])
+    launches_us = np.sort(events.start_us[events.parent[events.on_gpu & (events.parent >= 0)]])
     long_ops = long[events.are(long, "op")]
     launches_nothing = np.searchsorted(launches_us, events.start_us[long_ops]) == np.searchsorted(
         launches_us, events.end_us[long_ops], side="right"
     )
-    ranges = host[~events.are(host, "runtime", "python")]
+    ranges = host[events.are(host, "annotation")]
     frames = long[events.are(long, "python", "annotation")]
     return [
         _Activity.of(_COMPILE, events, long[events.named(long, _COMPILING)]),

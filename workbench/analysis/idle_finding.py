@@ -40,9 +40,9 @@ def by_place(idle: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
 
 def by_cause(places: pd.DataFrame) -> pd.DataFrame:
     """Returns each cause's time and its share of the idle time, the largest first."""
-    sums = places.groupby("cause")[["idle_us", "short_gaps_us"]].sum().query("idle_us > 0").reset_index()
+    sums = places.groupby("cause")[["idle_us", "short_gaps_us"]].sum().reset_index()
     sums["share"] = sums["idle_us"] / sums["idle_us"].sum()
-    return sums.sort_values("idle_us", ascending=False, ignore_index=True)
+    return sums[sums["idle_us"] > 0].sort_values("idle_us", ascending=False, ignore_index=True)
 
 
 def gpu_idle(steps: pd.DataFrame, idle: pd.DataFrame, ops: pd.DataFrame) -> Iterator[Finding]:
@@ -112,6 +112,7 @@ def _cure(cause: Row, place: Row, *, uses_graphs: bool, has_lines: bool) -> str:
         else 'Compile the model with mode="reduce-overhead", which fuses kernels and replays them as CUDA '
         "graphs, or use a larger batch."
     )
+    inside = f" The largest part is inside {_quoted(name)}." if (name := place["annotation"]) else ""
     match cause["cause"]:
         case "queued" if cause["short_gaps_us"] > cause["idle_us"] / 2:
             return (
@@ -121,10 +122,9 @@ def _cure(cause: Row, place: Row, *, uses_graphs: bool, has_lines: bool) -> str:
         case "queued":
             in_graphs = _GRAPH_LAUNCH.match(place["name"] or "")
             return (
-                "The trace doesn't tell why the GPU waits with work in its queue, but a faster host wouldn't "
-                "close those gaps. Another process may share the GPU, or the profiler may have missed kernels"
-                f"{' inside the CUDA graphs that the job replays' if in_graphs else ''}, so record it with "
-                "Nsight Systems."
+                "Check whether another process shares the GPU or the profiler missed kernels"
+                f"{' in the replayed graphs' if in_graphs else ''}, because the trace doesn't tell why the "
+                "GPU waits with work in its queue. A faster host wouldn't close those gaps."
             )
         case "compile":
             return (
@@ -146,7 +146,6 @@ def _cure(cause: Row, place: Row, *, uses_graphs: bool, has_lines: bool) -> str:
         case "launch":
             return f"{fewer_launches} The profiler slows each launch, so the real share is smaller."
         case "python":
-            inside = f" The largest part is inside {_quoted(name)}." if (name := place["annotation"]) else ""
             if not has_lines:
                 return (
                     "Record the job with with_stack=True, because this trace doesn't tell what Python does "
@@ -159,7 +158,7 @@ def _cure(cause: Row, place: Row, *, uses_graphs: bool, has_lines: bool) -> str:
     return (
         "The trace doesn't tell why the GPU is idle, because it lacks the host's operators or launches. "
         "Record it with ProfilerActivity.CPU as well, or under torch.autograd.profiler.emit_nvtx() for "
-        "Nsight Systems."
+        f"Nsight Systems.{inside}"
     )
 
 

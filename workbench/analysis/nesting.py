@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Indices = NDArray[np.int32]
+_USUAL_DEPTH = 200
 _MOST_PASSES = 64
 
 
@@ -70,6 +71,18 @@ def nearest(parent: Indices, wanted: NDArray[np.bool_]) -> Indices:
         jumped = found[pending] = found[found[pending]]
         pending = pending[(jumped >= 0) & ~wanted[jumped]]
     return found
+
+
+def nearest_above(parent: Indices, wanted: NDArray[np.bool_], asking: NDArray[Any]) -> Indices:
+    """Returns the nearest wanted ancestor of each span in `asking`. For a few spans, this beats `nearest`."""
+    found = parent[asking]
+    pending = np.arange(len(found))
+    for _ in range(_USUAL_DEPTH):
+        pending = pending[(found[pending] >= 0) & ~wanted[found[pending]]]
+        if not len(pending):
+            return found
+        found[pending] = parent[found[pending]]
+    return pick(nearest(parent, wanted), found)
 
 
 def depths(parent: Indices) -> Indices:

@@ -179,8 +179,9 @@ def test_a_local_file_that_a_trace_names_is_never_read(tmp_path, monkeypatch):
     [
         ("c10d::allreduce_", {"In msg nelems": 10, "dtype": "BFloat16"}, {}, "c10d::allreduce_", 20),
         ("c10d::allreduce_", {}, {"Input Dims": [[3, 5]], "Input type": ["float"]}, "c10d::allreduce_", 60),
-        ("c10d::allreduce_", {"In msg nelems": "?", "dtype": 3}, {"Input Dims": 1}, "c10d::allreduce_", 0),
-        ("AccumulateGrad", {}, {}, "nccl:all_reduce", 0),
+        ("c10d::allreduce_", {}, {"Input Dims": [[0]], "Input type": ["int"]}, "c10d::allreduce_", 0),
+        ("c10d::allreduce_", {"In msg nelems": "?", "dtype": 3}, {"Input Dims": 1}, "c10d::allreduce_", -1),
+        ("AccumulateGrad", {}, {}, "nccl:all_reduce", -1),
     ],
 )
 def test_a_collectives_kernel_has_its_name_and_size(tmp_path, outer, record, inputs, name, size_bytes):
@@ -190,7 +191,7 @@ def test_a_collectives_kernel_has_its_name_and_size(tmp_path, outer, record, inp
     assert by_name(run.events, "op")["ncclKernel"] == name
     assert by_name(run.ops, "device_us")[outer] == 5
     for table, row in ((run.events, "ncclKernel"), (run.ops, outer)):
-        assert by_name(table.fillna({"size_bytes": 0}), "size_bytes")[row] == size_bytes
+        assert by_name(table.fillna({"size_bytes": -1}), "size_bytes")[row] == size_bytes
 
 
 class Passing(TorchDispatchMode):

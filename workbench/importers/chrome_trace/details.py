@@ -5,8 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
-import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -39,28 +38,40 @@ class Details:
 
     def __init__(self) -> None:
         self.numbers = {Detail(): 0}
-        self._names_seen = 0
+        self._names_seen, self._has_stacks = 0, False
+        self._of_copies: dict[bytes, int] = {}
         self._sized: list[int] = []
 
     def of(
-        self, events: Sequence[Event], name: NDArray[Any], names: Mapping[Hashable, int]
+        self, events: Sequence[Event], name: NDArray[Any], names: dict[Hashable, int]
     ) -> NDArray[np.int32]:
         """`name` has each event's number in `names`, which grows from one call to the next."""
-        new = itertools.islice(reversed(list(names.items())), len(names) - self._names_seen)
+        new = itertools.islice(reversed(names.items()), len(names) - self._names_seen)
         starts = (COMMUNICATION_RECORD, *BACKEND_RANGES, "Memcpy ", "Memset ")
         self._sized += [number for text, number in new if str(text).startswith(starts)]
-        self._names_seen = len(names)
+        is_first, self._names_seen = not self._names_seen, len(names)
         found = np.zeros(len(events), np.int32)
-        stack_of = operator.attrgetter("args.stack")
-        if any(map(stack_of, events)):
-            stacks = list(map(stack_of, events))
+        # In a trace with such stacks most operators have one, so after the first events a sample will do.
+        self._has_stacks |= any(event.args.stack for event in (events if is_first else events[::64]))
+        if self._has_stacks:
+            stacks = [event.args.stack for event in events]
             numbers = {stack: self._number(Detail(stack)) for stack in dict.fromkeys(stacks)}
             found[:] = list(map(numbers.__getitem__, stacks))
-        for index in np.flatnonzero(np.isin(name, self._sized)).tolist() if self._sized else ():
-            event = events[index]
-            size_bytes = _size_bytes(event.args, has_inputs=event.name != COMMUNICATION_RECORD)
-            found[index] = self._number(Detail(event.args.stack, size_bytes))
+        if self._sized:
+            is_sized = np.zeros(len(names), bool)
+            is_sized[self._sized] = True
+            sized = np.flatnonzero(is_sized[name])
+            found[sized] = [self._with_size(events[index]) for index in sized.tolist()]
         return found
+
+    def _with_size(self, event: Event) -> int:
+        copied = bytes(event.args.copied_bytes)
+        if (number := self._of_copies.get(copied)) is None:
+            size_bytes = _size_bytes(event.args, has_inputs=event.name != COMMUNICATION_RECORD)
+            number = self._number(Detail(event.args.stack, size_bytes))
+            if copied:  # Copies are many, and have few sizes.
+                self._of_copies[copied] = number
+        return number
 
     def _number(self, detail: Detail) -> int:
         return self.numbers.setdefault(detail, len(self.numbers))
@@ -81,7 +92,9 @@ def _size_bytes(args: Args, *, has_inputs: bool) -> float | None:
             return None
         pairs = zip(shapes, types, strict=False)
         size = sum(math.prod(map(float, shape)) * _element_bytes(name) for shape, name in pairs)
-        return size if 0 < size < math.inf else None
+        # A call that only waits records a message of no elements. An empty input is a real size.
+        is_known = 0 < size < math.inf or (size == 0 and bool(shapes and types) and not args.elements)
+        return size if is_known else None
     return None
 
 

@@ -84,7 +84,7 @@ def source_view(run: AnalyzedRun) -> View:
         "files": _files(run, lines, measures, marks, stacks),
         "hasCalls": any(m.costs.calls for m in measures),
     }
-    has_times = any(measure.kind == "time" for measure in measures)
+    has_replays = "imported" not in run.meta and any(measure.kind == "time" for measure in measures)
     return [
         *blocks.section(
             "Costliest lines", _costliest(run, measures), "These leave out the functions that a line calls."
@@ -92,7 +92,7 @@ def source_view(run: AnalyzedRun) -> View:
         blocks.heading("Annotated source", _about(run, measures)),
         block,
         *blocks.section("What has no line", _without_line(measures)),
-        *([blocks.heading("How time is counted", _HOW_TIME_IS_COUNTED)] if has_times else []),
+        *([blocks.heading("How time is counted", _HOW_TIME_IS_COUNTED)] if has_replays else []),
     ]
 
 

@@ -22,7 +22,7 @@ from workbench.views.pages.ranks import MOST_IN_A_TIMELINE
 from workbench.views.pages.site import Site, distinct
 
 _MOST_EVENTS, _MOST_OPS = 1_000_000, 2000
-_MOST_PLACES = 12
+_MOST_PLACES = 10
 _OWNER = ["subgraph", "phase", "nodes", "module", "file", "line", "op"]
 _BY_RANGE = "Work counts for the innermost range in which it was launched."
 
