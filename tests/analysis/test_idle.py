@@ -2,12 +2,17 @@
 
 import gzip
 import json
+import random
 
 import numpy as np
 import pytest
 
 import workbench as wb
-from tests.traces import DATA, imported, kernel, launch, needs_data, span, step
+from tests.traces import DATA, imported, kernel, launch, needs_data, span, step, text_of
+from workbench.analysis.idle import idle_table
+from workbench.analysis.steps import step_table
+from workbench.importers.chrome_trace.damage import Damage
+from workbench.importers.chrome_trace.parser import parse_trace
 from workbench.session.tables.traces import store_idle
 from workbench.views.privacy import without_source
 
@@ -134,6 +139,31 @@ def test_the_real_steps_of_a_job_get_the_same_split(tmp_path):
     assert tables["idle"].query("cause == 'data' and backend == 'observed'").idle_us.sum() == 700
     assert "88% of the idle time loading data" in found.message
     assert "under the profiler" in found.message
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_causes_add_up_to_each_steps_idle_time_in_any_trace(seed):
+    pick = random.Random(seed)
+    names = {
+        "cpu_op": ["aten::to", "record_param_comms", "XBackward0", "autograd::engine::evaluate_function: X"],
+        "user_annotation": [LOADER["name"], "nccl:all_reduce", "ProfilerStep#1", "ProfilerStep#2"],
+        "python_function": ["a.py(1): f", "nn.Module: A_0", "<built-in method run_backward of x>"],
+        "cuda_runtime": ["cudaLaunchKernel", "cudaMemcpyAsync", "cudaDeviceSynchronize"],
+        "kernel": ["k"],
+    }
+    kinds = [*pick.sample(list(names), pick.randint(0, 5)), "kernel"]
+    events = []
+    for kind in [*pick.choices(kinds, k=pick.choice([0, 5, 80])), "kernel"]:
+        times = pick.randrange(3000) + pick.choice([0, 0.125]), pick.choice([0, 1, 30, 400])
+        ids = {"correlation": pick.randrange(9), "Sequence number": pick.randrange(3)}
+        lane = {"pid": pick.randrange(2) if kind == "kernel" else 9, "tid": pick.randrange(2)}
+        events.append(span(pick.choice(names[kind]), *times, kind, **lane, **ids))
+    table = parse_trace(iter([text_of(events).encode()]), Damage()).events
+    steps = step_table(table)
+    idle = idle_table(table, steps).fillna({"step": -1})
+    for row in steps.fillna({"step": -1}).itertuples():
+        own = idle[(idle.step == row.step) & (idle.device == row.device)]
+        assert own.idle_us.sum() == pytest.approx(row.idle_us, abs=0.01)
 
 
 def counted_microseconds(path):

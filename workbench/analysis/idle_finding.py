@@ -10,7 +10,7 @@ import pandas as pd
 
 from workbench import units
 from workbench.analysis.idle import SHORT_GAP_US
-from workbench.analysis.steps import count_steps, matching, means
+from workbench.analysis.steps import matching, means
 from workbench.record.schema import Finding, records
 
 Row = dict[str, Any]
@@ -50,7 +50,8 @@ def gpu_idle(steps: pd.DataFrame, idle: pd.DataFrame, ops: pd.DataFrame) -> Iter
     mean = {name: time_us or 0.0 for name, time_us in means(steps).items()}
     if mean["idle_us"] <= _MOSTLY_IDLE * mean["window_us"]:
         return
-    unit = "a step" if count_steps(steps) else "the trace"
+    has_steps = bool(steps["step"].notna().any())
+    unit = "a step" if has_steps else "the trace"
     places = by_place(idle, steps)
     if not (causes := records(by_cause(places))):
         return
@@ -58,21 +59,21 @@ def gpu_idle(steps: pd.DataFrame, idle: pd.DataFrame, ops: pd.DataFrame) -> Iter
         f"The GPU is idle for {mean['idle_us'] / mean['window_us']:.0%} of the time "
         f"({units.duration(mean['idle_us'])} in {unit}). {_shares(causes)}"
     )
-    largest = causes[0]
-    place = records(places[places["cause"] == largest["cause"]].head(1))[0]
+    largest, rows = causes[0], records(places)
+    place = next(row for row in rows if row["cause"] == largest["cause"])
     if place["idle_us"] < largest["idle_us"] / 3:  # No one place stands for the cause.
         place = dict.fromkeys(place)
     uses_graphs = bool(matching(ops["name"].dropna(), _GRAPH_LAUNCH).any())
-    fix = _cure(largest, place, uses_graphs=uses_graphs, has_lines=bool(places["file"].notna().any()))
+    fix = _cure(largest, place, uses_graphs=uses_graphs, has_lines=any(row["file"] for row in rows))
     if largest["cause"] == "queued":  # The line that launched the next kernel isn't at fault.
         place = dict.fromkeys(place)
-    wait = records(places.nlargest(1, "wait_us"))[0]
+    wait = max(rows, key=lambda row: row["wait_us"])
     if wait["wait_us"] > _LONG_WAIT * mean["duration_us"]:
         message += f" The host waits for {units.duration(wait['wait_us'])} of {unit} in {_call(wait)}."
         if largest["cause"] in ("queued", "launch", "python"):
             fix += f" The host's wait also keeps it from launching work ahead of time. {_cure_of_wait(wait)}"
             place = wait if wait["file"] else place
-    cost_us = mean["idle_us"] if count_steps(steps) else None
+    cost_us = mean["idle_us"] if has_steps else None
     yield Finding("gpu-idle", "warning", message, fix, place["file"], place["line"], cost_us=cost_us)
 
 
