@@ -17,13 +17,14 @@ from workbench.importers.compile_log import importer as compile_log
 from workbench.importers.kinds import Group, Kind
 from workbench.importers.memory_snapshot import importer as memory_snapshot
 from workbench.importers.nsight import importer as nsight
+from workbench.importers.nsight import reports as nsight_reports
 from workbench.options import Options
 from workbench.record.store import StorePath
 
 _IMPORTERS: dict[Kind, Callable[..., Path]] = {
     "trace": chrome_trace.import_files,
     "nsight": nsight.import_files,
-    "nsys-rep": nsight.refuse_report,
+    "nsys-rep": nsight_reports.refuse,
     "compile-log": compile_log.import_files,
     "snapshot": memory_snapshot.import_files,
     "pickle": memory_snapshot.import_files,
@@ -99,6 +100,8 @@ def _import_as(
     path = Path(path).expanduser()
     with _groups(path, name, store, wanted[0]) as (groups, _, root):
         fitting = [group for group in groups if group.kind in wanted]
+        if len(fitting) > 1 and all(group.kind == "nsys-rep" for group in fitting):
+            fitting = [Group("nsys-rep", [group.origin for group in fitting], root)]
         at_the_top = [group for group in fitting if group.origin == root]
         if len(chosen := at_the_top or fitting) == 1:
             return _stored(chosen[0], name or _name_of(path), store)

@@ -85,6 +85,11 @@ def _format_of(file: io.BufferedReader) -> tuple[str, Callable[[Any], Any]] | No
     return next((found for magic, found in _FORMATS.items() if file.peek(8).startswith(magic)), None)
 
 
+def is_compressed(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _format_of(file) is not None
+
+
 def refuse(why: str) -> None:
     """The `OnDamage` of a format of which a part is of no use."""
     raise UnreadableError(f"{why}.")
@@ -131,9 +136,7 @@ def utf8_chunks(path: Path, on_damage: OnDamage) -> Iterator[bytes]:
 @contextlib.contextmanager
 def plain_file(path: Path) -> Iterator[Path]:
     """Gives the file itself or, if it is compressed, a temporary copy that isn't."""
-    with path.open("rb") as file:
-        is_plain = _format_of(file) is None
-    if is_plain:
+    if not is_compressed(path):
         yield path
         return
     with tempfile.TemporaryDirectory() as scratch:

@@ -31,6 +31,7 @@ DESCRIPTIONS: dict[Kind, tuple[str, str]] = {
     "pickle": ("a pickle", "wb.import_snapshot if it is a memory snapshot"),
 }
 """What each kind is called, and what reads it."""
+REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
 _OF_ONE_RANK = re.compile(r"(?:(?:local_?)?rank|node|worker|host)[-_ ]?\d+", re.IGNORECASE)
 
 
@@ -45,13 +46,15 @@ class Group:
 
 def kind_of(path: Path) -> Kind | None:
     """It is None for a file of another kind, and for one that can't be read."""
-    if path.suffix in (".nsys-rep", ".qdrep"):
+    if path.suffix in REPORT_SUFFIXES:
         return "nsys-rep"
     try:
         head = next(files.utf8_chunks(path, lambda why: None), b"")
     except (OSError, limits.UnreadableError):
         return None
-    return next((kind for kind, pattern in _KINDS.items() if pattern.search(head)), None)
+    # An export that is empty or has lost its header is still for Nsight's importer to refuse.
+    by_name: Kind | None = "nsight" if path.suffix == ".sqlite" else None
+    return next((kind for kind, pattern in _KINDS.items() if pattern.search(head)), by_name)
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -82,6 +82,8 @@ def test_a_statement_that_takes_too_many_steps_is_stopped(tmp_path):
     ("change", "cause"),
     [
         (lambda whole: whole[:-4096], "cut short, after"),
+        (lambda whole: b"", "it is empty"),
+        (lambda whole: bytes(16) + whole[16:], "it isn't an SQLite database"),
         (lambda whole: whole[:40], "cut short, after 40"),
         (lambda whole: whole[:-4096] + bytes(4096), "the database is damaged"),
         (lambda whole: whole[:100] + b"\xff" * 3996 + whole[4096:], "the database is damaged"),
@@ -203,3 +205,13 @@ def test_for_a_report_the_error_gives_the_command_that_exports_it(tmp_path, name
         report,
     ]
     assert words[:-7] == (["cp", str(path), report, "&&"] if name == "renamed" else [])
+
+
+def test_a_folder_of_reports_gets_a_command_for_each(tmp_path):
+    (folder := tmp_path / "job").mkdir()
+    (folder / "a.nsys-rep").write_bytes(b"?")
+    (folder / "b.nsys-rep.gz").write_bytes(gzip.compress(b"NVIDIA Tegra Profiler Report"))
+    first, second = refusal(folder).splitlines()[1:]
+    assert shlex.split(first)[-2:] == [str(folder / "a.sqlite"), str(folder / "a.nsys-rep")]
+    assert second.startswith("Unpack b.nsys-rep.gz, and run: nsys export")
+    assert "No such file" in refusal(tmp_path / "absent.nsys-rep")

@@ -171,7 +171,6 @@ def test_without_steps_the_advice_is_an_nvtx_range(tmp_path):
     [
         ([call(0, 9, "cuInit"), *launched("k", 90_000, 1)], "--capture-range=cudaProfilerApi"),
         ([nvtx("aten::mm", 0, 1), *launched("k", 90_000, 1)], "with torch.profiler and with_stack=True"),
-        (launched("k", 0, 1), "look at the other processes in Nsight Systems"),
     ],
 )
 def test_the_cure_of_an_idle_gpu_fits_a_recording_of_nsight(tmp_path, rows, advice):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +84,7 @@ class Database:
         connection.set_authorizer(_authorize)
         connection.set_progress_handler(self._is_over_budget, _STEPS_BETWEEN_CHECKS)
         for setting in ("trusted_schema = OFF", "cell_size_check = ON", "ignore_check_constraints = ON"):
-            connection.execute(f"PRAGMA {setting}")
+            list(self.rows(f"PRAGMA {setting}"))
         listed = self.rows("SELECT name, type, rootpage FROM sqlite_master WHERE type IN ('table', 'view')")
         self._is_stored = {str(name).lower(): kind == "table" and bool(page) for name, kind, page in listed}
 
@@ -108,7 +108,7 @@ class Database:
         """Counts a table's rows, and stops after one more than `most`."""
         return int(next(self.rows(f"SELECT count(*) FROM (SELECT 1 FROM {table} LIMIT {most + 1})"))[0])
 
-    def check(self, table: str, types: dict[str, Sequence[str]]) -> None:
+    def check(self, table: str, types: Mapping[str, Sequence[str]]) -> None:
         """Checks a table's pages, and that each column holds only values of the given types of SQLite."""
         wrong = {column: f"typeof({column}) NOT IN ('{_listed(kinds)}')" for column, kinds in types.items()}
         found = ", ".join(f"typeof({column})" for column in types)

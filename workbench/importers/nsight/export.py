@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.importers.chrome_trace import limits
 from workbench.importers.limits import UnreadableError
@@ -58,8 +58,17 @@ class Process:
         return thread_of(self.key)
 
 
+class _Extent(NamedTuple):
+    """When one table has events of one process, on one GPU or on the host."""
+
+    key: int | None
+    device: int | None
+    first_ns: int
+    last_ns: int
+
+
 def thread_of(global_id: int) -> int:
-    return global_id & (2**_ID_BITS - 1)
+    return global_id & ((1 << _ID_BITS) - 1)
 
 
 class Export:
@@ -70,13 +79,13 @@ class Export:
         self._columns = {table: self._columns_of(table) for table in _COLUMNS if database.has(table)}
         self._check_tables()
         self.strings = self._strings()
-        extents = [(table, *row) for table in self._columns for row in self._extents(table)]
-        self.processes = _processes([row[1:] for row in extents if row[0] in GPU_TABLES], extents)
+        extents = [extent for table in self._columns for extent in self._extents(table)]
+        self.processes = _processes(extents)
         """The processes that gave a GPU work, in the order of their GPUs."""
-        self.host_only = len({row[1] for row in extents} - {p.key for p in self.processes} - {None})
+        self.host_only = len({extent.key for extent in extents} - {None}) - len(self.processes)
         """The number of other processes that have events."""
-        self.first_ns: int = min(row[3] for row in extents)
-        if max(row[4] for row in extents) - self.first_ns > _LONGEST_NS:
+        self.first_ns = min(extent.first_ns for extent in extents)
+        if max(extent.last_ns for extent in extents) - self.first_ns > _LONGEST_NS:
             raise limits.exceeded("its events span more than 11 days")
 
     def rows(self, table: str, process: Process) -> Iterator[tuple[Any, ...]]:
@@ -173,13 +182,12 @@ class Export:
         query = f"SELECT id, substr(value, 1, {NAME_CHARACTERS}) FROM {_STRINGS}"
         return dict(database.rows(f"{query} WHERE id IN ({' UNION '.join(used)})"))
 
-    def _extents(self, table: str) -> list[tuple[Any, ...]]:
-        """Returns the process, the GPU, and the first and last time, for each process and GPU of a table."""
+    def _extents(self, table: str) -> list[_Extent]:
         device = "deviceId" if table in GPU_TABLES else "NULL"
         times = "min(start), max(max(start, coalesce(end, start)))"
         selected = f"{_owner(table)} >> {_ID_BITS}, {device}, {times}"
         query = f"SELECT {selected} FROM {table} WHERE {_is_event(table)} GROUP BY 1, 2"
-        return list(self._database.rows(query))
+        return [_Extent(*row) for row in self._database.rows(query)]
 
 
 def _null_if_allowed(entry: str) -> tuple[str, ...]:
@@ -194,18 +202,17 @@ def _is_event(table: str) -> str:
     return f"eventType IN {MARK, PUSH_POP, START_END}" if table == NVTX else "1"
 
 
-def _processes(on_gpu: list[tuple[Any, ...]], extents: list[tuple[Any, ...]]) -> list[Process]:
+def _processes(extents: list[_Extent]) -> list[Process]:
     devices: dict[int, set[int]] = {}
-    for key, device, _, _ in on_gpu:
-        if key is not None:
+    last_ns: dict[int | None, int] = {}
+    for key, device, _, end in extents:
+        last_ns[key] = max(last_ns.get(key, end), end)
+        if key is not None and device is not None:
             devices.setdefault(key, set()).add(device)
     if len(devices) > PROCESSES:
         raise limits.exceeded(f"more than {PROCESSES} of its processes use a GPU")
     if not devices:
         raise damaged("none of its work on a GPU has a process")
-    last_ns: dict[int, int] = {}
-    for _, key, _, _, end in extents:
-        last_ns[key] = max(last_ns.get(key, end), end)
     found = [Process(key, tuple(sorted(used)), last_ns[key]) for key, used in devices.items()]
     return sorted(found, key=lambda process: (process.devices, process.key))
 

@@ -19,11 +19,6 @@ _HOW_TO_SKIP_THE_START = (
     "Record only the steps, because this recording includes the job's start. Run nsys with "
     "--capture-range=cudaProfilerApi, and call torch.cuda.profiler.start() after the warm-up."
 )
-_IN_AN_EXPORT = {
-    "with with_stack=True": "with torch.profiler and with_stack=True",
-    "so record it with Nsight Systems": "so look at the other processes in Nsight Systems",
-}
-"""Phrases in the cures of `gpu-idle`, with what they become."""
 
 
 @dataclass
@@ -62,9 +57,8 @@ class Recording:
             fix = _HOW_TO_MARK_STEPS
         elif finding.code == "gpu-idle" and self.has_start:
             fix = _HOW_TO_SKIP_THE_START
-        elif finding.code == "gpu-idle":
-            for phrase, instead in _IN_AN_EXPORT.items():
-                fix = fix and fix.replace(phrase, instead)
+        elif finding.code == "gpu-idle" and fix:
+            fix = fix.replace("with with_stack=True", "with torch.profiler and with_stack=True")
         return finding if fix == finding.fix else dataclasses.replace(finding, fix=fix)
 
     def _own(self) -> Iterator[Finding]:

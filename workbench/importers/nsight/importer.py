@@ -7,12 +7,10 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn
 
 from workbench.errors import WorkbenchError
 from workbench.importers import limits
@@ -63,23 +61,6 @@ def import_files(files: Sequence[Path], origin: Path, *, name: str, store: Store
             read=reader.read,
             revise=reader.recording.revise,
         )
-
-
-def refuse_report(files: Sequence[Path], origin: Path, *, name: str, store: StorePath) -> NoReturn:
-    """Says how to export a ``.nsys-rep``, whose format only Nsight Systems can read."""
-    report = files[0].absolute()
-    if not report.exists():
-        raise WorkbenchError(f"Can't import {files[0]}: No such file or directory.")
-    is_named_well = report.suffix in (".nsys-rep", ".qdrep")
-    named = report if is_named_well else report.with_name(f"{report.name}.nsys-rep")
-    export = named.with_suffix(".sqlite")
-    command = shlex.join(["nsys", "export", "--type", "sqlite", "--output", str(export), str(named)])
-    if not is_named_well:  # nsys tells the format by the name.
-        command = f"{shlex.join(['cp', str(report), str(named)])} && {command}"
-    raise WorkbenchError(
-        f"Can't import {files[0]}: it is a report of Nsight Systems, which only Nsight can read. Export it "
-        f"with this command, and then import {export.name}:\n{command}"
-    )
 
 
 def _parts(file: Path, folder: Path) -> list[_Part]:

@@ -85,7 +85,8 @@ class Ranges:
             name = text or ("unnamed range" if text_id is None else self._export.name(text_id))
             details, sequence = _DETAILS.search(name), None
             if details:
-                name, sequence = name[: details.start()], details["sequence"] and int(details["sequence"])
+                name = name[: details.start()]
+                sequence = int(details["sequence"]) if details["sequence"] else None
             is_operator = kind != MARK and (
                 sequence is not None
                 or name.startswith("aten::")
