@@ -12,6 +12,7 @@ from tests.reports import Report
 from workbench import cli
 from workbench.analysis.conclusions import conclusions
 from workbench.importers.compile_log import fx_text
+from workbench.views.pages import compile_log
 
 BREAK = [("dynamo_graph_break_reason", break_text(12))]
 FAILURE = {"fail_type": "BackendCompilerFailed", "fail_reason": "backend='mine' raised:\nOSError: no room"}
@@ -181,7 +182,7 @@ def test_a_check_fails_when_ranks_no_longer_compile_the_same(tmp_path):
     imported_ranks(tmp_path, [compiled()] * 2, "before")
     imported_ranks(tmp_path, [compiled(), compiled(operations=("cos",))], "after")
     result = workbench("check", "before", "after")
-    assert result.exit_code == 1 and "Rank 1 compiled something else than rank 0" in result.stdout
+    assert result.exit_code == 1 and "Rank 1 didn't compile the same as rank 0" in result.stdout
 
 
 def test_a_logs_text_stays_text_and_is_hidden_without_source(tmp_path):
@@ -201,3 +202,10 @@ def test_a_logs_text_stays_text_and_is_hidden_without_source(tmp_path):
         report = Report(subject.to_html(tmp_path / "report.html"))
         assert "zq<" in report.everything and "x" not in report.addresses
         assert "zq<" not in Report(subject.to_html(tmp_path / "hidden.html", source=False)).everything
+
+
+def test_a_report_says_whose_code_it_has_no_room_for(tmp_path, monkeypatch):
+    monkeypatch.setattr(compile_log, "_MOST_CODE_IN_A_REPORT", 100)
+    run = imported(tmp_path, compiled() + compiled("1/0", ("cos",)))
+    text = Report(run.to_html(tmp_path / "report.html")).everything
+    assert "fused_sin" in text and "fused_cos" not in text and "code of the last 1 graph" in text

@@ -73,7 +73,7 @@ def test_the_rank_from_another_job_is_named_and_keeps_the_rank_in_its_name():
         [5, "B", 2],
     ]
     (message,) = messages(run, "ranks-differ")
-    assert message.startswith("Rank 5 compiled something else than ranks 0 and 1. They part after 2 equal")
+    assert message.startswith("Rank 5 didn't compile the same as ranks 0 and 1. They part after 2 equal")
     assert "name says rank 5 and its records say rank 1" in messages(run, "log-rank")[0]
     assert set(run.recompiles["cause"]) == {"shared-wrapper"}
     assert not messages(wb.import_compile_log(LOGS / "two_ranks"), "ranks-differ")

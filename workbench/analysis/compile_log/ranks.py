@@ -98,7 +98,7 @@ def _findings(run: StoredRun) -> Iterator[tuple[int, Finding]]:
         whose, reference = units.ranks_named(sorted(group)), units.ranks_named(sorted(usual))
         what, fix, place = _difference(own, row, theirs, other, (whose, reference))
         when = f"after {units.counted(position, 'equal compile')}" if position else "at the first compile"
-        message = f"{whose.capitalize()} compiled something else than {reference}. They part {when}: {what}."
+        message = f"{whose.capitalize()} didn't compile the same as {reference}. They part {when}: {what}."
         versions = [part.meta["versions"].get("torch") for part in (own, theirs)]
         if _differ(*versions):
             message += f" Their versions of torch differ too: {versions[0]} against {versions[1]}."

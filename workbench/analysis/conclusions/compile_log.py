@@ -91,7 +91,7 @@ def _ranks(facts: Facts) -> Conclusion | None:
     usual, *others = groups(facts.whole)
     if others:
         differing = units.ranks_named(sorted(rank_id for group in others for rank_id in group))
-        text = f"{differing.capitalize()} compiled something else than {units.ranks_named(sorted(usual))}."
+        text = f"{differing.capitalize()} didn't compile the same as {units.ranks_named(sorted(usual))}."
         return Conclusion("Ranks", text, [FINDINGS])
     extent = "" if facts.whole.meta["status"] == "complete" else ", as far as their logs go"
     every = "Both" if len(usual) == 2 else f"All {len(usual):,}"

@@ -2,15 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+
+from workbench import units
 from workbench.analysis.run import AnalyzedRun
+from workbench.errors import WorkbenchError
+from workbench.record.run import is_compile_log
 from workbench.views import sheets
 from workbench.views.pages import blocks
 from workbench.views.pages.blocks import View
+from workbench.views.pages.site import Site
 from workbench.views.sheets.compile_logs import MOST_ROWS
 
+_MOST_CODE_IN_A_REPORT = 4_000_000
 
-def graphs_view(run: AnalyzedRun) -> View:
+
+def left_out_of(site: Site, run: AnalyzedRun) -> set[str]:
+    """The subgraphs whose code a report has no room for. A large job's log has hundreds of megabytes of it."""
+    if site.is_live or not is_compile_log(run):
+        return set()
+    subgraphs, characters = run.subgraphs["subgraph"].tolist(), 0
+    for position, subgraph in enumerate(subgraphs):
+        if characters > _MOST_CODE_IN_A_REPORT:
+            return set(subgraphs[position:])
+        for backend in (None, *run.meta["backends"]):
+            with contextlib.suppress(WorkbenchError):
+                characters += len(run.code(subgraph, backend))
+    return set()
+
+
+def graphs_view(site: Site, run: AnalyzedRun) -> View:
     about = "The source has only the lines that the log quotes. Click a line to find it in the other panes."
+    if left_out := left_out_of(site, run):
+        about += (
+            f" This report leaves out the code of the last {units.counted(len(left_out), 'graph')}, which "
+            "run.show() and run.code() have."
+        )
     return [
         *blocks.section("Graph breaks", sheets.compiles.breaks(run), otherwise="The log has none."),
         *blocks.section("Recompiles", sheets.compiles.recompiles(run), otherwise="The log has none."),

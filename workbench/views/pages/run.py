@@ -60,7 +60,7 @@ def _tabs(
     if is_compile_log(run):
         return {
             "Summary": lambda: _summary_view(whole, run, pages),
-            "Graphs": lambda: compile_log.graphs_view(run),
+            "Graphs": lambda: compile_log.graphs_view(site, run),
             "Compiles": lambda: compile_log.compiles_view(run),
             "Source": lambda: source_view(run),
             "Diff": lambda: picker_view(site, whole, run),

@@ -17,6 +17,7 @@ from workbench.record.places import short_path, written
 from workbench.record.run import is_profiled
 from workbench.record.schema import records
 from workbench.record.sources import quoted_lines
+from workbench.views.pages.compile_log import left_out_of
 from workbench.views.pages.listings import listing, node_marks
 from workbench.views.pages.site import Site
 from workbench.views.privacy import HIDDEN, RedactedRun
@@ -38,7 +39,7 @@ def _index(site: Site, run: AnalyzedRun) -> dict[str, Any]:
         times[row["subgraph"]].append(
             {**{key: row[key] for key in ("backend", "phase", "error")}, "text": result}
         )
-    costs = _line_costs(run)
+    costs, left_out = _line_costs(run), left_out_of(site, run)
 
     def link(subgraph: str, backend: str | None) -> str:
         def make() -> dict[str, Any]:
@@ -51,13 +52,15 @@ def _index(site: Site, run: AnalyzedRun) -> dict[str, Any]:
     @functools.cache
     def generated(measured_as: str) -> list[tuple[str, str]] | None:
         """Each backend with the address of its generated code, or None if even the FX graph is missing."""
-        if (graph := _code(run, measured_as, None)) is None:
+        if measured_as in left_out or (graph := _code(run, measured_as, None)) is None:
             return None
         made = (name for name in run.meta["backends"] if _code(run, measured_as, name) not in (None, graph))
         return [(backend, link(measured_as, backend)) for backend in made]
 
     @functools.cache
     def quoted(measured_as: str) -> list[dict[str, Any]]:
+        if measured_as in left_out:
+            return []
         return [
             {"file": file, "line": line} for file, line in quoted_lines(_code(run, measured_as, None) or "")
         ]
