@@ -37,7 +37,7 @@ def assign(recorded: Mapping[Path, int | None]) -> dict[int, list[Path]]:
     """The records decide, unless several files have the same rank in them and their names differ."""
     claims = Counter(recorded.values())
     found: dict[int, list[Path]] = defaultdict(list)
-    unknown = []
+    unknown: list[Path] = []
     for file, own in recorded.items():
         named = named_in(file)
         rank = named if named is not None and (own is None or claims[own] > 1) else own

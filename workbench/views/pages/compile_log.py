@@ -18,7 +18,7 @@ _MOST_CODE_IN_A_REPORT = 4_000_000
 
 
 def left_out_of(site: Site, run: AnalyzedRun) -> set[str]:
-    """The subgraphs whose code a report has no room for. A large job's log has hundreds of megabytes of it."""
+    """The subgraphs whose code a report has no room for. A large log has hundreds of megabytes."""
     if site.is_live or not is_compile_log(run):
         return set()
     subgraphs, characters = run.subgraphs["subgraph"].tolist(), 0

@@ -40,7 +40,7 @@ def caches(run: AnalyzedRun) -> Sheet:
     columns = [
         words("Compile", "compile_id"),
         words("Function", "function"),
-        Column("Cache", lambda row: _CACHES.get(row["cache"], row["cache"]), numeric=False),
+        Column("Cache", lambda row: _CACHES.get(row["cache"], ""), numeric=False),
         words("Result", "result"),
         amount("Time saved", "saved_s", units.seconds),
         words("Reason", "reason"),
