@@ -134,8 +134,13 @@ def schedule(*names):
             "runs broadcast, all_reduce on rank 1, but all_reduce, broadcast on ranks 0 and 2.",
             10,
         ),
+        (
+            compiled(operations=("sin",), artifacts=[("dynamo_graph_break_reason", break_text(15))]),
+            "There is a graph break on rank 1 alone: print() can't go into a graph.",
+            15,
+        ),
     ],
-    ids=["recompile", "operation", "collectives"],
+    ids=["recompile", "operation", "collectives", "break"],
 )
 def test_the_rank_that_compiled_something_else_is_named_with_where_it_parts(tmp_path, odd, said, line):
     usual = compiled(operations=("sin", "relu"), artifacts=schedule("all_reduce", "broadcast"))

@@ -99,11 +99,23 @@ def _findings(run: StoredRun) -> Iterator[tuple[int, Finding]]:
         what, fix, place = _difference(own, row, theirs, other, (whose, reference))
         when = f"after {units.counted(position, 'equal compile')}" if position else "at the first compile"
         message = f"{whose.capitalize()} didn't compile the same as {reference}. They part {when}: {what}."
+        for name, part, rest in ((whose, own, theirs), (reference, theirs, own)):
+            if extra := _first_break_only_in(part, rest):
+                message += f" There is a graph break on {name} alone: {extra['summary']}."
+                place = extra
+                break
         versions = [part.meta["versions"].get("torch") for part in (own, theirs)]
         if _differ(*versions):
             message += f" Their versions of torch differ too: {versions[0]} against {versions[1]}."
             fix = f"Check that the logs are from one job, whose machines all have the same torch. {fix}"
         yield group[0], Finding("ranks-differ", "warning", message, fix, place["file"], place["line"])
+
+
+def _first_break_only_in(part: StoredRun, other: StoredRun) -> Row | None:
+    if other.meta.get("partial"):
+        return None
+    known = {(row["cause"], row["line"]) for row in records(other.breaks)}
+    return next((row for row in records(part.breaks) if (row["cause"], row["line"]) not in known), None)
 
 
 def _difference(

@@ -52,10 +52,10 @@ def read(text: str) -> FxGraph:
     nodes: list[Node] = []
     quoted: dict[SourceLine, str] = {}
     source: SourceLine | None = None
-    nested = text.find("\n    class ", max(text.find("def forward("), 0))
     # An in-place operator is printed as `x += y;  x_1 = x`.
     code = _IN_PLACE.sub(_as_call, text)
-    end = len(code) - (len(text) - nested) if nested >= 0 else len(code)
+    nested = code.find("\n    class ", max(code.find("def forward("), 0))
+    end = nested if nested >= 0 else len(code)
     for found in _STATEMENT.finditer(code):
         file, line, function, quote, unknown, name, value = found.groups()
         if file:

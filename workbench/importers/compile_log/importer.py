@@ -88,7 +88,8 @@ def _read(file: Path, into: _Rank, *, is_alone: bool) -> None:
         if is_alone and not damage.records:
             raise UnreadableError(_why_no_log(damage))
     last = (process.compiles[-1] for process in processes if process.compiles)
-    if any(logged.has_started and logged.metrics is None for logged in last):
+    # If a record is malformed, it may be the one that ends the compile.
+    if not damage.malformed and any(logged.has_started and logged.metrics is None for logged in last):
         damage.note_cut("the last compile has no end")
     into.processes += processes
     into.notes += damage.findings(units.printable(file.name))

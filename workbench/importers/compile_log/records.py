@@ -63,7 +63,7 @@ def read(chunks: Iterable[bytes], damage: Damage) -> Iterator[Record]:
         if waiting is not None:
             yield _completed(waiting, lines, damage)
         waiting, envelope = None, _envelope(first[prefix.end() :])
-        is_line_cut = envelope is None and not (rest or is_ended)
+        is_line_cut = envelope is None and not (rest or is_ended or b"\r" in first[:-1])
         if envelope is None:
             damage.malformed += not is_line_cut
             continue

@@ -57,7 +57,7 @@ def ranks(run: AnalyzedRun) -> Sheet:
             "log": "" if row["status"] == "complete" else "cut short",
             "time_s": compile_log.total_s(part.frames),
             "breaks": len(part.breaks),
-            "recompiles": len(part.recompiles),
+            "recompiles": int((~part.recompiles["limit_hit"]).sum()),
             "failures": int((part.frames["outcome"] == "failed").sum()) or None,
             "misses": compile_log.lookups(part.caches, "miss"),
         }
