@@ -7,28 +7,17 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import get_args
 
 from workbench import units
 from workbench.api.run import Run
 from workbench.errors import OptionError, WorkbenchError
 from workbench.importers import archives, kinds
-from workbench.importers.chrome_trace import importer as chrome_trace
-from workbench.importers.compile_log import importer as compile_log
 from workbench.importers.kinds import Group, Kind
-from workbench.importers.memory_snapshot import importer as memory_snapshot
-from workbench.importers.nsight import importer as nsight
-from workbench.importers.nsight import reports as nsight_reports
 from workbench.options import Options
 from workbench.record.store import StorePath
 
-_IMPORTERS: dict[Kind, Callable[..., Path]] = {
-    "trace": chrome_trace.import_files,
-    "nsight": nsight.import_files,
-    "nsys-rep": nsight_reports.refuse,
-    "compile-log": compile_log.import_files,
-    "snapshot": memory_snapshot.import_files,
-    "pickle": memory_snapshot.import_files,
-}
+
 _SUFFIXES = re.compile(
     r"(\.pt)?(\.trace)?(\.(json|log|sqlite3?|pickle|pkl))?(\.tar)?(\.(gz|tgz|zstd?|bz2|xz|zip))?$",
     re.IGNORECASE,
@@ -65,7 +54,7 @@ def import_snapshot(path: str | os.PathLike[str], *, name: str | None = None, st
 
 def import_file(path: Path, *, name: str | None = None, store: StorePath = None) -> Run:
     """Imports what makes one run, of any known kind."""
-    return _import_as("This", tuple(_IMPORTERS), path, name, store)
+    return _import_as("This", get_args(Kind), path, name, store)
 
 
 def import_all(path: Path, name: str | None, store: StorePath) -> Iterator[Run | WorkbenchError | str]:
@@ -129,7 +118,30 @@ def _groups(
 
 
 def _stored(group: Group, name: str, store: StorePath) -> Run:
-    return Run(_IMPORTERS[group.kind](group.files, group.origin, name=name, store=store))
+    return Run(_importer_of(group.kind)(group.files, group.origin, name=name, store=store))
+
+
+def _importer_of(kind: Kind) -> Callable[..., Path]:
+    """Loads only the importer that is needed, because loading them all takes a tenth of a second."""
+    if kind == "trace":
+        from workbench.importers.chrome_trace import importer as chrome_trace
+
+        return chrome_trace.import_files
+    if kind == "compile-log":
+        from workbench.importers.compile_log import importer as compile_log
+
+        return compile_log.import_files
+    if kind == "nsight":
+        from workbench.importers.nsight import importer as nsight
+
+        return nsight.import_files
+    if kind == "nsys-rep":
+        from workbench.importers.nsight import reports
+
+        return reports.refuse
+    from workbench.importers.memory_snapshot import importer as memory_snapshot
+
+    return memory_snapshot.import_files
 
 
 def _name_of(path: Path) -> str:

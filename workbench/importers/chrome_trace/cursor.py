@@ -16,6 +16,8 @@ _STRING = re.compile(r'"(?:[^"\\]+|\\.)*"?', re.DOTALL)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _FIRST_WINDOW = 2**12
+_CACHED_BYTES = 2**16
+"""Arrays of this size stay in the processor's cache."""
 _LONGEST_TOKEN = 16
 # The parser is used only to find where a value ends, so it leaves numbers as text.
 _parse = json.JSONDecoder(strict=False, parse_int=str, parse_float=str).raw_decode
@@ -99,8 +101,12 @@ def may_be_deep(text: bytes) -> bool:
 def _depth_bound(text: bytes) -> int:
     """Counts the brackets in each block of 64 bytes, as if those that open came before those that close."""
     whole = len(text) // 64 * 64
-    codes = np.frombuffer(text, np.uint8, whole) | 0x20  # This turns square brackets into curly ones.
-    opened, closed = (_count_bits(np.packbits(codes == bracket).view(np.uint64)) for bracket in b"{}")
+    codes, opening, closing = np.frombuffer(text, np.uint8, whole), [], []
+    for first in range(0, whole, _CACHED_BYTES):
+        curly = codes[first : first + _CACHED_BYTES] | 0x20  # This turns square brackets into curly ones.
+        opening.append(np.packbits(curly == ord("{")))
+        closing.append(np.packbits(curly == ord("}")))
+    opened, closed = (_count_bits(np.concatenate(bits).view(np.uint64)) for bits in (opening, closing))
     return int((np.cumsum(opened - closed) + closed).max()) + len(text) - whole
 
 

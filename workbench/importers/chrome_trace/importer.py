@@ -56,22 +56,14 @@ def import_files(
     """
     root = locate(store)
     require_writable(root)
-    digest = duplicates.digest_of(files)
-    if stored := duplicates.stored_already(root, name, digest):
-        return stored
-    meta = {"backends": [BACKEND], "imported": "trace", duplicates.DIGEST: digest}
-    with all_or_nothing(root, name, meta) as writer:
-        ranks = _Ranks(writer, read)
-        with writer.table_in_parts("events") as add_events:
-            for file in files:
-                if (events := ranks.read(file, is_alone=file == origin)) is not None:
-                    add_events(events)
-                del events
-        if not ranks.files:
-            raise WorkbenchError(
-                f"Can't import {origin}: no file in it is a trace. {next(iter(ranks.skipped.values()))}"
-            )
-        ranks.finish(revise)
+    with duplicates.digesting(files) as digest:
+        if stored := duplicates.stored_already(root, name, digest):
+            return stored
+        with all_or_nothing(root, name, {"backends": [BACKEND], "imported": "trace"}) as writer:
+            ranks = _Ranks(writer, read)
+            ranks.read_all(files, origin)
+            writer.meta[duplicates.DIGEST] = digest()
+            ranks.finish(revise)
     return root / writer.id
 
 
@@ -89,6 +81,16 @@ class _Ranks:
         self._environment: dict[str, Any] = {}
         self._partial: list[int] = []
         self._are_ranks = True
+
+    def read_all(self, files: Sequence[Path], origin: Path) -> None:
+        with self._writer.table_in_parts("events") as add_events:
+            for file in files:
+                if (events := self.read(file, is_alone=file == origin)) is not None:
+                    add_events(events)
+                del events
+        if not self.files:
+            why = next(iter(self.skipped.values()))
+            raise WorkbenchError(f"Can't import {origin}: no file in it is a trace. {why}")
 
     def read(self, file: Path, *, is_alone: bool) -> pd.DataFrame | None:
         file_name = units.printable(file.name)

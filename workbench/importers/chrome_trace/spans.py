@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -82,16 +83,17 @@ def collect(batches: Iterable[list[Event]], damage: Damage) -> Spans:
     parts: defaultdict[str, list[NDArray[Any]]] = defaultdict(list)
     begun: defaultdict[object, list[Event]] = defaultdict(list)
     count, details = 0, Details()
-    for batch in batches:
+    for batch in filter(None, batches):
         events = [event for event in batch if event.ph == "X"]
-        if halves := [event for event in batch if event.ph in {"B", "E"}]:
+        if len(events) < len(batch) and (halves := [event for event in batch if event.ph in {"B", "E"}]):
             events += _paired(halves, begun, damage)
         if (count := count + len(events)) > limits.EVENTS:
             raise limits.exceeded(f"it has more than {limits.EVENTS:,} events")
+        own_marks = [event.args.mark for event in events]
         columns = {
             "name": names.of([event.name for event in events]),
             "source": sources.of([e.cat for e in events], [e.pid for e in events], [e.tid for e in events]),
-            "mark": marks.of([event.args.mark for event in events]),
+            "mark": marks.of(own_marks) if any(own_marks) else np.zeros(len(events), np.int32),
             **_numbers(events),
         }
         columns["detail"] = details.of(events, columns["name"], names)
@@ -120,13 +122,13 @@ def _paired(halves: list[Event], begun: defaultdict[object, list[Event]], damage
 
 
 def _numbers(events: Sequence[Event]) -> dict[str, NDArray[Any]]:
-    def column(values: list[Any], dtype: type = np.int64) -> NDArray[Any]:
-        return np.fromiter(values, dtype, len(values))
+    def column(values: list[Any], code: str = "q") -> NDArray[Any]:
+        return np.frombuffer(struct.pack(f"{len(values)}{code}", *values), code)
 
-    # These comprehensions take half the time of `attrgetter`.
+    # Comprehensions and `struct` take less than half the time of `attrgetter` and `np.fromiter`.
     args = [event.args for event in events]
-    start_us = column([event.ts for event in events], np.float64)
-    duration_us = column([event.dur for event in events], np.float64)
+    start_us = column([event.ts for event in events], "d")
+    duration_us = column([event.dur for event in events], "d")
     timed = (start_us > -_LONGEST_US) & (start_us < 4 * _LONGEST_US)
     timed &= (duration_us >= 0) & (duration_us < _LONGEST_US)
     start_ns = _nanoseconds(np.where(timed, start_us, 0))
