@@ -94,12 +94,18 @@ def repeat(text: str, target: Path, size_bytes: float) -> None:
         file.write(text[end - 1 :])
 
 
-def measure(task: str, trace: Path) -> tuple[float, float]:
-    start_s = time.perf_counter()
+def measure(task: str, trace: Path) -> tuple[float, float, float]:
+    """Gives the wall time, the processor time of all threads, and the peak memory."""
+    start_s, start_cpu_s = time.perf_counter(), children_cpu_s()
     child = subprocess.run([sys.executable, __file__, task, trace], capture_output=True, text=True)
     if child.returncode:
         sys.exit(f"{task} failed:\n{child.stderr}")
-    return time.perf_counter() - start_s, float(child.stdout.split()[-1])
+    return time.perf_counter() - start_s, children_cpu_s() - start_cpu_s, float(child.stdout.split()[-1])
+
+
+def children_cpu_s() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
 
 
 def peak_bytes() -> int:
@@ -122,11 +128,12 @@ def compare(seed: Path, folder: Path) -> None:
         [statistics.median(values) for values in zip(*each, strict=True)]
         for each in zip(*rounds, strict=True)
     ]
-    for (task, trace), (time_s, peak) in zip(cases, medians, strict=True):
+    for (task, trace), (time_s, cpu_s, peak) in zip(cases, medians, strict=True):
         print(
             f"{task:<12} {trace.stat().st_size / 1e6:6.0f} MB: "
             f"{time_s:6.2f} s ({time_s / medians[0][0]:5.2f}×), "
-            f"peak {peak / 1e6:5.0f} MB ({peak / medians[0][1]:.2f}×)"
+            f"processor {cpu_s:6.2f} s ({cpu_s / medians[0][1]:5.2f}×), "
+            f"peak {peak / 1e6:5.0f} MB ({peak / medians[0][2]:.2f}×)"
         )
 
 

@@ -17,7 +17,6 @@ from workbench.importers.kinds import Group, Kind
 from workbench.options import Options
 from workbench.record.store import StorePath
 
-
 _SUFFIXES = re.compile(
     r"(\.pt)?(\.trace)?(\.(json|log|sqlite3?|pickle|pkl))?(\.tar)?(\.(gz|tgz|zstd?|bz2|xz|zip))?$",
     re.IGNORECASE,

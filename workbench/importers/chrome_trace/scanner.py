@@ -137,7 +137,9 @@ class Scanner:
         yield singles
 
     def _batch(self) -> list[Event] | None:
-        window = self._cursor.view(CHUNK_BYTES)
+        window = self._cursor.view(
+            CHUNK_BYTES // 4
+        )  # The events of so much text fit in the processor's cache.
         for end in _last_boundaries(window):
             raw = b"".join([b"[", window[:end], b"]"])
             with contextlib.suppress(*_ERRORS):
