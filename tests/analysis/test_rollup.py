@@ -8,7 +8,8 @@ def by_module(first, second):
     """Rolls up a model with two modules, each of which is a one-node subgraph that is called twice."""
     nodes = [{"subgraph": name, "module": name, **costs} for name, costs in (("a", first), ("b", second))]
     subgraphs = [{"subgraph": name, "calls": 2, "backward_calls": 0} for name in "ab"]
-    table = rollup(make_table("nodes", nodes), make_table("subgraphs", subgraphs), {}, "module")
+    tables = make_table("nodes", nodes), make_table("subgraphs", subgraphs)
+    table = rollup(*tables, {}, "module", has_breaks=False)
     return table.set_index("module")[["fwd_flops", "fwd_out_bytes", "fwd_us", "flops_per_s"]].fillna(-1)
 
 

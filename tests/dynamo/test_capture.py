@@ -12,7 +12,7 @@ from tests.models import CHEAP, Block, Spy, Tower, assert_all_ok, broken, findin
 
 
 def described(run):
-    breaks = run.breaks.drop(columns="cost_us")
+    breaks = run.breaks.drop(columns=["cost_us", "share"])
     return [table.to_csv() for table in (run.graphs, run.subgraphs, breaks, run.nodes)]
 
 
