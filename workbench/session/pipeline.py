@@ -22,7 +22,6 @@ from workbench.measure.device_health import require_working_gpu
 from workbench.options import Options
 from workbench.record import store
 from workbench.record.schema import OBSERVED, Finding
-from workbench.session.schedule import Schedule
 from workbench.session.session import Session
 from workbench.state import interrupts
 from workbench.state.ambient import Ambient
@@ -77,6 +76,11 @@ class Pipeline:
         self._activity = activity
         self.recorder.announce(activity)
 
+    def _compare(self) -> None:
+        from workbench.session.schedule import Schedule  # It loads pandas, which a job shouldn't wait for.
+
+        Schedule(self._session, self.recorder).run()
+
     def profile(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         for name in ("steps", "shapes"):
             if getattr(self._options, name) is not None:
@@ -92,7 +96,7 @@ class Pipeline:
                 finally:
                     self._store_captured()
                 with self._session.output_capture.diverted():
-                    Schedule(self._session, self.recorder).run()
+                    self._compare()
 
     @contextlib.contextmanager
     def capture(self, on_window_end: Callable[[], None] | None = None) -> Iterator[None]:
@@ -127,7 +131,7 @@ class Pipeline:
                     self.recorder.add_captured(session.trace_samples())
                     if self._coordinator.is_distributed and session.wants_memory:
                         self.recorder.add_findings([_GRAPHS_ALONE])
-                    Schedule(self._session, self.recorder).run()
+                    self._compare()
             except BaseException as error:
                 if session.captured is None:
                     self._store_failed_job(error)
