@@ -14,6 +14,7 @@ import gzip
 import json
 import re
 import resource
+import shutil
 import statistics
 import subprocess
 import sys
@@ -26,17 +27,20 @@ REPEATS = 3
 _SHIFTED = re.compile(r'("ts": ?|"(?:[Ee]xternal id|correlation|id|Sequence number)": ?|ProfilerStep#)(\d+)')
 
 
+def store_of(trace: Path) -> Path:
+    return trace.parent.with_suffix(".store")
+
+
 def workbench(trace: Path) -> int:
     import workbench as wb
 
-    name = str(time.time_ns())  # Under one name, a later round would get the stored run.
-    return len(wb.import_trace(trace, name=name, store=trace.parent.parent / "store").ops)
+    return len(wb.import_trace(trace, name="trace", store=store_of(trace)).ops)
 
 
 def reopen(trace: Path) -> int:
     import workbench as wb
 
-    run = wb.load(trace.name.split(".")[0], store=trace.parent.parent / "store")
+    run = wb.load("trace", store=store_of(trace))
     return len(run.ops) + len(run.steps) + len(run.findings)
 
 
@@ -96,6 +100,8 @@ def repeat(text: str, target: Path, size_bytes: float) -> None:
 
 def measure(task: str, trace: Path) -> tuple[float, float, float]:
     """Gives the wall time, the processor time of all threads, and the peak memory."""
+    if task == "workbench":  # Otherwise, a later round would get the stored run.
+        shutil.rmtree(store_of(trace), ignore_errors=True)
     start_s, start_cpu_s = time.perf_counter(), children_cpu_s()
     child = subprocess.run([sys.executable, __file__, task, trace], capture_output=True, text=True)
     if child.returncode:
