@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from collections import defaultdict
@@ -32,6 +33,7 @@ DESCRIPTIONS: dict[Kind, tuple[str, str]] = {
 }
 """What each kind is called, and what reads it."""
 REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
+_HEAD_CHUNKS = 2**20 // files.CHUNK_BYTES
 _OF_ONE_RANK = re.compile(r"(?:(?:local_?)?rank|node|worker|host)[-_ ]?\d+", re.IGNORECASE)
 
 
@@ -49,7 +51,7 @@ def kind_of(path: Path) -> Kind | None:
     if path.suffix in REPORT_SUFFIXES:
         return "nsys-rep"
     try:
-        head = next(files.utf8_chunks(path, lambda why: None), b"")
+        head = b"".join(itertools.islice(files.utf8_chunks(path, lambda why: None), _HEAD_CHUNKS))
     except (OSError, limits.UnreadableError):
         return None
     # An export that is empty or has lost its header is still for Nsight's importer to refuse.

@@ -53,7 +53,7 @@ class Scanner:
         yield from self._array() if first == "[" else self._object()
         self._keep(b"\n]" + (b"," + msgspec.json.encode(self.metadata)[1:] if self.metadata else b"}"))
         if self._cursor.next_character():
-            if _PHASE.search(self._cursor.peek(CHUNK_BYTES)):
+            if _PHASE.search(self._cursor.peek(4 * CHUNK_BYTES)):
                 self._damage.cut = "more events follow the end of the trace"
             else:
                 self._damage.metadata += 1
@@ -137,9 +137,7 @@ class Scanner:
         yield singles
 
     def _batch(self) -> list[Event] | None:
-        window = self._cursor.view(
-            CHUNK_BYTES // 4
-        )  # The events of so much text fit in the processor's cache.
+        window = self._cursor.view(CHUNK_BYTES)
         for end in _last_boundaries(window):
             raw = b"".join([b"[", window[:end], b"]"])
             with contextlib.suppress(*_ERRORS):
