@@ -56,7 +56,7 @@ class _Events:
         self._kind, self._kinds = np.where(is_annotation, len(kinds), kind), [*kinds, "annotation"]
 
     def are(self, rows: NDArray[Any], *kinds: str) -> NDArray[np.bool_]:
-        return np.array([*(kind in kinds for kind in self._kinds), False])[self._kind[rows]]
+        return np.take([*(kind in kinds for kind in self._kinds), False], self._kind[rows])
 
     def named(self, rows: NDArray[Any], pattern: re.Pattern[str] | str) -> NDArray[np.bool_]:
         codes, search = self.name[rows], re.compile(pattern).search
@@ -107,7 +107,7 @@ def idle_table(events: pd.DataFrame, steps: pd.DataFrame) -> pd.DataFrame:
     work = np.flatnonzero(arrays.on_gpu)
     device, devices = _codes(events["device"].iloc[work])
     parts = [
-        _of_device(arrays, work[device == devices.index(name)], own).assign(device=name)
+        _of_device(arrays, work[device == devices.index(str(name))], own).assign(device=name)
         for name, own in steps.groupby("device", observed=True, sort=False)
     ]
     sums = pd.concat(parts, ignore_index=True)
@@ -215,7 +215,7 @@ def _blocking_calls(events: _Events, host: Rows, work: Rows) -> Rows:
 
 def _stops_the_profiler(events: _Events, waits: Rows, work: Rows) -> NDArray[np.bool_]:
     """The profiler waits for the GPU before it stops. That isn't the job's doing."""
-    return events.named(waits, "DeviceSynchronize") & (waits > events.parent[work].max())
+    return np.asarray(events.named(waits, "DeviceSynchronize") & (waits > events.parent[work].max()))
 
 
 def _activities(events: _Events, host: Rows, waits: Rows) -> list[_Activity]:
@@ -262,7 +262,7 @@ def _places(events: _Events, owners: Rows) -> pd.DataFrame:
     )
     op, annotation = np.full((2, len(distinct)), -1)
     climbing = np.flatnonzero(distinct >= 0)
-    row = distinct[climbing]
+    row: NDArray[Any] = distinct[climbing]
     while len(climbing):
         name = events.name[row]
         is_outer = (op[climbing] < 0) | (is_aten[name] & is_aten[op[climbing]])

@@ -75,7 +75,7 @@ def nearest(parent: Indices, wanted: NDArray[np.bool_]) -> Indices:
 
 def nearest_above(parent: Indices, wanted: NDArray[np.bool_], asking: NDArray[Any]) -> Indices:
     """Returns the nearest wanted ancestor of each span in `asking`. For a few spans, this beats `nearest`."""
-    found = parent[asking]
+    found: Indices = parent[asking]
     pending = np.arange(len(found))
     for _ in range(_USUAL_DEPTH):
         pending = pending[(found[pending] >= 0) & ~wanted[found[pending]]]

@@ -79,7 +79,7 @@ def _redispatched(
     """Marks the operators that a dispatch mode or a tensor subclass calls again, after intercepting them."""
     inner = nesting.pick(nesting.nearest(parent, is_op | is_dispatch), parent)
     outer = nesting.pick(nesting.nearest(parent, is_op & ~is_dispatch), parent)
-    return is_op & ~is_dispatch & (outer >= 0) & is_dispatch[inner] & (name[outer] == name)
+    return np.asarray(is_op & ~is_dispatch & (outer >= 0) & is_dispatch[inner] & (name[outer] == name))
 
 
 def costliest(ops: pd.DataFrame, most: int, backend: str | None = None) -> pd.DataFrame:

@@ -28,7 +28,7 @@ else:
     from backports import zstd
 
 CHUNK_BYTES = 2**18
-"""So much text and its events fit in the processor's cache, and their memory is reused without page faults."""
+"""So much text and its events fit in the processor's cache, and reuse memory without page faults."""
 ZIP_MAGIC = b"PK\x03\x04"
 DAMAGE = (OSError, zlib.error, lzma.LZMAError, zstd.ZstdError, zipfile.BadZipFile)
 """What the libraries raise for a damaged stream."""
