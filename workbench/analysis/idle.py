@@ -56,7 +56,7 @@ class _Events:
         self._kind, self._kinds = np.where(is_annotation, len(kinds), kind), [*kinds, "annotation"]
 
     def are(self, rows: NDArray[Any], *kinds: str) -> NDArray[np.bool_]:
-        return np.take([*(kind in kinds for kind in self._kinds), False], self._kind[rows])
+        return np.asarray(np.take([*(kind in kinds for kind in self._kinds), False], self._kind[rows]))
 
     def named(self, rows: NDArray[Any], pattern: re.Pattern[str] | str) -> NDArray[np.bool_]:
         codes, search = self.name[rows], re.compile(pattern).search
