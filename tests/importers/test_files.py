@@ -85,6 +85,26 @@ def test_an_archive_is_a_folder_and_nothing_is_written_outside_it(tmp_path, monk
 
 
 @pytest.mark.parametrize(
+    ("names", "ranks"),
+    [
+        (["rank3/t.json", "rank12/t.json"], [3, 12]),
+        (["node0/rank_2/t.json", "node1/rank_9/t.json"], [2, 9]),
+        (["worker0/rank4.json", "worker0/rank6.json"], [4, 6]),
+        (["node0/local_rank5/t.json", "node1/local_rank5/t.json"], [0, 1]),
+    ],
+)
+def test_traces_without_a_rank_take_it_from_their_folders_unless_each_node_counts_anew(
+    tmp_path, names, ranks
+):
+    for number, name in enumerate(names):
+        (file := tmp_path / "job" / name).parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text_of([span(f"op{number}", 0, 5)]))
+    run = wb.import_trace(tmp_path / "job")
+    assert run.ops[["rank_id", "name"]].values.tolist() == [[ranks[0], "op0"], [ranks[1], "op1"]]
+    assert run.findings.query("code == 'rank-unknown'").message.is_unique
+
+
+@pytest.mark.parametrize(
     ("content", "cause"),
     [
         (zipped({"a": trace()})[:-30], "zip archive is cut short"),

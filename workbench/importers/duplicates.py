@@ -7,7 +7,7 @@ import hashlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,14 +19,17 @@ DIGEST = "import_digest"
 _BLOCK_BYTES = 2**20
 
 
-def digest_of(files: Sequence[Path], abandoned: threading.Event | None = None) -> str | None:
+def digest_of(
+    files: Sequence[Path], names: Mapping[Path, str] | None = None, abandoned: threading.Event | None = None
+) -> str | None:
     """Covers the files' names and contents. It is None for a pipe, which can be read only once."""
     digest = hashlib.sha256()
     try:
         for path in files:
             if not path.is_file():
                 return None
-            digest.update(os.fsencode(f"{path.name}\0{path.stat().st_size}\0"))
+            name = names[path] if names else path.name
+            digest.update(os.fsencode(f"{name}\0{path.stat().st_size}\0"))
             with path.open("rb") as file:
                 while block := file.read(_BLOCK_BYTES):
                     if abandoned and abandoned.is_set():
@@ -38,12 +41,12 @@ def digest_of(files: Sequence[Path], abandoned: threading.Event | None = None) -
 
 
 @contextlib.contextmanager
-def digesting(files: Sequence[Path]) -> Iterator[Callable[[], str | None]]:
+def digesting(files: Sequence[Path], names: Mapping[Path, str]) -> Iterator[Callable[[], str | None]]:
     """Computes `digest_of` in another thread. Yields a function that waits for the result."""
     abandoned = threading.Event()
     with ThreadPoolExecutor(1) as thread:
         try:
-            yield thread.submit(digest_of, files, abandoned).result
+            yield thread.submit(digest_of, files, names, abandoned).result
         finally:
             abandoned.set()
 

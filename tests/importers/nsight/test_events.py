@@ -72,6 +72,15 @@ def test_the_process_that_waits_least_in_collectives_is_the_straggler(tmp_path, 
     assert finding(run, "straggler").rank_id == 1
 
 
+def test_exports_of_one_name_take_their_ranks_from_their_folders(tmp_path):
+    for number in (2, 10):
+        (folder := tmp_path / "job" / f"rank{number}").mkdir(parents=True)
+        write(folder / "step.sqlite", [kernel(f"k{number}", 0, 1)])
+    assert kernels(wb.import_trace(tmp_path / "job"), "rank_id") == {"k2": 2, "k10": 10}
+    folder.rename(folder.with_name("rank3"))
+    assert kernels(wb.import_trace(tmp_path / "job"), "rank_id") == {"k2": 2, "k10": 3}
+
+
 def test_the_ranks_of_one_export_for_each_node_are_numbered_through(tmp_path):
     (folder := tmp_path / "job").mkdir()
     for node in range(2):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, get_args
@@ -18,13 +17,12 @@ from workbench.analysis.idle import idle_table
 from workbench.analysis.operators import summarize
 from workbench.analysis.steps import step_table, whole_steps
 from workbench.errors import WorkbenchError
-from workbench.importers import BACKEND, duplicates
+from workbench.importers import BACKEND, duplicates, rank_names
 from workbench.importers.chrome_trace.parser import NotATraceError, Trace, read_trace
 from workbench.record import schema
 from workbench.record.store import StorePath, locate, require_writable
 from workbench.record.writer import RunWriter, all_or_nothing
 
-_RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_ ]?(\d{1,9})", re.IGNORECASE)
 _VERSIONS = {
     "cuda_runtime_version": "cuda",
     "cuda_driver_version": "cuda_driver",
@@ -47,20 +45,23 @@ def import_files(
     store: StorePath,
     read: TraceReader = read_trace,
     revise: Reviser = list,
+    names: Mapping[Path, str] | None = None,
 ) -> Path:
     """Stores the files as one run, in which each is a rank. Returns the run's folder.
 
     ``origin`` is the path that the user gave: the only file, or the folder that holds the files.
     ``read`` turns a file into a ``Trace``, and passes the bytes of its Chrome JSON to its second argument.
     ``revise`` gets the findings after the last file, and returns those to store.
+    ``names`` has what findings call each file, if that isn't its own path.
     """
     root = locate(store)
     require_writable(root)
-    with duplicates.digesting(files) as digest:
+    names = names or rank_names.names_of(files)
+    with duplicates.digesting(files, names) as digest:
         if stored := duplicates.stored_already(root, name, digest):
             return stored
         with all_or_nothing(root, name, {"backends": [BACKEND], "imported": "trace"}) as writer:
-            ranks = _Ranks(writer, read)
+            ranks = _Ranks(writer, read, names)
             ranks.read_all(files, origin)
             writer.meta[duplicates.DIGEST] = digest()
             ranks.finish(revise)
@@ -70,13 +71,15 @@ def import_files(
 class _Ranks:
     """Reads one file at a time, and keeps only its summaries."""
 
-    def __init__(self, writer: RunWriter, read: TraceReader) -> None:
+    def __init__(self, writer: RunWriter, read: TraceReader, names: Mapping[Path, str]) -> None:
         self.files: dict[int, str] = {}
         self.skipped: dict[str, str] = {}
         self._notes: list[tuple[int, schema.Finding]] = []
         """The findings about the files, each with its rank."""
         self._writer = writer
         self._read = read
+        self._names = names
+        self._named_ranks = rank_names.ranks_in(names.values())
         self._tables: dict[str, list[pd.DataFrame]] = collections.defaultdict(list)
         self._environment: dict[str, Any] = {}
         self._partial: list[int] = []
@@ -93,7 +96,7 @@ class _Ranks:
             raise WorkbenchError(f"Can't import {origin}: no file in it is a trace. {why}")
 
     def read(self, file: Path, *, is_alone: bool) -> pd.DataFrame | None:
-        file_name = units.printable(file.name)
+        file_name = self._names[file]
         try:
             with self._writer.new_trace() as copy:
                 trace = self._read(file, copy.write)
@@ -169,12 +172,12 @@ class _Ranks:
     def _rank_of(self, metadata: Mapping[str, Any], file_name: str, is_alone: bool) -> int:
         rank_id = _count_at(metadata, "distributedInfo", "rank")
         if rank_id is None and not is_alone:
-            named = _RANK_IN_NAME.search(file_name)
-            rank_id = int(named[1]) if named else max(self.files, default=-1) + 1
+            named = self._named_ranks.get(file_name)
+            rank_id = max(self.files, default=-1) + 1 if named is None else named
             self._are_ranks &= named is not None
             how = (
                 "name"
-                if named
+                if named is not None
                 else "position in the folder. It may instead be another recording of the same process"
             )
             message = (

@@ -6,14 +6,13 @@ Each such process is first written as a Chrome trace. The importer of profiler t
 from __future__ import annotations
 
 import dataclasses
-import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.errors import WorkbenchError
-from workbench.importers import limits
+from workbench.importers import limits, rank_names
 from workbench.importers.chrome_trace import importer as chrome_trace
 from workbench.importers.chrome_trace.parser import NotATraceError, Trace, read_trace
 from workbench.importers.files import plain_file
@@ -26,8 +25,6 @@ from workbench.importers.nsight.findings import Recording
 from workbench.record.files import compressing
 from workbench.record.store import StorePath, locate, require_writable
 
-_LONGEST_NAME_BYTES = 200
-
 
 @dataclass(frozen=True)
 class _Part:
@@ -37,6 +34,7 @@ class _Part:
     trace: Path
     error: str | None = None
     pid: int = 0
+    is_one_of_several: bool = False
     step_names: frozenset[str] = frozenset()
     unclosed: int = 0
     host_only: int = 0
@@ -52,6 +50,7 @@ def import_files(files: Sequence[Path], origin: Path, *, name: str, store: Store
             raise WorkbenchError(parts[0].error)
         reader = _Reader(parts)
         traces = [part.trace for part in parts]
+        names = rank_names.names_of(files)
         is_alone = len(parts) == 1 and files[0] == origin
         return chrome_trace.import_files(
             traces,
@@ -60,6 +59,10 @@ def import_files(files: Sequence[Path], origin: Path, *, name: str, store: Store
             store=store,
             read=reader.read,
             revise=reader.recording.revise,
+            names={
+                part.trace: names[part.export] + (f" (process {part.pid})" if part.is_one_of_several else "")
+                for part in parts
+            },
         )
 
 
@@ -75,17 +78,10 @@ def _parts(file: Path, folder: Path) -> list[_Part]:
         return [_Part(file, empty, error=f"Can't import {file}: {error}")]
 
 
-def _short_name(file: Path) -> str:
-    """Leaves room in the name for what is appended to it."""
-    return file.name if len(os.fsencode(file.name)) <= _LONGEST_NAME_BYTES else file.name[-50:]
-
-
 def _converted(export: Export, file: Path, folder: Path) -> Iterator[_Part]:
     size_bytes = 0
     for number, process in enumerate(export.processes):
-        # Findings call a trace by the name of its file.
-        label = _short_name(file) + (f" (process {process.pid})" if len(export.processes) > 1 else "")
-        trace, conversion = folder / str(number) / label, Conversion(export, process)
+        trace, conversion = folder / f"{number}.json.gz", Conversion(export, process)
         with compressing(trace) as out:
             for chunk in conversion.chunks():
                 limits.check_size(size_bytes := size_bytes + len(chunk), stored_bytes=0)
@@ -94,6 +90,7 @@ def _converted(export: Export, file: Path, folder: Path) -> Iterator[_Part]:
             file,
             trace,
             pid=process.pid,
+            is_one_of_several=len(export.processes) > 1,
             step_names=frozenset(step.name for step in conversion.ranges.steps),
             unclosed=conversion.ranges.unclosed,
             host_only=0 if number else export.host_only,
