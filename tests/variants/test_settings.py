@@ -47,7 +47,8 @@ def test_a_baseline_in_a_lower_precision_accepts_a_more_precise_variant():
 
 @pytest.mark.filterwarnings("ignore")
 def test_prepare_gets_a_copy_which_may_be_cast_or_quantised():
-    model = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)).eval()
+    # The weights outweigh the workspace that oneDNN takes for bfloat16 on some processors.
+    model = nn.Sequential(nn.Embedding(4000, 64), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 8)).eval()
     before, tokens = copy.deepcopy(model.state_dict()), torch.randint(50, (32,))
 
     def quantised(module):
