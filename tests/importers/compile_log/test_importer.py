@@ -175,6 +175,7 @@ def test_a_diff_and_a_check_of_two_logs_name_what_is_new(tmp_path):
     )
     found = dict(wb.diff(before, after).findings[["code", "message"]].values.tolist())
     assert found.keys() >= {"break-added", "recompiles-changed", "graphs-changed"}
+    assert "outputs-not-compared" not in found
     assert found["compile-time"] == "Compile time: from 1.50 s to 4.50 s (+200.0%)."
     assert found["failures-changed"] == "forward now fails to compile: OSError: no room"
     worse = workbench("check", before, after, "--format", "json")

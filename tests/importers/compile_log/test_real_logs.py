@@ -1,6 +1,7 @@
 """Logs from other people's jobs, against the figures of their manifest, which another parser gave."""
 
 import json
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ from tests.compile_logs import messages
 from tests.traces import DATA
 from workbench.importers.compile_log import records
 from workbench.importers.compile_log.damage import Damage
+from workbench.views.sheets import compiles
 
 JOBS = DATA / "jobs"
 LOGS = JOBS / "torch_trace"
@@ -82,3 +84,12 @@ def test_the_rank_from_another_job_is_named_and_keeps_the_rank_in_its_name():
 def test_the_code_of_aotinductor_is_kept_although_it_has_no_compile_id():
     run = wb.import_compile_log(LOGS / "provenance_aoti_2.9.log")
     assert "aoti_runtime/interface.h" in run.code("g0.s0", "inductor")
+
+
+def test_the_table_of_phases_has_the_autotuning_of_first_calls():
+    path = LOGS / "diverging_ranks" / "dedicated_log_torch_trace_rank_0.log"
+    logged_us = re.findall(
+        r'\{"compilation_metrics.*"runtime_triton_autotune_time_us": (\d+)', path.read_text()
+    )
+    *_, last = compiles.phases(wb.import_compile_log(path)).rows
+    assert last[0] == "first calls" and last[-1] == f"{sum(map(int, logged_us)) / 1000:.0f} ms"

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from workbench.analysis.diff.side import Side
+from workbench.record.run import is_compile_log
 from workbench.record.schema import Finding
 
 Summary = Mapping[str, Any]
@@ -14,7 +15,12 @@ Summary = Mapping[str, Any]
 
 
 def compared(a: Side, b: Side) -> Finding | None:
-    """Gives None within one run, where each backend's own status says it, and for memory snapshots."""
+    """Gives None within one run, where each backend's own status says it.
+
+    It also does for memory snapshots and compile logs, which have no time of a step to qualify.
+    """
+    if is_compile_log(a.run) or is_compile_log(b.run):
+        return None
     if a.run.id == b.run.id or any((side.run.totals["basis"] == "snapshot").any() for side in (a, b)):
         return None
     first, second = (None if side.is_imported else side.run.meta.get("output_summary") for side in (a, b))

@@ -88,6 +88,8 @@ def phases(run: AnalyzedRun) -> Sheet:
     sums: dict[tuple[str, str | None], dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for row in records(run.compiles):
         sums[row["scope"], row["backend"]][row["phase"]] += row["compile_s"]
+    if is_compile_log(run) and (autotune_s := run.frames["autotune_s"].sum()):
+        sums["first calls", "inductor"]["autotuning"] = autotune_s
     rows = [
         {
             "what": _SCOPES.get(scope, scope),
