@@ -8,6 +8,7 @@ import pytest
 import workbench as wb
 from tests.models import finding
 from tests.traces import DATA, needs_data
+from workbench.views.sheets import memory
 
 FILES = json.loads((DATA / "manifest.json").read_text())["files"] if DATA.exists() else []
 FACTS = {file["name"]: file["facts"] for file in FILES if file["name"].startswith("snapshots/")}
@@ -68,11 +69,30 @@ def imported(tmp_path, content):
 
 
 @needs_data
+def test_a_snapshot_that_contradicts_itself_gives_its_manifests_figures_and_no_impossible_ones():
+    run = wb.import_snapshot(DATA / "jobs" / "snapshots" / "cuda_expandable.pickle")
+    assert run.totals.peak_bytes[0] == 2_255_398_598
+    sums = run.segments[["reserved_bytes", "allocated_bytes", "requested_bytes"]].sum()
+    assert sums.tolist() == [262_144_000, 8704, 466]
+    assert run.memory.reserved_bytes.isna().all() and run.segments.free_bytes.isna().all()
+    assert run.findings.code.tolist().count("partial-snapshot") == 2
+    assert memory.segments(run).rows == [["cuda:0", "small", "5", "250 MiB", "8.50 KiB", "466 B"]]
+
+
+def test_a_failure_has_no_reserved_memory_if_the_history_lacks_its_segments(tmp_path):
+    history = [entry("alloc", 1, 9000), entry("oom", 0, 10, device_free=5), entry("free_completed", 1, 9000)]
+    run = imported(tmp_path, {"segments": [segment(0, -512)], "device_traces": [history]})
+    assert "with 8.79 KiB allocated and 5 B free" in finding(run, "out-of-memory").message
+    assert "known only at the end" in finding(run, "partial-snapshot").message
+
+
+@needs_data
 @pytest.mark.parametrize("name", FACTS)
 def test_each_real_snapshot_has_the_peak_of_its_manifest(name):
     run, facts = wb.import_snapshot(DATA / name), FACTS[name]
     peaks = run.totals.peak_bytes[0], run.memory.allocated_bytes.max(), run.alive_at_peak().size_bytes.sum()
     assert set(peaks) == {facts["peak_allocated_bytes"]}
+    assert "partial-snapshot" not in set(run.findings.code)
     assert (
         run.memory.allocated_bytes.iloc[-1] == run.segments.requested_bytes.sum() == facts["requested_bytes"]
     )

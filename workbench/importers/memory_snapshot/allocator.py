@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from workbench.record.memory_history import Block, History, Origin
 from workbench.units import printable
 
@@ -24,7 +26,7 @@ _DEEPEST_STACK = 16
 class AllocationFailure(NamedTuple):
     size_bytes: int
     allocated_bytes: int
-    reserved_bytes: int
+    reserved_bytes: int | None
     free_bytes: int | None
     origin: Origin
 
@@ -38,6 +40,8 @@ class Device:
     history: History | None = None
     peak_bytes: int | None = None
     starting_bytes: int = 0
+    lacks_segment_events: bool = False
+    """Whether the history has more allocated than reserved at some point, which can't be."""
     failures: list[AllocationFailure] = field(default_factory=list)
 
 
@@ -68,15 +72,17 @@ def _requested(block: Entry) -> int:
 def _segment_row(device: str, segment: Entry) -> dict[str, Any]:
     used = [block for block in segment["blocks"] if block["state"] != "inactive"]
     free = [_size(block, "size") for block in segment["blocks"] if block["state"] == "inactive"]
+    allocated_bytes = sum(_size(block, "size") for block in used)
+    is_whole = allocated_bytes + sum(free) == _size(segment, "total_size")
     return {
         "device": device,
         "stream": str(segment.get("stream", 0)),
         "pool": printable(segment.get("segment_type", "")) or None,
         "reserved_bytes": _size(segment, "total_size"),
-        "allocated_bytes": sum(_size(block, "size") for block in used),
+        "allocated_bytes": allocated_bytes,
         "requested_bytes": sum(map(_requested, used)),
-        "free_bytes": sum(free),
-        "largest_free_bytes": max(free, default=0),
+        "free_bytes": sum(free) if is_whole else None,
+        "largest_free_bytes": max(free, default=0) if is_whole else None,
     }
 
 
@@ -129,6 +135,10 @@ def _replay(device: Device, segments: Sequence[Entry], entries: Sequence[Entry])
     device.failures = [
         each._replace(allocated_bytes=start + each.allocated_bytes) for each in device.failures
     ]
+    ticks, _, sizes = history.levels()
+    if (sizes.cumsum() > np.array(history.reserved_bytes, np.float64)[ticks]).any():
+        device.lacks_segment_events, history.reserved_bytes = True, ()
+        device.failures = [each._replace(reserved_bytes=None) for each in device.failures]
 
 
 def _origin(entry: Entry) -> Origin:

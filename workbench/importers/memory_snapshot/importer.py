@@ -106,12 +106,13 @@ def _headline(device: Device, failures: int) -> str:
 
 def _findings(device: Device) -> Iterator[Finding]:
     for failure in device.failures[:_MOST_FAILURES]:
+        reserved = "" if failure.reserved_bytes is None else f", {size(failure.reserved_bytes)} reserved"
         message = (
             f"{device.name} ran out of memory on a request for {size(failure.size_bytes)}, with "
-            f"{size(failure.allocated_bytes)} allocated, {size(failure.reserved_bytes)} reserved and "
+            f"{size(failure.allocated_bytes)} allocated{reserved} and "
             f"{size(failure.free_bytes)} free on the device."
         )
-        would_fit = failure.reserved_bytes - failure.allocated_bytes >= failure.size_bytes
+        would_fit = (failure.reserved_bytes or 0) - failure.allocated_bytes >= failure.size_bytes
         fix = _EXPANDABLE if would_fit else "run.alive_at_peak() shows what holds the memory."
         yield Finding("out-of-memory", "error", message, fix, failure.origin.file, failure.origin.line)
     if device.history is None:
@@ -127,6 +128,7 @@ def _findings(device: Device) -> Iterator[Finding]:
             "missing from it."
         )
         yield Finding("partial-history", "warning", message, "Start recording sooner, or raise max_entries.")
+    yield from _gaps(device)
     if (unreleasable := _unreleasable_bytes(device.segments)) and device.reserved_bytes:
         message = (
             f"On {device.name}, {size(unreleasable)} ({unreleasable / device.reserved_bytes:.1%} of the "
@@ -143,5 +145,20 @@ def _findings(device: Device) -> Iterator[Finding]:
         )
 
 
+def _gaps(device: Device) -> Iterator[Finding]:
+    if device.lacks_segment_events:
+        message = (
+            f"The history of {device.name} allocates more than its segments hold, so it lacks the events "
+            "that reserve and release memory. The reserved memory is known only at the end."
+        )
+        yield Finding("partial-snapshot", "warning", message)
+    if count := sum(segment["free_bytes"] is None for segment in device.segments):
+        message = (
+            f"On {device.name}, the blocks of {counted(count, 'segment')} don't add up to the segment's "
+            "size. The free memory there is unknown, and more may be allocated than is shown."
+        )
+        yield Finding("partial-snapshot", "warning", message)
+
+
 def _unreleasable_bytes(segments: Sequence[Mapping[str, Any]]) -> int:
-    return sum(segment["free_bytes"] for segment in segments if segment["allocated_bytes"])
+    return sum(segment["free_bytes"] or 0 for segment in segments if segment["allocated_bytes"])

@@ -20,6 +20,7 @@ _MOST_ROWS = 500
 _FINDINGS = (
     "memory-by-graph",
     "partial-history",
+    "partial-snapshot",
     "out-of-memory",
     "activation-memory",
     "prediction-off",

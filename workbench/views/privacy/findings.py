@@ -16,11 +16,11 @@ _OWN_WORDS = frozenset(
     fragmentation fsdp-units fsdp-use-orig-params function-fallback function-lines gloo-scratch grad-enabled
     graphs-alone incomplete inputs-changed launch-bound limit-not-met lower-precision math-attention
     memory-by-graph missing-kernels no-graphs no-history no-peak no-snapshot no-steps
-    no-trace not-repeatable optimizer-state out-of-memory parameters-outside partial-history partly-checked
+    no-trace not-repeatable optimizer-state out-of-memory parameters-outside partial-history partial-snapshot
     parts-differ prediction-off profiler-attached randomness ranks-absent recompiled-before several-devices
     shapes-left-out slow-steps split-cost straggler unchecked unconfirmed value-drawn value-unknown
     no-speedup window-not-reached workspace-unknown wrapped-model
-    graph-replays open-ranges processes-left-out
+    graph-replays open-ranges partly-checked processes-left-out
     """.split()  # noqa: SIM905
 )
 """These hold only the workbench's own words, figures and names."""

@@ -90,14 +90,15 @@ def diff_owners(table: pd.DataFrame) -> Sheet:
 def segments(run: AnalyzedRun) -> Sheet:
     sums = dict.fromkeys(("reserved_bytes", "allocated_bytes", "requested_bytes", "free_bytes"), "sum")
     groups = run.segments.groupby(["device", "pool"], dropna=False)
-    table = groups.agg({**sums, "largest_free_bytes": "max", "stream": "count"}).reset_index()
+    table = groups.agg({**sums, "largest_free_bytes": "max", "stream": "count"})
+    table.loc[groups["free_bytes"].count() < table["stream"], ["free_bytes", "largest_free_bytes"]] = None
     sizes = (
         size(name.removesuffix("_bytes").replace("_", " ").capitalize(), name)
         for name in (*sums, "largest_free_bytes")
     )
     return Sheet.of(
         [words("Device", "device"), words("Pool", "pool"), count("Segments", "stream"), *sizes],
-        records(table),
+        records(table.reset_index()),
     )
 
 
