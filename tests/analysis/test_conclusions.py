@@ -190,6 +190,13 @@ def test_a_trace_names_the_kernel_that_takes_most_of_the_gpus_time(tmp_path):
     )
 
 
+def test_a_step_has_the_gpus_time_too_if_the_host_runs_ahead(tmp_path):
+    host = [step(1, 0, 100), launch(1, 1), step(2, 100, 100), launch(101, 2)]
+    run = imported(tmp_path, [*host, kernel("gemm", 2, 148, 1), kernel("gemm", 150, 150, 2)])
+    for text in (conclusions(run)[0].text, run.meta["headline"]):
+        assert text.startswith("A step takes 150 µs on the GPU and 100 µs on the host")
+
+
 def test_a_really_wrong_backend_is_told_in_the_terminal_and_in_the_static_summary():
     run = profile(
         Tower(1), torch.randn(2, 4), backends={"eager": None, "off": distorting(lambda out: out + 1)}

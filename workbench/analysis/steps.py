@@ -11,10 +11,12 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from workbench.analysis.operators import STEP_MARKER, on_gpu
+from workbench.units import duration
 
 Times = NDArray[np.float64]
 COMMUNICATION = re.compile(r"^(?:void )?(?:nccl|rccl|msccl)|deep_ep::|nvshmem", re.IGNORECASE)
 DATA_LOADING = re.compile(r"^enumerate\((?:DataLoader|DataPipe)\)#")
+_CLEARLY_LONGER = 1.05
 
 
 def matching(names: pd.Series, pattern: re.Pattern[str]) -> NDArray[np.bool_]:
@@ -114,6 +116,15 @@ def whole_steps(steps: pd.DataFrame) -> pd.DataFrame:
 def count_steps(steps: pd.DataFrame) -> int:
     """Counts the steps that have a marker, over all ranks."""
     return len(steps.dropna(subset="step").drop_duplicates(["rank_id", "step"]))
+
+
+def length_in_words(steps: pd.DataFrame) -> str:
+    """Gives a step's mean time. If the host runs ahead of the GPU, the GPU's longer time sets the pace."""
+    mean = means(steps)
+    window_us, host_us = mean["window_us"] or 0, mean["duration_us"] or 0
+    if window_us > _CLEARLY_LONGER * host_us:
+        return f"{duration(window_us)} on the GPU and {duration(host_us)} on the host"
+    return duration(host_us)
 
 
 def means(steps: pd.DataFrame) -> dict[str, float | None]:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.analysis.idle_finding import gpu_idle
 from workbench.analysis.operators import on_gpu
-from workbench.analysis.steps import count_steps, means
+from workbench.analysis.steps import count_steps, length_in_words, means
 from workbench.record.schema import Finding
 from workbench.units import counted, duration, ranks_named
 
@@ -25,7 +25,7 @@ def headline(steps: pd.DataFrame, *, partial: bool) -> str:
     text = f"No step markers: the trace spans {duration(mean['duration_us'])}"
     if count_steps(steps):
         over = counted(steps["step"].nunique(), "step") + (f" on {ranks} ranks" if ranks > 1 else "")
-        text = f"A step takes {duration(mean['duration_us'])} (mean of {over})"
+        text = f"A step takes {length_in_words(steps)} (mean of {over})"
     if window_us := mean["window_us"]:
         text += f", and the GPU is busy for {1 - (mean['idle_us'] or 0) / window_us:.0%} of the time"
     return f"Partial trace. {text}." if partial else f"{text}."

@@ -11,7 +11,7 @@ from workbench.analysis.line_costs import LineCosts, flops_by_line, times_by_lin
 from workbench.analysis.missing_flops import missing_from, total_in_words
 from workbench.analysis.operators import costliest
 from workbench.analysis.run import AnalyzedRun
-from workbench.analysis.steps import count_steps, means, whole_steps
+from workbench.analysis.steps import count_steps, length_in_words, means, whole_steps
 from workbench.record.run import is_distributed, is_profiled
 from workbench.record.schema import records
 
@@ -170,7 +170,7 @@ def _of_trace(run: AnalyzedRun) -> Conclusion:
     steps = whole_steps(run.steps)
     mean = means(steps)
     subject = "a step takes" if count_steps(steps) else "the trace spans"
-    text = f"{subject} {units.duration(mean['duration_us'])}"
+    text = f"{subject} {length_in_words(steps)}"
     text = f"In this partial trace, {text}" if run.meta.get("partial") else text[0].upper() + text[1:]
     if window_us := mean["window_us"]:
         text += f", with the GPU busy for {percent(1 - (mean['idle_us'] or 0) / window_us)} of the time"

@@ -175,16 +175,14 @@ class _Ranks:
             named = self._named_ranks.get(file_name)
             rank_id = max(self.files, default=-1) + 1 if named is None else named
             self._are_ranks &= named is not None
-            how = (
-                "name"
-                if named is not None
-                else "position in the folder. It may instead be another recording of the same process"
-            )
+            position = "position in the folder. It may instead be another recording of the same process"
+            how = position if named is None else "name"
             message = (
                 f"{file_name} doesn't record its rank, so it is treated as rank {rank_id}, based on its "
                 f"{how}."
             )
-            self._notes.append((rank_id, schema.Finding("rank-unknown", "info", message)))
+            if len(self._names) > 1 or named is not None:
+                self._notes.append((rank_id, schema.Finding("rank-unknown", "info", message)))
         if rank_id in self.files:
             raise WorkbenchError(
                 f"{self.files[rank_id]} and {file_name} are both of rank {rank_id}. "
