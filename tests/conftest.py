@@ -4,7 +4,20 @@ import pytest
 
 from tests.economies import economize, freeze_the_heap
 
-_SLOW_FOLDERS = ("tests/browser/", "tests/distributed/", "tests/docs/test_examples.py", "tests/repro/")
+_SLOW_PATHS = (
+    "tests/backends/test_thunder.py",
+    "tests/browser/",
+    "tests/commands/test_run.py",
+    "tests/distributed/",
+    "tests/docs/test_examples.py",
+    "tests/measure/test_large_models.py",
+    "tests/planning/test_compiled.py",
+    "tests/repro/",
+    "tests/session/test_valid_programs.py",
+    "tests/unmodified/",
+    "tests/views/test_without_source.py",
+    "tests/watch/test_same_results.py",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +46,7 @@ def pytest_collection_modifyitems(items):
     import torch
 
     for item in items:
-        if item.nodeid.startswith(_SLOW_FOLDERS):
+        if item.nodeid.startswith(_SLOW_PATHS):
             item.add_marker(pytest.mark.slow)
     if not torch.cuda.is_available():
         for item in items:

@@ -10,6 +10,7 @@ import workbench as wb
 from tests.models import Block, Spy, assert_all_ok, distorting, finding, profile, raising, statuses
 
 
+@pytest.mark.slow
 def test_named_backends_have_compile_times_and_generated_code():
     backends = ("eager", "dynamo-eager", "aot_eager", "inductor")
     run = profile(Block(), torch.randn(3, 8), backends=backends)
@@ -28,6 +29,7 @@ def test_named_backends_have_compile_times_and_generated_code():
     assert run.meta["backend_startup_s"].keys() == {"inductor"}
 
 
+@pytest.mark.slow
 def test_inductors_code_is_stored_from_a_warm_cache_too():
     runs = [profile(torch.sin, torch.ones(5), backends=("inductor",), end_to_end=False) for _ in range(2)]
     assert "cpp_fused" in runs[1].code("g0.s0", "inductor")
@@ -182,6 +184,7 @@ def test_a_failure_that_dynamo_suppresses_is_not_timed_as_the_backend():
     assert (statuses(run, "bad"), statuses(run, "aot")) == ({"failed"}, {"ok"})
 
 
+@pytest.mark.slow
 def test_inductor_is_unavailable_without_a_cpp_compiler():
     script = "import torch, workbench as wb; wb.profile(torch.sin, (torch.ones(3),), name='bare')"
     subprocess.run([sys.executable, "-c", script], env={**os.environ, "CXX": "no-such-compiler"}, check=True)

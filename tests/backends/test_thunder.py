@@ -219,7 +219,6 @@ def hugging_face_model(family):
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("checkpointing", [False, True], ids=["plain", "checkpointed"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-@pytest.mark.slow
 def test_hugging_face_models_have_eagers_gradients_under_all_cpu_backends(family, checkpointing):
     model = hugging_face_model(family).train()
     if checkpointing:

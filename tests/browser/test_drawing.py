@@ -181,7 +181,6 @@ def test_lines_join_the_boxes_that_the_table_joins_and_cross_no_other_box(opened
     assert not [point for point in itertools.chain(*drawn["lines"]) if boxes_at(*point, -1)]
 
 
-@pytest.mark.slow
 def test_a_fused_kernel_is_outlined_under_the_backend_that_made_it(opened, tmp_path):
     def chain(x):
         return (x @ x).sin().cos()
@@ -220,7 +219,6 @@ def test_names_stay_text_and_unmeasured_nodes_have_no_cost_in_a_narrow_dark_pane
     )
 
 
-@pytest.mark.slow
 def test_in_a_notebook_the_drawing_shares_its_selection_with_python(browser, run, tmp_path):
     first, second = node_in(run, "blocks.2.norm"), node_in(run, "blocks.2.linear")
     cells = [

@@ -38,6 +38,7 @@ def workbench(monkeypatch, capsys, tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_demo_prints_the_comparison_and_writes_a_report(workbench, tmp_path):
     text = workbench("demo", "--backends", "eager,aot_eager", "--no-end-to-end")
     run = wb.load("demo")

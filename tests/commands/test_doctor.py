@@ -77,6 +77,7 @@ def test_unknown_backend_is_bad_input(doctor):
     assert "Did you mean 'eager'?" in doctor("--backends", "eagre", code=2)
 
 
+@pytest.mark.slow
 def test_failed_assumption_is_printed_when_the_workbench_cannot_be_imported():
     command = [sys.executable, "-c", WITHOUT_A_PRIVATE_CLASS, "doctor"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)

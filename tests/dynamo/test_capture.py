@@ -85,6 +85,7 @@ def test_the_eager_baseline_of_compiled_code_runs_without_dynamo():
     assert run.totals.max_error.tolist() == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_twentieth_capture_equals_the_first():
     class Broken(Tower):
         def forward(self, x):
@@ -98,6 +99,7 @@ def test_the_twentieth_capture_equals_the_first():
         assert described(profile(model, x, backends=())) == described(first)
 
 
+@pytest.mark.slow
 def test_twenty_captures_of_warm_code_are_equal_and_use_up_none_of_its_limit():
     def scaled(x, option):
         return x * len(option)

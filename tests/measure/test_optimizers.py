@@ -63,6 +63,7 @@ def stepped(optimizer):
     return optimizer
 
 
+@pytest.mark.slow
 @needs_torchao
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("is_spread", [False, True], ids=["plain", "dtensor"])

@@ -89,6 +89,7 @@ def by_batch(x):
     return flat.sin().reshape(batch, -1), batch * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_symbolic_sizes_work_as_inputs_and_outputs_and_each_size_is_shown(backend):
     compiled, spy = torch.compile(by_batch, backend="eager", dynamic=True), Spy()

@@ -70,6 +70,7 @@ def test_thunders_symbols_are_tied_to_nodes_forward_and_backward(backend):
     }
 
 
+@pytest.mark.slow
 def test_a_gpt2_block_is_attributed_to_nodes_and_the_node_diff_adds_up():
     config = transformers.GPT2Config(
         n_embd=64, n_head=4, resid_pdrop=0, attn_pdrop=0, attn_implementation="sdpa"

@@ -143,7 +143,6 @@ def test_a_profile_of_a_planned_model_has_its_graph_and_its_saving(case):
     assert (run.totals.peak_bytes <= plan.memory_limit).all()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_inductor_keeps_a_plans_checkpoints_in_a_language_model(family):
     model, inputs = language_model(family)

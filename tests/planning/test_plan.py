@@ -65,6 +65,7 @@ def test_the_frontier_has_baselines_and_can_be_measured():
     assert {trace.name for trace in wb.figures.frontier(plan).data} >= {"rotor", "square root, measured"}
 
 
+@pytest.mark.slow
 def test_recomputation_shows_in_a_flop_counter_and_the_saving_in_a_profile(case):
     model, images, least_bytes = case
     applied = wb.plan_checkpoints(model, images, {"threshold": 0.1}, memory_limit=least_bytes).apply(model)

@@ -25,6 +25,7 @@ def test_the_whole_step_stands_beside_the_sum_of_its_parts():
     assert run.totals.items_per_s.tolist() == pytest.approx((3e6 / run.totals.step_us).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shapes", [1, 3, 24])
 def test_a_graph_that_ran_at_many_shapes_counts_once_for_each_call(shapes, monkeypatch):
     use_exact_clock(monkeypatch)

@@ -1,5 +1,6 @@
 """Subgraphs, run in order, equal the graph: in outputs, in writes to inputs and in gradients."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -77,6 +78,7 @@ def through_subgraphs(fn, label_of, found, **options):
     return torch.compile(fn, backend=backend, fullgraph=True, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.lists(SECTIONS, min_size=1, max_size=4), st.randoms(use_true_random=True), st.booleans())
 def test_generated_graphs_with_random_cuts_equal_the_original(sections, random, dynamic):
