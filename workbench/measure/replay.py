@@ -27,7 +27,8 @@ from workbench.dynamo.gradients import GradientSeeds, dense_values
 from workbench.dynamo.step import noting_inputs
 from workbench.errors import NotApplicableError
 from workbench.measure.compile_cache import CompileCache
-from workbench.measure.workload import Compiled, Context, DriftRule, Results, Runner, never, numbered_changes
+from workbench.measure.correctness.changes import named_changes, storage_names
+from workbench.measure.workload import Compiled, Context, DriftRule, Results, Runner, never
 from workbench.record.memory_history import PARAMETERS
 from workbench.split.subgraphs import Replay, Subgraph
 from workbench.state.mutations import MutationTracker
@@ -107,7 +108,12 @@ class SubgraphWorkload:
         }
 
     def changed_tensors(self) -> Results:
-        return numbered_changes(self.mutations)
+        return named_changes(self.mutations, self._storage_names)
+
+    @functools.cached_property
+    def _storage_names(self) -> dict[int, str]:
+        names = map(graph_meta.input_name, self.subgraph.fx.inputs)
+        return storage_names(zip(names, self.fresh_inputs(), strict=True))
 
     def running(self, call: Callable[..., Any]) -> Runner:
         """Makes a runner that calls `call` in place of the graph."""

@@ -22,7 +22,8 @@ from workbench.compat.runtime.dispatch import storages_in
 from workbench.dynamo.step import Step
 from workbench.errors import describe
 from workbench.measure.compile_cache import CompileCache
-from workbench.measure.correctness.counterparts import Names
+from workbench.measure.correctness.changes import named_changes, storage_names
+from workbench.measure.correctness.counterparts import Names, known_names
 from workbench.measure.workload import (
     Compiled,
     Context,
@@ -30,7 +31,6 @@ from workbench.measure.workload import (
     Fallback,
     Results,
     never,
-    numbered_changes,
 )
 from workbench.state.mutations import MutationTracker
 from workbench.state.objects import leaves
@@ -94,7 +94,14 @@ class StepWorkload:
         return self.step.state.kinds()
 
     def changed_tensors(self) -> Results:
-        return self._names.changed.items() if self._names else numbered_changes(self.mutations)
+        if self._names:
+            return self._names.changed.items()
+        return named_changes(self.mutations, self._storage_names)
+
+    @functools.cached_property
+    def _storage_names(self) -> dict[int, str]:
+        known = known_names(self.step)
+        return storage_names((known[id(t)], t) for t in self.mutations.existing_tensors() if id(t) in known)
 
     def compile(self, backend: Backend, context: Context | None = None) -> Compiled:
         if backend.compile is None:

@@ -144,11 +144,6 @@ class Workload(Protocol):
         """The names of the baseline's results that have no counterpart here, and so can't be checked."""
 
 
-def numbered_changes(mutations: MutationTracker) -> Results:
-    values = mutations.written_values()
-    return ((f"tensor {number} of those changed in place", value) for number, value in enumerate(values))
-
-
 def phases_of(workload: Workload) -> tuple[str, ...]:
     if workload.is_whole_step:
         return ("step",)

@@ -23,6 +23,23 @@ def replacing(target, replacement):
     return backend
 
 
+def test_a_tensor_that_is_wrongly_changed_in_place_is_named():
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.calls, self.output_sum = nn.Buffer(torch.ones(8)), nn.Buffer(torch.ones(8))
+
+        def forward(self, x):
+            self.calls.add_(1)
+            self.output_sum.add_(torch.sin(x))
+            return x * 2
+
+    run = against(replacing(torch.sin, torch.cos), Counting(), torch.randn(8))
+    for table in (run.totals, run.timings):
+        assert "output_sum, which is changed in place," in table.query("backend == 'other'").error.iloc[0]
+    assert len(run.meta["output_summary"]["outputs"]) == 1
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("mask", "masked"), [(-1e9, 1), (-1e4, 15), (-torch.inf, 8), (-3e38, 15)])
 def test_a_mask_does_not_hide_wrong_signs(dtype, mask, masked):

@@ -18,10 +18,11 @@ from workbench.compat.dynamo import callbacks, tracing
 from workbench.compat.runtime.dispatch import has_strided_data, plain_parts, tensors_in
 from workbench.compat.runtime.modules import plain_path
 from workbench.dynamo.step import Step
+from workbench.measure.correctness.changes import CHANGED
 from workbench.measure.correctness.digests import digest_of_values, strided_sample
 from workbench.state.tensor_store import bytes_of
 
-_GRADIENT, _CHANGED = "the gradient of {}", "{}, which is changed in place,"
+_GRADIENT = "the gradient of {}"
 _NUMBERED = " (number "
 _CORNER_SIDE = 32
 
@@ -75,20 +76,20 @@ class Counterparts:
             if entry.is_trained and any(each.is_trained for each in own):
                 names.lacking.add(_GRADIENT.format(entry.name))
             if entry.is_changed and any(each.is_changed for each in own):
-                names.lacking.add(_CHANGED.format(entry.name))
+                names.lacking.add(CHANGED.format(entry.name))
         return names
 
 
 def _names(pairs: dict[_Entry, _Entry]) -> Names:
     return Names(
         {id(own.tensor): _GRADIENT.format(base.name) for own, base in pairs.items() if own.is_trained},
-        {_CHANGED.format(base.name): own.tensor for own, base in pairs.items() if own.is_changed},
+        {CHANGED.format(base.name): own.tensor for own, base in pairs.items() if own.is_changed},
     )
 
 
 def _entries(step: Step) -> list[_Entry]:
     """Lists the tensors that the step reads, in that order. Of several views of one memory, one is taken."""
-    mutations, known = step.state.mutations, _known_names(step)
+    mutations, known = step.state.mutations, known_names(step)
     trained = {id(leaf): leaf for leaf in step.state.leaves()}
     views: dict[int, list[Tensor]] = defaultdict(list)
     for tensor in mutations.existing_tensors():
@@ -113,7 +114,8 @@ def _entries(step: Step) -> list[_Entry]:
     return found
 
 
-def _known_names(step: Step) -> dict[int, str]:
+def known_names(step: Step) -> dict[int, str]:
+    """The names of the step's arguments, weights, buffers and optimizer state, by the tensor's id."""
     names = {key: plain_path(name) for key, name in step.leaf_names().items()}
     for module in step.state.outermost_modules():
         names.update({id(buffer): plain_path(name) for name, buffer in module.named_buffers()})

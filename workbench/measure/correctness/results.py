@@ -14,6 +14,7 @@ from torch import Tensor
 
 from workbench.compat.runtime import subclasses
 from workbench.compat.runtime.dispatch import has_strided_data, plain_parts
+from workbench.measure.correctness.changes import CHANGED
 from workbench.measure.correctness.digests import strided_sample
 from workbench.measure.correctness.distance import Scale, spans, tier_limits
 from workbench.measure.workload import Results, Runner
@@ -34,7 +35,7 @@ class Key(NamedTuple):
 
     @property
     def is_output(self) -> bool:
-        return self.name.startswith("output")
+        return self.name.startswith("output") and not self.name.endswith(CHANGED.format(""))
 
 
 class StoredResult:
