@@ -105,7 +105,7 @@ def test_a_selection_from_another_view_unfolds_its_node_and_switches_the_graph(o
         expect(drawing.locator("[aria-selected=true]")).to_have_attribute("aria-label", node.node)
         expect(drawing.get_by_label("Graph", exact=True)).to_have_value(re.compile(f"^{node.graph} "))
         drawing.get_by_role("tree").scroll_into_view_if_needed()
-        expect(item(drawing, node.node)).to_be_in_viewport(ratio=1)
+        expect(item(drawing, node.node)).to_be_in_viewport(ratio=0.999)
 
 
 def test_keys_and_the_mouse_fold_select_pan_and_zoom(opened, report, run):

@@ -154,7 +154,7 @@ def test_the_timeline_zooms_searches_and_selects_by_mouse_and_by_keys(opened, tm
     search.press("Enter")
     expect(stage).to_have_attribute("data-window", "640000 790000")
 
-    table = app.locator(".wb-table:visible")
+    table = app.locator(".wb-table:visible").filter(has_text="Self")
     assert column(table, "Name") == ["aten::mm", MARKUP_NAME, "aten::add"]
     assert table.locator(".wb-selected td").nth(1).inner_text() == "aten::mm"
     for _ in range(2):

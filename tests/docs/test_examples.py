@@ -38,6 +38,8 @@ NOT_RUN = {
 }
 # Only CUDA can record these, so the test writes a made-up snapshot under each name.
 READERS_SNAPSHOTS = "oom.pickle", "before.pickle", "after.pickle"
+WRONG_BACKENDS = {"sloppy", "steep", "buggy"}
+WITH_NAN = "roots", "distance"
 CHEAPLY = "from tests.docs.shortcuts import make_cheap; make_cheap(setattr); import runpy, sys;"
 
 
@@ -125,6 +127,7 @@ def what_the_guide_says(names):
     assert set(names["rewrite"].sweep.status) == {"ok"}
     assert names["plan"].recomputed_us > 0
     assert "layer_norm" in "".join(names["change"].code.text)
+    assert "from sqrt" in names["nan"].findings.message[0]
     assert set(names["wrong"].timings.query("backend == 'sloppy'").status) == {"mismatch"}
     measured = names["quick"].timings.query("status == 'ok'").merge(names["quick"].subgraphs)
     assert set(measured.label) == {"blocks.1"}
@@ -148,8 +151,9 @@ def test_the_examples_run_and_every_backend_in_them_works(page, shell):
     # A backend's failure raises no exception, so look for it in the stored runs.
     for run in map(wb.load, wb.runs().id):
         assert run.meta["status"] == "complete"
-        if "imported" not in run.meta and "sloppy" not in run.meta["backends"]:
+        if "imported" not in run.meta and WRONG_BACKENDS.isdisjoint(run.meta["backends"]):
             assert set(run.totals.status) <= {"ok", "skipped"}, run.totals.error.tolist()
-            assert run.findings.query("severity == 'error'").message.tolist() == []
+            errors = run.findings.query("severity == 'error'")
+            assert errors.code.tolist() == ["non-finite"] * (run.name in WITH_NAN), errors.message.tolist()
     if page == "docs/guide.md":
         what_the_guide_says(shell.user_ns)
