@@ -173,8 +173,10 @@ def test_a_wait_at_a_break_is_outside_graphs_in_eager_too():
     for backend in ("eager", "aot_eager"):
         found = parts(run, backend)
         assert sum(us for name, us in found.items() if name.startswith("outside")) >= 2000
-        assert {"library: matrix products", "fusible: operators", "outside: operators"} <= found.keys()
+        assert {"library: matrix products", "outside: operators"} <= found.keys()
         assert ("overhead: guards" in found) == (backend == "aot_eager")
+    # Eager's fusible time is a difference of two measured times, which a stall can bring to 0.
+    assert "fusible: operators" in parts(run, "aot_eager")
 
 
 def test_a_stall_in_one_execution_is_in_no_share(monkeypatch):
