@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -118,9 +118,8 @@ def count_steps(steps: pd.DataFrame) -> int:
     return len(steps.dropna(subset="step").drop_duplicates(["rank_id", "step"]))
 
 
-def length_in_words(steps: pd.DataFrame) -> str:
-    """Gives a step's mean time. If the host runs ahead of the GPU, the GPU's longer time sets the pace."""
-    mean = means(steps)
+def length_in_words(mean: Mapping[str, float | None]) -> str:
+    """Takes the result of `means`. If the host runs ahead of the GPU, the GPU's longer time sets the pace."""
     window_us, host_us = mean["window_us"] or 0, mean["duration_us"] or 0
     if window_us > _CLEARLY_LONGER * host_us:
         return f"{duration(window_us)} on the GPU and {duration(host_us)} on the host"

@@ -25,7 +25,7 @@ def headline(steps: pd.DataFrame, *, partial: bool) -> str:
     text = f"No step markers: the trace spans {duration(mean['duration_us'])}"
     if count_steps(steps):
         over = counted(steps["step"].nunique(), "step") + (f" on {ranks} ranks" if ranks > 1 else "")
-        text = f"A step takes {length_in_words(steps)} (mean of {over})"
+        text = f"A step takes {length_in_words(mean)} (mean of {over})"
     if window_us := mean["window_us"]:
         text += f", and the GPU is busy for {1 - (mean['idle_us'] or 0) / window_us:.0%} of the time"
     return f"Partial trace. {text}." if partial else f"{text}."

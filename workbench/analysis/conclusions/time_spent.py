@@ -170,7 +170,7 @@ def _of_trace(run: AnalyzedRun) -> Conclusion:
     steps = whole_steps(run.steps)
     mean = means(steps)
     subject = "a step takes" if count_steps(steps) else "the trace spans"
-    text = f"{subject} {length_in_words(steps)}"
+    text = f"{subject} {length_in_words(mean)}"
     text = f"In this partial trace, {text}" if run.meta.get("partial") else text[0].upper() + text[1:]
     if window_us := mean["window_us"]:
         text += f", with the GPU busy for {percent(1 - (mean['idle_us'] or 0) / window_us)} of the time"

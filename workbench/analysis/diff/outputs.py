@@ -19,9 +19,10 @@ def compared(a: Side, b: Side) -> Finding | None:
 
     It also does for memory snapshots and compile logs, which have no time of a step to qualify.
     """
-    if is_compile_log(a.run) or is_compile_log(b.run):
-        return None
-    if a.run.id == b.run.id or any((side.run.totals["basis"] == "snapshot").any() for side in (a, b)):
+    runs = a.run, b.run
+    if a.run.id == b.run.id or any(
+        is_compile_log(r) or (r.totals["basis"] == "snapshot").any() for r in runs
+    ):
         return None
     first, second = (None if side.is_imported else side.run.meta.get("output_summary") for side in (a, b))
     if not (first and second):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,6 @@ class _Part:
     trace: Path
     error: str | None = None
     pid: int = 0
-    is_one_of_several: bool = False
     step_names: frozenset[str] = frozenset()
     unclosed: int = 0
     host_only: int = 0
@@ -50,7 +50,6 @@ def import_files(files: Sequence[Path], origin: Path, *, name: str, store: Store
             raise WorkbenchError(parts[0].error)
         reader = _Reader(parts)
         traces = [part.trace for part in parts]
-        names = rank_names.names_of(files)
         is_alone = len(parts) == 1 and files[0] == origin
         return chrome_trace.import_files(
             traces,
@@ -59,11 +58,18 @@ def import_files(files: Sequence[Path], origin: Path, *, name: str, store: Store
             store=store,
             read=reader.read,
             revise=reader.recording.revise,
-            names={
-                part.trace: names[part.export] + (f" (process {part.pid})" if part.is_one_of_several else "")
-                for part in parts
-            },
+            names=_names_of(parts),
         )
+
+
+def _names_of(parts: Sequence[_Part]) -> dict[Path, str]:
+    """A trace is named after its export, and after its process if the export has several."""
+    counts = Counter(part.export for part in parts)
+    names = rank_names.names_of(list(counts))
+    return {
+        part.trace: names[part.export] + (f" (process {part.pid})" if counts[part.export] > 1 else "")
+        for part in parts
+    }
 
 
 def _parts(file: Path, folder: Path) -> list[_Part]:
@@ -90,7 +96,6 @@ def _converted(export: Export, file: Path, folder: Path) -> Iterator[_Part]:
             file,
             trace,
             pid=process.pid,
-            is_one_of_several=len(export.processes) > 1,
             step_names=frozenset(step.name for step in conversion.ranges.steps),
             unclosed=conversion.ranges.unclosed,
             host_only=0 if number else export.host_only,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from workbench.compat.runtime.dispatch import plain_parts
+from workbench.compat.runtime.dispatch import storages_in
 from workbench.state.mutations import MutationTracker
 
 CHANGED = "{}, which is changed in place,"
@@ -19,8 +19,8 @@ def storage_names(named: Iterable[tuple[str, Any]]) -> dict[int, str]:
     """Gives names by storage id, for the storages that have one name which no other storage has."""
     found: dict[int, set[str]] = defaultdict(set)
     for name, value in named:
-        for part in plain_parts(value) if isinstance(value, Tensor) else ():
-            found[id(part.untyped_storage())].add(name)
+        for storage in storages_in(value):
+            found[id(storage)].add(name)
     uses = Counter(name for names in found.values() for name in names)
     return {key: name for key, (name, *others) in found.items() if not others and uses[name] == 1}
 
