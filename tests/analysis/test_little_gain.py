@@ -9,7 +9,7 @@ from tests.models import finding, line_of, profile
 from tests.stored import stored_run
 from workbench.analysis.conclusions import conclusions
 from workbench.analysis.speedup import explanation
-from workbench.analysis.speedup.attribution import GUARDS, WRAPPERS, Attribution
+from workbench.analysis.speedup.attribution import GUARDS, OPERATORS, OUTSIDE_OPERATORS, WRAPPERS, Attribution
 from workbench.analysis.speedup.slow_kernels import slow_kernel_findings
 from workbench.measure import time_breakdown
 from workbench.watch import step_breakdown
@@ -177,6 +177,13 @@ def test_a_wait_at_a_break_is_outside_graphs_in_eager_too():
         assert ("overhead: guards" in found) == (backend == "aot_eager")
     # Eager's fusible time is a difference of two measured times, which a stall can bring to 0.
     assert "fusible: operators" in parts(run, "aot_eager")
+
+
+def test_eagers_operators_are_fusible_except_for_those_that_are_outside_graphs_when_compiled(monkeypatch):
+    traced = iter([{OPERATORS: 100}, {OPERATORS: 60, OUTSIDE_OPERATORS: 30}])
+    monkeypatch.setattr(Attribution, "times", lambda *args, **kwargs: next(traced))
+    run = profile(lambda x: waiting(x.sin()).cos(), torch.ones(2), trace=True)
+    assert parts(run, "eager") == {"fusible: operators": 70, "outside: operators": 30}
 
 
 def test_a_stall_in_one_execution_is_in_no_share(monkeypatch):
